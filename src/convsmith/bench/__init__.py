@@ -1,0 +1,1 @@
+"""The benchmark: its workloads, its timing method, and the comparison with cuDNN."""

@@ -1,0 +1,95 @@
+"""The benchmark's layers, read from CSV files."""
+
+import csv
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from convsmith.errors import InvalidProblem
+
+FOLDER = Path(__file__).with_name("workloads")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    n: int
+    c: int
+    h: int
+    w: int
+    k: int
+    r: int
+    s: int
+    pad_h: int
+    pad_w: int
+    stride_h: int
+    stride_w: int
+    dil_h: int
+    dil_w: int
+    groups: int
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the input and the weight."""
+        return (self.n, self.c, self.h, self.w), (self.k, self.c // self.groups, self.r, self.s)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The stride, padding, dilation and groups."""
+        return (self.stride_h, self.stride_w), (self.pad_h, self.pad_w), (self.dil_h, self.dil_w), self.groups
+
+    @property
+    def outputs(self) -> tuple[int, int]:
+        return (
+            (self.h + 2 * self.pad_h - self.dil_h * (self.r - 1) - 1) // self.stride_h + 1,
+            (self.w + 2 * self.pad_w - self.dil_w * (self.s - 1) - 1) // self.stride_w + 1,
+        )
+
+    @property
+    def flops(self) -> int:
+        p, q = self.outputs
+        return 2 * self.n * p * q * self.k * self.r * self.s * self.c // self.groups
+
+    @property
+    def elements(self) -> int:
+        """Those that must cross device memory."""
+        p, q = self.outputs
+        pixels_read = min(self.h, p * self.r) * min(self.w, q * self.s)
+        return self.n * (self.c * pixels_read + self.k * p * q) + self.k * self.r * self.s * self.c // self.groups
+
+
+def suite_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.csv"))
+
+
+def read_suite(name: str) -> list[Layer]:
+    """One of ours by name, or a file with the same columns."""
+    path = FOLDER / f"{name}.csv" if name in suite_names() else Path(name)
+    if not path.is_file():
+        raise InvalidProblem(f"suite is {name!r}; it must be a CSV file, or one of {', '.join(suite_names())}")
+    columns = [field.name for field in fields(Layer)]
+    content = path.read_bytes()
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    lines = content.decode(encoding, errors="replace").splitlines()
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(" \t,;") and line[0] != "#"]
+    if len(filled) < 2:
+        raise InvalidProblem(f"{path} holds no layers; it needs a header, {','.join(columns)}, and a row for each")
+    delimiter = max(",;\t", key=filled[0][1].count)
+    rows = [[cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))] for _, line in filled]
+    header = [cell.lower() for cell in rows[0]]
+    if unclear := [column for column in columns if header.count(column) != 1]:
+        raise InvalidProblem(f"line {filled[0][0]} of {path} must be a header that names each of {', '.join(unclear)} once")
+    return [
+        _layer(dict(zip(header, row, strict=False)), columns, f"line {number} of {path}", any(row[len(header) :]))
+        for (number, _), row in zip(filled[1:], rows[1:], strict=True)
+    ]
+
+
+def _layer(cells: dict[str, str], columns: list[str], place: str, overlong: bool) -> Layer:
+    if overlong:
+        raise InvalidProblem(f"{place} has more cells than the header")
+    for column in columns[1:]:
+        text, least = cells.get(column, ""), 0 if column.startswith("pad") else 1
+        if not text.isdecimal() or int(text) < least:
+            raise InvalidProblem(f"{place} has {text!r} for {column}; it must be a whole number, at least {least}")
+    return Layer(cells.get("name", ""), *(int(cells[column]) for column in columns[1:]))

@@ -1,0 +1,1 @@
+"""The CPU device: a NumPy function for each kind of problem."""

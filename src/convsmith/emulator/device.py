@@ -1,0 +1,139 @@
+"""The emulator as a Device. Its buffers are the caller's own host arrays."""
+
+import ctypes
+import math
+import os
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convsmith.emulator import build
+from convsmith.errors import DeviceError, InvalidProblem, Unsupported
+from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES
+from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.kernels.tensor_map import SWIZZLE_BYTES, Im2col, TensorMap
+from convsmith.runtime.device import Launcher
+from convsmith.spec.target import Feature, Target
+from convsmith.spec.tensor import TensorSpec
+
+MAX_MULTIPLY_ADDS = 4 * 10**9  # about a minute for the slowest family
+SEED_VARIABLE = "CONVSMITH_EMULATOR_SEED"
+_MAX_GRID, _MAX_THREADS, _MAX_CLUSTER, _MAX_PARAMETER_BYTES = (2**31 - 1, 65535, 65535), 1024, 8, 4096
+
+_one_at_a_time = threading.Lock()
+
+
+# These mirror the structures of native/machine.hpp.
+class _Buffer(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint64) for name in ("lowest", "span_bytes", "mask", "writable"))
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("kernel", "parameters", "buffers", "parameter_bytes", "buffer_count")),
+        *((name, ctypes.c_uint64 * 3) for name in ("grid", "cluster")),
+        *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "dependent", "seed")),
+    )
+
+
+class Emulator:
+    def load(self, plan: Plan, target: Target) -> Launcher:
+        if (work := sum(spec.multiply_adds for spec in plan.launches)) > MAX_MULTIPLY_ADDS:
+            raise Unsupported(
+                f"this problem takes {work:.1e} multiply-adds, which is too large to emulate in reasonable time "
+                f"(the limit is {MAX_MULTIPLY_ADDS:.0e}); use a smaller batch or image, or device='cpu'"
+            )
+        for spec in plan.launches:
+            if broken := _broken_limit(spec, target):
+                raise DeviceError(f"{spec.name} cannot be launched on {target.arch}: {broken}")
+        entries = [build.kernel_address(spec.name, spec.source, target) for spec in plan.launches]
+
+        def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+            masks = [_mask(tensor) for tensor in plan.tensors]
+            buffers = [
+                _Buffer(
+                    address + tensor.reach[0] * tensor.dtype.size_bytes,
+                    tensor.span_bytes,
+                    0 if mask is None else mask.ctypes.data,
+                    index == plan.written,
+                )
+                for index, (address, tensor, mask) in enumerate(zip(addresses, plan.tensors, masks, strict=False))
+            ]
+            if plan.workspace_bytes:
+                ctypes.memset(addresses[-1], 0xFF, plan.workspace_bytes)
+                buffers.append(_Buffer(addresses[-1], plan.workspace_bytes, 0, True))
+            for spec, entry in zip(plan.launches, entries, strict=True):
+                if finding := _run(spec, entry, _parameters(spec, addresses, numbers), buffers):
+                    raise DeviceError(f"the emulator stopped {spec.name} ({target.arch}, seed {_seed()}): {finding}")
+
+        return launch
+
+
+def _seed() -> int:
+    text = os.environ.get(SEED_VARIABLE) or "0"
+    if not text.isdecimal():
+        raise InvalidProblem(f"{SEED_VARIABLE} is {text!r}; it must be a whole number")
+    return int(text)
+
+
+def _broken_limit(spec: KernelSpec, target: Target) -> str | None:
+    if spec.shared_bytes > target.shared_bytes_per_block:
+        return f"it asks for {spec.shared_bytes} bytes of shared memory, and the limit is {target.shared_bytes_per_block}"
+    if not 0 < spec.threads <= _MAX_THREADS or spec.threads % 32:
+        return f"its block of {spec.threads} threads is not whole warps up to {_MAX_THREADS}"
+    if not all(0 < size <= most for size, most in zip(spec.grid, _MAX_GRID, strict=True)):
+        return f"its grid {spec.grid} is not within {_MAX_GRID}"
+    most_blocks = _MAX_CLUSTER if target.has(Feature.WGMMA) else 1
+    if math.prod(spec.cluster) > most_blocks or any(g % c for g, c in zip(spec.grid, spec.cluster, strict=True)):
+        return f"its cluster {spec.cluster} must divide the grid {spec.grid}, and hold at most {most_blocks} blocks"
+    if len(spec.parameters.image) > _MAX_PARAMETER_BYTES:
+        return f"its parameters exceed {_MAX_PARAMETER_BYTES} bytes"
+    violations = (recipe.violation() for _, recipe in spec.parameters.tensor_maps)
+    return next((f"a tensor map is invalid: {violation}" for violation in violations if violation), None)
+
+
+def _mask(tensor: TensorSpec) -> Any:
+    """Marks the bytes of the span that belong to the view. A gapless view needs none."""
+    if tensor.strides == tensor.compacted().strides:
+        return None
+    size = tensor.dtype.size_bytes
+    mask = np.zeros(tensor.span_bytes, np.uint8)
+    strides = [stride * size for stride in tensor.strides]
+    np.ndarray((*tensor.shape, size), np.uint8, mask, -tensor.reach[0] * size, (*strides, 1)).fill(1)
+    return mask
+
+
+def _encoded(recipe: TensorMap, address: int) -> bytes:
+    """As the Map of native/copies.cpp."""
+    if address % 16:
+        raise DeviceError(f"a tensor map's address {address:#x} is not a multiple of 16")
+    walk = recipe.im2col or Im2col((0, 0), (0, 0), (1, 1))
+    shape = (*recipe.sizes, *recipe.strides_bytes, *(*recipe.box, 1, 1)[:4], *walk.lower, *walk.upper, *walk.steps)
+    return struct.pack("Q7q13i", address, *shape, recipe.element_bytes, recipe.im2col is not None, SWIZZLE_BYTES)
+
+
+def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[float]) -> bytearray:
+    block = spec.parameters
+    image = bytearray(block.image)
+    for offset, buffer in block.pointers:
+        struct.pack_into("Q", image, offset, addresses[buffer])
+    for offset, recipe in block.tensor_maps:
+        encoded = _encoded(recipe, addresses[recipe.buffer])
+        image[offset : offset + len(encoded)] = encoded
+    if block.numbers:
+        struct.pack_into(block.numbers[1], image, block.numbers[0], *numbers)
+    return image
+
+
+def _run(spec: KernelSpec, entry: int, parameters: bytearray, buffers: Sequence[_Buffer]) -> str:
+    storage = ctypes.create_string_buffer(len(parameters) + MAP_ALIGNMENT_BYTES)
+    aligned = ctypes.addressof(storage) + -ctypes.addressof(storage) % MAP_ALIGNMENT_BYTES
+    ctypes.memmove(aligned, bytes(parameters), len(parameters))
+    table = (_Buffer * len(buffers))(*buffers)
+    memory = (entry, aligned, ctypes.addressof(table), len(parameters), len(buffers))
+    request = _Launch(*memory, spec.grid, spec.cluster, spec.threads, spec.shared_bytes, spec.dependent, _seed())
+    with _one_at_a_time:
+        return str(build.runtime().emulator_run(ctypes.byref(request)).decode())

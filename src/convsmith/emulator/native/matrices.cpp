@@ -1,0 +1,206 @@
+// The 16-bit types, and the matrix instructions. The lane maps follow the PTX manual's fragment figures, and share
+// nothing with the kernels. There, "group" is lane / 4 and "member" is lane % 4.
+#include <cmath>
+
+#include "machine.hpp"
+
+namespace emulator {
+namespace {
+
+struct Format {
+  int fraction_bits, bias;
+  u16 infinity() const { return 0x7fff >> fraction_bits << fraction_bits; }
+};
+constexpr Format FORMATS[] = {{10, 15}, {7, 127}};  // float16, bfloat16
+
+std::vector<float> all_values(const Format& format) {
+  std::vector<float> values(1 << 16);
+  for (int bits = 0; bits < 1 << 15; ++bits) {
+    const int one = 1 << format.fraction_bits, exponent = bits / one, fraction = bits % one;
+    const float finite = std::ldexp(fraction + (exponent ? one : 0), std::max(exponent, 1) - format.bias - format.fraction_bits);
+    values[bits] = bits < format.infinity() ? finite : fraction ? NAN : INFINITY;
+    values[bits | 1 << 15] = -values[bits];
+  }
+  return values;
+}
+const std::vector<float> VALUES[] = {all_values(FORMATS[0]), all_values(FORMATS[1])};
+
+float element(const u32* registers, int index, bool bfloat) { return VALUES[bfloat][u16(registers[index / 2] >> index % 2 * 16)]; }
+
+// Where element i of a lane's accumulator lies in its warp's 16 rows: the same for mma and for wgmma.
+int sum_row(int lane, int i) { return lane / 4 + (i & 2 ? 8 : 0); }
+int sum_column(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + (i & 1); }
+
+// sums[16][n] += a[16][k] * b[k][n]
+void multiply(float* __restrict sums, const float (&a)[16][16], const float* __restrict b, int n, int k) {
+  for (int row = 0; row < 16; ++row) {
+    for (int term = 0; term < k; ++term) {
+      for (int column = 0; column < n; ++column) sums[row * n + column] += a[row][term] * b[term * n + column];
+    }
+  }
+}
+
+// Reads the 16 terms of one row of a K-major wgmma operand, and holds them until the instruction is awaited.
+void read_operand_row(const Thread& thread, u64 descriptor, int row, bool bfloat, Product& product, float* out, int stride) {
+  const u32 start = (descriptor & 0x3fff) << 4, group_pitch = (descriptor >> 32 & 0x3fff) << 4, mode = descriptor >> 62;
+  if (mode == 0 || (descriptor >> 49 & 7)) fault(thread, "uses a wgmma descriptor that is not modelled: 0x%lx", descriptor);
+  const u32 span = 256 >> mode;
+  for (int piece = 0; piece < 2; ++piece) {
+    const u32 address = swizzled(start + row / 8 * group_pitch + row % 8 * span + piece * 16, span);
+    u32 words[4];
+    std::memcpy(words, hold(thread, address, 16), 16);
+    product.operands.push_back(address);
+    for (int i = 0; i < 8; ++i) out[(piece * 8 + i) * stride] = element(words, i, bfloat);
+  }
+}
+
+struct WgmmaArguments {
+  float* d;
+  u64 a, b;
+  bool accumulate;
+};
+
+// Takes the sums out of the threads' registers, unless an instruction in flight already has.
+Accumulator& claim_accumulator(Warp& warp, WgmmaArguments* const* lanes, int n) {
+  Accumulator& accumulator = warp.accumulators[lanes[0]->d];
+  if (accumulator.in_flight++) return accumulator;
+  if (!warp.fenced) fault(warp.lanes[0], "issues a wgmma with no wgmma.fence since its registers were last in use");
+  accumulator.sums.resize(16 * n);
+  for (int lane = 0; lane < WARP; ++lane) {
+    float* const d = accumulator.registers[lane] = lanes[lane]->d;
+    for (int i = 0; i < n / 2; ++i) accumulator.sums[sum_row(lane, i) * n + sum_column(lane, i)] = d[i];
+    std::fill_n(d, n / 2, NAN);
+  }
+  return accumulator;
+}
+
+void retire(Warp& warp, const Product& product) {
+  for (const u32 address : product.operands) let_go(warp.lanes[0], address, 16);
+  Accumulator& accumulator = warp.accumulators[product.accumulator];
+  if (--accumulator.in_flight) return;
+  const int n = accumulator.sums.size() / 16;
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int i = 0; i < n / 2; ++i) accumulator.registers[lane][i] = accumulator.sums[sum_row(lane, i) * n + sum_column(lane, i)];
+  }
+  warp.accumulators.erase(product.accumulator);
+  warp.fenced = false;
+}
+
+}  // namespace
+}  // namespace emulator
+
+using namespace emulator;
+
+float emulated_widen(unsigned short bits, bool bfloat) { return VALUES[bfloat][bits]; }
+
+// Counts the value in units of its last place; a carry out of the fraction then raises the exponent by itself.
+unsigned short emulated_narrow(float value, bool bfloat) {
+  const Format& format = FORMATS[bfloat];
+  if (std::isnan(value)) return 0x7fff;
+  const u16 sign = std::signbit(value) << 15;
+  if (std::isinf(value)) return sign | format.infinity();
+  const int exponent = std::max(std::ilogb(value), 1 - format.bias);
+  const i64 units = std::llrint(std::ldexp(std::fabs(double(value)), format.fraction_bits - exponent));
+  return sign | std::min<i64>((i64(exponent + format.bias - 1) << format.fraction_bits) + units, format.infinity());
+}
+
+// Lane 8m + r names row r of matrix m; each lane receives elements 2 * member and the next, of row `group`.
+void emulated_ldmatrix(unsigned* registers, unsigned row) {
+  struct {
+    u32* registers;
+    u32 row;
+  } own{registers, row};
+  warp_wide("ldmatrix", own, [](Warp& warp, auto lanes) {
+    for (int lane = 0; lane < WARP; ++lane) {
+      const Thread& thread = warp.lanes[lane];
+      check_alignment(thread, "ldmatrix", lanes[lane]->row, 16);
+      const u8* const data = read_shared(thread, *thread.block, lanes[lane]->row, 16);
+      for (int member = 0; member < 4; ++member) {
+        std::memcpy(&lanes[lane % 8 * 4 + member]->registers[lane / 8], data + 4 * member, 4);
+      }
+    }
+  });
+}
+
+// The reverse, with each matrix transposed: the stored row r is the fragment's column r.
+void emulated_stmatrix_transposed(unsigned row, const unsigned* registers) {
+  struct {
+    const u32* registers;
+    u32 row;
+  } own{registers, row};
+  warp_wide("stmatrix", own, [](Warp& warp, auto lanes) {
+    for (int lane = 0; lane < WARP; ++lane) {
+      const int matrix = lane / 8, column = lane % 8;
+      u16 values[8];
+      for (int group = 0; group < 8; ++group) {
+        values[group] = lanes[4 * group + column / 2]->registers[matrix] >> column % 2 * 16;
+      }
+      check_alignment(warp.lanes[lane], "stmatrix", lanes[lane]->row, 16);
+      std::memcpy(write_shared(warp.lanes[lane], lanes[lane]->row, 16), values, 16);
+    }
+  });
+}
+
+void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bfloat) {
+  struct {
+    float* d;
+    const u32 *a, *b;
+  } own{d, a, b};
+  warp_wide("mma.sync", own, [=](Warp&, auto lanes) {
+    float left[16][16], right[16 * 8], sums[16 * 8];
+    for (int lane = 0; lane < WARP; ++lane) {
+      const int group = lane / 4, pair = lane % 4 * 2;
+      for (int i = 0; i < k / 2; ++i) {
+        left[group + (i & 2 ? 8 : 0)][pair + (i & 1) + (i & 4 ? 8 : 0)] = element(lanes[lane]->a, i, bfloat);
+      }
+      for (int i = 0; i < k / 4; ++i) {
+        right[(pair + (i & 1) + (i & 2 ? 8 : 0)) * 8 + group] = element(lanes[lane]->b, i, bfloat);
+      }
+      for (int i = 0; i < 4; ++i) sums[sum_row(lane, i) * 8 + sum_column(lane, i)] = lanes[lane]->d[i];
+    }
+    multiply(sums, left, right, 8, k);
+    for (int lane = 0; lane < WARP; ++lane) {
+      for (int i = 0; i < 4; ++i) lanes[lane]->d[i] = sums[sum_row(lane, i) * 8 + sum_column(lane, i)];
+    }
+  });
+}
+
+// Each warp of the warpgroup does its own 16 rows, at its own pace: one warp's wait says nothing of the others.
+void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat) {
+  WgmmaArguments own{d, a, b, accumulate};
+  warp_wide("wgmma", own, [=](Warp& warp, auto lanes) {
+    for (int lane = 0; lane < WARP; ++lane) {
+      if (lanes[lane]->a != a || lanes[lane]->b != b || lanes[lane]->accumulate != accumulate) {
+        fault(warp.lanes[lane], "disagrees with its warp on the operands of a wgmma");
+      }
+    }
+    const Thread& thread = warp.lanes[0];
+    Accumulator& accumulator = claim_accumulator(warp, lanes, n);
+    if (!accumulate) std::fill(accumulator.sums.begin(), accumulator.sums.end(), 0.0f);
+
+    Product product{lanes[0]->d};
+    float left[16][16], right[16 * 256];
+    const int first_row = thread.index / WARP % 4 * 16;
+    for (int row = 0; row < 16; ++row) read_operand_row(thread, a, first_row + row, bfloat, product, left[row], 1);
+    for (int column = 0; column < n; ++column) read_operand_row(thread, b, column, bfloat, product, right + column, n);
+    multiply(accumulator.sums.data(), left, right, n, 16);
+    warp.products.open.push_back(std::move(product));
+  });
+}
+
+void emulated_wgmma_fence() {
+  int nothing;
+  warp_wide("wgmma.fence", nothing, [](Warp& warp, auto) { warp.fenced = true; });
+}
+
+void emulated_wgmma_commit() {
+  int nothing;
+  warp_wide("wgmma.commit_group", nothing, [](Warp& warp, auto) { warp.products.commit(); });
+}
+
+void emulated_wgmma_wait(int pending) {
+  warp_wide("wgmma.wait_group", pending, [=](Warp& warp, auto) {
+    warp.products.wait(pending, [&](const Product& product) { retire(warp, product); });
+    order_lanes(warp);
+  });
+}

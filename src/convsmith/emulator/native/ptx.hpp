@@ -1,0 +1,126 @@
+// Stands in for ptx.cuh: the same functions, each a call into the runtime. Using an instruction that the target lacks
+// fails to compile, as it would under ptxas.
+
+namespace ptx {
+
+inline char* shared_memory() { return emulated_shared_memory(); }
+inline u32 shared_address(const void* pointer) { return emulated_shared_address(pointer); }
+inline void sync_block() { emulated_sync_block(); }
+inline void sync_warp() { emulated_sync_warp(); }
+inline int shuffle(int value, int lane) { return emulated_shuffle(value, lane); }
+inline void barrier_sync(int id, int threads) { emulated_barrier(id, threads, true); }
+inline void barrier_arrive(int id, int threads) { emulated_barrier(id, threads, false); }
+template <class T>
+inline void pin_register(T&) {}
+
+inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+inline f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
+#define LIBM(NAME, BUILTIN)                                   \
+  inline f32 NAME(f32 x) { return __builtin_##BUILTIN##f(x); } \
+  inline f64 NAME(f64 x) { return __builtin_##BUILTIN(x); }
+LIBM(exp, exp)
+LIBM(expm1, expm1)
+LIBM(log1p, log1p)
+LIBM(tanh, tanh)
+LIBM(erf, erf)
+LIBM(sqrt, sqrt)
+LIBM(abs, fabs)
+LIBM(round, rint)
+#undef LIBM
+template <class T>
+inline T reciprocal(T x) {
+  return 1 / x;
+}
+template <class T>
+inline T maximum(T a, T b) {
+  return a != a || b != b ? a + b : a > b ? a : b;
+}
+template <class T>
+inline T minimum(T a, T b) {
+  return a != a || b != b ? a + b : a < b ? a : b;
+}
+
+inline f32 widen(f16 x) { return emulated_widen(x.bits, false); }
+inline f32 widen(bf16 x) { return emulated_widen(x.bits, true); }
+template <class T>
+inline u32 narrow_pair(f32 low, f32 high) {
+  return emulated_narrow(low, same_type<T, bf16>) | u32(emulated_narrow(high, same_type<T, bf16>)) << 16;
+}
+
+#define NEEDS(FEATURE) HAS_##FEATURE inline
+
+NEEDS(MMA) void ldmatrix_x4(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row); }
+NEEDS(MMA) void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
+  const u32 a[] = {a0, a1};
+  emulated_mma(d, a, &b, 8, false);
+}
+template <class T>
+NEEDS(MMA_K16) void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const u32 b[] = {b0, b1};
+  emulated_mma(d, a, b, 16, same_type<T, bf16>);
+}
+
+template <int BYTES>
+NEEDS(CP_ASYNC) void cp_async(u32 destination, const void* source, bool inside) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
+  emulated_cp_async(destination, source, BYTES, inside);
+}
+NEEDS(CP_ASYNC) void cp_async_commit() { emulated_cp_async_commit(); }
+template <int PENDING>
+NEEDS(CP_ASYNC) void cp_async_wait() {
+  emulated_cp_async_wait(PENDING);
+}
+
+NEEDS(DEPENDENT_LAUNCH) void launch_dependents() {}
+NEEDS(DEPENDENT_LAUNCH) void wait_for_earlier_grids() { emulated_wait_for_earlier_grids(); }
+
+NEEDS(WGMMA) void mbarrier_init(u32 barrier, int arrivals) { emulated_mbarrier_init(barrier, arrivals); }
+NEEDS(WGMMA) void mbarrier_arrive(u32 barrier) { emulated_mbarrier_arrive(barrier, 0); }
+NEEDS(WGMMA) void mbarrier_arrive_expecting(u32 barrier, int bytes) { emulated_mbarrier_arrive(barrier, bytes); }
+NEEDS(WGMMA) void mbarrier_wait(u32 barrier, u32 parity) { emulated_mbarrier_wait(barrier, parity); }
+
+NEEDS(WGMMA) bool elect_one() { return emulated_elect_one(); }
+NEEDS(WGMMA) void fence_async_proxy() { emulated_fence_async_proxy(); }
+NEEDS(WGMMA) void prefetch_map(const TensorMap&) {}
+NEEDS(WGMMA) void prefetch_to_l2(const void* source, u32 bytes) { emulated_prefetch(source, bytes); }
+NEEDS(WGMMA) void tma_load(u32 destination, const TensorMap& map, u32 barrier, int c0, int c1, int c2, int c3) {
+  const int at[] = {c0, c1, c2, c3};
+  emulated_tma_load(destination, &map, barrier, at, nullptr);
+}
+NEEDS(WGMMA) void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n,
+                                  u16 offset_w, u16 offset_h) {
+  const int at[] = {c, w, h, n}, offsets[] = {offset_w, offset_h};
+  emulated_tma_load(destination, &map, barrier, at, offsets);
+}
+NEEDS(WGMMA) void tma_store(u32 source, const TensorMap& map, int c0, int c1, int c2, int c3) {
+  const int at[] = {c0, c1, c2, c3};
+  emulated_tma_store(source, &map, at);
+}
+NEEDS(WGMMA) void tma_store_commit() { emulated_tma_store_commit(); }
+template <int PENDING>
+NEEDS(WGMMA) void tma_store_wait() {
+  emulated_tma_store_wait(PENDING);
+}
+NEEDS(WGMMA) void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) { emulated_stmatrix_transposed(row, r); }
+
+NEEDS(WGMMA) void cluster_arrive() { emulated_cluster_arrive(true); }
+NEEDS(WGMMA) void cluster_arrive_relaxed() { emulated_cluster_arrive(false); }
+NEEDS(WGMMA) void cluster_wait() { emulated_cluster_wait(); }
+NEEDS(WGMMA) void load_from_rank(f32 (&v)[4], u32 address, int rank) { emulated_load_from_rank(v, address, rank); }
+
+NEEDS(WGMMA) void wgmma_fence() { emulated_wgmma_fence(); }
+NEEDS(WGMMA) void wgmma_commit() { emulated_wgmma_commit(); }
+template <int PENDING>
+NEEDS(WGMMA) void wgmma_wait() {
+  emulated_wgmma_wait(PENDING);
+}
+template <class T, int N>
+NEEDS(WGMMA) void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
+  emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>);
+}
+
+#undef NEEDS
+
+}  // namespace ptx

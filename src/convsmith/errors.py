@@ -1,0 +1,25 @@
+"""The exceptions that convsmith raises. A message says what came in, what is needed and what to try."""
+
+
+class Error(Exception):
+    """The base of every convsmith exception."""
+
+
+class InvalidProblem(Error, ValueError):
+    """The arguments do not describe a valid operation. Nothing was launched or written."""
+
+
+class Unsupported(Error, NotImplementedError):
+    """The request is valid, but convsmith cannot carry it out as asked."""
+
+
+class CompileError(Error):
+    """A kernel could not be built: the compiler is missing, or it refused the source."""
+
+
+class DeviceError(Error):
+    """The GPU, its driver or the emulator failed or cannot be used."""
+
+
+class ModelError(Error):
+    """A model or engine file cannot be read or converted."""

@@ -1,0 +1,1 @@
+"""Problem -> something to call. The one place that picks the CPU, the emulator or a GPU."""

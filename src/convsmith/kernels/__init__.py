@@ -1,0 +1,1 @@
+"""Problem + Target -> Plan. Pure: nothing here touches a device."""

@@ -1,0 +1,102 @@
+"""The mma family: 16-bit tensor cores through mma.sync, for any channel count, strides and alignment."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convsmith.kernels import tiled
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.plan import Plan
+from convsmith.spec.dtype import DType
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Feature, Target
+
+
+class MmaConfig(NamedTuple):
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warp_m: int
+    warp_n: int
+    stages: int
+    split_k: int
+
+
+# (tile_m, tile_n, warp_m, warp_n)
+_SHAPES = (
+    *((256, 128, 64, 64), (128, 256, 64, 64), (128, 128, 64, 64), (256, 64, 64, 64)),
+    *((192, 128, 48, 64), (96, 128, 48, 64), (128, 128, 64, 32), (96, 128, 48, 32), (48, 128, 48, 32)),
+    *((128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32), (128, 32, 32, 32), (32, 64, 16, 32), (64, 32, 16, 32)),
+)
+_SHAPE_FIELDS = ("tile_m", "tile_n", "warp_m", "warp_n")
+
+
+def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
+    """For the input and for the weights. cp.async moves 4 bytes at the least."""
+    traits, able = tiled.traits_of(problem), target.has(Feature.CP_ASYNC)
+    return able and traits.x_vector > 1, able and traits.f_vector > 1
+
+
+def _mma_k(target: Target) -> int:
+    return 16 if target.has(Feature.MMA_K16) else 8
+
+
+def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Tiling:
+    x_async, f_async = _copies_asynchronously(problem, target)
+    return tiled.Tiling(
+        config.tile_m,
+        config.tile_n,
+        config.tile_k,
+        config.split_k,
+        threads=32 * (config.tile_m // config.warp_m) * (config.tile_n // config.warp_n),
+        stages=config.stages,
+        pixel_tile_bytes=2 * config.tile_m * config.tile_k,
+        filter_tile_bytes=2 * config.tile_n * config.tile_k,
+        chunk=8,
+        atom_registers=config.warp_m * config.warp_n // 32 + (config.warp_m + config.warp_n) // 2,
+        x_async=x_async,
+        f_async=f_async,
+    )
+
+
+class Mma(Family[MmaConfig]):
+    name = "mma"
+    config_type = MmaConfig
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        dtype = problem.input.dtype
+        if dtype not in (DType.float16, DType.bfloat16):
+            return f"its tensor cores take float16 and bfloat16, and would round {dtype}"
+        if dtype is DType.bfloat16 and not target.has(Feature.MMA_K16):
+            return f"the tensor cores of {target.arch} do not take bfloat16"
+        return None
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[MmaConfig]:
+        # A load that waits in registers lands within its step, so more stages would not hide it better.
+        depths = (3, 4) if all(_copies_asynchronously(problem, target)) else (2,)
+        for tile_m, tile_n, warp_m, warp_n in pins.applied(_SHAPE_FIELDS, _SHAPES):
+            for tile_k in pins.among("tile_k", (64, 32)):
+                for stages in pins.among("stages", depths):
+                    for split_k in pins.among("split_k", tiled.usual_splits(problem, target, tile_m, tile_n, tile_k)):
+                        yield MmaConfig(tile_m, tile_n, tile_k, warp_m, warp_n, stages, split_k)
+
+    def flaw(self, problem: ConvProblem, target: Target, config: MmaConfig) -> str | None:
+        if config.tile_k not in (32, 64):
+            return f"tile_k is {config.tile_k}; it must be 32 or 64"
+        if config.warp_m % 16 or config.warp_n % 32 or config.tile_m % config.warp_m or config.tile_n % config.warp_n:
+            return "warp_m and warp_n must be multiples of 16 and 32 that divide tile_m and tile_n"
+        if config.stages < 2:
+            return "the pipeline needs at least 2 stages"
+        return tiled.flaw(problem, target, _tiling(problem, target, config))
+
+    def estimate(self, problem: ConvProblem, target: Target, config: MmaConfig) -> float:
+        tiling = _tiling(problem, target, config)
+        multiply = config.tile_m * config.tile_n * config.tile_k / target.rates.tensor_macs
+        read_bytes = tiling.threads // 32 * (config.warp_m + config.warp_n) * config.tile_k * 2
+        fragments = (read_bytes + tiling.stage_bytes) / 128
+        costs = tiled.Costs(1.5 * multiply, fragments, per_load=4, step_latency=150, per_sum=5)
+        return tiled.estimate(problem, target, tiling, costs)
+
+    def build(self, problem: ConvProblem, target: Target, config: MmaConfig) -> Plan:
+        constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, "MMA_K": _mma_k(target)}
+        tiling = _tiling(problem, target, config)
+        return tiled.build(problem, target, tiling, family=self.name, config=config._asdict(), constants=constants)

@@ -1,0 +1,221 @@
+"""The wgmma family: Hopper's warpgroup tensor cores, fed by TMA."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+
+from convsmith.kernels import gemm, tma
+from convsmith.kernels import parameters as fields
+from convsmith.kernels.arithmetic import ceil_div
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.plan import Plan
+from convsmith.kernels.source import wgmma_wrapper
+from convsmith.kernels.tensor_map import TensorMap
+from convsmith.kernels.warpgroups import SCHEDULES, TILE_K, Arrangement, WgmmaConfig
+from convsmith.spec.dtype import DType
+from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.target import Feature, Target
+
+_MAX_CLUSTER = 8
+_MAX_SUMS_PER_THREAD = 128
+_OTHER_REGISTERS = 36  # what a consumer needs beside its sums, from ptxas's reports
+_PREFETCHES = ("none", "filters", "both")
+
+# (schedule, tile_n)
+_SHAPES = (
+    *(("single", 64), ("single", 128), ("pingpong", 64), ("pingpong", 128)),
+    *(("halve_n", 128), ("halve_n", 256), ("halve_m", 64), ("halve_m", 128)),
+)
+
+_arrange = lru_cache(maxsize=8192)(Arrangement)
+
+
+@lru_cache(maxsize=16)
+def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
+    axes = (problem.height, problem.width)
+    offsets = "the filter spans more than 255 pixels" if any(axis.extent > 255 for axis in axes) else None
+    halo = max(tma.patch_sides(problem, tma.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
+    return {
+        "im2col": offsets or tma.im2col_map(problem, 16).violation(),
+        "matrix": None if tma.is_pointwise(problem) else "the input is not already a matrix of the windows",
+        "patch": "a patch needs stride 1" if any(axis.stride > 1 for axis in axes) else halo or None,
+    }
+
+
+@lru_cache(maxsize=32)
+def _tma_store_obstacle(problem: ConvProblem, patch: bool) -> str | None:
+    if problem.output.dtype.size_bytes != 2:
+        return "the result is not of a 16-bit type"
+    if any(map(gemm.varies_by_pixel, problem.operands)):
+        return "an epilogue operand varies by pixel"
+    if obstacle := tma.obstacle(problem.output, problem.k):
+        return f"the result {obstacle}"
+    if problem.groups > 1 and problem.k % 64:
+        return "a band of 64 filters would reach into the next group"
+    if not patch and tma.pixel_stride(problem.output) is None:
+        return "the result's pixels are not evenly spaced"
+    return None
+
+
+def _input_map(problem: ConvProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
+    if config.load == "patch":
+        return tma.patch_map(problem, layout.patch_width, layout.patch_height)
+    if config.load == "matrix":
+        return tma.matrix_map(problem, layout.warpgroup_m)
+    return tma.im2col_map(problem, config.tile_m)
+
+
+def _prefetch_bytes(problem: ConvProblem, target: Target, config: WgmmaConfig) -> tuple[int, int]:
+    """Of the input and of the weights: only bytes that the kernel will read, and few enough to stay in L2."""
+    wanted = {INPUT: config.prefetch == "both", WEIGHT: config.prefetch != "none"}
+    x_bytes, f_bytes = (
+        min(tensor.span_bytes, target.l2_bytes // 8) if wanted[index] and tensor.span_bytes == tensor.distinct_bytes else 0
+        for index, tensor in enumerate(problem.tensors[:OUTPUT])
+    )
+    return x_bytes, f_bytes
+
+
+class Wgmma(Family[WgmmaConfig]):
+    name = "wgmma"
+    config_type = WgmmaConfig
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if not target.has(Feature.WGMMA):
+            return f"it needs Hopper's wgmma and TMA, which {target.arch} lacks"
+        if problem.input.dtype not in (DType.float16, DType.bfloat16):
+            return f"its tensor cores take float16 and bfloat16, and would round {problem.input.dtype}"
+        if problem.padded and problem.padding_mode != "zeros":
+            return f"TMA pads with zeros only, not by {problem.padding_mode!r}"
+        for name, tensor in (("input", problem.input), ("weight", problem.weight)):
+            if obstacle := tma.obstacle(tensor, problem.c):
+                return f"the {name} {obstacle}"
+        if problem.groups > 1 and problem.c % (16 if problem.c < TILE_K else TILE_K):
+            return f"with {problem.c} channels to a group, a step would read the next group's"
+        if gemm.needs_wide_counts(problem):
+            return "TMA's coordinates have 32 bits"
+        obstacles = _load_obstacles(problem)
+        return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
+        able = [load for load, obstacle in _load_obstacles(problem).items() if not obstacle]
+        loads = [load for load in able if load != "patch" or problem.taps > 1] or able
+        for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), pins.among("load", loads)):
+            _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
+            widest = 2 * _MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n
+            for tile_m in pins.among("tile_m", range(16 * parts_m, (widest + 1) * parts_m, 16 * parts_m)):
+                tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups
+                splits = [s for s in (1, 2, 3, 4, 6, 8) if s == 1 or tiles * s <= 2 * target.sm_count]
+                for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
+                    staged = split_k > 1 or _tma_store_obstacle(problem, load == "patch")
+                    stores = ["staged"] if staged else ["tma", "staged"] if tiles <= target.sm_count else ["tma"]
+                    for store in pins.among("store", stores):
+                        reused = store == "tma" and tiles > target.sm_count * blocks_per_sm
+                        for keep, prefetch in product(
+                            pins.among("keep_filters", (False, True) if reused else (False,)),
+                            pins.among("prefetch", ("both",)),
+                        ):
+                            yield WgmmaConfig(tile_m, tile_n, schedule, load, store, split_k, blocks_per_sm, keep, prefetch)
+
+    def flaw(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> str | None:
+        named = {"schedule": SCHEDULES, "load": _load_obstacles(problem), "store": ("tma", "staged"), "prefetch": _PREFETCHES}
+        for field, names in named.items():
+            if getattr(config, field) not in names:
+                return f"{field} is {getattr(config, field)!r}; it must be one of {', '.join(names)}"
+        teams, parts_m, parts_n = SCHEDULES[config.schedule]
+        if config.tile_m % (16 * parts_m) or config.tile_n not in (64 * parts_n, 128 * parts_n):
+            return "a warpgroup takes 64 or 128 filters, and a multiple of 16 pixels"
+        if obstacle := _load_obstacles(problem)[config.load]:
+            return obstacle
+        if config.store == "tma" and (obstacle := _tma_store_obstacle(problem, config.load == "patch")):
+            return f"TMA cannot store the result: {obstacle}"
+        if config.store == "tma" and config.split_k > 1:
+            return "split-K needs the staged store"
+        if config.store == "staged" and (teams > 1 or config.keep_filters):
+            return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
+
+        sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
+        layout = _arrange(problem, target, config)
+        if sums > min(_MAX_SUMS_PER_THREAD, target.registers_for(config.blocks_per_sm, layout.threads) - _OTHER_REGISTERS):
+            return "the tile does not fit the registers"
+        if config.split_k > min(layout.slabs, _MAX_CLUSTER):
+            return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, _MAX_CLUSTER)}"
+        if layout.tiles > gemm.MAX_GRID_X // 2:
+            return "there are too many tiles to count in 32 bits"
+        if not layout.fits:
+            return "the stages do not fit shared memory"
+        return _input_map(problem, config, layout).violation() if layout.patch else None
+
+    def estimate(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> float:
+        layout = _arrange(problem, target, config)
+        steps = ceil_div(layout.slabs, config.split_k) * layout.slab_steps
+        sms = target.sm_count if config.split_k <= 2 else target.sm_count * 10 // 11
+        tiles_on_sm = ceil_div(layout.tiles * config.split_k, sms)
+        together = min(tiles_on_sm, config.blocks_per_sm * layout.teams)
+        instructions = config.tile_n // 64 * layout.parts_m * ceil_div(min(problem.c, TILE_K), 16)
+        multiply = instructions * max(layout.warpgroup_m / 2, 18 + layout.warpgroup_m / 3.6)
+        loaded = layout.slab_bytes / layout.slab_steps + (0 if config.keep_filters else layout.filter_bytes)
+        latency = 900 / max(min(layout.filter_stages, layout.pixel_stages * layout.slab_steps) - 1, 1)
+        step = max(multiply, loaded / 70, max(latency if not config.keep_filters else 0, 120) / together)
+        sums = config.tile_m * config.tile_n / 128
+        finish = 300 + sums * 4 if config.store == "tma" else 500 + sums * 10 + (1000 + 80 * config.split_k) * (config.split_k > 1)
+        clocks = tiles_on_sm * (steps * step + finish / together**2) + finish * (1 - 1 / together**2)
+        compute_us = clocks / (target.rates.clock_ghz * 1e3)
+        memory_us = problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
+        return float(1.5 + (compute_us**2.5 + memory_us**2.5) ** 0.4)
+
+    def build(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> Plan:
+        layout = _arrange(problem, target, config)
+        x_bytes, f_bytes = _prefetch_bytes(problem, target, config)
+        parameters = {
+            "x_map": fields.mapped(_input_map(problem, config, layout)),
+            "f_map": fields.mapped(tma.filter_map(problem, config.tile_n)),
+            "x_prefetch": fields.span(INPUT, x_bytes, layout.blocks * config.split_k),
+            "f_prefetch": fields.span(WEIGHT, f_bytes, layout.blocks * config.split_k),
+            "tiles": fields.integer(layout.tiles),
+        }
+        if config.store == "tma":
+            parameters["y_map"] = fields.mapped(tma.result_map(problem, layout.store_rows, layout.patch))
+        if layout.patch:
+            parameters["patches_across"] = fields.divisor(layout.patches_across)
+            parameters["patches_down"] = fields.divisor(layout.patches_down)
+        launch = gemm.kernel(
+            problem,
+            name=f"wgmma_fprop_{problem.input.dtype.cuda_name}_{config.tile_m}x{config.tile_n}_{config.load}",
+            entry="wgmma",
+            constants={
+                "TILE_M": config.tile_m,
+                "TILE_N": config.tile_n,
+                "TILE_K": TILE_K,
+                "WARPGROUP_M": layout.warpgroup_m,
+                "WARPGROUP_N": layout.warpgroup_n,
+                "TEAMS": layout.teams,
+                "SPLIT_K": config.split_k,
+                "PATCH": layout.patch,
+                "POINTWISE": config.load == "matrix",
+                "KEEP_FILTERS": config.keep_filters,
+                "TMA_STORE": config.store == "tma",
+                "PIXEL_RING": 0,
+                "PIXEL_STAGES": layout.pixel_stages,
+                "SLAB_PITCH": layout.slab_pitch,
+                "FILTER_RING": layout.filter_ring,
+                "FILTER_STAGES": layout.filter_stages,
+                "STORE_BUFFER": layout.store_buffer,
+                "STORE_BUFFERS": layout.store_buffers,
+                "STORE_ROWS": layout.store_rows,
+                "STAGING_PITCH": layout.staging_pitch,
+                "PIXEL_BARRIERS": layout.pixel_barriers,
+                "FILTER_BARRIERS": layout.filter_barriers,
+            },
+            parameters=parameters,
+            threads=layout.threads,
+            blocks_per_sm=config.blocks_per_sm,
+            wrappers=wgmma_wrapper(problem.input.dtype, layout.warpgroup_m),
+            family=self.name,
+            config=config._asdict(),
+            grid=(layout.blocks, config.split_k, 1),
+            cluster=(1, config.split_k, 1),
+            shared_bytes=layout.shared_bytes,
+            multiply_adds=layout.tiles * layout.steps * config.tile_m * config.tile_n * TILE_K,
+            dependent=True,
+        )
+        return Plan((launch,), problem.tensors, OUTPUT)

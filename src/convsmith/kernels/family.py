@@ -1,0 +1,64 @@
+"""The interface of a kernel family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from convsmith.kernels.plan import Plan
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+ConfigT = TypeVar("ConfigT")
+
+
+class Pins(dict[str, Any]):
+    """The choices that the user has made for us."""
+
+    def among(self, field: str, usual: Iterable[Any]) -> Iterable[Any]:
+        return [self[field]] if field in self else usual
+
+    def applied(self, fields: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        """The rows of a table that agree with the pins; if none does, every row with the pins written over it."""
+        pinned = [tuple(self.get(field, value) for field, value in zip(fields, row, strict=True)) for row in rows]
+        return [row for row in rows if row in pinned] or pinned
+
+
+class Family(ABC, Generic[ConfigT]):
+    """A kernel template and what is known about it. A config is a NamedTuple of free choices; the rest is derived."""
+
+    name: str
+    config_type: Any
+
+    @abstractmethod
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        """Why no config of this family can run the problem, if that is so."""
+
+    @abstractmethod
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[ConfigT]:
+        """The configs worth considering that agree with the pins. Some may be flawed."""
+
+    @abstractmethod
+    def flaw(self, problem: ConvProblem, target: Target, config: ConfigT) -> str | None:
+        """Why this config cannot run the problem, if that is so."""
+
+    @abstractmethod
+    def estimate(self, problem: ConvProblem, target: Target, config: ConfigT) -> float:
+        """Microseconds for the whole plan, comparable across families."""
+
+    @abstractmethod
+    def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan: ...
+
+    def configs(self, problem: ConvProblem, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
+        """The sound configs that agree with the pins, or the reason why there is none."""
+        if reason := self.rejects(problem, target):
+            return reason
+        kinds = self.config_type.__annotations__
+        for field, value in pins.items():
+            if field not in kinds:
+                return f"it has no choice {field!r}; its choices are {', '.join(kinds)}"
+            if type(value) is not kinds[field] or (kinds[field] is int and value < 1):
+                return f"{field} is {value!r}; it must be a {'positive ' * (kinds[field] is int)}{kinds[field].__name__}"
+        flaws = {c: self.flaw(problem, target, c) for c in self.proposals(problem, target, Pins(pins))}
+        sound = [config for config, flaw in flaws.items() if flaw is None]
+        reasons = list(dict.fromkeys(flaw for flaw in flaws.values() if flaw))[:3]
+        return sound or "; or ".join(reasons) or f"none of its tilings has {dict(pins)}"

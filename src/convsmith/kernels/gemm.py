@@ -1,0 +1,145 @@
+"""What every implicit-GEMM kernel is told about its problem.
+
+What repeats is a constant: channels, filter, stride, types, alignment and the epilogue's shape. Batch, height, width,
+padding and strides are parameters, so that a new image size can reuse a binary.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from convsmith.kernels import parameters as fields
+from convsmith.kernels.parameters import Field, ParameterBlock
+from convsmith.kernels.plan import KernelSpec
+from convsmith.kernels.source import Code, Constants, assemble
+from convsmith.spec.epilogue import NUMBER, OPERAND, SUM
+from convsmith.spec.functions import FUNCTIONS
+from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.tensor import TensorSpec
+
+MAX_GRID_X = 2**31 - 1
+# Counts stay well below 2^31, so that rounding one up to a tile, or reflecting it, cannot overflow.
+_NARROW_COUNT_LIMIT = 2**30
+
+
+def varies_by_pixel(operand: TensorSpec) -> bool:
+    return any(operand.strides[axis] for axis in (0, 2, 3))
+
+
+def needs_wide_counts(problem: ConvProblem) -> bool:
+    sides = (length for axis in (problem.height, problem.width) for length in (axis.padded, axis.stride))
+    return max(problem.pixels, *sides) >= _NARROW_COUNT_LIMIT
+
+
+def needs_wide_offsets(problem: ConvProblem) -> bool:
+    """Addresses are also formed, though not read, for the padding."""
+    n, c = problem.input.shape[:2]
+    padded_shape = (n, c, problem.height.padded, problem.width.padded)
+    padded = TensorSpec(padded_shape, problem.input.strides, problem.input.dtype)
+    return any(high - low >= 2**31 for low, high in (tensor.reach for tensor in (padded, *problem.tensors)))
+
+
+def kernel(
+    problem: ConvProblem,
+    *,
+    name: str,
+    entry: str,
+    constants: Constants,
+    parameters: Mapping[str, Field],
+    threads: int,
+    blocks_per_sm: int = 1,
+    wrappers: str = "",
+    **launch: Any,
+) -> KernelSpec:
+    """A launch whose Config and Params hold the problem's entries and the given ones, which take precedence."""
+    block = ParameterBlock.of({**_parameters(problem), **parameters})
+    source = assemble(
+        name=name,
+        entry=entry,
+        types=_types(problem),
+        constants={**_constants(problem), **constants},
+        parameters=block,
+        threads=threads,
+        blocks_per_sm=blocks_per_sm,
+        epilogue=_epilogue_functor(problem),
+        wrappers=wrappers,
+    )
+    return KernelSpec(name=name, source=source, parameters=block, threads=threads, **launch)
+
+
+def _types(problem: ConvProblem) -> dict[str, str]:
+    return {
+        "Element": problem.input.dtype.cuda_name,
+        "Sum": problem.input.dtype.sum_type.cuda_name,
+        "Result": problem.output.dtype.cuda_name,
+        "Count": "i64" if needs_wide_counts(problem) else "int",
+        "Offset": "i64" if needs_wide_offsets(problem) else "int",
+    }
+
+
+def _constants(problem: ConvProblem) -> Constants:
+    return {
+        "GROUPS": problem.groups,
+        "C": problem.c,
+        "K": problem.k,
+        "R": problem.height.taps,
+        "S": problem.width.taps,
+        "STRIDE_H": problem.height.stride,
+        "STRIDE_W": problem.width.stride,
+        "DILATION_H": problem.height.dilation,
+        "DILATION_W": problem.width.dilation,
+        "PADDED": problem.padded,
+        "PADDING": Code(f"Padding::{problem.padding_mode}"),
+        "FLIP": problem.flip,
+        "Y_VECTOR": problem.output.vector_width(1, problem.k),
+    }
+
+
+def _parameters(problem: ConvProblem) -> dict[str, Field]:
+    counts = {
+        "pixels": problem.pixels,
+        "n": problem.input.shape[0],
+        "h": problem.height.size,
+        "w": problem.width.size,
+        "pad_top": problem.height.before,
+        "pad_left": problem.width.before,
+    }
+    wide = needs_wide_counts(problem)
+    return {
+        "x": fields.view(INPUT, problem.input.strides),
+        "f": fields.view(WEIGHT, problem.weight.strides),
+        "y": fields.view(OUTPUT, problem.output.strides),
+        "operands": fields.views(FIRST_OPERAND, [operand.strides for operand in problem.operands]),
+        "numbers": fields.numbers(problem.epilogue.number_count, problem.input.dtype.sum_type),
+        "p": fields.divisor(problem.height.outputs),
+        "q": fields.divisor(problem.width.outputs),
+        **{name: fields.integer(count, wide) for name, count in counts.items()},
+    }
+
+
+def _epilogue_functor(problem: ConvProblem) -> str:
+    visits = "".join(
+        f"    visit(Operand<{index}, {operand.dtype.cuda_name}, {operand.vector_width(1, problem.k)}, "
+        f"{str(varies_by_pixel(operand)).lower()}>{{}});\n"
+        for index, operand in enumerate(problem.operands)
+    )
+    leaves = {SUM: "sum", OPERAND: "operands[{0}]", NUMBER: "numbers[{0}]"}
+    lines = ""
+    for index, (name, inputs) in enumerate(problem.epilogue.steps):
+        if name in leaves:
+            lines += f"    const Sum v{index} = {leaves[name].format(*inputs)};\n"
+        else:
+            lines += f"    const Sum v{index} = {FUNCTIONS[name].cuda.format(*(f'v{i}' for i in inputs))};\n"
+    return f"""struct Epilogue {{
+  using Sum = Config::Sum;
+  static constexpr int OPERANDS = {len(problem.operands)};
+
+  template <class Visit>
+  static DEVICE void each_operand([[maybe_unused]] Visit visit) {{
+{visits}  }}
+
+  static DEVICE Sum apply(Sum sum, const Sum* operands, const Sum* numbers) {{
+{lines}    return v{len(problem.epilogue.steps) - 1};
+  }}
+}};
+
+"""

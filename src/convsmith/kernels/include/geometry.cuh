@@ -1,0 +1,39 @@
+// Where a convolution's pixels and taps lie. As a GEMM, its rows (m) are the output pixels N x P x Q, its columns (n)
+// one group's K filters, and its reduction (k) runs over the taps R x S and, fastest, one group's C channels.
+
+enum class Padding { zeros, reflect, replicate, circular };
+
+// An output pixel.
+template <class Config>
+struct Pixel {
+  using Count = typename Config::Count;
+  using Offset = typename Config::Offset;
+  Count n, p, q;
+
+  static DEVICE Pixel at(const typename Config::Params& params, Count m) {
+    const Count q = params.q.split(m), p = params.p.split(m);
+    return {m, p, q};
+  }
+  DEVICE Offset offset_in(const View& view) const {
+    return Offset(n) * Offset(view.n) + Offset(p) * Offset(view.h) + Offset(q) * Offset(view.w);
+  }
+};
+
+// A position in the filter window.
+template <class Config>
+struct Tap {
+  int r, s;
+
+  static DEVICE Tap at(u32 index) { return {int(index / Config::S), int(index % Config::S)}; }
+  // The weight that multiplies the input at this tap.
+  DEVICE Tap weight() const { return Config::FLIP ? Tap{Config::R - 1 - r, Config::S - 1 - s} : *this; }
+};
+
+// The coordinate inside [0, size) that stands in for `x`. The padding is at most one image wide.
+template <Padding MODE, class Count>
+DEVICE Count fold_coordinate(Count x, Count size) {
+  if constexpr (MODE == Padding::reflect) return x < 0 ? -x : x < size ? x : 2 * (size - 1) - x;
+  else if constexpr (MODE == Padding::replicate) return x < 0 ? 0 : x < size ? x : size - 1;
+  else if constexpr (MODE == Padding::circular) return x < 0 ? x + size : x < size ? x : x - size;
+  else return x;
+}

@@ -1,0 +1,257 @@
+// All the inline assembly and device intrinsics, one small function each. The emulator replaces this section and
+// nothing else. Shared memory is named by its 32-bit address. See https://docs.nvidia.com/cuda/parallel-thread-execution
+
+namespace ptx {
+
+// ---- Shared memory, threads and barriers ----
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return dynamic_shared;
+}
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE void barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// The compiler moves neither the making of `value` below this call nor a use of it above.
+DEVICE void pin_register(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// ---- Numbers ----
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
+DEVICE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
+DEVICE f32 exp(f32 x) { return ::expf(x); }
+DEVICE f64 exp(f64 x) { return ::exp(x); }
+DEVICE f32 expm1(f32 x) { return ::expm1f(x); }
+DEVICE f64 expm1(f64 x) { return ::expm1(x); }
+DEVICE f32 log1p(f32 x) { return ::log1pf(x); }
+DEVICE f64 log1p(f64 x) { return ::log1p(x); }
+DEVICE f32 tanh(f32 x) { return ::tanhf(x); }
+DEVICE f64 tanh(f64 x) { return ::tanh(x); }
+DEVICE f32 erf(f32 x) { return ::erff(x); }
+DEVICE f64 erf(f64 x) { return ::erf(x); }
+DEVICE f32 sqrt(f32 x) { return ::sqrtf(x); }
+DEVICE f64 sqrt(f64 x) { return ::sqrt(x); }
+DEVICE f32 abs(f32 x) { return ::fabsf(x); }
+DEVICE f64 abs(f64 x) { return ::fabs(x); }
+DEVICE f32 round(f32 x) { return ::rintf(x); }
+DEVICE f64 round(f64 x) { return ::rint(x); }
+
+// Within one unit in the last place, without the subroutine that an exact division calls.
+DEVICE f32 reciprocal(f32 x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE f64 reciprocal(f64 x) { return 1 / x; }
+
+// Unlike fmax and fmin, these return NaN if either argument is NaN.
+template <class T>
+DEVICE T maximum(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+template <class T>
+DEVICE T minimum(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+#if __CUDA_ARCH__ >= 800
+DEVICE f32 maximum(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE f32 minimum(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+DEVICE f32 widen(f16 x) {
+  f32 result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
+  return result;
+}
+DEVICE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+
+// Rounds two values to nearest even and packs them, `low` in the low half.
+template <class T>
+DEVICE u32 narrow_pair(f32 low, f32 high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (same_type<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  if constexpr (same_type<T, f16>) {
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  } else {
+    auto rounded = [](f32 x) {
+      const u32 bits = __float_as_uint(x);
+      return x != x ? 0x7fffu : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    pair = rounded(low) | rounded(high) << 16;
+  }
+#endif
+  return pair;
+}
+
+// ---- Warp-wide matrix instructions (sm_75; m16n8k16 from sm_80) ----
+
+DEVICE void ldmatrix_x4(u32 (&r)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(row)
+               : "memory");
+}
+
+DEVICE void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+               : "r"(a0), "r"(a1), "r"(b));
+}
+
+template <class T>
+DEVICE void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(TYPE)                                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                         \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (same_type<T, f16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// ---- Asynchronous copies (sm_80) ----
+
+// Copies BYTES if `inside`; otherwise writes zeros and does not touch `source`.
+template <int BYTES>
+DEVICE void cp_async(u32 destination, const void* source, bool inside) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(inside ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source), "n"(BYTES),
+                 "r"(inside ? BYTES : 0)
+                 : "memory");
+  }
+}
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// ---- Dependent launch (sm_90) ----
+
+DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_earlier_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// ---- Transaction barriers (sm_90) ----
+
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+DEVICE void mbarrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Returns once the phase of this parity is over.
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred over; RETRY: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra RETRY; }" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// ---- Tensor memory accelerator (sm_90). Every map has rank 4; coordinates go from the innermost axis out. ----
+
+// True in one lane of a converged warp. The compiler then knows that the branch holds a single thread.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Makes this thread's shared-memory writes visible to TMA and wgmma.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
+DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int c0, int c1, int c2, int c3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
+      "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+DEVICE void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n,
+                            u16 offset_w, u16 offset_h) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination),
+      "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n), "h"(offset_w), "h"(offset_h)
+      : "memory");
+}
+DEVICE void tma_store(u32 source, const TensorMap& map, int c0, int c1, int c2, int c3) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(source),
+               "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+               : "memory");
+}
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Returns once all but the last PENDING groups have read their shared memory.
+template <int PENDING>
+DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+// ---- Clusters (sm_90) ----
+
+// Publishes this thread's writes to its block's shared memory, and only those: a full release would wait on L2.
+DEVICE void cluster_arrive() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+
+// Reads 16 bytes at `address` in the shared memory of block `rank` of this cluster.
+DEVICE void load_from_rank(f32 (&v)[4], u32 address, int rank) {
+  asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+               : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
+               : "r"(address), "r"(rank)
+               : "memory");
+}
+
+// ---- Warpgroup matrix instructions (sm_90a) ----
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// d = a * b, plus d if `accumulate`, for a 64 x N tile. The operand list grows with N, so Python prints each width.
+template <class T, int N>
+DEVICE void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate);
+
+}  // namespace ptx

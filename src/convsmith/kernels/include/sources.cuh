@@ -1,0 +1,123 @@
+// The two operands of the forward GEMM, as matrices that exist only as addresses.
+//
+// A source splits an address into what depends on the row, worked out once per tile, and what depends on the
+// reduction index, worked out once per step. Rows past the end repeat the last one: their sums are never stored.
+#include "geometry.cuh"
+
+// The GEMM axis along which a source is contiguous in memory; neighbouring threads follow it.
+enum class Axis { rows, reduction };
+
+// One position of the reduction.
+template <class Config>
+struct Term {
+  Tap<Config> tap;
+  int channel;
+  bool exists;
+
+  static DEVICE Term at(u32 step, u32 within_step) {
+    constexpr u32 C = Config::C, TILE_K = Config::TILE_K, TERMS = Config::R * Config::S * C;
+    if constexpr (C % TILE_K == 0) {  // a step stays within one tap, which is then the same for all threads
+      return {Tap<Config>::at(step / (C / TILE_K)), int(step % (C / TILE_K) * TILE_K + within_step), true};
+    } else {
+      const u32 k = step * TILE_K + within_step;
+      const bool exists = TERMS % TILE_K == 0 || k < TERMS;
+      return {Tap<Config>::at(exists ? k / C : 0), int(k % C), exists};
+    }
+  }
+};
+
+template <class Element>
+struct Location {
+  const Element* address;
+  bool inside;  // if not, the value is zero and the address must not be read
+};
+
+// The im2col matrix of the input.
+template <class Config>
+struct WindowSource {
+  using Element = typename Config::Element;
+  using Count = typename Config::Count;
+  using Offset = typename Config::Offset;
+  static constexpr int VECTOR = Config::X_VECTOR;
+  static constexpr Axis CONTIGUOUS = Config::X_BY_PIXEL ? Axis::rows : Axis::reduction;
+  static constexpr bool ZERO_BORDER = Config::PADDED && Config::PADDING == Padding::zeros;
+  static constexpr bool FOLDED_BORDER = Config::PADDED && !ZERO_BORDER;
+  // One word can say which of a window's rows and columns lie in the image; the border test is then two instructions.
+  static constexpr bool MASKED = ZERO_BORDER && Config::R + Config::S <= 32;
+
+  struct Row {
+    Offset origin;
+    Count h, w;
+    u32 outside;
+  };
+
+  const typename Config::Params& params;
+  int group;
+  Count first;
+
+  DEVICE Row row(int index) const {
+    const auto pixel = Pixel<Config>::at(params, lesser<Count>(first + index, params.pixels - 1));
+    const Count h = pixel.p * Config::STRIDE_H - params.pad_top, w = pixel.q * Config::STRIDE_W - params.pad_left;
+    Row row{Offset(pixel.n) * Offset(params.x.n) + Offset(group * Config::C) * channel_stride(), h, w, 0};
+    if constexpr (!FOLDED_BORDER) row.origin += offset(h, w);
+    if constexpr (MASKED) {
+#pragma unroll
+      for (int r = 0; r < Config::R; ++r) row.outside |= u32(!within(h + r * Config::DILATION_H, params.h)) << r;
+#pragma unroll
+      for (int s = 0; s < Config::S; ++s) {
+        row.outside |= u32(!within(w + s * Config::DILATION_W, params.w)) << (Config::R + s);
+      }
+    }
+    return row;
+  }
+
+  DEVICE Location<Element> locate(const Row& row, const Term<Config>& term) const {
+    const Count dh = term.tap.r * Config::DILATION_H, dw = term.tap.s * Config::DILATION_W;
+    Offset shift = Offset(term.channel) * channel_stride();
+    bool inside = term.exists;
+    if constexpr (FOLDED_BORDER) {
+      shift += offset(fold_coordinate<Config::PADDING>(row.h + dh, params.h),
+                      fold_coordinate<Config::PADDING>(row.w + dw, params.w));
+    } else {
+      shift += offset(dh, dw);
+    }
+    if constexpr (MASKED) inside &= !(row.outside & (1u << term.tap.r | 1u << (Config::R + term.tap.s)));
+    else if constexpr (ZERO_BORDER) inside &= within(row.h + dh, params.h) && within(row.w + dw, params.w);
+    return {static_cast<const Element*>(params.x.data) + (row.origin + shift), inside};
+  }
+
+ private:
+  static DEVICE bool within(Count x, Count size) {
+    using Unsigned = Choose<sizeof(Count) == 4, u32, u64>;
+    return Unsigned(x) < Unsigned(size);
+  }
+  DEVICE Offset channel_stride() const { return VECTOR > 1 ? 1 : Offset(params.x.c); }
+  DEVICE Offset offset(Count h, Count w) const {
+    return Offset(h) * Offset(params.x.h) + Offset(w) * Offset(params.x.w);
+  }
+};
+
+// The weights, a filter to a row.
+template <class Config>
+struct FilterSource {
+  using Element = typename Config::Element;
+  using Offset = typename Config::Offset;
+  using Row = Offset;
+  static constexpr int VECTOR = Config::F_VECTOR;
+  static constexpr Axis CONTIGUOUS = Axis::reduction;
+
+  const typename Config::Params& params;
+  int group, first;
+
+  DEVICE Row row(int index) const {
+    const int filter = Config::K % Config::TILE_N ? lesser(first + index, Config::K - 1) : first + index;
+    return Offset(group * Config::K + filter) * Offset(params.f.n);
+  }
+
+  DEVICE Location<Element> locate(Row row, const Term<Config>& term) const {
+    const Tap<Config> tap = term.tap.weight();
+    const Offset shift = tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) +
+                         term.channel * (VECTOR > 1 ? 1 : Offset(params.f.c));
+    return {static_cast<const Element*>(params.f.data) + (row + shift), term.exists};
+  }
+};

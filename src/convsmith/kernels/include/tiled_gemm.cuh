@@ -1,0 +1,126 @@
+// The implicit GEMM of the families whose threads both load and multiply.
+//
+// A block owns TILE_M pixels by TILE_N filters of one group, and with split-K one share of the reduction. Two loaders
+// keep a ring of STAGES shared tiles ahead of the Atom, which holds the sums in registers. A step is cut into slices;
+// the atom reads the next slice's fragments while it multiplies this one's, across steps too.
+//
+// An Atom names the layouts of its two tiles, and says which pixels and runs of filters a thread's sums belong to.
+#include "loader.cuh"
+#include "output.cuh"
+
+template <class Config, class Atom, class PixelLoader, class FilterLoader>
+DEVICE void multiply_steps(Atom& atom, PixelLoader& pixels, FilterLoader& filters, int first, int last) {
+  constexpr int STAGES = Config::STAGES;
+  constexpr bool ASYNC = Config::X_ASYNC || Config::F_ASYNC;
+  static_assert(Atom::SLICES % 2 == 0, "the two fragment buffers must swap back within a step");
+  char* const ring = ptx::shared_memory();
+
+  const auto fetch = [&](int step, int stage) {
+    pixels.fetch(step, ring + stage);
+    filters.fetch(step, ring + stage + Config::FILTER_TILE);
+  };
+  const auto land = [&](int stage) {
+    pixels.land(ring + stage);
+    filters.land(ring + stage + Config::FILTER_TILE);
+  };
+  // Past this, the oldest stage in flight is complete, and no thread still reads the stage before it.
+  const auto await_stage = [] {
+    if constexpr (ASYNC) ptx::cp_async_wait<STAGES - 2>();
+    ptx::sync_block();
+  };
+
+#pragma unroll(ASYNC && Config::X_ASYNC == Config::F_ASYNC ? STAGES - 1 : 1)
+  for (int i = 0; i < STAGES - 1; ++i) {
+    if (first + i < last) {
+      fetch(first + i, i * Config::STAGE_BYTES);
+      land(i * Config::STAGE_BYTES);
+    }
+    if constexpr (ASYNC) ptx::cp_async_commit();
+  }
+  await_stage();
+
+  int reading = 0, filling = (STAGES - 1) * Config::STAGE_BYTES;
+  atom.load(0, ring, ring + Config::FILTER_TILE);
+#pragma unroll 1
+  for (int step = first; step < last; ++step) {
+    const bool refill = step + STAGES - 1 < last;
+    if (refill) fetch(step + STAGES - 1, filling);
+    if constexpr (ASYNC) ptx::cp_async_commit();
+#pragma unroll
+    for (int slice = 0; slice < Atom::SLICES; ++slice) {
+      if (slice == Atom::SLICES - 1) {
+        if (refill) land(filling);
+        await_stage();
+        // After the last step the stage stays put, so that the fragments loaded in vain are at least defined.
+        filling = reading;
+        if (step + 1 < last) reading = reading == (STAGES - 1) * Config::STAGE_BYTES ? 0 : reading + Config::STAGE_BYTES;
+      }
+      atom.load((slice + 1) % Atom::SLICES, ring + reading, ring + reading + Config::FILTER_TILE);
+      atom.multiply(slice);
+    }
+  }
+}
+
+template <class Config, class Epilogue, class Atom>
+DEVICE void store_sums(const typename Config::Params& params, const Atom& atom, int group,
+                       typename Config::Count first_pixel, int first_filter) {
+  using Count = typename Config::Count;
+  using Out = Output<Config, Epilogue, Atom::RUN>;
+  // With split-K the result is a workspace that holds one batch of partial sums per share.
+  const auto pixel_at = [&](int row) {
+    auto pixel = Pixel<Config>::at(params, lesser<Count>(first_pixel + atom.row(row), params.pixels - 1));
+    if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
+    return pixel;
+  };
+
+  typename Out::Filters runs[Atom::RUNS];
+#pragma unroll
+  for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::filters(params, group, first_filter + atom.column(j));
+
+  constexpr int BATCH = lesser(Atom::ROWS, 2);  // rows whose operand loads are in flight together
+#pragma unroll
+  for (int batch = 0; batch < Atom::ROWS; batch += BATCH) {
+    typename Config::Sum sums[BATCH][Atom::RUNS][Atom::RUN];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+#pragma unroll
+      for (int j = 0; j < Atom::RUNS; ++j) {
+        atom.read(batch + i, j, sums[i][j]);
+        Out::finish(params, pixel_at(batch + i), runs[j], sums[i][j]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      if (first_pixel + atom.row(batch + i) >= params.pixels) continue;
+#pragma unroll
+      for (int j = 0; j < Atom::RUNS; ++j) Out::write(params, pixel_at(batch + i).offset_in(params.y), runs[j], sums[i][j]);
+    }
+  }
+}
+
+template <class Config, class Epilogue, class Atom>
+DEVICE void tiled_gemm(const typename Config::Params& params) {
+  using Count = typename Config::Count;
+  using PixelTile = typename Atom::PixelTile;
+  using FilterTile = typename Atom::FilterTile;
+  static_assert(PixelTile::BYTES <= Config::FILTER_TILE && Config::FILTER_TILE + FilterTile::BYTES <= Config::STAGE_BYTES,
+                "the tiles must fit the stage that the host laid out");
+  if constexpr (Config::DEPENDENT) ptx::launch_dependents();
+
+  // Filters vary fastest, so blocks that run together read the same pixels.
+  constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
+  const int first_filter = blockIdx.x % TILES_N * Config::TILE_N, group = blockIdx.x / TILES_N % Config::GROUPS;
+  const Count first_pixel = Count(blockIdx.x / (TILES_N * Config::GROUPS)) * Config::TILE_M;
+  int first = 0, last = ceil_div(Config::R * Config::S * Config::C, Config::TILE_K);
+  if constexpr (Config::SPLIT) {
+    first = blockIdx.y * params.steps_per_share;
+    last = lesser(last, first + params.steps_per_share);
+  }
+
+  Loader<Config, WindowSource<Config>, PixelTile, Config::X_ASYNC> pixels({params, group, first_pixel});
+  Loader<Config, FilterSource<Config>, FilterTile, Config::F_ASYNC> filters({params, group, first_filter});
+  Atom atom;
+  if constexpr (Config::DEPENDENT) ptx::wait_for_earlier_grids();
+  multiply_steps<Config>(atom, pixels, filters, first, last);
+  store_sums<Config, Epilogue>(params, atom, group, first_pixel, first_filter);
+}

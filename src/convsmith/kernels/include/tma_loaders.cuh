@@ -1,0 +1,127 @@
+// How TMA brings the operands of a forward convolution into shared memory, and how wgmma finds them there.
+//
+// Both operands are rows of 128 bytes (one chunk of channels) under the 128-byte swizzle. A step multiplies one chunk
+// at one tap; taps vary fastest. A slab is what one load of pixels brings, and serves SLAB_STEPS steps.
+#include "geometry.cuh"
+
+constexpr int ROW_BYTES = 128;
+
+// Describes rows that start at `address` to wgmma; groups of 8 rows lie `pitch` bytes apart. The swizzle follows the
+// absolute address, so the first row may be any row of a tile, and the pitch any whole number of rows.
+DEVICE u64 matrix_descriptor(u32 address, u32 pitch) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62, UNUSED_LEADING_OFFSET = 1 << 16;
+  return SWIZZLE_128 | u64(pitch >> 4) << 32 | UNUSED_LEADING_OFFSET | (address & 0x3ffff) >> 4;
+}
+
+template <class Config>
+struct Step {
+  static constexpr u32 TAPS = Config::R * Config::S;
+  Tap<Config> tap;
+  int channel;
+
+  static DEVICE Step at(u32 index) { return {Tap<Config>::at(index % TAPS), int(index / TAPS * Config::TILE_K)}; }
+};
+
+// A tile of TILE_M consecutive pixels, which may run across rows and images. Each tap is a load of its own: in im2col
+// mode, or as a plain box if the input already is the GEMM's matrix (POINTWISE).
+template <class Config>
+struct PixelRun {
+  using Params = typename Config::Params;
+  static constexpr int SLAB_STEPS = 1, SLAB_BYTES = Config::TILE_M * ROW_BYTES;
+  int first;
+  Pixel<Config> corner;
+
+  static DEVICE PixelRun at(const Params& params, int index) {
+    return {index * Config::TILE_M, Pixel<Config>::at(params, index * Config::TILE_M)};
+  }
+
+  DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
+    const int channel = group * Config::C + step.channel;
+    if constexpr (Config::POINTWISE) {
+#pragma unroll
+      for (int row = 0; row < Config::TILE_M; row += Config::WARPGROUP_M) {
+        ptx::tma_load(slab + row * ROW_BYTES, params.x_map, barrier, channel, first + row, 0, 0);
+      }
+    } else {
+      ptx::tma_load_im2col(slab, params.x_map, barrier, channel, corner.q * Config::STRIDE_W - params.pad_left,
+                           corner.p * Config::STRIDE_H - params.pad_top, corner.n, step.tap.s * Config::DILATION_W,
+                           step.tap.r * Config::DILATION_H);
+    }
+  }
+
+  static DEVICE u64 descriptor(u32 slab, int part, int) {
+    return matrix_descriptor(slab + part * Config::WARPGROUP_M * ROW_BYTES, 8 * ROW_BYTES);
+  }
+
+  DEVICE bool holds(const Params& params, int row) const { return first + row < params.pixels; }
+  DEVICE Pixel<Config> pixel(const Params& params, int row) const { return Pixel<Config>::at(params, first + row); }
+  DEVICE void store(const Params& params, u32 rows, int filter, int row) const {
+    ptx::tma_store(rows, params.y_map, filter, first + row, 0, 0);
+  }
+};
+
+// A rectangle of one image, for stride 1: a strip 8 pixels wide for each part of the tile. It is loaded once per
+// chunk, with its halo, and every tap reads that patch through a shifted descriptor.
+template <class Config>
+struct PixelPatch {
+  using Params = typename Config::Params;
+  static constexpr int WIDTH = 8 * (Config::TILE_M / Config::WARPGROUP_M), HEIGHT = Config::WARPGROUP_M / 8;
+  static constexpr int PITCH = (WIDTH + (Config::S - 1) * Config::DILATION_W) * ROW_BYTES;
+  static constexpr int SLAB_STEPS = Config::R * Config::S;
+  static constexpr int SLAB_BYTES = (HEIGHT + (Config::R - 1) * Config::DILATION_H) * PITCH;
+  Pixel<Config> corner;
+
+  static DEVICE PixelPatch at(const Params& params, int index) {
+    const int across = params.patches_across.split(index), down = params.patches_down.split(index);
+    return {{index, down * HEIGHT, across * WIDTH}};
+  }
+
+  DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
+    ptx::tma_load(slab, params.x_map, barrier, group * Config::C + step.channel, corner.q - params.pad_left,
+                  corner.p - params.pad_top, corner.n);
+  }
+
+  static DEVICE u64 descriptor(u32 slab, int part, int tap_index) {
+    const auto tap = Tap<Config>::at(tap_index);
+    const int shift = tap.r * Config::DILATION_H * PITCH + tap.s * Config::DILATION_W * ROW_BYTES;
+    return matrix_descriptor(slab + part * 8 * ROW_BYTES, PITCH) + (shift >> 4);
+  }
+
+  DEVICE bool holds(const Params& params, int row) const {
+    const auto at = pixel(params, row);
+    return at.p < int(params.p.value) && at.q < int(params.q.value);
+  }
+  DEVICE Pixel<Config> pixel(const Params&, u32 row) const {
+    return {corner.n, corner.p + int(row / 8 % HEIGHT), corner.q + int(row / Config::WARPGROUP_M * 8 + row % 8)};
+  }
+  DEVICE void store(const Params& params, u32 rows, int filter, int row) const {
+    const auto at = pixel(params, row);
+    ptx::tma_store(rows, params.y_map, filter, at.q, at.p, at.n);
+  }
+};
+
+// The tile scheduler's unit of work. Filters vary fastest, so blocks that run together read the same pixels.
+template <class Config>
+struct Tile {
+  using Pixels = Choose<Config::PATCH, PixelPatch<Config>, PixelRun<Config>>;
+  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
+  Pixels pixels;
+  int group, first_filter;
+
+  static DEVICE Tile at(const typename Config::Params& params, u32 index) {
+    return {Pixels::at(params, index / (TILES_N * Config::GROUPS)), int(index / TILES_N % Config::GROUPS),
+            int(index % TILES_N * Config::TILE_N)};
+  }
+
+  DEVICE void load_filters(const typename Config::Params& params, u32 stage, u32 barrier, Step<Config> step) const {
+    const auto tap = step.tap.weight();
+    ptx::tma_load(stage, params.f_map, barrier, step.channel, tap.s, tap.r, group * Config::K + first_filter);
+  }
+};
+
+// Asks L2 for this block's share of `span`. L2 is where all writes meet, so this is safe even while an earlier grid is
+// still writing there: it moves data closer and reads no value.
+DEVICE void prefetch_share(const Span& span) {
+  const u32 start = (blockIdx.y * gridDim.x + blockIdx.x) * span.bytes_per_block;
+  if (start < span.bytes) ptx::prefetch_to_l2(span.data + start, lesser(span.bytes_per_block, span.bytes - start));
+}

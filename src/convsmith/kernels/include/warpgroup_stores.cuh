@@ -1,0 +1,190 @@
+// The two ways from wgmma's accumulators to the result.
+//
+// wgmma computes the transposed tile, 64 filters by WARPGROUP_M pixels to an instruction. In each such band a thread
+// holds filters `lane / 4` and 8 above, of its warp's 16, at pixels `2 * (lane % 4)` and 1 above, of every 8.
+#include "output.cuh"
+#include "tma_loaders.cuh"
+
+// A consumer thread's place in its tile.
+template <class Config>
+struct Seat {
+  static constexpr int BANDS = Config::WARPGROUP_N / 64;
+  static constexpr int PARTS_N = Config::TILE_N / Config::WARPGROUP_N, PARTS_M = Config::TILE_M / Config::WARPGROUP_M;
+  static constexpr int TEAM_THREADS = 128 * PARTS_N * PARTS_M;
+  using Sums = f32[BANDS][Config::WARPGROUP_M / 2];
+  u32 warpgroup, warp, lane;
+
+  DEVICE int team() const { return warpgroup / (PARTS_N * PARTS_M); }
+  DEVICE int part() const { return warpgroup / PARTS_N % PARTS_M; }
+  DEVICE int band_filter(int band) const { return warpgroup % PARTS_N * Config::WARPGROUP_N + band * 64; }
+  DEVICE int filter(int band, int half) const { return band_filter(band) + warp * 16 + half * 8 + lane / 4; }
+};
+
+// Named barriers; 0 is the whole block's.
+constexpr int STORE_BARRIER = 1, TURN_BARRIER = 5;
+
+// Applies the epilogue in registers, transposes pieces of 64 x 64 into swizzled buffers, and leaves the rest to TMA,
+// which also clips the edges. The warpgroup is free for its next tile as soon as the last piece is in shared memory.
+template <class Config, class Epilogue>
+struct TmaStore {
+  using Out = Output<Config, Epilogue, 1>;
+  static constexpr int BANDS = Seat<Config>::BANDS, BUFFERS = Config::STORE_BUFFERS;
+  static constexpr int PIECE = lesser(64, Config::WARPGROUP_M);
+  const typename Config::Params& params;
+  const Seat<Config> seat;
+  u32 buffer = 0;
+  typename Out::Filters filters[BANDS][2];
+
+  // Called before the multiplication, which hides these loads.
+  DEVICE void prepare(const Tile<Config>& tile) {
+#pragma unroll
+    for (int i = 0; i < 2 * BANDS; ++i) {
+      filters[i / 2][i % 2] = Out::filters(params, tile.group, tile.first_filter + seat.filter(i / 2, i % 2));
+    }
+  }
+
+  DEVICE void store(const Tile<Config>& tile, const typename Seat<Config>::Sums& sums) {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      const int filter = tile.first_filter + seat.band_filter(band);
+      if (Config::K % Config::TILE_N && filter >= Config::K) break;
+#pragma unroll
+      for (int first = 0; first < Config::WARPGROUP_M; first += PIECE) {
+        const int rows = lesser(PIECE, Config::WARPGROUP_M - first);
+        const u32 piece = ptx::shared_address(ptx::shared_memory()) + Config::STORE_BUFFER +
+                          (seat.warpgroup * BUFFERS + buffer) * (PIECE * ROW_BYTES);
+        buffer = buffer + 1 < BUFFERS ? buffer + 1 : 0;
+#pragma unroll
+        for (int row = 0; row < rows; row += 16) transpose(piece + row * ROW_BYTES, band, sums[band] + (first + row) / 2);
+        ptx::fence_async_proxy();
+
+        // One barrier says both that this buffer is written and that TMA has read the next one.
+        if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
+        ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);
+        if (seat.warp == 0 && ptx::elect_one()) {
+#pragma unroll
+          for (int row = 0; row < rows; row += Config::STORE_ROWS) {
+            tile.pixels.store(params, piece + row * ROW_BYTES, tile.group * Config::K + filter,
+                              seat.part() * Config::WARPGROUP_M + first + row);
+          }
+          ptx::tma_store_commit();
+        }
+      }
+    }
+  }
+
+  // Shared memory must outlive TMA's reads.
+  DEVICE void drain() const {
+    if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<0>();
+  }
+  static DEVICE void accompany() {}
+
+ private:
+  // Writes 16 pixels of the warp's 16 filters.
+  DEVICE void transpose(u32 rows, int band, const f32* sums) const {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const f32* operands = filters[band][i % 2].operands[0];
+      pairs[i] = ptx::narrow_pair<typename Config::Result>(Epilogue::apply(sums[2 * i], operands, params.numbers),
+                                                           Epilogue::apply(sums[2 * i + 1], operands, params.numbers));
+    }
+    const u32 row = seat.lane / 16 * 8 + seat.lane % 8, column = 2 * seat.warp + seat.lane / 8 % 2;
+    ptx::stmatrix_x4_transposed(rows + row * ROW_BYTES + (column ^ row % 8) * 16, pairs);
+  }
+};
+
+// Lays the float32 sums over the spent rings, a pixel to a row, and sends them through the general output map. With
+// split-K, each block of the cluster takes some rows and adds all the blocks' sums, in rank order. One tile to a block.
+template <class Config, class Epilogue>
+struct StagedStore {
+  static constexpr int RUN = 4, SPLIT_K = Config::SPLIT_K, THREADS = Seat<Config>::TEAM_THREADS;
+  static constexpr int COLUMNS = Config::TILE_N / RUN, ROW_STEP = THREADS / COLUMNS;
+  static constexpr int PASSES = ceil_div(Config::TILE_M, ROW_STEP * SPLIT_K);
+  static constexpr int BATCH = lesser(PASSES, ceil_div(8, SPLIT_K));  // rows whose loads are in flight together
+  using Out = Output<Config, Epilogue, RUN>;
+  const typename Config::Params& params;
+  const Seat<Config> seat;
+  typename Out::Filters filters;
+
+  DEVICE void prepare(const Tile<Config>& tile) {
+    filters = Out::filters(params, tile.group, tile.first_filter + threadIdx.x % COLUMNS * RUN);
+  }
+
+  DEVICE void store(const Tile<Config>& tile, const typename Seat<Config>::Sums& sums) const {
+    ptx::barrier_sync(STORE_BARRIER, THREADS);  // no warp still multiplies from the rings
+    spread(sums);
+    if constexpr (SPLIT_K > 1) {
+      ptx::cluster_arrive();
+      ptx::cluster_wait();
+    } else {
+      ptx::barrier_sync(STORE_BARRIER, THREADS);
+    }
+
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES; pass += BATCH) {
+      const auto row = [&](int i) -> int {
+        return ((pass + i) * SPLIT_K + blockIdx.y) * ROW_STEP + threadIdx.x / COLUMNS;
+      };
+      const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
+      f32 values[BATCH][RUN];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int safe_row = exists(i) ? row(i) : 0;  // no branch, so that the loads overlap
+        collect(safe_row, values[i]);
+        Out::finish(params, tile.pixels.pixel(params, safe_row), filters, values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (exists(i)) Out::write(params, tile.pixels.pixel(params, row(i)).offset_in(params.y), filters, values[i]);
+      }
+    }
+  }
+
+  // No block may leave while another reads its shared memory.
+  static DEVICE void drain() {
+    if constexpr (SPLIT_K > 1) {
+      ptx::sync_warp();
+      ptx::cluster_arrive_relaxed();
+      ptx::cluster_wait();
+    }
+  }
+
+  // The cluster barrier counts the producer warps too.
+  static DEVICE void accompany() {
+    drain();
+    drain();
+  }
+
+ private:
+  static DEVICE f32* cell(int row, int filter) {
+    return reinterpret_cast<f32*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
+  }
+
+  DEVICE void spread(const typename Seat<Config>::Sums& sums) const {
+    f32* const corner = cell(seat.part() * Config::WARPGROUP_M + seat.lane % 4 * 2, seat.filter(0, 0));
+#pragma unroll
+    for (int band = 0; band < Seat<Config>::BANDS; ++band) {
+#pragma unroll
+      for (int i = 0; i < Config::WARPGROUP_M / 2; ++i) {
+        corner[(i / 4 * 8 + i % 2) * Config::STAGING_PITCH + band * 64 + i / 2 % 2 * 8] = sums[band][i];
+      }
+    }
+  }
+
+  static DEVICE void collect(int row, f32 (&total)[RUN]) {
+    const f32* const run = cell(row, threadIdx.x % COLUMNS * RUN);
+    Pack<f32, RUN> shares[SPLIT_K];
+#pragma unroll
+    for (int rank = 0; rank < SPLIT_K; ++rank) {
+      if constexpr (SPLIT_K > 1) ptx::load_from_rank(shares[rank].words, ptx::shared_address(run), rank);
+      else shares[rank] = Pack<f32, RUN>::load(run);
+    }
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      total[i] = shares[0].words[i];
+#pragma unroll
+      for (int rank = 1; rank < SPLIT_K; ++rank) total[i] += shares[rank].words[i];
+    }
+  }
+};

@@ -1,0 +1,87 @@
+"""A kernel's parameter block. One list of fields gives both the C++ struct and the bytes that fill it."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from convsmith.kernels.arithmetic import round_up
+from convsmith.kernels.tensor_map import TensorMap
+from convsmith.spec.dtype import DType
+
+MAP_BYTES, MAP_ALIGNMENT_BYTES = 128, 64
+
+
+@dataclass(frozen=True)
+class Field:
+    """`image` holds what is known when the plan is made. The rest is filled in at each call."""
+
+    cuda_type: str
+    image: bytes
+    alignment_bytes: int
+    length: int | None = None  # of an array
+    pointers: tuple[tuple[int, int], ...] = ()  # (offset in the field, buffer)
+    tensor_map: TensorMap | None = None
+    numbers_format: str | None = None
+
+
+def integer(value: int, wide: bool = False) -> Field:
+    return Field("i64", struct.pack("q", value), 8) if wide else Field("int", struct.pack("i", value), 4)
+
+
+def divisor(value: int) -> Field:
+    """The round-up multiplier of Granlund and Montgomery. Only 64-bit dividends meet a value too large for it."""
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << 32) // value + 1
+    return Field("Divisor", struct.pack("qII", value, multiplier, shift), 8)
+
+
+def view(buffer: int, strides: Sequence[int] = (0, 0, 0, 0)) -> Field:
+    return Field("View", struct.pack("Q4q", 0, *strides), 8, pointers=((0, buffer),))
+
+
+def views(first_buffer: int, strides: Sequence[Sequence[int]]) -> Field:
+    """C++ has no empty array, so there is always at least one entry."""
+    size = len(view(0).image)
+    image = b"".join(view(0, each).image for each in strides) or bytes(size)
+    pointers = tuple((size * i, first_buffer + i) for i in range(len(strides)))
+    return Field("View", image, 8, len(image) // size, pointers)
+
+
+def span(buffer: int, size_bytes: int, blocks: int) -> Field:
+    share = round_up(size_bytes // blocks + 1, 1024)
+    return Field("Span", struct.pack("QII", 0, size_bytes // 16 * 16, share), 8, pointers=((0, buffer),))
+
+
+def numbers(count: int, dtype: DType) -> Field:
+    length, code = max(count, 1), dtype.numpy.char
+    image = bytes(length * dtype.size_bytes)
+    return Field(dtype.cuda_name, image, dtype.size_bytes, length, numbers_format=f"{count}{code}" if count else None)
+
+
+def mapped(tensor_map: TensorMap) -> Field:
+    return Field("TensorMap", bytes(MAP_BYTES), MAP_ALIGNMENT_BYTES, tensor_map=tensor_map)
+
+
+@dataclass(frozen=True)
+class ParameterBlock:
+    declarations: tuple[str, ...]
+    image: bytes
+    pointers: tuple[tuple[int, int], ...]  # (offset, buffer)
+    tensor_maps: tuple[tuple[int, TensorMap], ...]  # (offset, recipe)
+    numbers: tuple[int, str] | None  # (offset, struct format)
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Field]) -> "ParameterBlock":
+        """The most aligned fields go first, which leaves no padding between any two."""
+        ordered = sorted(fields.items(), key=lambda item: -item[1].alignment_bytes)
+        declarations, image, pointers, tensor_maps, number_slot = [], b"", [], [], None
+        for name, field in ordered:
+            declarations.append(f"{field.cuda_type} {name}{f'[{field.length}]' if field.length else ''};")
+            pointers += [(len(image) + offset, buffer) for offset, buffer in field.pointers]
+            if field.tensor_map:
+                tensor_maps.append((len(image), field.tensor_map))
+            if field.numbers_format:
+                number_slot = (len(image), field.numbers_format)
+            image += field.image
+        image = image.ljust(round_up(len(image), ordered[0][1].alignment_bytes), b"\0")
+        return cls(tuple(declarations), image, tuple(pointers), tuple(tensor_maps), number_slot)

@@ -1,0 +1,34 @@
+"""What a device runs, as plain data. A device binds it and knows no family."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from convsmith.kernels.parameters import ParameterBlock
+from convsmith.spec.tensor import TensorSpec
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """One launch. `name` is also the kernel's symbol, and `source` needs no header."""
+
+    name: str
+    family: str
+    config: Mapping[str, int | str | bool]
+    source: str = field(repr=False)
+    parameters: ParameterBlock = field(repr=False)
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    multiply_adds: int = 0  # those of partly empty tiles included
+    dependent: bool = False  # may start before the launch ahead of it ends, and waits for that one itself
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches in stream order. Their buffers are numbered: the `tensors`, then the workspace."""
+
+    launches: tuple[KernelSpec, ...]
+    tensors: tuple[TensorSpec, ...]
+    written: int  # the one tensor that the plan may write
+    workspace_bytes: int = 0

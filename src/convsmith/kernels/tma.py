@@ -1,0 +1,82 @@
+"""The tensor maps through which TMA reads and writes a forward convolution's arrays, for tma_loaders.cuh."""
+
+from convsmith.kernels.tensor_map import SWIZZLE_BYTES, Im2col, TensorMap
+from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.tensor import TensorSpec
+
+ROW_BYTES = SWIZZLE_BYTES
+PATCH_STRIP = 8  # a strip's width, which is one group of wgmma's rows
+
+
+def obstacle(tensor: TensorSpec, channels: int) -> str | None:
+    """Why TMA cannot move this array in groups of `channels`, if that is so."""
+    vector = 16 // tensor.dtype.size_bytes
+    if tensor.strides[1] != 1:
+        return "is not channels-last"
+    if channels % vector:
+        return f"has {channels} channels to a group, not a multiple of {vector}"
+    if tensor.alignment_bytes < 16:
+        return "does not start on a 16-byte boundary"
+    violation = _image_map(0, tensor, [vector]).violation()
+    return violation and f"has strides that TMA cannot follow: {violation}"
+
+
+def pixel_stride(tensor: TensorSpec) -> int | None:
+    """The distance from each pixel to the next, if it is the same across rows and images."""
+    axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in (3, 2, 0) if tensor.shape[axis] > 1]
+    even = all(outer == size * inner for (size, inner), (_, outer) in zip(axes, axes[1:], strict=False))
+    return (axes[0][1] if axes else 0) if even else None
+
+
+def is_pointwise(problem: ConvProblem) -> bool:
+    """Whether the input already is the GEMM's matrix."""
+    plain = all(axis.taps == axis.stride == 1 for axis in (problem.height, problem.width)) and not problem.padded
+    return plain and pixel_stride(problem.input) is not None
+
+
+def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int]:
+    """A rectangle of outputs with its halo."""
+    return width + problem.width.extent - 1, height + problem.height.extent - 1
+
+
+def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
+    width, height = problem.width, problem.height
+    walk = Im2col(
+        lower=(-width.before, -height.before),
+        upper=(width.after - width.extent + 1, height.after - height.extent + 1),
+        steps=(width.stride, height.stride),
+    )
+    return _image_map(INPUT, problem.input, [_chunk(problem.input), pixels], walk)
+
+
+def matrix_map(problem: ConvProblem, pixels: int) -> TensorMap:
+    return _pixel_row_map(INPUT, problem.input, pixels)
+
+
+def patch_map(problem: ConvProblem, width: int, height: int) -> TensorMap:
+    return _image_map(INPUT, problem.input, [_chunk(problem.input), *patch_sides(problem, width, height)])
+
+
+def filter_map(problem: ConvProblem, filters: int) -> TensorMap:
+    return _image_map(WEIGHT, problem.weight, [_chunk(problem.weight), 1, 1, filters])
+
+
+def result_map(problem: ConvProblem, pixels: int, strips: bool) -> TensorMap:
+    if strips:
+        return _image_map(OUTPUT, problem.output, [_chunk(problem.output), PATCH_STRIP, pixels // PATCH_STRIP])
+    return _pixel_row_map(OUTPUT, problem.output, pixels)
+
+
+def _chunk(tensor: TensorSpec) -> int:
+    return ROW_BYTES // tensor.dtype.size_bytes
+
+
+def _image_map(buffer: int, tensor: TensorSpec, box: list[int], im2col: Im2col | None = None) -> TensorMap:
+    axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in (1, 3, 2, 0)]
+    return TensorMap.of(buffer, tensor.dtype.size_bytes, axes, box, im2col)
+
+
+def _pixel_row_map(buffer: int, tensor: TensorSpec, pixels: int) -> TensorMap:
+    channels = tensor.shape[1]
+    axes = [(channels, 1), (tensor.size // channels, pixel_stride(tensor) or 0)]
+    return TensorMap.of(buffer, tensor.dtype.size_bytes, axes, [_chunk(tensor), pixels])

@@ -1,0 +1,103 @@
+"""How a wgmma config divides a problem among blocks and warpgroups, and lays out their shared memory."""
+
+import math
+from typing import NamedTuple
+
+from convsmith.kernels import tma
+from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+TILE_K = 64
+PRODUCER_THREADS = 64
+SWIZZLE_PERIOD_BYTES = 1024
+_BARRIER_BYTES = 1024  # two barriers of 8 bytes for each of up to 64 stages
+_MAX_STAGES, _MAX_KEPT_STAGES, _MAX_STORE_BUFFERS = 12, 48, 4
+
+# schedule: (teams, parts along the pixels, parts along the filters). Each part of a team is a warpgroup.
+SCHEDULES = {"single": (1, 1, 1), "halve_m": (1, 2, 1), "halve_n": (1, 1, 2), "pingpong": (2, 1, 1)}
+
+
+class WgmmaConfig(NamedTuple):
+    tile_m: int
+    tile_n: int
+    schedule: str  # a key of SCHEDULES
+    load: str  # "im2col", "matrix" or "patch"
+    store: str  # "tma" or "staged"
+    split_k: int
+    blocks_per_sm: int
+    keep_filters: bool  # load a block's filters once, for all its tiles
+    prefetch: str  # what L2 is asked for while the grid ahead still runs: "none", "filters" or "both"
+
+
+class Arrangement:
+    """Everything that follows from a config. Shared memory holds the two rings, the store buffers, then barriers."""
+
+    def __init__(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> None:
+        self.teams, self.parts_m, parts_n = SCHEDULES[config.schedule]
+        self.warpgroups = self.teams * self.parts_m * parts_n
+        self.threads = 128 * self.warpgroups + PRODUCER_THREADS
+        self.warpgroup_m, self.warpgroup_n = config.tile_m // self.parts_m, config.tile_n // parts_n
+        self.steps = ceil_div(problem.c, TILE_K) * problem.taps
+        self._cut_into_tiles(problem, target, config)
+        self._divide_shared_memory(target, config)
+
+    def _cut_into_tiles(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> None:
+        self.patch = config.load == "patch"
+        self.patch_width, self.patch_height = tma.PATCH_STRIP * self.parts_m, self.warpgroup_m // tma.PATCH_STRIP
+        self.patches_across = ceil_div(problem.width.outputs, self.patch_width)
+        self.patches_down = ceil_div(problem.height.outputs, self.patch_height)
+        if self.patch:
+            tiles_m = problem.input.shape[0] * self.patches_down * self.patches_across
+            self.slab_bytes = math.prod(tma.patch_sides(problem, self.patch_width, self.patch_height)) * tma.ROW_BYTES
+        else:
+            tiles_m, self.slab_bytes = ceil_div(problem.pixels, config.tile_m), config.tile_m * tma.ROW_BYTES
+        self.slab_steps = problem.taps if self.patch else 1
+        self.slabs = self.steps // self.slab_steps
+
+        columns = ceil_div(problem.k, config.tile_n) * problem.groups
+        self.tiles = tiles_m * columns
+        slots = target.sm_count * config.blocks_per_sm
+        if config.keep_filters:
+            slots = max(slots // columns, 1) * columns
+        self.blocks = min(self.tiles, slots) if config.store == "tma" else self.tiles
+
+    def _divide_shared_memory(self, target: Target, config: WgmmaConfig) -> None:
+        self.slab_pitch = round_up(self.slab_bytes, SWIZZLE_PERIOD_BYTES)
+        self.filter_bytes = config.tile_n * tma.ROW_BYTES
+        self.store_rows = self.warpgroup_m if self.warpgroup_m <= 64 else math.gcd(self.warpgroup_m, 64)
+        self.staging_pitch = config.tile_n + 4  # floats; the 4 spread a warp's transposing stores over all banks
+        by_tma = config.store == "tma"
+        buffer_bytes = self.warpgroups * min(self.warpgroup_m, 64) * tma.ROW_BYTES if by_tma else 0
+        budget = target.shared_bytes_for(config.blocks_per_sm) - _BARRIER_BYTES
+
+        # A short reduction is bound by its stores, and gives them more room; a long one needs it for the rings.
+        self.store_buffers = 3 if self.steps <= 4 else 2
+        room = budget - self.store_buffers * buffer_bytes
+        if config.keep_filters:
+            self.filter_stages = self.steps if self.steps <= _MAX_KEPT_STAGES else 0
+            self.pixel_stages = min((room - self.steps * self.filter_bytes) // self.slab_pitch, _MAX_STAGES)
+        elif self.patch:
+            self.pixel_stages = 2
+            self.filter_stages = min((room - 2 * self.slab_pitch) // self.filter_bytes, _MAX_STAGES)
+        else:
+            self.pixel_stages = self.filter_stages = min(room // (self.slab_pitch + self.filter_bytes), _MAX_STAGES)
+        if not by_tma:  # one tile to a block: stages beyond its loads would stay empty
+            slabs = ceil_div(self.slabs, config.split_k)
+            self.pixel_stages = min(self.pixel_stages, max(slabs, 2))
+            self.filter_stages = min(self.filter_stages, max(slabs * self.slab_steps, 2))
+
+        self.filter_ring = self.pixel_stages * self.slab_pitch
+        self.store_buffer = self.filter_ring + self.filter_stages * self.filter_bytes
+        if by_tma:
+            self.store_buffers = min((budget - self.store_buffer) // buffer_bytes, _MAX_STORE_BUFFERS)
+        staging_bytes = 0 if by_tma else config.tile_m * self.staging_pitch * 4
+        self.pixel_barriers = max(self.store_buffer + self.store_buffers * buffer_bytes, staging_bytes)
+        self.filter_barriers = self.pixel_barriers + 16 * self.pixel_stages
+        self.shared_bytes = self.filter_barriers + 16 * self.filter_stages
+        # A stage is released only once the next is in use, so a ring that turns needs two.
+        self.fits = (
+            self.pixel_barriers <= budget
+            and self.pixel_stages >= 2
+            and self.filter_stages >= (1 if config.keep_filters else 2)
+        )

@@ -1,0 +1,1 @@
+"""The public operators: check the arguments, then execute."""

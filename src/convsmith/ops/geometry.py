@@ -1,0 +1,76 @@
+"""Checks a convolution's stride, dilation and padding, and resolves them into a height and a width axis."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from convsmith.errors import InvalidProblem
+from convsmith.spec.problem import PADDING_MODES, Axis
+
+INTEGER_LIMIT = 2**30
+_NAMES = {1: ("length",), 2: ("height", "width")}
+_PADDING_FORMS = {1: "an int, ((left, right),)", 2: "an int, (h, w), ((top, bottom), (left, right))"}
+
+
+def whole_number(value: Any, least: int) -> int | None:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        return None
+    return number if least <= number < INTEGER_LIMIT else None
+
+
+def _per_axis(value: Any, dims: int) -> tuple[Any, ...]:
+    """One entry for each axis; none if the count is wrong."""
+    entries = value if isinstance(value, tuple) else (value,)
+    return entries * dims if len(entries) == 1 else entries if len(entries) == dims else ()
+
+
+def _steps(argument: str, value: Any, dims: int) -> list[int]:
+    steps = [step for entry in _per_axis(value, dims) if (step := whole_number(entry, 1))]
+    if len(steps) != dims:
+        raise InvalidProblem(f"{argument} is {value!r}; it must be a positive integer below 2^30, or {dims} of them")
+    return steps
+
+
+def _padded(axes: list[Axis], padding: Any) -> list[Axis]:
+    if padding == "valid":
+        return axes
+    if padding == "same":
+        totals = [max((axis.size - 1) // axis.stride * axis.stride + axis.extent - axis.size, 0) for axis in axes]
+        sides = [total // 2 + last * (total % 2) for total in totals for last in (0, 1)]
+    else:
+        entries = [side for entry in _per_axis(padding, len(axes)) for side in _per_axis(entry, 2)]
+        sides = [side for entry in entries if (side := whole_number(entry, 0)) is not None]
+    if len(sides) != 2 * len(axes):
+        raise InvalidProblem(
+            f"padding is {padding!r}; it must be {_PADDING_FORMS[len(axes)]}, 'valid' or 'same', and not negative"
+        )
+    return [replace(axis, before=sides[2 * i], after=sides[2 * i + 1]) for i, axis in enumerate(axes)]
+
+
+def resolve_axes(
+    sizes: Sequence[int], taps: Sequence[int], stride: Any, padding: Any, dilation: Any, padding_mode: Any
+) -> tuple[Axis, Axis]:
+    """A 1-D convolution gets a height of one."""
+    dims = len(sizes)
+    if padding_mode not in PADDING_MODES:
+        raise InvalidProblem(f"padding_mode is {padding_mode!r}; it must be one of {', '.join(map(repr, PADDING_MODES))}")
+    steps = zip(sizes, taps, _steps("stride", stride, dims), _steps("dilation", dilation, dims), strict=True)
+    axes = _padded([Axis(*values) for values in steps], padding)
+    for name, axis in zip(_NAMES[dims], axes, strict=True):
+        if axis.extent > axis.padded:
+            raise InvalidProblem(
+                f"weight's filter spans {axis.extent} along the {name} ({axis.taps} taps, dilation {axis.dilation}), "
+                f"but the padded input has only {axis.padded}; use more padding or a smaller filter"
+            )
+        most = {"reflect": axis.size - 1, "circular": axis.size}.get(padding_mode)
+        if most is not None and max(axis.before, axis.after) > most:
+            raise InvalidProblem(
+                f"padding is {padding!r}, but padding_mode {padding_mode!r} allows at most {most} "
+                f"on a {name} of {axis.size}"
+            )
+        if axis.extent >= 2 * INTEGER_LIMIT:
+            raise InvalidProblem(f"dilation is {dilation!r}; the filter must span less than 2^31 along the {name}")
+    return (axes[0] if dims == 2 else Axis(1, 1)), axes[-1]

@@ -1,0 +1,64 @@
+"""`explain` and `tune`: what a call would run."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from convsmith.errors import InvalidProblem
+from convsmith.execute.report import Report, report
+from convsmith.execute.route import route
+from convsmith.ops.arguments import Settings
+from convsmith.ops.call import array_names, examine, forget_untuned
+from convsmith.ops.conv import conv1d, conv2d
+from convsmith.ops.tracing import IDENTITY, trace
+from convsmith.runtime.arrays import library_of
+from convsmith.settings import current_options
+
+_DIMS: dict[Callable[..., Any], int] = {conv1d: 1, conv2d: 2}
+
+
+def explain(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Report what `operator(*args, **kwargs)` would launch, and run nothing. Arrays may be `cs.symbol`s."""
+    return _report(operator, args, kwargs, timed=False)
+
+
+def tune(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Like `explain`, but check and time the candidates on the GPU, and save the winner for later calls.
+
+    It times all of them, or the most promising few under `cs.options(tune="quick")`, on scratch arrays.
+    """
+    tuned = _report(operator, args, kwargs, timed=True)
+    forget_untuned()
+    return tuned
+
+
+def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timed: bool) -> Report:
+    if not callable(operator) or operator not in _DIMS:
+        raise InvalidProblem(f"the operator is a {type(operator).__name__}; it must be cs.conv2d or cs.conv1d itself")
+    bound = inspect.signature(operator).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    traced = IDENTITY if given["epilogue"] is None else trace(given["epilogue"])
+
+    has_bias, has_out = given["bias"] is not None, given["out"] is not None
+    names = array_names(2 + has_bias + has_out + len(traced.arrays), has_bias, has_out)
+    arrays = dict(zip(names, [*(given[name] for name in names if name in given), *traced.arrays], strict=True))
+    library, operands = library_of(given["input"], "input"), ["input", "weight", *["bias"] * has_bias]
+    casts = []
+    for name, cast in zip(operands, library.autocast([arrays[name] for name in operands]), strict=True):
+        if cast is not arrays[name]:
+            casts.append(f"autocast has PyTorch convert {name} to {cast.dtype} first")
+        arrays[name] = cast
+
+    options, _ = current_options()
+    signatures = [library_of(array, name).describe(array, 0, [])[0] for name, array in arrays.items()]
+    settings = (_DIMS[operator], *(given[name] for name in Settings._fields[1:]))
+    statement, residence = examine(settings, traced.program, names, signatures)
+    return report(
+        statement.problem,
+        route(options, residence, runs=timed),
+        options,
+        result=str(statement.result),
+        notes=[*casts, *statement.notes],
+        timed_with=traced.numbers if timed else None,
+    )

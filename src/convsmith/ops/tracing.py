@@ -1,0 +1,120 @@
+"""Traces an epilogue function into a program, and the arrays and numbers that fill its slots."""
+
+import numbers
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
+
+from convsmith.errors import InvalidProblem
+from convsmith.runtime.arrays import library_of
+from convsmith.spec.epilogue import NUMBER, OPERAND, SUM, Epilogue, Step
+from convsmith.spec.functions import FUNCTIONS
+
+MAX_STEPS, MAX_OPERANDS = 256, 16
+ACTIVATIONS = tuple(name for name, function in FUNCTIONS.items() if function.defaults is not None)
+_ALLOWED = "an epilogue may use + - * /, numbers, arrays, and convsmith's functions such as cs.relu"
+
+
+class Traced(NamedTuple):
+    program: Epilogue
+    arrays: tuple[Any, ...] = ()
+    numbers: tuple[float, ...] = ()
+
+
+IDENTITY = Traced(Epilogue())
+
+
+class _Tape:
+    def __init__(self) -> None:
+        self.steps = [Step(SUM)]
+        self.arrays: list[Any] = []
+        self.numbers: list[float] = []
+        self._array_steps: dict[int, int] = {}
+
+    def record(self, step: Step) -> int:
+        if len(self.steps) == MAX_STEPS or len(self.arrays) > MAX_OPERANDS:
+            raise InvalidProblem(f"epilogue is too long: the limits are {MAX_STEPS} steps and {MAX_OPERANDS} arrays")
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def step_of(self, value: Any) -> int:
+        if isinstance(value, Value):
+            if value.tape is not self:
+                raise InvalidProblem("epilogue uses a value that was kept from another call's epilogue")
+            return value.step
+        if isinstance(value, float | numbers.Real) or type(value).__module__ == "ml_dtypes":
+            self.numbers.append(float(value))
+            return self.record(Step(NUMBER, (len(self.numbers) - 1,)))
+        if id(value) not in self._array_steps:
+            library_of(value, "a value in the epilogue")
+            self.arrays.append(value)
+            self._array_steps[id(value)] = self.record(Step(OPERAND, (len(self.arrays) - 1,)))
+        return self._array_steps[id(value)]
+
+
+_tape: ContextVar[_Tape | None] = ContextVar("convsmith_tape", default=None)
+
+
+def apply(name: str, *arguments: Any) -> "Value":
+    """Add one function of the table to the epilogue that is being traced."""
+    if (tape := _tape.get()) is None:
+        raise InvalidProblem(f"{name} is for use inside an epilogue, as in epilogue=lambda y: cs.relu(y + skip)")
+    return Value(tape, tape.record(Step(name, tuple(map(tape.step_of, arguments)))))
+
+
+def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
+    return (lambda self, other: apply(name, self, other)), (lambda self, other: apply(name, other, self))
+
+
+class Value:
+    """What an epilogue function receives and returns: a step of the program, not an array."""
+
+    __slots__ = ("step", "tape")
+    __array_ufunc__ = None  # so that `array + value` comes to us
+
+    def __init__(self, tape: _Tape, step: int) -> None:
+        self.tape, self.step = tape, step
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+
+    def __neg__(self) -> "Value":
+        return apply("negative", self)
+
+    def __abs__(self) -> "Value":
+        return apply("abs", self)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidProblem(f"epilogue compares, branches on or converts its value, which cannot be traced; {_ALLOWED}")
+
+    __bool__ = __float__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
+
+
+def trace(epilogue: Any) -> Traced:
+    if isinstance(epilogue, str):
+        return _named(epilogue)
+    if not callable(epilogue):
+        raise InvalidProblem(f"epilogue is {epilogue!r}; it must be an activation's name or a function")
+    token = _tape.set(tape := _Tape())
+    try:
+        result = epilogue(Value(tape, 0))
+    except (TypeError, AttributeError) as error:
+        raise InvalidProblem(f"epilogue could not be traced ({error}); {_ALLOWED}") from error
+    finally:
+        _tape.reset(token)
+    if not isinstance(result, Value):
+        raise InvalidProblem(f"epilogue returned a {type(result).__name__}; it must return an expression of its argument")
+    last = tape.step_of(result)
+    steps = tuple(tape.steps[: last + 1])  # what was recorded later is not used
+    used = {kind: sum(step.name == kind for step in steps) for kind in (OPERAND, NUMBER)}
+    return Traced(Epilogue(steps), tuple(tape.arrays[: used[OPERAND]]), tuple(tape.numbers[: used[NUMBER]]))
+
+
+@cache
+def _named(name: str) -> Traced:
+    if name not in ACTIVATIONS:
+        raise InvalidProblem(f"epilogue is {name!r}; it must be a function, or one of {', '.join(ACTIVATIONS)}")
+    return trace(lambda y: apply(name, y, *FUNCTIONS[name].defaults or ()))

@@ -1,0 +1,1 @@
+"""Devices, the compiler, the cache on disk, and array interchange."""

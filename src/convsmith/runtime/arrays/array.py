@@ -1,0 +1,81 @@
+"""The result for an input whose library convsmith does not know."""
+
+from typing import Any
+
+import numpy as np
+
+from convsmith.errors import InvalidProblem
+from convsmith.runtime.arrays.lifetimes import Allocation, record_event
+from convsmith.runtime.driver import call
+from convsmith.runtime.gpu import gpu_at
+from convsmith.runtime.memory import host_empty
+from convsmith.spec.tensor import TensorSpec
+
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+LEGACY_STREAM = 1  # the name of stream 0 in both interchange protocols
+_NO_ORDERING = -1
+
+
+class Array:
+    """Hand it to any library's `from_dlpack`; no copy is made. On a GPU it has `__cuda_array_interface__` too."""
+
+    def __init__(self, spec: TensorSpec, gpu: int | None, stream: int) -> None:
+        self._spec, self._gpu, self._stream = spec, gpu, stream or LEGACY_STREAM
+        self._memory: Any = host_empty(spec) if gpu is None else Allocation(gpu_at(gpu), spec.span_bytes, stream)
+        self._address: int = self._memory.ctypes.data if gpu is None else self._memory.address
+
+    def __repr__(self) -> str:
+        return f"convsmith.Array({self._spec}, on {self.device})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._spec.strides
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec.dtype.numpy
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self._gpu is not None:
+            raise InvalidProblem(f"this array is on {self.device}; import it with a GPU library's from_dlpack")
+        return np.array(self._memory, dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (DLPACK_CPU, 0) if self._gpu is None else (DLPACK_CUDA, self._gpu)
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if self._gpu is None:
+            return self._memory.__dlpack__(**options)
+        from cuda.core import Buffer
+        from cuda.core.utils import StridedMemoryView
+
+        with gpu_at(self._gpu).current():
+            if (consumer := stream or LEGACY_STREAM) not in (_NO_ORDERING, self._stream):
+                ready = record_event(self._stream)
+                call("cuStreamWaitEvent", consumer, ready, 0)
+                call("cuEventDestroy", ready)
+            buffer = Buffer.from_handle(self._address, self._spec.span_bytes, owner=self._memory)
+            view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=self.dtype)
+            return view.__dlpack__(stream=_NO_ORDERING, **options)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._gpu is None:
+            raise AttributeError("a host array has no __cuda_array_interface__")
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.itemsize for stride in self.strides),
+            "typestr": self.dtype.str,
+            "data": (self._address if self._spec.size else 0, False),
+            "stream": self._stream,
+        }

@@ -1,0 +1,76 @@
+"""Arrays that we reach through DLPack or `__cuda_array_interface__`: JAX's, and those of any other library."""
+
+from typing import Any
+
+import numpy as np
+
+from convsmith.errors import DeviceError, InvalidProblem
+from convsmith.runtime.arrays.array import DLPACK_CPU, LEGACY_STREAM, Array
+from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
+from convsmith.runtime.gpu import current_ordinal, gpu_at
+from convsmith.runtime.nvrtc import INSTALL_HINT
+from convsmith.spec.tensor import TensorSpec, dense_strides
+
+
+class Foreign(Library):
+    def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
+        try:
+            device = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else None
+            if device and device[0] == DLPACK_CPU:
+                view = self._host_view(array)
+                address, layout = view.ctypes.data, (view.shape, view.strides, view.dtype, None, view.flags.writeable)
+            else:
+                view = _gpu_view(array, device[1] if device else current_ordinal(), stream)
+                strides = tuple(s * view.dtype.itemsize for s in view.strides or dense_strides(view.shape))
+                address, layout = view.ptr, (view.shape, strides, view.dtype, view.device_id, not view.readonly)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidProblem(f"a {type(array).__name__} could not be shared: {error}") from error
+        held += (array, view)
+        return (self, *layout, address & 15), address
+
+    def _host_view(self, array: Any) -> Any:
+        return np.from_dlpack(array)
+
+    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+        _, shape, strides, dtype, gpu, writable, low_bits = signature
+        return ArrayInfo(spec_from_byte_strides(shape, strides, dtype, low_bits, argument), gpu, writable)
+
+    def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:
+        def allocate(stream: int | None) -> tuple[Any, int]:
+            array = Array(spec, gpu, stream or 0)
+            return array, array._address
+
+        return allocate
+
+
+def _gpu_view(array: Any, gpu: int, stream: int) -> Any:
+    """Also makes `stream` wait for the work that the array's library has queued."""
+    try:
+        from cuda.core.utils import StridedMemoryView
+    except ImportError as error:
+        raise DeviceError(f"reading a {type(array).__name__} on a GPU needs cuda-core; {INSTALL_HINT}") from error
+    with gpu_at(gpu).current():
+        return StridedMemoryView.from_any_interface(array, stream or LEGACY_STREAM)
+
+
+class Jax(Foreign):
+    def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
+        import jax
+
+        if isinstance(array, jax.core.Tracer):
+            raise InvalidProblem("a JAX array is being traced; call convsmith outside jit, grad and vmap")
+        return super().describe(array, stream, held)
+
+    def _host_view(self, array: Any) -> Any:
+        return np.asarray(array)  # unlike DLPack, this carries bfloat16
+
+    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+        info = super().interpret(signature, argument)
+        return ArrayInfo(info.spec, info.gpu, writable=False)
+
+    def present(self, result: Any) -> Any:
+        import jax
+
+        if result.device == "cpu":
+            return jax.device_put(np.asarray(result), jax.devices("cpu")[0])
+        return jax.dlpack.from_dlpack(result)

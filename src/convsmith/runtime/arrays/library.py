@@ -1,0 +1,66 @@
+"""What convsmith needs from an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from convsmith.errors import InvalidProblem
+from convsmith.spec.dtype import as_dtype
+from convsmith.spec.tensor import TensorSpec, alignment_of
+
+# All that a plan may depend on about an array, in its library's own terms: cheap to make, and hashable.
+Signature = tuple[Any, ...]
+# Makes an array, on the given stream or else the library's current one; returns it and its address.
+Allocator = Callable[[int | None], tuple[Any, int]]
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    spec: TensorSpec
+    gpu: int | None  # None in host memory
+    writable: bool = True
+
+    @property
+    def place(self) -> str:
+        return "the host" if self.gpu is None else f"cuda:{self.gpu}"
+
+
+class Library(ABC):
+    host_arrays_use_gpu = False  # under device="auto"
+
+    @abstractmethod
+    def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
+        """The signature and the address, ready for use on `stream`. What must outlive the launch joins `held`."""
+
+    @abstractmethod
+    def interpret(self, signature: Signature, argument: str) -> ArrayInfo: ...
+
+    @abstractmethod
+    def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator: ...
+
+    def current_stream(self, array: Any) -> int:
+        return 0
+
+    def autocast(self, arrays: list[Any]) -> list[Any]:
+        """The operands as the library's own convolution would take them here."""
+        return arrays
+
+    def note_write(self, array: Any) -> None:  # noqa: B027
+        """Tell the library that an array of the caller's has changed."""
+
+    def present(self, result: Any) -> Any:
+        """What the allocator made, as the caller should see it once it is filled."""
+        return result
+
+
+def spec_from_byte_strides(
+    shape: tuple[int, ...], strides_bytes: tuple[int, ...], dtype: Any, low_address_bits: int, argument: str
+) -> TensorSpec:
+    element = as_dtype(dtype, argument)
+    size = element.size_bytes
+    if low_address_bits % size or any(stride % size for stride, n in zip(strides_bytes, shape, strict=True) if n > 1):
+        raise InvalidProblem(
+            f"{argument}'s elements are not aligned to their size of {size} bytes (byte strides {strides_bytes}); pass a copy"
+        )
+    return TensorSpec(shape, tuple(s // size for s in strides_bytes), element, alignment_of(low_address_bits))

@@ -1,0 +1,66 @@
+"""PyTorch tensors. This is the warm path that eager users pay for, so it reads each tensor's fields directly."""
+
+from typing import Any
+
+import torch
+
+from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
+from convsmith.spec.dtype import as_dtype
+from convsmith.spec.tensor import TensorSpec, alignment_of
+
+# Private, but what PyTorch's own compiler calls: the public equivalents cost several microseconds.
+_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_any_autocast: Any = torch._C._is_any_autocast_enabled
+
+
+class Torch(Library):
+    def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise Unsupported(
+                "a tensor requires a gradient, which convsmith does not compute; "
+                "call under torch.no_grad(), or pass tensor.detach()"
+            )
+        try:
+            address = array.data_ptr()
+            return (self, array.shape, array.stride(), array.dtype, array.device, address & 15, array.is_neg()), address
+        except RuntimeError as error:
+            raise InvalidProblem(f"a tensor has no plain strided storage ({error}); pass a dense one") from error
+
+    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+        _, shape, strides, dtype, device, low_bits, negated = signature
+        if device.type not in ("cpu", "cuda"):
+            raise InvalidProblem(f"{argument} is on {device}; move it to the CPU or to a CUDA GPU")
+        if negated:
+            raise InvalidProblem(f"{argument} is a lazily negated view; pass {argument}.resolve_neg()")
+        spec = TensorSpec(tuple(shape), strides, as_dtype(dtype, argument), alignment_of(low_bits))
+        return ArrayInfo(spec, device.index if device.type == "cuda" else None)
+
+    def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:
+        shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype.name)
+        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+
+        def allocate(stream: int | None) -> tuple[Any, int]:
+            if stream is None or gpu is None:
+                array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                return array, array.data_ptr()
+            # The caching allocator orders the reuse of memory by the stream on which it was allocated.
+            on = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+            with torch.cuda.stream(on):
+                return allocate(None)
+
+        return allocate
+
+    def current_stream(self, array: Any) -> int:
+        return _raw_stream(array.get_device()) if array.is_cuda else 0  # type: ignore[no-any-return]
+
+    def autocast(self, arrays: list[Any]) -> list[Any]:
+        if not _any_autocast() or not torch.is_autocast_enabled(kind := "cuda" if arrays[0].is_cuda else "cpu"):
+            return arrays
+        eligible = (torch.float16, torch.bfloat16, torch.float32)
+        dtype = torch.get_autocast_dtype(kind)
+        return [a.to(dtype) if isinstance(a, torch.Tensor) and a.dtype in eligible else a for a in arrays]
+
+    def note_write(self, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)

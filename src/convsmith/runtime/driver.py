@@ -1,0 +1,79 @@
+"""The CUDA driver: finding it, and turning its status codes into errors that say what to do."""
+
+import ctypes
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from convsmith.errors import DeviceError
+from convsmith.runtime.nvrtc import INSTALL_HINT
+
+_NO_DEVICE, _STUB_LIBRARY = 100, 34
+_USE_THE_CPU = "or run on the CPU with CONVSMITH_DEVICE=cpu"
+_RESTART = "A kernel of this process has faulted, so CUDA cannot be used again until the process restarts."
+_OLD_DRIVER = "The driver is older than NVRTC: upgrade it, or install the 'cu12' extra in place of 'cu13'."
+_ADVICE = {
+    "OUT_OF_MEMORY": "Free some GPU memory, or use a smaller batch.",
+    "ILLEGAL_ADDRESS": _RESTART,
+    "MISALIGNED_ADDRESS": _RESTART,
+    "ILLEGAL_INSTRUCTION": _RESTART,
+    "LAUNCH_FAILED": _RESTART,
+    "UNSUPPORTED_PTX_VERSION": "Building for an older GPU needs a driver as new as NVRTC: upgrade it, or unset arch.",
+    "INVALID_IMAGE": _OLD_DRIVER,
+    "CALL_REQUIRES_NEWER_DRIVER": _OLD_DRIVER,
+    "INVALID_HANDLE": "Check that the stream still exists and belongs to the arrays' GPU.",
+    "STREAM_CAPTURE_IMPLICIT": "Another stream is being captured: pass it as cs.options(stream=...).",
+    "NOT_INITIALIZED": "CUDA does not survive a fork: start worker processes with the 'spawn' method.",
+}
+
+
+def _load_driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@cache
+def absence() -> str | None:
+    """Why there is no GPU, if there is none. One that is present but unusable raises."""
+    try:
+        status = _load_driver().cuInit(0)
+    except OSError as error:
+        if Path("/dev/nvidia0").exists():
+            raise DeviceError(f"there is a GPU, but no driver library ({error}); install it, {_USE_THE_CPU}") from None
+        return "no NVIDIA driver is installed"
+    if status in (_NO_DEVICE, _STUB_LIBRARY):
+        return "the NVIDIA driver sees no GPU (is CUDA_VISIBLE_DEVICES set?)"
+    if status:
+        raise DeviceError(f"the NVIDIA driver did not start (error {status}); check nvidia-smi, {_USE_THE_CPU}")
+    return None
+
+
+@cache
+def api() -> Any:
+    """cuda-bindings' driver module, once it is known that there is a GPU."""
+    if reason := absence():
+        raise DeviceError(f"a GPU is needed, but {reason}; install the driver, {_USE_THE_CPU}")
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError(f"there is a GPU, but cuda-bindings is missing; {INSTALL_HINT}, {_USE_THE_CPU}") from error
+    return driver
+
+
+def failure(status: Any, action: str) -> DeviceError:
+    advice = _ADVICE.get(status.name.removeprefix("CUDA_ERROR_"), "`convsmith doctor` checks the installation.")
+    return DeviceError(f"{action} failed with {status.name}. {advice}")
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Call a driver function, and return its result or results."""
+    status, *results = getattr(api(), function)(*arguments)
+    if status:
+        raise failure(status, function)
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def version() -> int:
+    """The newest CUDA that the driver supports, as 13010 for 13.1."""
+    return int(call("cuDriverGetVersion"))

@@ -1,0 +1,128 @@
+"""Binds a KernelSpec to a loaded function. A warm launch only patches what changed since the last one."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES, MAP_BYTES
+from convsmith.kernels.plan import KernelSpec
+from convsmith.kernels.tensor_map import TensorMap
+from convsmith.runtime import driver
+from convsmith.runtime.device import Launcher
+from convsmith.runtime.driver import call
+
+# Drivers up to CUDA 13.1 set a descriptor bit that is unsafe for small tensors; CUTLASS clears it likewise.
+_LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, _FAULTY_BIT = 13010, 128 * 1024, 1 << 21
+
+
+def _encode(recipe: TensorMap, address: int) -> Any:
+    cu = driver.api()
+    data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * recipe.element_bytes}")
+    tensor = (data_type, 4, address, [*map(cu.cuuint64_t, recipe.sizes)], [*map(cu.cuuint64_t, recipe.strides_bytes)])
+    walk = recipe.im2col
+    manner = (
+        [*map(cu.cuuint32_t, (1, *(walk.steps if walk else (1, 1)), 1))],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if walk:
+        return call("cuTensorMapEncodeIm2col", *tensor, list(walk.lower), list(walk.upper), *recipe.box, *manner)
+    return call("cuTensorMapEncodeTiled", *tensor, [*map(cu.cuuint32_t, recipe.box)], *manner)
+
+
+class _MapSlot:
+    """A tensor map inside a parameter block. Encoding is slow, so later calls only replace the address."""
+
+    def __init__(self, location: int, recipe: TensorMap) -> None:
+        self.location, self.recipe, self.buffer = location, recipe, recipe.buffer
+        self.address = 0
+        self._map = driver.api().CUtensorMap(_ptr=location)
+        self._replace = driver.api().cuTensorMapReplaceAddress
+
+    def point_at(self, address: int) -> None:
+        if not self.address:
+            encoded = _encode(self.recipe, address)
+            ctypes.memmove(self.location, encoded.getPtr(), MAP_BYTES)
+            if driver.version() <= _LAST_FAULTY_DRIVER and self.recipe.span_bytes < _SMALL_TENSOR_BYTES:
+                ctypes.c_uint64.from_address(self.location + 8).value &= ~_FAULTY_BIT
+        elif status := self._replace(self._map, address)[0]:
+            raise driver.failure(status, "cuTensorMapReplaceAddress")
+        self.address = address
+
+
+def _launch_config(spec: KernelSpec) -> Any:
+    cu = driver.api()
+    config, attributes = cu.CUlaunchConfig(), []
+    config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
+    config.sharedMemBytes = spec.shared_bytes
+    if spec.dependent:
+        attributes.append(early := cu.CUlaunchAttribute())
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if spec.cluster != (1, 1, 1):
+        attributes.append(cluster := cu.CUlaunchAttribute())
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = spec.cluster
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+class BoundKernel:
+    """Owns one parameter block, which the driver copies at each launch. Not for two threads at once."""
+
+    def __init__(self, spec: KernelSpec, function: Any) -> None:
+        block = spec.parameters
+        self._name, self._function, self._config, self._stream = spec.name, function, _launch_config(spec), 0
+        self._storage = ctypes.create_string_buffer(len(block.image) + MAP_ALIGNMENT_BYTES)
+        start = -ctypes.addressof(self._storage) % MAP_ALIGNMENT_BYTES
+        location = ctypes.addressof(self._storage) + start
+        self._bytes = memoryview(self._storage).cast("B")[start : start + len(block.image)]
+        self._bytes[:] = block.image
+        self._words = self._bytes.cast("Q")
+        self._pointers = [(offset // 8, buffer) for offset, buffer in block.pointers]
+        self._maps = [_MapSlot(location + offset, recipe) for offset, recipe in block.tensor_maps]
+        self._numbers = block.numbers
+        self._arguments = ctypes.c_void_p(location)
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self._launch = driver.api().cuLaunchKernelEx
+
+    def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        words = self._words
+        for word, buffer in self._pointers:
+            words[word] = addresses[buffer]
+        for slot in self._maps:
+            if slot.address != addresses[slot.buffer]:
+                slot.point_at(addresses[slot.buffer])
+        if self._numbers:
+            struct.pack_into(self._numbers[1], self._bytes, self._numbers[0], *numbers)
+        if stream != self._stream:
+            self._config.hStream, self._stream = driver.api().CUstream(stream), stream
+        if status := self._launch(self._config, self._function, self._arguments_address, 0)[0]:
+            raise driver.failure(status, f"the launch of {self._name}")
+
+
+def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
+    """Launches the kernels in order, from any thread, whichever context is current there."""
+    lock, get_context, context_handle = threading.Lock(), driver.api().cuCtxGetCurrent, int(context)
+
+    def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        status, current = get_context()
+        if status:
+            raise driver.failure(status, "cuCtxGetCurrent")
+        if elsewhere := int(current) != context_handle:
+            call("cuCtxPushCurrent", context)
+        try:
+            with lock:
+                for kernel in kernels:
+                    kernel.launch(addresses, numbers, stream)
+        finally:
+            if elsewhere:
+                call("cuCtxPopCurrent")
+
+    return launch

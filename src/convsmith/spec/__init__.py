@@ -1,0 +1,1 @@
+"""Frozen values that describe a problem and a GPU."""

@@ -1,0 +1,61 @@
+"""The element types."""
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from convsmith.errors import InvalidProblem, Unsupported
+
+
+class DType(Enum):
+    """An element type, named as in NumPy."""
+
+    float16 = ("f16", 2, 2.0**-11)
+    bfloat16 = ("bf16", 2, 2.0**-8)
+    float32 = ("f32", 4, 2.0**-24)
+    float64 = ("f64", 8, 2.0**-53)
+
+    def __init__(self, cuda_name: str, size_bytes: int, unit_roundoff: float) -> None:
+        self.cuda_name = cuda_name
+        self.size_bytes = size_bytes
+        self.unit_roundoff = unit_roundoff
+
+    def __str__(self) -> str:
+        return self.name
+
+    __repr__ = __str__
+
+    @property
+    def sum_type(self) -> "DType":
+        """The type in which products of this type are added and the epilogue runs."""
+        return self if self is DType.float64 else DType.float32
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bfloat16:
+            import ml_dtypes  # slow to import, so only on demand
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
+
+
+_QUANTISED = ("int8", "uint8", "int32", "float8_e4m3fn")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The NumPy name of a type given as a name, or as any array library's type object."""
+    if isinstance(dtype, str | DType) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    try:
+        return str(np.dtype(dtype))
+    except TypeError:
+        return repr(dtype)
+
+
+def as_dtype(dtype: Any, argument: str) -> DType:
+    name = dtype_name(dtype)
+    if name in DType.__members__:
+        return DType[name]
+    error = Unsupported if name in _QUANTISED else InvalidProblem
+    raise error(f"{argument} has type {name}; convert it to one of {', '.join(DType.__members__)}")

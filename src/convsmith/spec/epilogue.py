@@ -1,0 +1,50 @@
+"""An epilogue as a straight-line program. Its arrays and numbers arrive with each call; only their slots are here."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from convsmith.spec.functions import FUNCTIONS
+
+SUM, OPERAND, NUMBER = "sum", "operand", "number"
+
+
+class Step(NamedTuple):
+    """A function of earlier steps, or a leaf: the convolution's sum, or the operand or number in slot `inputs[0]`."""
+
+    name: str
+    inputs: tuple[int, ...] = ()
+
+
+class Epilogue(NamedTuple):
+    """The last step is the result."""
+
+    steps: tuple[Step, ...] = (Step(SUM),)
+
+    @property
+    def number_count(self) -> int:
+        return sum(step.name == NUMBER for step in self.steps)
+
+    def after_bias(self) -> "Epilogue":
+        """The same program on the sum plus a new operand 0. The other operands move up by one."""
+        steps = [Step(SUM), Step(OPERAND, (0,))]
+        for name, inputs in self.steps:
+            if name == SUM:
+                steps.append(Step("add", (0, 1)))
+            else:
+                shift = {OPERAND: 1, NUMBER: 0}.get(name, 2)
+                steps.append(Step(name, tuple(index + shift for index in inputs)))
+        return Epilogue(tuple(steps))
+
+    def values(self, sums: Any, operands: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
+        """The value of every step, in NumPy and in the type of `sums`."""
+        values: list[Any] = []
+        for name, inputs in self.steps:
+            if name == SUM:
+                values.append(sums)
+            elif name == OPERAND:
+                values.append(operands[inputs[0]].astype(sums.dtype))
+            elif name == NUMBER:
+                values.append(sums.dtype.type(numbers[inputs[0]]))
+            else:
+                values.append(FUNCTIONS[name].numpy(*(values[index] for index in inputs)))
+        return values

@@ -1,0 +1,104 @@
+"""A GPU as plain data. Kernel families ask it for features; none compares version numbers."""
+
+from dataclasses import dataclass, replace
+from enum import Flag, auto
+
+from convsmith.errors import Unsupported
+
+KIB = 1024
+REGISTERS_PER_SCHEDULER = 16384
+SCHEDULERS_PER_SM = 4
+MAX_REGISTERS_PER_THREAD = 255
+
+
+class Feature(Flag):
+    MMA = auto()  # ldmatrix, and mma.sync m16n8k8 on float16
+    MMA_K16 = auto()  # mma.sync m16n8k16, on float16 and bfloat16
+    CP_ASYNC = auto()
+    DEPENDENT_LAUNCH = auto()
+    WGMMA = auto()  # with TMA and clusters
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Peak rates, for the cost model. Multiply-adds are per SM and clock."""
+
+    clock_ghz: float
+    memory_gb_per_s: float
+    tensor_macs: int
+    float32_macs: int
+    float64_macs: int
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int
+    features: Feature
+    shared_bytes_per_sm: int
+    shared_bytes_per_block: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    # The rest differs among the GPUs of one architecture.
+    model: str
+    sm_count: int
+    l2_bytes: int
+    rates: Rates
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability}"
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+    def shared_bytes_for(self, blocks: int) -> int:
+        """What each of `blocks` blocks on one SM may ask for."""
+        reserved = self.shared_bytes_per_sm - self.shared_bytes_per_block
+        return self.shared_bytes_per_sm // blocks // 128 * 128 - reserved
+
+    def registers_for(self, blocks: int, threads: int) -> int:
+        """What each thread may use if `blocks` blocks of `threads` are to share one SM."""
+        warps_per_scheduler = -(-blocks * threads // (32 * SCHEDULERS_PER_SM))
+        return min(REGISTERS_PER_SCHEDULER // (32 * warps_per_scheduler) // 8 * 8, MAX_REGISTERS_PER_THREAD)
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many such blocks fit one SM; zero if none does."""
+        blocks = min(self.blocks_per_sm, self.threads_per_sm // threads)
+        while blocks and (self.registers_for(blocks, threads) < registers or self.shared_bytes_for(blocks) < shared_bytes):
+            blocks -= 1
+        return blocks
+
+
+_TURING = Feature.MMA
+_AMPERE = _TURING | Feature.MMA_K16 | Feature.CP_ASYNC
+_BLACKWELL = _AMPERE | Feature.DEPENDENT_LAUNCH
+_HOPPER = _BLACKWELL | Feature.WGMMA
+
+# One well-known GPU stands for each architecture when there is none at hand.
+# fmt: off
+TARGETS = {target.arch: target for target in (
+    Target(75, _TURING, 64 * KIB, 64 * KIB, 1024, 16, "T4", 40, 4 << 20, Rates(1.5, 300, 512, 64, 2)),
+    Target(80, _AMPERE, 164 * KIB, 163 * KIB, 2048, 32, "A100", 108, 40 << 20, Rates(1.4, 1500, 1024, 64, 32)),
+    Target(86, _AMPERE, 100 * KIB, 99 * KIB, 1536, 16, "A10", 72, 6 << 20, Rates(1.7, 550, 512, 128, 2)),
+    Target(89, _AMPERE, 100 * KIB, 99 * KIB, 1536, 24, "L40S", 142, 96 << 20, Rates(2.5, 800, 512, 128, 2)),
+    Target(90, _HOPPER, 228 * KIB, 227 * KIB, 2048, 32, "H100", 132, 50 << 20, Rates(1.98, 2900, 2048, 128, 64)),
+    Target(100, _BLACKWELL, 228 * KIB, 227 * KIB, 2048, 32, "B200", 148, 126 << 20, Rates(1.9, 7000, 2048, 128, 64)),
+    Target(120, _BLACKWELL, 100 * KIB, 99 * KIB, 1536, 24, "RTX 5090", 170, 96 << 20, Rates(2.4, 1600, 256, 128, 2)),
+)}
+# fmt: on
+OLDEST_CAPABILITY = min(target.capability for target in TARGETS.values())
+
+
+def target_for(capability: int) -> Target:
+    """The table's entry, or for an architecture that it lacks, the nearest older path that can run there."""
+    older = [target for target in TARGETS.values() if target.capability <= capability]
+    if not older:
+        raise Unsupported(f"arch is 'sm_{capability}'; convsmith needs sm_{OLDEST_CAPABILITY} (Turing) or later")
+    nearest = older[-1]
+    if nearest.capability == capability:
+        return nearest
+    return replace(nearest, capability=capability, features=nearest.features & ~Feature.WGMMA)
+
+
+def target_named(arch: str) -> Target:
+    return target_for(int(arch.removeprefix("sm_")))

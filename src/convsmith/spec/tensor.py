@@ -1,0 +1,84 @@
+"""An array without its data: shape, strides, type and the alignment of its first element."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from convsmith.spec.dtype import DType
+
+WIDEST_ACCESS_BYTES = 16
+CHANNELS_FIRST = (0, 1, 2, 3)
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """The strides of a gapless array whose axes lie in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def alignment_of(address: int) -> int:
+    return math.gcd(address, WIDEST_ACCESS_BYTES)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Strides count elements, and may be zero or negative."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    alignment_bytes: int = WIDEST_ACCESS_BYTES
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> "TensorSpec":
+        return cls(tuple(shape), dense_strides(shape, order), dtype)
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape))} {self.dtype}, strides {self.strides}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The lowest and highest offset of any element from the first."""
+        ends = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+    @property
+    def span_bytes(self) -> int:
+        low, high = self.reach
+        return (high - low + 1) * self.dtype.size_bytes if self.size else 0
+
+    @property
+    def distinct_bytes(self) -> int:
+        """The bytes of the elements, with broadcast ones counted once."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(sizes) * self.dtype.size_bytes
+
+    def permuted(self, axes: Sequence[int]) -> "TensorSpec":
+        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def canonical(self) -> "TensorSpec":
+        """With a zero stride on each axis of length one, so that equal views compare equal."""
+        strides = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, strides=tuple(strides))
+
+    def compacted(self) -> "TensorSpec":
+        """A gapless, aligned copy with the axes in the same order. Broadcast axes stay broadcast."""
+        stored = [size if stride else 1 for size, stride in zip(self.shape, self.strides, strict=True)]
+        order = sorted(range(len(stored)), key=lambda axis: -abs(self.strides[axis]))
+        strides = TensorSpec.dense(stored, self.dtype, order).canonical().strides
+        return TensorSpec(self.shape, strides, self.dtype)
+
+    def vector_width(self, axis: int, run: int) -> int:
+        """How many elements one aligned access can move, if each begins at a multiple of `run` along `axis`."""
+        if self.strides[axis] != 1:
+            return 1
+        others = (stride for other, stride in enumerate(self.strides) if other != axis)
+        return math.gcd(max(self.alignment_bytes // self.dtype.size_bytes, 1), run, *others)

@@ -1,0 +1,1 @@
+"""Choosing a plan: by estimate, from a saved result, or by timing candidates."""

@@ -1,0 +1,101 @@
+"""Runs candidates on scratch copies of a problem's arrays: first for their values, then against the clock.
+
+A timing replays a CUDA graph over enough sets of operands to overflow L2, so that it reflects a call in a stream of
+other work rather than a warm cache or the host's speed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from convsmith.kernels.arithmetic import round_up
+from convsmith.kernels.gather import gather_plan
+from convsmith.runtime import driver
+from convsmith.runtime.device import Launcher
+from convsmith.runtime.driver import call
+from convsmith.runtime.gpu import Gpu
+from convsmith.runtime.memory import Scratch
+from convsmith.spec.problem import OUTPUT, ConvProblem
+from convsmith.spec.target import Target
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
+from convsmith.tuning.truth import Truth
+
+MAX_OPERAND_SETS = 256
+_MIN_REPLAY_US, _MAX_LAUNCHES = 300, 12
+
+
+def operand_sets(l2_bytes: int, bytes_per_set: int) -> int:
+    """Enough to overflow L2 twice."""
+    return max(2, min(MAX_OPERAND_SETS, math.ceil(2 * l2_bytes / bytes_per_set)))
+
+
+class Testbed:
+    """Lives within its Scratch, and within the GPU's context."""
+
+    def __init__(
+        self, gpu: Gpu, target: Target, scratch: Scratch, problem: ConvProblem, numbers: Sequence[float], workspace_bytes: int
+    ) -> None:
+        self._scratch, self._stream, self._problem, self._numbers = scratch, int(scratch.stream), problem, numbers
+        self._truth = Truth(problem, numbers)
+        free_bytes, _ = call("cuMemGetInfo")
+        affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
+        count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1)
+        columns = [self._filled(*each, count) for each in zip(problem.tensors, self._truth.patterns, strict=True)]
+        workspace = scratch.allocate(workspace_bytes)
+        self._sets = [[*addresses, workspace] for addresses in zip(*columns, strict=True)]
+
+        offsets = self._truth.offsets
+        self._samples = np.empty(len(offsets), problem.output.dtype.numpy)
+        self._gather = gpu.load(gather_plan(problem.output, len(offsets)), target)
+        self._gathered = [self._sets[0][OUTPUT], scratch.allocate(offsets.nbytes), scratch.allocate(self._samples.nbytes)]
+        scratch.upload(self._gathered[1], offsets.ctypes.data, offsets.nbytes)
+        self._events = [call("cuEventCreate", 0) for _ in range(2)]
+        for event in self._events:
+            scratch.callback(call, "cuEventDestroy", event)
+
+    def _filled(self, tensor: TensorSpec, pattern: Any, count: int) -> list[int]:
+        """The addresses of `count` such tensors, aligned no better than the caller's."""
+        pitch = round_up(tensor.span_bytes, 512)
+        below = -tensor.reach[0] * tensor.dtype.size_bytes
+        lowest = self._scratch.allocate(pitch * count + WIDEST_ACCESS_BYTES)
+        lowest += (tensor.alignment_bytes - lowest - below) % WIDEST_ACCESS_BYTES
+        done = min(pattern.nbytes, pitch * count)
+        self._scratch.upload(lowest, pattern.ctypes.data, done)
+        while more := min(done, pitch * count - done):
+            call("cuMemcpyDtoDAsync", lowest + done, lowest, more, self._stream)
+            done += more
+        return [lowest + below + index * pitch for index in range(count)]
+
+    def mismatch(self, launch: Launcher) -> str | None:
+        """Run once over a result full of NaN, and compare samples with the truth."""
+        output = self._problem.output
+        lowest = self._sets[0][OUTPUT] + output.reach[0] * output.dtype.size_bytes
+        call("cuMemsetD8Async", lowest, 0xFF, output.span_bytes, self._stream)
+        launch(self._sets[0], self._numbers, self._stream)
+        self._gather(self._gathered, (), self._stream)
+        self._scratch.download(self._samples.ctypes.data, self._gathered[2], self._samples.nbytes)
+        return self._truth.mismatch(self._samples)
+
+    def timer(self, launch: Launcher, estimate_us: float) -> Callable[[], float]:
+        """Each call of the result times one replay, and returns microseconds per launch."""
+        launches = round_up(min(math.ceil(_MIN_REPLAY_US / estimate_us) + 2, _MAX_LAUNCHES), len(self._sets))
+        call("cuStreamBeginCapture", self._stream, driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            for index in range(launches):
+                launch(self._sets[index % len(self._sets)], self._numbers, self._stream)
+        finally:
+            graph = call("cuStreamEndCapture", self._stream)
+            self._scratch.callback(call, "cuGraphDestroy", graph)
+        replay = call("cuGraphInstantiate", graph, 0)
+        self._scratch.callback(call, "cuGraphExecDestroy", replay)
+
+        def time_us() -> float:
+            for event in self._events:  # the first replay keeps the GPU busy while the timed one is submitted
+                call("cuGraphLaunch", replay, self._stream)
+                call("cuEventRecord", event, self._stream)
+            call("cuEventSynchronize", self._events[1])
+            return float(call("cuEventElapsedTime", *self._events)) * 1e3 / launches
+
+        return time_us

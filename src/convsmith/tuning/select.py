@@ -1,0 +1,63 @@
+"""Every way to run a problem, ranked by the cost model."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.plan import Plan
+from convsmith.settings import Options
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+# effort: (how many candidates at most, how many of them may differ in tile_m alone)
+_BREADTH = {"quick": (6, 1), "full": (48, 2)}
+# A config whose estimate is this far behind the best is no candidate: the model errs by much less.
+_HOPELESS = 2.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    family: str
+    config: Any
+    estimate_us: float
+
+    def build(self, problem: ConvProblem, target: Target) -> Plan:
+        return FAMILIES[self.family].build(problem, target, self.config)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    choices: list[Choice]  # the best first; never empty
+    rejected: dict[str, str]
+
+    def candidates(self, effort: str) -> list[Choice]:
+        """What tuning times. The model ranks tile sizes well, so the count goes to designs that differ otherwise."""
+        count, per_design = _BREADTH[effort]
+        seen: Counter[object] = Counter()
+        chosen: list[Choice] = []
+        for choice in self.choices:
+            if len(chosen) == count or choice.estimate_us > _HOPELESS * self.choices[0].estimate_us:
+                break
+            seen[design := (choice.family, choice.config._replace(tile_m=0))] += 1
+            if seen[design] <= per_design:
+                chosen.append(choice)
+        return chosen
+
+
+def rank(problem: ConvProblem, target: Target, options: Options) -> Ranking:
+    if options.family is not None and options.family not in FAMILIES:
+        raise InvalidProblem(f"family is {options.family!r}; it must be one of {', '.join(map(repr, FAMILIES))}")
+    choices, rejected = [], {}
+    for name, family in FAMILIES.items():
+        if options.family not in (None, name):
+            rejected[name] = f"the family option asks for {options.family}"
+        elif isinstance(configs := family.configs(problem, target, dict(options.config)), str):
+            rejected[name] = configs
+        else:
+            choices += [Choice(name, config, family.estimate(problem, target, config)) for config in configs]
+    if not choices:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in rejected.items())
+        raise Unsupported(f"no kernel family can run {problem} on {target.arch} with these options:{reasons}")
+    return Ranking(sorted(choices, key=lambda choice: choice.estimate_us), rejected)

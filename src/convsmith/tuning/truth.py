@@ -1,0 +1,91 @@
+"""Random operands of any size, and what sampled outputs must be for them, worked out in float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convsmith.cpu.conv import window_indices
+from convsmith.spec.problem import FIRST_OPERAND, INPUT, WEIGHT, ConvProblem
+from convsmith.spec.tensor import TensorSpec
+
+PERIOD = 262_139  # a prime, so that no stride of a tensor falls in step with it
+_PIXELS, _FILTERS = 96, 40
+
+
+def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
+    """Indices below `size`, of which about a third lie on a border."""
+    return np.where(random.random(count) < 1 / 3, random.integers(2, size=count) * (size - 1), random.integers(size, size=count))
+
+
+def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
+    return np.asarray(sum(index * stride for index, stride in zip(indices, tensor.strides, strict=True)), np.int64)
+
+
+class Truth:
+    """Each tensor's memory repeats its entry of `patterns` from its lowest address on, so the host need not hold it."""
+
+    def __init__(self, problem: ConvProblem, numbers: Sequence[float]) -> None:
+        self._problem = problem
+        random = np.random.default_rng(0)
+        self.patterns = [
+            (random.standard_normal(PERIOD, np.float32) * (problem.terms**-0.5 if index == WEIGHT else 1)).astype(t.dtype.numpy)
+            for index, t in enumerate(problem.tensors)
+        ]
+        images, filters, rows, columns = problem.output.shape
+        n, p, q = (_spread(size, _PIXELS, random) for size in (images, rows, columns))
+        n[:2], p[:2], q[:2] = (0, images - 1), (0, rows - 1), (0, columns - 1)
+        k = np.unique([0, filters - 1, *random.integers(filters, size=_FILTERS)])
+        self._sites = np.broadcast_arrays(n[:, None], k, p[:, None], q[:, None])
+        self.offsets = _offsets(problem.output, *self._sites).ravel()
+        with np.errstate(all="ignore"):
+            self._low, self._high = self._bounds(*self._sums(n, k, p, q), numbers)
+
+    def mismatch(self, values: NDArray[Any]) -> str | None:
+        """The first of the outputs at `offsets` that is wrong, in words."""
+        got = values.astype(np.float64).reshape(self._low.shape)
+        wrong = np.argwhere(~((self._low <= got) & (got <= self._high)) & ~np.isnan(self._low))
+        if not len(wrong):
+            return None
+        at = tuple(wrong[0])
+        site = [int(index[at]) for index in self._sites]
+        return f"output {site} is {got[at]:.6g}, not within {self._low[at]:.6g} to {self._high[at]:.6g}"
+
+    def _values(self, buffer: int, *indices: Any) -> NDArray[Any]:
+        tensor = self._problem.tensors[buffer]
+        values: NDArray[Any] = self.patterns[buffer][(_offsets(tensor, *indices) - tensor.reach[0]) % PERIOD]
+        return values.astype(np.float64)
+
+    def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The exact sums, and the sums of their terms' magnitudes."""
+        problem = self._problem
+        h, zero_h = window_indices(problem.height, p, problem.padding_mode)
+        w, zero_w = window_indices(problem.width, q, problem.padding_mode)
+        c, r, s = np.ix_(*map(np.arange, problem.weight.shape[1:]))
+        if problem.flip:
+            r, s = r[:, ::-1], s[:, :, ::-1]
+        sums, magnitudes = np.empty((2, len(n), len(k)))
+        for group in np.unique(k // problem.k):
+            own = k // problem.k == group
+            x = self._values(INPUT, n[:, None, None, None], group * problem.c + c, h[:, None, :, None], w[:, None, None, :])
+            x = (x * ~(zero_h[:, None, :, None] | zero_w[:, None, None, :])).reshape(len(n), -1)
+            filters = self._values(WEIGHT, k[own, None, None, None], c, r, s).reshape(-1, problem.terms).T
+            sums[:, own], magnitudes[:, own] = x @ filters, np.abs(x) @ np.abs(filters)
+        return sums, magnitudes
+
+    def _bounds(self, sums: Any, magnitudes: Any, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The epilogue's range over the sums' rounding errors, widened by its own. NaN marks what cannot be judged."""
+        problem = self._problem
+        sum_type, result_type = problem.input.dtype.sum_type, problem.output.dtype
+        # Tensor cores round toward zero, so their error grows faster with the length than that of rounded sums.
+        error = (32 + 2 * problem.terms**0.5) * sum_type.unit_roundoff * (magnitudes + 1)
+        operands = [self._values(FIRST_OPERAND + i, *self._sites) for i in range(len(problem.operands))]
+        trials = np.stack([sums - error, sums, sums + error]).astype(sum_type.numpy)
+        steps = np.broadcast_arrays(trials, *problem.epilogue.values(trials, operands, numbers))
+        results = steps[-1].astype(np.float64)
+        low, high = results.min(axis=0), results.max(axis=0)
+        slack = 32 * sum_type.unit_roundoff * np.abs(steps).max(axis=(0, 1)) + (high - low)
+        slack += 2 * result_type.unit_roundoff * np.abs(results).max(axis=0) + 2.0**-24 * (result_type.size_bytes == 2)
+        overflows = ~np.isfinite((np.abs(high) + np.abs(low) + slack).astype(result_type.numpy).astype(np.float64))
+        return np.where(overflows, np.nan, low - slack), high + slack
