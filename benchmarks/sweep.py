@@ -49,22 +49,24 @@ def main(out: str, count: str, *jobs: str) -> None:
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, open(out, "a") as file:
         for suite, dtype, arch in (job.split(":") for job in jobs):
             target = gpu.target_as(arch)
-            architecture = binaries.cubin_architecture(target) if target is gpu.target else arch.replace("sm", "compute")
+            architecture = (
+                binaries.cubin_architecture(target) if target is gpu.target else arch.replace("sm", "compute")
+            )
             for layer in read_suite(suite):
                 problem = problem_of(layer, dtype)
                 choices = varied(rank(problem, target, Options()).choices, int(count))
                 sources = {launch.source for choice in choices for launch in choice.build(problem, target).launches}
                 builds = [pool.submit(binaries.binary, source, architecture) for source in sources]
-                queue.append(({"suite": suite, "layer": layer.name, "dtype": dtype, "arch": arch}, problem, choices, builds))
+                queue.append(
+                    ({"suite": suite, "layer": layer.name, "dtype": dtype, "arch": arch}, problem, choices, builds)
+                )
         for label, problem, choices, builds in queue:
             for build in builds:
                 build.result()
             started = time.perf_counter()
-            timings = time_choices(gpu, gpu.target_as(label["arch"]), problem, (), choices)
-            if timings[0][0].family == "wgmma":
-                from dataclasses import replace
-                more = [replace(c, config=c.config._replace(prefetch=p)) for c, _ in timings[:4] for p in ("none", "filters")]
-                timings += time_choices(gpu, gpu.target, problem, (), more)
+            timings = time_choices(
+                gpu, gpu.target_as(label["arch"]), problem, (), choices, lambda choice: choice.variants(())
+            )
             rows = [(choice.family, choice.config._asdict(), time_us) for choice, time_us in timings]
             print(json.dumps(label | {"timings": rows}), file=file, flush=True)
             print(*label.values(), f"{timings[0][1]:.2f} us, in {time.perf_counter() - started:.1f} s", flush=True)

@@ -78,7 +78,9 @@ def read_suite(name: str) -> list[Layer]:
     rows = [[cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))] for _, line in filled]
     header = [cell.lower() for cell in rows[0]]
     if unclear := [column for column in columns if header.count(column) != 1]:
-        raise InvalidProblem(f"line {filled[0][0]} of {path} must be a header that names each of {', '.join(unclear)} once")
+        raise InvalidProblem(
+            f"line {filled[0][0]} of {path} must be a header that names each of {', '.join(unclear)} once"
+        )
     return [
         _layer(dict(zip(header, row, strict=False)), columns, f"line {number} of {path}", any(row[len(header) :]))
         for (number, _), row in zip(filled[1:], rows[1:], strict=True)

@@ -29,15 +29,16 @@ _KERNEL_FLAGS = (
 )
 
 
-def _compiler() -> tuple[str, ...]:
+def host_compiler() -> tuple[tuple[str, ...], str]:
+    """The command, and a text that tells its output from any other compiler's."""
     if sys.platform != "linux":
         raise Unsupported(f"the emulator runs on Linux, not on {sys.platform}; use device='cpu'")
-    command = shlex.split(os.environ.get("CXX") or "g++")
+    command = tuple(shlex.split(os.environ.get("CXX") or "g++"))
     if shutil.which(command[0]) is None:
         raise CompileError(
             f"the emulator needs a C++ compiler, and {command[0]!r} was not found; install g++, or name a GCC in CXX"
         )
-    return tuple(command)
+    return command, _identity(command)
 
 
 @cache
@@ -77,8 +78,8 @@ def _library(source: str, command: tuple[str, ...], identity: str, mode: int) ->
 
 
 def _load(source: str, flags: tuple[str, ...], mode: int) -> ctypes.CDLL:
-    compiler = _compiler()
-    return _library(source, (*compiler, *_FLAGS, *flags), _identity(compiler), mode)
+    compiler, identity = host_compiler()
+    return _library(source, (*compiler, *_FLAGS, *flags), identity, mode)
 
 
 @cache
@@ -92,7 +93,6 @@ def runtime() -> ctypes.CDLL:
 
 def kernel_address(name: str, source: str, target: Target) -> int:
     """The kernel's own text, with only its PTX layer replaced. Line numbers stay those of the original."""
-    _compiler()
     runtime()
     before, _, rest = source.partition(PTX_BEGIN)
     after = rest.partition(PTX_END)[2]

@@ -81,7 +81,9 @@ def _seed() -> int:
 
 def _broken_limit(spec: KernelSpec, target: Target) -> str | None:
     if spec.shared_bytes > target.shared_bytes_per_block:
-        return f"it asks for {spec.shared_bytes} bytes of shared memory, and the limit is {target.shared_bytes_per_block}"
+        return (
+            f"it asks for {spec.shared_bytes} bytes of shared memory, and the limit is {target.shared_bytes_per_block}"
+        )
     if not 0 < spec.threads <= _MAX_THREADS or spec.threads % 32:
         return f"its block of {spec.threads} threads is not whole warps up to {_MAX_THREADS}"
     if not all(0 < size <= most for size, most in zip(spec.grid, _MAX_GRID, strict=True)):

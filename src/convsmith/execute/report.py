@@ -2,7 +2,8 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from convsmith.errors import DeviceError
@@ -14,8 +15,17 @@ from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 from convsmith.tuning import decide, saved
 from convsmith.tuning.select import Ranking, rank
+from convsmith.tuning.tuner import time_choices
 
 _WIDTH = 110
+
+
+class Timing(Enum):
+    """What a report times."""
+
+    NOTHING = auto()
+    CHOICE = auto()  # the plan that a call would run, if on a GPU
+    CANDIDATES = auto()
 
 
 @dataclass(frozen=True)
@@ -67,12 +77,20 @@ class Report:
             shape = f"{blocks} blocks of {launch.threads} threads, {launch.shared_bytes} bytes of shared memory"
             rows.append((f"launch {number}", f"{launch.name}: {shape}"))
         if self.launches:
-            time = f"{self.time_us:.2f} us, {self.basis}" if self.time_us else f"about {self.estimate_us:.1f} us, estimated"
+            time = (
+                f"{self.time_us:.2f} us, {self.basis}"
+                if self.time_us
+                else f"about {self.estimate_us:.1f} us, estimated"
+            )
             rows += [("family", self.launches[0].family), ("config", _choices(self.launches[0].config))]
             rows += [("workspace", f"{self.workspace_bytes} bytes"), ("time", time)]
         rows += [(f"not {family}", reason) for family, reason in self.rejected.items()]
         rows += [("note", note) for note in self.notes]
-        rows += [(f"{c.time_us:.2f} us", f"{c.family} {_choices(c.config)}") for c in self.candidates[:5]]
+        rows += [
+            (f"{c.time_us:.2f} us", f"{c.family} {_choices(c.config)}")
+            for c in self.candidates[:5]
+            if self.candidates[1:]
+        ]
         if len(self.candidates) > 5:
             rows.append(("", f"and {len(self.candidates) - 5} slower candidates"))
         margin = max(len(label) for label, _ in rows) + 2
@@ -93,27 +111,32 @@ def report(
     *,
     result: str,
     notes: Sequence[str],
-    timed_with: Sequence[float] | None = None,
+    numbers: Sequence[float],
+    timing: Timing,
 ) -> Report:
-    """`timed_with` holds the epilogue's numbers, and asks for the candidates to be timed."""
     target, notes = route.target, list(notes)
-    if timed_with is not None and route.gpu is None:
+    if timing is Timing.CANDIDATES and route.gpu is None:
         reason = driver.absence() or f"this call would run on {route.device!r}"
         raise DeviceError(f"tuning times kernels on a GPU, but {reason}; cs.explain gives the estimate without one")
     if problem.output.size == 0 or target is None:
-        note = "runs in NumPy and BLAS; set arch to see a GPU's kernels" if problem.output.size else "nothing to compute"
+        note = (
+            "runs in NumPy and BLAS; set arch to see a GPU's kernels" if problem.output.size else "nothing to compute"
+        )
         return Report(str(problem), result, route.device, target, notes=[*notes, note])
 
     if route.copies:
         problem = problem.compacted()
         notes.append("the arrays are in host memory: each call copies them to the GPU, and the result back")
-    if timed_with is not None and route.gpu is not None:
+    if timing is Timing.CANDIDATES and route.gpu:
         effort = options.tune if options.tune in saved.EFFORTS else "full"
-        decision = decide.by_timing(route.gpu, target, problem, timed_with, options, effort)
+        decision = decide.by_timing(route.gpu, target, problem, numbers, options, effort)
     else:
         decision = decide.without_timing(problem, target, options)
         if not decision.satisfies(options.tune):
             notes.append(f"a call on a GPU would first tune ({options.tune!r}), and may then run another kernel")
+    if timing is Timing.CHOICE and route.gpu:
+        timings = time_choices(route.gpu, target, problem, numbers, [decision.choice])
+        decision = replace(decision, time_us=timings[0][1], timings=tuple(timings))
     plan = decision.choice.build(problem, target)
     return Report(
         str(problem),

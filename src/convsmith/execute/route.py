@@ -34,14 +34,18 @@ def route(options: Options, residence: Residence, *, runs: bool = True) -> Route
     described = target_named(arch) if arch else None
     named = int(device.partition(":")[2]) if ":" in device else None
     if residence.gpu is not None and (device in ("cpu", "emulator") or named not in (None, residence.gpu)):
-        raise InvalidProblem(f"device is {device!r}, but the arrays are on cuda:{residence.gpu}; move them, or use 'auto'")
+        raise InvalidProblem(
+            f"device is {device!r}, but the arrays are on cuda:{residence.gpu}; move them, or use 'auto'"
+        )
     if device == "emulator":
         return Route(device, described or target_named(EMULATED_ARCH))
 
     imagined = None if runs or device == "cpu" else described
     if imagined and driver.absence():
         return Route("cuda", imagined)
-    stays = device == "auto" and residence.gpu is None and not imagined and (not residence.wants_gpu or driver.absence())
+    stays = (
+        device == "auto" and residence.gpu is None and not imagined and (not residence.wants_gpu or driver.absence())
+    )
     if device == "cpu" or stays:
         if options.family or options.config:
             raise Unsupported(

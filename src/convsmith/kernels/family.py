@@ -48,6 +48,10 @@ class Family(ABC, Generic[ConfigT]):
     @abstractmethod
     def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan: ...
 
+    def variants(self, config: ConfigT) -> list[ConfigT]:
+        """Configs with the same binary that the model cannot tell from this one. Tuning tries them for its finalists."""
+        return []
+
     def configs(self, problem: ConvProblem, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
         """The sound configs that agree with the pins, or the reason why there is none."""
         if reason := self.rejects(problem, target):
@@ -57,7 +61,9 @@ class Family(ABC, Generic[ConfigT]):
             if field not in kinds:
                 return f"it has no choice {field!r}; its choices are {', '.join(kinds)}"
             if type(value) is not kinds[field] or (kinds[field] is int and value < 1):
-                return f"{field} is {value!r}; it must be a {'positive ' * (kinds[field] is int)}{kinds[field].__name__}"
+                return (
+                    f"{field} is {value!r}; it must be a {'positive ' * (kinds[field] is int)}{kinds[field].__name__}"
+                )
         flaws = {c: self.flaw(problem, target, c) for c in self.proposals(problem, target, Pins(pins))}
         sound = [config for config, flaw in flaws.items() if flaw is None]
         reasons = list(dict.fromkeys(flaw for flaw in flaws.values() if flaw))[:3]

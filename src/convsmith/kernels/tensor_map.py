@@ -60,7 +60,10 @@ class TensorMap:
         if any(stride % 16 or not 0 < stride < 2**40 for stride in self.strides_bytes):
             return f"byte strides {self.strides_bytes} are not all positive multiples of 16 below 2^40"
         inner_strides = (self.element_bytes, *self.strides_bytes)
-        if any(outer < size * inner for size, inner, outer in zip(self.sizes, inner_strides, self.strides_bytes, strict=False)):
+        if any(
+            outer < size * inner
+            for size, inner, outer in zip(self.sizes, inner_strides, self.strides_bytes, strict=False)
+        ):
             return f"byte strides {self.strides_bytes} do not each span the axis below"
         row_bytes = self.box[0] * self.element_bytes
         if row_bytes % 16 or row_bytes > SWIZZLE_BYTES:

@@ -28,12 +28,6 @@ def pixel_stride(tensor: TensorSpec) -> int | None:
     return (axes[0][1] if axes else 0) if even else None
 
 
-def is_pointwise(problem: ConvProblem) -> bool:
-    """Whether the input already is the GEMM's matrix."""
-    plain = all(axis.taps == axis.stride == 1 for axis in (problem.height, problem.width)) and not problem.padded
-    return plain and pixel_stride(problem.input) is not None
-
-
 def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int]:
     """A rectangle of outputs with its halo."""
     return width + problem.width.extent - 1, height + problem.height.extent - 1
@@ -49,10 +43,6 @@ def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
     return _image_map(INPUT, problem.input, [_chunk(problem.input), pixels], walk)
 
 
-def matrix_map(problem: ConvProblem, pixels: int) -> TensorMap:
-    return _pixel_row_map(INPUT, problem.input, pixels)
-
-
 def patch_map(problem: ConvProblem, width: int, height: int) -> TensorMap:
     return _image_map(INPUT, problem.input, [_chunk(problem.input), *patch_sides(problem, width, height)])
 
@@ -62,9 +52,11 @@ def filter_map(problem: ConvProblem, filters: int) -> TensorMap:
 
 
 def result_map(problem: ConvProblem, pixels: int, strips: bool) -> TensorMap:
+    result = problem.output
     if strips:
-        return _image_map(OUTPUT, problem.output, [_chunk(problem.output), PATCH_STRIP, pixels // PATCH_STRIP])
-    return _pixel_row_map(OUTPUT, problem.output, pixels)
+        return _image_map(OUTPUT, result, [_chunk(result), PATCH_STRIP, pixels // PATCH_STRIP])
+    axes = [(result.shape[1], 1), (problem.pixels, pixel_stride(result) or 0)]
+    return TensorMap.of(OUTPUT, result.dtype.size_bytes, axes, [_chunk(result), pixels])
 
 
 def _chunk(tensor: TensorSpec) -> int:
@@ -74,9 +66,3 @@ def _chunk(tensor: TensorSpec) -> int:
 def _image_map(buffer: int, tensor: TensorSpec, box: list[int], im2col: Im2col | None = None) -> TensorMap:
     axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in (1, 3, 2, 0)]
     return TensorMap.of(buffer, tensor.dtype.size_bytes, axes, box, im2col)
-
-
-def _pixel_row_map(buffer: int, tensor: TensorSpec, pixels: int) -> TensorMap:
-    channels = tensor.shape[1]
-    axes = [(channels, 1), (tensor.size // channels, pixel_stride(tensor) or 0)]
-    return TensorMap.of(buffer, tensor.dtype.size_bytes, axes, [_chunk(tensor), pixels])

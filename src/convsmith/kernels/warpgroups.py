@@ -22,10 +22,11 @@ class WgmmaConfig(NamedTuple):
     tile_m: int
     tile_n: int
     schedule: str  # a key of SCHEDULES
-    load: str  # "im2col", "matrix" or "patch"
+    load: str  # "im2col" or "patch"
     store: str  # "tma" or "staged"
     split_k: int
     blocks_per_sm: int
+    headroom: bool  # leave one block's place on each SM empty, for the next kernel to start in
     keep_filters: bool  # load a block's filters once, for all its tiles
     prefetch: str  # what L2 is asked for while the grid ahead still runs: "none", "filters" or "both"
 
@@ -57,7 +58,7 @@ class Arrangement:
 
         columns = ceil_div(problem.k, config.tile_n) * problem.groups
         self.tiles = tiles_m * columns
-        slots = target.sm_count * config.blocks_per_sm
+        slots = target.sm_count * (config.blocks_per_sm - config.headroom)
         if config.keep_filters:
             slots = max(slots // columns, 1) * columns
         self.blocks = min(self.tiles, slots) if config.store == "tma" else self.tiles

@@ -49,7 +49,9 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
     if settings.flip not in (False, True):
         raise InvalidProblem(f"flip is {settings.flip!r}; it must be True or False")
     sizes, taps = x.shape[-settings.dims :], weight.shape[-settings.dims :]
-    height, width = resolve_axes(sizes, taps, settings.stride, settings.padding, settings.dilation, settings.padding_mode)
+    height, width = resolve_axes(
+        sizes, taps, settings.stride, settings.padding, settings.dilation, settings.padding_mode
+    )
 
     shape = (x.shape[0], weight.shape[0], height.outputs, width.outputs)
     dtype = x.dtype if settings.out_dtype is None else as_dtype(settings.out_dtype, "out_dtype")
@@ -74,7 +76,9 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
         tuple(operand.canonical() for operand in operands),
     )
     if max(problem.terms, shape[1]) >= INTEGER_LIMIT:
-        raise Unsupported(f"weight has shape {specs['weight'].shape}; the filters, and each one's size, must be below 2^30")
+        raise Unsupported(
+            f"weight has shape {specs['weight'].shape}; the filters, and each one's size, must be below 2^30"
+        )
     unused = f"precision={settings.precision!r} permits less, but the sums are computed in full"
     return Statement(problem, result, () if settings.precision == "full" else (unused,))
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-
 from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import prepare
 from convsmith.execute.route import Residence, route
@@ -28,7 +27,6 @@ from convsmith.spec.problem import FIRST_OPERAND, OUTPUT
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_PREPARED = 4096
-
 
 
 @dataclass(frozen=True, slots=True)

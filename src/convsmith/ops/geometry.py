@@ -56,7 +56,9 @@ def resolve_axes(
     """A 1-D convolution gets a height of one."""
     dims = len(sizes)
     if padding_mode not in PADDING_MODES:
-        raise InvalidProblem(f"padding_mode is {padding_mode!r}; it must be one of {', '.join(map(repr, PADDING_MODES))}")
+        raise InvalidProblem(
+            f"padding_mode is {padding_mode!r}; it must be one of {', '.join(map(repr, PADDING_MODES))}"
+        )
     steps = zip(sizes, taps, _steps("stride", stride, dims), _steps("dilation", dilation, dims), strict=True)
     axes = _padded([Axis(*values) for values in steps], padding)
     for name, axis in zip(_NAMES[dims], axes, strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.execute.report import Report, report
+from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
 from convsmith.ops.arguments import Settings
 from convsmith.ops.call import array_names, examine, forget_untuned
@@ -19,7 +19,7 @@ _DIMS: dict[Callable[..., Any], int] = {conv1d: 1, conv2d: 2}
 
 def explain(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Report what `operator(*args, **kwargs)` would launch, and run nothing. Arrays may be `cs.symbol`s."""
-    return _report(operator, args, kwargs, timed=False)
+    return _report(operator, args, kwargs, Timing.NOTHING)
 
 
 def tune(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -27,12 +27,17 @@ def tune(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     It times all of them, or the most promising few under `cs.options(tune="quick")`, on scratch arrays.
     """
-    tuned = _report(operator, args, kwargs, timed=True)
+    tuned = _report(operator, args, kwargs, Timing.CANDIDATES)
     forget_untuned()
     return tuned
 
 
-def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timed: bool) -> Report:
+def measure(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Like `explain`, with the time of that one plan if it runs on a GPU."""
+    return _report(operator, args, kwargs, Timing.CHOICE)
+
+
+def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timing: Timing) -> Report:
     if not callable(operator) or operator not in _DIMS:
         raise InvalidProblem(f"the operator is a {type(operator).__name__}; it must be cs.conv2d or cs.conv1d itself")
     bound = inspect.signature(operator).bind(*args, **kwargs)
@@ -56,9 +61,10 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     statement, residence = examine(settings, traced.program, names, signatures)
     return report(
         statement.problem,
-        route(options, residence, runs=timed),
+        route(options, residence, runs=timing is not Timing.NOTHING),
         options,
         result=str(statement.result),
         notes=[*casts, *statement.notes],
-        timed_with=traced.numbers if timed else None,
+        numbers=traced.numbers,
+        timing=timing,
     )

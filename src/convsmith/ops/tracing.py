@@ -88,7 +88,9 @@ class Value:
         return apply("abs", self)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise InvalidProblem(f"epilogue compares, branches on or converts its value, which cannot be traced; {_ALLOWED}")
+        raise InvalidProblem(
+            f"epilogue compares, branches on or converts its value, which cannot be traced; {_ALLOWED}"
+        )
 
     __bool__ = __float__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
 
@@ -106,7 +108,9 @@ def trace(epilogue: Any) -> Traced:
     finally:
         _tape.reset(token)
     if not isinstance(result, Value):
-        raise InvalidProblem(f"epilogue returned a {type(result).__name__}; it must return an expression of its argument")
+        raise InvalidProblem(
+            f"epilogue returned a {type(result).__name__}; it must return an expression of its argument"
+        )
     last = tape.step_of(result)
     steps = tuple(tape.steps[: last + 1])  # what was recorded later is not used
     used = {kind: sum(step.name == kind for step in steps) for kind in (OPERAND, NUMBER)}

@@ -52,7 +52,9 @@ def absence() -> str | None:
 def api() -> Any:
     """cuda-bindings' driver module, once it is known that there is a GPU."""
     if reason := absence():
-        raise DeviceError(f"a GPU is needed, but {reason}; install the driver, {_USE_THE_CPU}")
+        raise DeviceError(
+            f"no GPU can be used: {reason}. Install the driver from nvidia.com if there is one, {_USE_THE_CPU}"
+        )
     try:
         from cuda.bindings import driver
     except ImportError as error:

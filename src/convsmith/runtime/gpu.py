@@ -1,9 +1,10 @@
 """A CUDA GPU as a Device."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from convsmith.errors import DeviceError
@@ -102,12 +103,26 @@ class Gpu:
         key = key_of(spec.source, architecture)
         if key not in self._functions:
             image = binaries.binary(spec.source, architecture)
+            if not native:
+                finished = key_of(image.decode(), self.target.arch, str(driver.version()))
+                image = binaries.cached(finished, partial(self._finish_ptx, image))
             attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 function = call("cuModuleGetFunction", call("cuModuleLoadData", image), spec.name.encode())
                 call("cuFuncSetAttribute", function, attribute, spec.shared_bytes)
             self._functions[key] = function
         return self._functions[key]
+
+    def _finish_ptx(self, ptx: bytes) -> bytes:
+        """Has the driver compile PTX for this GPU."""
+        with self.current():
+            linker = call("cuLinkCreate", 0, [], [])
+            try:
+                kind = driver.api().CUjitInputType.CU_JIT_INPUT_PTX
+                call("cuLinkAddData", linker, kind, ptx, len(ptx), b"kernel.ptx", 0, [], [])
+                return ctypes.string_at(*call("cuLinkComplete", linker))
+            finally:
+                call("cuLinkDestroy", linker)
 
 
 @cache

@@ -53,7 +53,7 @@ def compile_source(source: str, architecture: str) -> Compiled:
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 
     def fetch(what: str) -> bytes:
-        content = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+        content = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
         _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, content))
         return bytes(content)
 

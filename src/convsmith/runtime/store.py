@@ -19,12 +19,15 @@ def key_of(*parts: str) -> str:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Write under a temporary name, then rename into place."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         temporary.write_bytes(content)
         temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,9 @@ class Target:
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks fit one SM; zero if none does."""
         blocks = min(self.blocks_per_sm, self.threads_per_sm // threads)
-        while blocks and (self.registers_for(blocks, threads) < registers or self.shared_bytes_for(blocks) < shared_bytes):
+        while blocks and (
+            self.registers_for(blocks, threads) < registers or self.shared_bytes_for(blocks) < shared_bytes
+        ):
             blocks -= 1
         return blocks
 

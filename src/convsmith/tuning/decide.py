@@ -33,7 +33,8 @@ def without_timing(problem: ConvProblem, target: Target, options: Options) -> De
 def by_timing(
     gpu: Gpu, target: Target, problem: ConvProblem, numbers: Sequence[float], options: Options, effort: str
 ) -> Decision:
-    timings = time_choices(gpu, target, problem, numbers, rank(problem, target, options).candidates(effort))
+    candidates = rank(problem, target, options).candidates(effort)
+    timings = time_choices(gpu, target, problem, numbers, candidates, lambda choice: choice.variants(options.config))
     choice, time_us = timings[0]
     subject = saved.subject_of(problem, target, options)
     saved.save(saved.Record(subject, choice.family, choice.config._asdict(), time_us, effort))

@@ -35,9 +35,15 @@ class Testbed:
     """Lives within its Scratch, and within the GPU's context."""
 
     def __init__(
-        self, gpu: Gpu, target: Target, scratch: Scratch, problem: ConvProblem, numbers: Sequence[float], workspace_bytes: int
+        self,
+        gpu: Gpu,
+        target: Target,
+        scratch: Scratch,
+        problem: ConvProblem,
+        numbers: Sequence[float],
+        workspace_bytes: int,
     ) -> None:
-        self._scratch, self._stream, self._problem, self._numbers = scratch, int(scratch.stream), problem, numbers
+        self._scratch, self._stream, self._problem, self._numbers = scratch, scratch.stream, problem, numbers
         self._truth = Truth(problem, numbers)
         free_bytes, _ = call("cuMemGetInfo")
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
@@ -49,11 +55,15 @@ class Testbed:
         offsets = self._truth.offsets
         self._samples = np.empty(len(offsets), problem.output.dtype.numpy)
         self._gather = gpu.load(gather_plan(problem.output, len(offsets)), target)
-        self._gathered = [self._sets[0][OUTPUT], scratch.allocate(offsets.nbytes), scratch.allocate(self._samples.nbytes)]
+        self._gathered = [
+            self._sets[0][OUTPUT],
+            scratch.allocate(offsets.nbytes),
+            scratch.allocate(self._samples.nbytes),
+        ]
         scratch.upload(self._gathered[1], offsets.ctypes.data, offsets.nbytes)
         self._events = [call("cuEventCreate", 0) for _ in range(2)]
         for event in self._events:
-            scratch.callback(call, "cuEventDestroy", event)
+            scratch.finally_call("cuEventDestroy", event)
 
     def _filled(self, tensor: TensorSpec, pattern: Any, count: int) -> list[int]:
         """The addresses of `count` such tensors, aligned no better than the caller's."""
@@ -87,9 +97,9 @@ class Testbed:
                 launch(self._sets[index % len(self._sets)], self._numbers, self._stream)
         finally:
             graph = call("cuStreamEndCapture", self._stream)
-            self._scratch.callback(call, "cuGraphDestroy", graph)
+            self._scratch.finally_call("cuGraphDestroy", graph)
         replay = call("cuGraphInstantiate", graph, 0)
-        self._scratch.callback(call, "cuGraphExecDestroy", replay)
+        self._scratch.finally_call("cuGraphExecDestroy", replay)
 
         def time_us() -> float:
             for event in self._events:  # the first replay keeps the GPU busy while the timed one is submitted

@@ -46,7 +46,9 @@ class Record:
         if not isinstance(fields, dict) or not all(isinstance(fields.get(name), kind) for name, kind in kinds.items()):
             return None
         record = cls(**{name: fields[name] for name in kinds})
-        return record if record.format == FORMAT and record.effort in EFFORTS and 0 < record.time_us < math.inf else None
+        return (
+            record if record.format == FORMAT and record.effort in EFFORTS and 0 < record.time_us < math.inf else None
+        )
 
 
 def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[str, Any]:
@@ -118,7 +120,11 @@ def import_from(path: Path) -> tuple[int, int]:
         export = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InvalidProblem(f"{path} is not JSON ({error}); {advice}") from None
-    if not isinstance(export, dict) or export.get("kind") != _EXPORT_KIND or not isinstance(export.get("results"), list):
+    if (
+        not isinstance(export, dict)
+        or export.get("kind") != _EXPORT_KIND
+        or not isinstance(export.get("results"), list)
+    ):
         raise InvalidProblem(f"{path} holds no tuning results; {advice}")
     if export.get("format") != FORMAT:
         raise InvalidProblem(f"{path} has format {export.get('format')!r}, and this release reads {FORMAT}; upgrade it")

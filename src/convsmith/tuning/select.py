@@ -1,13 +1,14 @@
 """Every way to run a problem, ranked by the cost model."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.kernels.families import FAMILIES
 from convsmith.kernels.plan import Plan
-from convsmith.settings import Options
+from convsmith.settings import Options, Pin
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
@@ -25,6 +26,10 @@ class Choice:
 
     def build(self, problem: ConvProblem, target: Target) -> Plan:
         return FAMILIES[self.family].build(problem, target, self.config)
+
+    def variants(self, pins: Sequence[Pin]) -> list["Choice"]:
+        configs = FAMILIES[self.family].variants(self.config)
+        return [replace(self, config=c) for c in configs if all(getattr(c, field) == value for field, value in pins)]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ _PIXELS, _FILTERS = 96, 40
 
 def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
     """Indices below `size`, of which about a third lie on a border."""
-    return np.where(random.random(count) < 1 / 3, random.integers(2, size=count) * (size - 1), random.integers(size, size=count))
+    return np.where(
+        random.random(count) < 1 / 3, random.integers(2, size=count) * (size - 1), random.integers(size, size=count)
+    )
 
 
 def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
@@ -30,7 +32,9 @@ class Truth:
         self._problem = problem
         random = np.random.default_rng(0)
         self.patterns = [
-            (random.standard_normal(PERIOD, np.float32) * (problem.terms**-0.5 if index == WEIGHT else 1)).astype(t.dtype.numpy)
+            (random.standard_normal(PERIOD, np.float32) * (problem.terms**-0.5 if index == WEIGHT else 1)).astype(
+                t.dtype.numpy
+            )
             for index, t in enumerate(problem.tensors)
         ]
         images, filters, rows, columns = problem.output.shape
@@ -68,7 +72,9 @@ class Truth:
         sums, magnitudes = np.empty((2, len(n), len(k)))
         for group in np.unique(k // problem.k):
             own = k // problem.k == group
-            x = self._values(INPUT, n[:, None, None, None], group * problem.c + c, h[:, None, :, None], w[:, None, None, :])
+            x = self._values(
+                INPUT, n[:, None, None, None], group * problem.c + c, h[:, None, :, None], w[:, None, None, :]
+            )
             x = (x * ~(zero_h[:, None, :, None] | zero_w[:, None, None, :])).reshape(len(n), -1)
             filters = self._values(WEIGHT, k[own, None, None, None], c, r, s).reshape(-1, problem.terms).T
             sums[:, own], magnitudes[:, own] = x @ filters, np.abs(x) @ np.abs(filters)

@@ -2,15 +2,12 @@
 
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 from convsmith.errors import DeviceError
 from convsmith.kernels.plan import Plan
-from convsmith.runtime import driver
 from convsmith.runtime.device import Launcher
-from convsmith.runtime.driver import call
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.memory import Scratch
 from convsmith.spec.problem import ConvProblem
@@ -23,35 +20,44 @@ _FINALISTS, _HEAT_LAPS, _FINAL_LAPS = 5, 2, 7
 
 
 def time_choices(
-    gpu: Gpu, target: Target, problem: ConvProblem, numbers: Sequence[float], choices: Sequence[Choice]
+    gpu: Gpu,
+    target: Target,
+    problem: ConvProblem,
+    numbers: Sequence[float],
+    choices: Sequence[Choice],
+    variants: Callable[[Choice], Sequence[Choice]] = lambda choice: (),
 ) -> list[tuple[Choice, float]]:
-    """Each choice with its microseconds, the winner first. The caller's arrays are not touched."""
+    """Each choice, and the variants of the fastest, with its microseconds; the winner first."""
     plans = [choice.build(problem, target) for choice in choices]
-    launchers = _load_all(gpu, target, plans, f"building {len(plans)} candidates for {problem}")
-    with gpu.current(), ExitStack() as cleanup:
-        stream = call("cuStreamCreate", driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING)
-        cleanup.callback(call, "cuStreamDestroy", stream)
-        cleanup.callback(call, "cuStreamSynchronize", stream)  # which returns the scratch memory to the driver
-        scratch = cleanup.enter_context(Scratch(stream))
+    launchers = _load_all(gpu, target, plans, f"tuning {problem}: building {len(plans)} candidates")
+    timers: dict[Choice, Callable[[], float]] = {}
+    times: dict[Choice, float] = {}
+
+    def fastest(count: int | None) -> list[Choice]:
+        return sorted(times, key=times.__getitem__)[:count]
+
+    with gpu.current(), Scratch.on_new_stream() as scratch:
         testbed = Testbed(gpu, target, scratch, problem, numbers, max(plan.workspace_bytes for plan in plans))
 
-        timers, times = [], []
-        for choice, launch in shown(zip(choices, launchers, strict=True), len(choices), "checking and timing them"):
+        def enter(choice: Choice, launch: Launcher) -> None:
             if mismatch := testbed.mismatch(launch):
                 raise DeviceError(
                     f"the {choice.family} kernel {choice.config._asdict()} is wrong on {problem}: {mismatch}. This is "
                     "a bug in convsmith; please report it. Until it is mended, force another family with cs.options."
                 )
-            timers.append(testbed.timer(launch, choice.estimate_us))
-            times.append(min(timers[-1]() for _ in range(_HEAT_LAPS)))
+            timers[choice] = testbed.timer(launch, choice.estimate_us)
+            times[choice] = min(timers[choice]() for _ in range(_HEAT_LAPS))
+
+        for entrant in shown(zip(choices, launchers, strict=True), len(choices), f"tuning {problem}: timing"):
+            enter(*entrant)
+        for variant in [variant for choice in fastest(_FINALISTS) for variant in variants(choice)]:
+            enter(variant, gpu.load(variant.build(problem, target), target))
 
         # The finalists take turns, since a GPU slows as it heats.
-        order = sorted(range(len(choices)), key=times.__getitem__)
-        finalists, others = order[:_FINALISTS], order[_FINALISTS:]
-        laps = [[timers[index]() for index in finalists] for _ in range(_FINAL_LAPS)]
-    for index, own_laps in zip(finalists, zip(*laps, strict=True), strict=True):
-        times[index] = statistics.median(own_laps)
-    return [(choices[index], times[index]) for index in sorted(finalists, key=times.__getitem__) + others]
+        finalists = fastest(_FINALISTS)
+        laps = [[timers[choice]() for choice in finalists] for _ in range(_FINAL_LAPS)]
+    times.update(zip(finalists, map(statistics.median, zip(*laps, strict=True)), strict=True))
+    return [(choice, times[choice]) for choice in sorted(fastest(None), key=lambda choice: choice not in finalists)]
 
 
 def _load_all(gpu: Gpu, target: Target, plans: Sequence[Plan], description: str) -> list[Launcher]:

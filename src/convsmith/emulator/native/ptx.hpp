@@ -107,7 +107,9 @@ NEEDS(WGMMA) void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) { emulated_
 NEEDS(WGMMA) void cluster_arrive() { emulated_cluster_arrive(true); }
 NEEDS(WGMMA) void cluster_arrive_relaxed() { emulated_cluster_arrive(false); }
 NEEDS(WGMMA) void cluster_wait() { emulated_cluster_wait(); }
-NEEDS(WGMMA) void load_from_rank(f32 (&v)[4], u32 address, int rank) { emulated_load_from_rank(v, address, rank); }
+NEEDS(WGMMA) void load_from_rank(f32 (&v)[4], u32 address, int rank, bool wanted) {
+  if (wanted) emulated_load_from_rank(v, address, rank);
+}
 
 NEEDS(WGMMA) void wgmma_fence() { emulated_wgmma_fence(); }
 NEEDS(WGMMA) void wgmma_commit() { emulated_wgmma_commit(); }

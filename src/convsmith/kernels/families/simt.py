@@ -68,7 +68,12 @@ class Simt(Family[SimtConfig]):
     def flaw(self, problem: ConvProblem, target: Target, config: SimtConfig) -> str | None:
         if config.tile_k not in (8, 16, 32):
             return f"tile_k is {config.tile_k}; it must be 8, 16 or 32"
-        if config.thread_m % 4 or config.thread_n % 4 or config.tile_m % config.thread_m or config.tile_n % config.thread_n:
+        if (
+            config.thread_m % 4
+            or config.thread_n % 4
+            or config.tile_m % config.thread_m
+            or config.tile_n % config.thread_n
+        ):
             return "thread_m and thread_n must be multiples of 4 that divide tile_m and tile_n"
         if (threads_n := config.tile_n // config.thread_n) > 8 and threads_n % 8:
             return "tile_n / thread_n must be at most 8, or a multiple of 8"

@@ -37,7 +37,6 @@ def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
     halo = max(tma.patch_sides(problem, tma.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
     return {
         "im2col": offsets or tma.im2col_map(problem, 16).violation(),
-        "matrix": None if tma.is_pointwise(problem) else "the input is not already a matrix of the windows",
         "patch": "a patch needs stride 1" if any(axis.stride > 1 for axis in axes) else halo or None,
     }
 
@@ -60,19 +59,48 @@ def _tma_store_obstacle(problem: ConvProblem, patch: bool) -> str | None:
 def _input_map(problem: ConvProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
     if config.load == "patch":
         return tma.patch_map(problem, layout.patch_width, layout.patch_height)
-    if config.load == "matrix":
-        return tma.matrix_map(problem, layout.warpgroup_m)
     return tma.im2col_map(problem, config.tile_m)
 
 
 def _prefetch_bytes(problem: ConvProblem, target: Target, config: WgmmaConfig) -> tuple[int, int]:
-    """Of the input and of the weights: only bytes that the kernel will read, and few enough to stay in L2."""
-    wanted = {INPUT: config.prefetch == "both", WEIGHT: config.prefetch != "none"}
+    """Of the input and of the weights: few enough to stay in L2, and no long stretches that will go unread."""
+    skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
+    small = problem.input.span_bytes < target.l2_bytes // 24
+    wanted = {INPUT: config.prefetch == "both" and (small or not skips), WEIGHT: config.prefetch != "none"}
     x_bytes, f_bytes = (
-        min(tensor.span_bytes, target.l2_bytes // 8) if wanted[index] and tensor.span_bytes == tensor.distinct_bytes else 0
+        min(tensor.span_bytes, target.l2_bytes // 8)
+        if wanted[index] and tensor.span_bytes == tensor.distinct_bytes
+        else 0
         for index, tensor in enumerate(problem.tensors[:OUTPUT])
     )
     return x_bytes, f_bytes
+
+
+def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
+    """A kernel's first loads queue behind its prefetches, so those pay while they are few, or wanted first anyway."""
+    few_bytes = target.l2_bytes // 12
+    streams = problem.flops / problem.traffic_bytes < 100
+    if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
+        return "none"
+    return "both" if streams or problem.input.span_bytes < few_bytes else "filters"
+
+
+def _ways_to_run(
+    problem: ConvProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
+) -> Iterator[tuple[str, int, int, bool, bool, str]]:
+    """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
+    tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups
+    (prefetch,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
+    splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
+    for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
+        (store,) = pins.among(
+            "store", ["staged" if split_k > 1 or _tma_store_obstacle(problem, load == "patch") else "tma"]
+        )
+        crowded = store == "tma" and blocks_per_sm == 2 and tiles > target.sm_count
+        for headroom in pins.among("headroom", (False, True) if crowded else (False,)):
+            reused = store == "tma" and tiles > target.sm_count * (blocks_per_sm - headroom)
+            for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
+                yield store, split_k, blocks_per_sm, headroom, keep_filters, prefetch
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -98,26 +126,24 @@ class Wgmma(Family[WgmmaConfig]):
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         able = [load for load, obstacle in _load_obstacles(problem).items() if not obstacle]
-        loads = [load for load in able if load != "patch" or problem.taps > 1] or able
-        for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), pins.among("load", loads)):
+        loads = pins.among("load", [load for load in able if load != "patch" or problem.taps > 1] or able)
+        for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
             _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
-            widest = 2 * _MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n
-            for tile_m in pins.among("tile_m", range(16 * parts_m, (widest + 1) * parts_m, 16 * parts_m)):
-                tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups
-                splits = [s for s in (1, 2, 3, 4, 6, 8) if s == 1 or tiles * s <= 2 * target.sm_count]
-                for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
-                    staged = split_k > 1 or _tma_store_obstacle(problem, load == "patch")
-                    stores = ["staged"] if staged else ["tma", "staged"] if tiles <= target.sm_count else ["tma"]
-                    for store in pins.among("store", stores):
-                        reused = store == "tma" and tiles > target.sm_count * blocks_per_sm
-                        for keep, prefetch in product(
-                            pins.among("keep_filters", (False, True) if reused else (False,)),
-                            pins.among("prefetch", ("both",)),
-                        ):
-                            yield WgmmaConfig(tile_m, tile_n, schedule, load, store, split_k, blocks_per_sm, keep, prefetch)
+            widest = 2 * _MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
+            for tile_m in pins.among("tile_m", range(16 * parts_m, widest + 1, 16 * parts_m)):
+                for rest in _ways_to_run(problem, target, pins, tile_m, tile_n, load):
+                    yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
+
+    def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
+        return [config._replace(prefetch=prefetch) for prefetch in _PREFETCHES if prefetch != config.prefetch]
 
     def flaw(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> str | None:
-        named = {"schedule": SCHEDULES, "load": _load_obstacles(problem), "store": ("tma", "staged"), "prefetch": _PREFETCHES}
+        named = {
+            "schedule": SCHEDULES,
+            "load": _load_obstacles(problem),
+            "store": ("tma", "staged"),
+            "prefetch": _PREFETCHES,
+        }
         for field, names in named.items():
             if getattr(config, field) not in names:
                 return f"{field} is {getattr(config, field)!r}; it must be one of {', '.join(names)}"
@@ -133,9 +159,14 @@ class Wgmma(Family[WgmmaConfig]):
         if config.store == "staged" and (teams > 1 or config.keep_filters):
             return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
 
+        if config.headroom and config.blocks_per_sm == 1:
+            return "headroom needs blocks_per_sm above 1"
+
         sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         layout = _arrange(problem, target, config)
-        if sums > min(_MAX_SUMS_PER_THREAD, target.registers_for(config.blocks_per_sm, layout.threads) - _OTHER_REGISTERS):
+        if sums > min(
+            _MAX_SUMS_PER_THREAD, target.registers_for(config.blocks_per_sm, layout.threads) - _OTHER_REGISTERS
+        ):
             return "the tile does not fit the registers"
         if config.split_k > min(layout.slabs, _MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, _MAX_CLUSTER)}"
@@ -150,14 +181,18 @@ class Wgmma(Family[WgmmaConfig]):
         steps = ceil_div(layout.slabs, config.split_k) * layout.slab_steps
         sms = target.sm_count if config.split_k <= 2 else target.sm_count * 10 // 11
         tiles_on_sm = ceil_div(layout.tiles * config.split_k, sms)
-        together = min(tiles_on_sm, config.blocks_per_sm * layout.teams)
+        together = min(tiles_on_sm, (config.blocks_per_sm - config.headroom) * layout.teams)
         instructions = config.tile_n // 64 * layout.parts_m * ceil_div(min(problem.c, TILE_K), 16)
         multiply = instructions * max(layout.warpgroup_m / 2, 18 + layout.warpgroup_m / 3.6)
         loaded = layout.slab_bytes / layout.slab_steps + (0 if config.keep_filters else layout.filter_bytes)
         latency = 900 / max(min(layout.filter_stages, layout.pixel_stages * layout.slab_steps) - 1, 1)
         step = max(multiply, loaded / 70, max(latency if not config.keep_filters else 0, 120) / together)
         sums = config.tile_m * config.tile_n / 128
-        finish = 300 + sums * 4 if config.store == "tma" else 500 + sums * 10 + (1000 + 80 * config.split_k) * (config.split_k > 1)
+        finish = (
+            300 + sums * 4
+            if config.store == "tma"
+            else 500 + sums * 10 + (1000 + 80 * config.split_k) * (config.split_k > 1)
+        )
         clocks = tiles_on_sm * (steps * step + finish / together**2) + finish * (1 - 1 / together**2)
         compute_us = clocks / (target.rates.clock_ghz * 1e3)
         memory_us = problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
@@ -191,7 +226,6 @@ class Wgmma(Family[WgmmaConfig]):
                 "TEAMS": layout.teams,
                 "SPLIT_K": config.split_k,
                 "PATCH": layout.patch,
-                "POINTWISE": config.load == "matrix",
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
                 "PIXEL_RING": 0,

@@ -50,12 +50,12 @@ struct Output {
     }
   }
 
- private:
   // Every vector width divides K, so a vector is wholly inside or wholly outside.
   static DEVICE bool exists(const Filters& run, int i) {
     return Config::K % Config::TILE_N == 0 || run.first + i < Config::K;
   }
 
+ private:
   template <int VECTOR>
   static DEVICE Offset channel(const View& view, const Filters& run, int i) {
     return Offset(run.group * Config::K + run.first + i) * (VECTOR > 1 ? 1 : Offset(view.c));

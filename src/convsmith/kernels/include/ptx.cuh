@@ -233,12 +233,14 @@ DEVICE void cluster_arrive() {
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
 
-// Reads 16 bytes at `address` in the shared memory of block `rank` of this cluster.
-DEVICE void load_from_rank(f32 (&v)[4], u32 address, int rank) {
-  asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
-               : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
-               : "r"(address), "r"(rank)
-               : "memory");
+// If `wanted`, reads 16 bytes at `address` in the shared memory of block `rank` of this cluster.
+DEVICE void load_from_rank(f32 (&v)[4], u32 address, int rank, bool wanted) {
+  asm volatile(
+      "{ .reg .u32 a; .reg .pred p; setp.ne.b32 p, %6, 0; mapa.shared::cluster.u32 a, %4, %5;"
+      " @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+      : "+f"(v[0]), "+f"(v[1]), "+f"(v[2]), "+f"(v[3])
+      : "r"(address), "r"(rank), "r"(int(wanted))
+      : "memory");
 }
 
 // ---- Warpgroup matrix instructions (sm_90a) ----

@@ -22,8 +22,7 @@ struct Step {
   static DEVICE Step at(u32 index) { return {Tap<Config>::at(index % TAPS), int(index / TAPS * Config::TILE_K)}; }
 };
 
-// A tile of TILE_M consecutive pixels, which may run across rows and images. Each tap is a load of its own: in im2col
-// mode, or as a plain box if the input already is the GEMM's matrix (POINTWISE).
+// A tile of TILE_M consecutive pixels, which may run across rows and images. Each tap is an im2col load of its own.
 template <class Config>
 struct PixelRun {
   using Params = typename Config::Params;
@@ -36,17 +35,9 @@ struct PixelRun {
   }
 
   DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
-    const int channel = group * Config::C + step.channel;
-    if constexpr (Config::POINTWISE) {
-#pragma unroll
-      for (int row = 0; row < Config::TILE_M; row += Config::WARPGROUP_M) {
-        ptx::tma_load(slab + row * ROW_BYTES, params.x_map, barrier, channel, first + row, 0, 0);
-      }
-    } else {
-      ptx::tma_load_im2col(slab, params.x_map, barrier, channel, corner.q * Config::STRIDE_W - params.pad_left,
-                           corner.p * Config::STRIDE_H - params.pad_top, corner.n, step.tap.s * Config::DILATION_W,
-                           step.tap.r * Config::DILATION_H);
-    }
+    ptx::tma_load_im2col(slab, params.x_map, barrier, group * Config::C + step.channel,
+                         corner.q * Config::STRIDE_W - params.pad_left, corner.p * Config::STRIDE_H - params.pad_top,
+                         corner.n, step.tap.s * Config::DILATION_W, step.tap.r * Config::DILATION_H);
   }
 
   static DEVICE u64 descriptor(u32 slab, int part, int) {

@@ -126,12 +126,14 @@ struct StagedStore {
       const auto row = [&](int i) -> int {
         return ((pass + i) * SPLIT_K + blockIdx.y) * ROW_STEP + threadIdx.x / COLUMNS;
       };
-      const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
+      const auto exists = [&](int i) { 
+        return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)) && Out::exists(filters, 0);
+      };
       f32 values[BATCH][RUN];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int safe_row = exists(i) ? row(i) : 0;  // no branch, so that the loads overlap
-        collect(safe_row, values[i]);
+        collect(safe_row, exists(i), values[i]);
         Out::finish(params, tile.pixels.pixel(params, safe_row), filters, values[i]);
       }
 #pragma unroll
@@ -141,7 +143,8 @@ struct StagedStore {
     }
   }
 
-  // No block may leave while another reads its shared memory.
+  // No block may leave while another reads its shared memory. A relaxed arrival does not wait for loads in flight, but
+  // there is none: a remote value is loaded only if it is stored, and each store was issued with its value in hand.
   static DEVICE void drain() {
     if constexpr (SPLIT_K > 1) {
       ptx::sync_warp();
@@ -172,12 +175,12 @@ struct StagedStore {
     }
   }
 
-  static DEVICE void collect(int row, f32 (&total)[RUN]) {
+  static DEVICE void collect(int row, bool wanted, f32 (&total)[RUN]) {
     const f32* const run = cell(row, threadIdx.x % COLUMNS * RUN);
-    Pack<f32, RUN> shares[SPLIT_K];
+    Pack<f32, RUN> shares[SPLIT_K] = {};
 #pragma unroll
     for (int rank = 0; rank < SPLIT_K; ++rank) {
-      if constexpr (SPLIT_K > 1) ptx::load_from_rank(shares[rank].words, ptx::shared_address(run), rank);
+      if constexpr (SPLIT_K > 1) ptx::load_from_rank(shares[rank].words, ptx::shared_address(run), rank, wanted);
       else shares[rank] = Pack<f32, RUN>::load(run);
     }
 #pragma unroll

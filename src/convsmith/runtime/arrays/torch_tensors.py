@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
@@ -16,7 +17,8 @@ _any_autocast: Any = torch._C._is_any_autocast_enabled
 
 class Torch(Library):
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
-        if array.requires_grad and torch.is_grad_enabled():
+        backward = array.requires_grad and torch.is_grad_enabled()
+        if backward or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None):
             raise Unsupported(
                 "a tensor requires a gradient, which convsmith does not compute; "
                 "call under torch.no_grad(), or pass tensor.detach()"

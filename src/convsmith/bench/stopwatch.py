@@ -1,0 +1,43 @@
+"""The one timing method, for convsmith and its peer alike: device time per call, replayed in a CUDA graph."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+# The same call on each of several operand sets.
+Calls = Sequence[Callable[[], object]]
+_MIN_LAUNCHES, _LAPS = 12, 7
+
+
+class _Replay:
+    def __init__(self, calls: Calls) -> None:
+        rounds = math.ceil(_MIN_LAUNCHES / len(calls))
+        self._calls, self._launches, self._graph = calls, rounds * len(calls), torch.cuda.CUDAGraph()
+        self._results: list[object] = [None] * len(calls)  # held, so that each call writes memory of its own
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for call in calls:
+                call()
+            stream.synchronize()
+            self._graph.capture_begin()
+            for index in range(self._launches):
+                self._results[index % len(calls)] = calls[index % len(calls)]()
+            self._graph.capture_end()
+
+    def time_us(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for event in (start, end):  # the first replay keeps the GPU busy while the timed one is submitted
+            self._graph.replay()
+            event.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / self._launches
+
+
+def race(contenders: Mapping[str, Calls]) -> dict[str, float]:
+    """The median microseconds of each. They take turns, since a GPU slows as it heats; the first lap is dropped."""
+    replays = {name: _Replay(calls) for name, calls in contenders.items()}
+    laps = [{name: replay.time_us() for name, replay in replays.items()} for _ in range(_LAPS + 1)][1:]
+    return {name: statistics.median(lap[name] for lap in laps) for name in replays}

@@ -1,0 +1,98 @@
+"""The flags that describe one layer, which `conv`, `explain` and `source` share."""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+import typer
+
+import convsmith as cs
+from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.spec.tensor import dense_strides
+
+_SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."
+
+
+def integers(flag: str, text: str, example: str) -> tuple[int, ...]:
+    parts = re.split(r"\s*[xX\u00d7,_]\s*", text.strip().strip("()[]").strip())
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
+        raise cs.InvalidProblem(f"{flag} is {text!r}; it must be whole numbers such as {example}")
+    return tuple(map(int, parts))
+
+
+def _pin(text: str) -> tuple[str, int | str | bool]:
+    field, equals, value = (part.strip() for part in text.partition("="))
+    if not (field and equals and value):
+        raise cs.InvalidProblem(f"--config is {text!r}; it must be a choice and its value, such as split_k=4")
+    return field, int(value) if value.isdecimal() else {"true": True, "false": False}.get(value.lower(), value)
+
+
+@dataclass(frozen=True)
+class LayerFlags:
+    input: Annotated[str, typer.Argument(help=f"The input's shape, {_SHAPE_HELP.format('1x3x224x224')}")]
+    weight: Annotated[str, typer.Argument(help=f"The weight's shape, {_SHAPE_HELP.format('64x3x7x7')}")]
+    stride: Annotated[str, typer.Option(help="One number, or H,W.")] = "1"
+    padding: Annotated[str, typer.Option(help="One number, H,W, TOP,BOTTOM,LEFT,RIGHT, same or valid.")] = "0"
+    dilation: Annotated[str, typer.Option(help="One number, or H,W.")] = "1"
+    groups: Annotated[int, typer.Option(help="How many groups the channels form.")] = 1
+    padding_mode: Annotated[str, typer.Option(help="zeros, reflect, replicate or circular.")] = "zeros"
+    layout: Annotated[str, typer.Option(help="The order of the axes: NCHW or NHWC.")] = "NCHW"
+    channels_last: Annotated[bool, typer.Option("--channels-last", help="Store NCHW shapes channels-last.")] = False
+    flip: Annotated[bool, typer.Option("--flip", help="True convolution, not correlation.")] = False
+    bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False
+    epilogue: Annotated[str | None, typer.Option(help="An activation, such as relu.")] = None
+    dtype: Annotated[str, typer.Option(help="float16, bfloat16, float32 or float64.")] = "float32"
+    out_dtype: Annotated[str | None, typer.Option(help="The result's type; by default the input's.")] = None
+    precision: Annotated[str, typer.Option(help="full, or a permission: tf32, tf32x3 or half.")] = "full"
+    device: Annotated[str | None, typer.Option(help="auto, cuda, cuda:N, cpu or emulator.")] = None
+    arch: Annotated[str | None, typer.Option(help="Build for this GPU, such as sm_75.")] = None
+    tune: Annotated[str | None, typer.Option(help="off, estimate, quick or full.")] = None
+    family: Annotated[str | None, typer.Option(help="Force simt, mma or wgmma.")] = None
+    config: Annotated[list[str] | None, typer.Option(help="Pin a choice, such as split_k=4. May be repeated.")] = None
+
+    def options(self) -> AbstractContextManager[None]:
+        given: dict[str, Any] = {name: getattr(self, name) for name in ("device", "arch", "tune", "family")}
+        return cs.options(config=dict(map(_pin, self.config or ())), **{k: v for k, v in given.items() if v})
+
+    def call(self) -> tuple[Callable[..., Any], list[Symbol], dict[str, Any]]:
+        """The operator, its input, weight and perhaps bias, and its keywords."""
+        layout = self.layout.upper()
+        shapes = [integers("INPUT", self.input, "1x3x224x224"), integers("WEIGHT", self.weight, "64x3x7x7")]
+        dims = 1 if len(shapes[1]) == 3 else 2
+        symbols = []
+        for shape in shapes:
+            order = list(range(len(shape)))
+            if self.channels_last and not layout.endswith("C") and len(shape) > dims:
+                order.append(order.pop(-1 - dims))
+            symbols.append(cs.symbol(shape, self.dtype, dense_strides(shape, order)))
+        if self.bias:
+            symbols.append(cs.symbol(shapes[1][:1], self.dtype))
+
+        padding: Any = self.padding.lower()
+        if padding not in ("same", "valid"):
+            padding = integers("--padding", padding, "1 or 1,2; or same")
+            if len(padding) == 2 * dims:
+                padding = tuple(zip(padding[::2], padding[1::2], strict=True))
+        keywords = {name: integers(f"--{name}", getattr(self, name), "2 or 2,1") for name in ("stride", "dilation")}
+        passed = ("groups", "padding_mode", "flip", "epilogue", "precision", "out_dtype")
+        keywords |= {"padding": padding, "layout": layout, **{name: getattr(self, name) for name in passed}}
+        return (cs.conv1d if dims == 1 else cs.conv2d), symbols, keywords
+
+
+def with_layer_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread a command's first parameter, a LayerFlags, into flags that Typer can see."""
+
+    def spread(**given: Any) -> None:
+        flags = LayerFlags(**{field.name: given.pop(field.name) for field in fields(LayerFlags)})
+        with flags.options():
+            command(flags, **given)
+
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [*inspect.signature(LayerFlags).parameters.values(), *own]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    spread.__name__, spread.__doc__ = command.__name__, command.__doc__
+    return spread

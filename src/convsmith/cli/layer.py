@@ -1,0 +1,76 @@
+"""The commands for one layer: conv, explain and source."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import convsmith as cs
+from convsmith.cli.flags import LayerFlags, with_layer_flags
+from convsmith.cli.output import Json, print_json
+from convsmith.cli.trial import run_trial
+from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.runtime.memory import host_empty
+from convsmith.runtime.store import write_whole
+
+
+def _explained(flags: LayerFlags) -> cs.Report:
+    operator, symbols, keywords = flags.call()
+    return cs.explain(operator, *symbols, **keywords)
+
+
+def _random(symbol: Symbol, scale: float, random: np.random.Generator) -> Any:
+    array = host_empty(symbol.spec)
+    array[...] = scale * random.standard_normal(symbol.shape)
+    return array
+
+
+@with_layer_flags
+def conv(flags: LayerFlags, json: Json = False) -> None:
+    """Run a convolution on random data, check it against float64, and time it."""
+    _explained(flags)  # bad flags are reported before any array is made
+    operator, symbols, keywords = flags.call()
+    terms, random = math.prod(symbols[1].shape[1:]), np.random.default_rng(0)
+    arrays = [_random(symbol, scale, random) for symbol, scale in zip(symbols, (1, terms**-0.5, 1), strict=False)]
+    trial = run_trial(operator, arrays, keywords)
+    tflops = 2 * trial.result.size * terms / trial.time_us / 1e6
+    if json:
+        print_json(trial.report.as_dict() | {"time_us": trial.time_us, "tflops": tflops, "max_error": trial.max_error})
+    else:
+        print(trial.report)
+        print(f"\nEvery output agrees with float64; the largest error is {trial.max_error:.2g}.")
+        print(f"It took {trial.time_us:.2f} us on {trial.report.device}, which is {tflops:.3g} TFLOP/s.")
+
+
+@with_layer_flags
+def explain(flags: LayerFlags, json: Json = False) -> None:
+    """Show what a convolution would launch, and why the other kernel families were passed over."""
+    report = _explained(flags)
+    if json:
+        print_json(report.as_dict())
+    else:
+        print(report)
+
+
+@with_layer_flags
+def source(
+    flags: LayerFlags,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")] = None,
+    launch: Annotated[int, typer.Option(min=1, help="Which launch, where the plan has several.")] = 1,
+) -> None:
+    """Print the CUDA C++ of a convolution's kernel."""
+    report = _explained(flags)
+    if report.target is None:
+        raise cs.InvalidProblem(
+            "this convolution would run on the CPU, which has no source; pass --arch, such as sm_80"
+        )
+    if launch > len(report.launches):
+        raise cs.InvalidProblem(f"--launch is {launch}, but the plan has {len(report.launches)} launches")
+    if len(report.launches) > 1:
+        typer.echo(f"This is launch {launch} of {len(report.launches)}; --launch picks another.", err=True)
+    if output:
+        write_whole(output, report.launches[launch - 1].source.encode())
+    else:
+        print(report.launches[launch - 1].source, end="")

@@ -1,0 +1,102 @@
+"""The cases that every family and device must pass: a fixed list, and seeded random ones."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import convsmith as cs
+from convsmith.kernels.families import FAMILIES
+from convsmith.ops import reports
+from tests.harness import EPILOGUES, STYLES, Case, Run
+from tests.places import Place
+
+ONE, NCHW = ((1, 1), (1, 1)), ("nchw",) * 3
+
+CASES = {
+    "pointwise": Case((2, 64, 7, 9), (128, 1, 1), bias=True, epilogue="relu"),
+    "3x3": Case((2, 72, 9, 11), (72, 3, 3), padding=ONE),
+    "strided, dilated, unevenly padded": Case((3, 32, 13, 12), (24, 3, 2), (2, 3), ((2, 0), (1, 4)), (2, 1), flip=True),
+    "groups": Case((1, 96, 6, 7), (120, 3, 3), padding=ONE, groups=3, bias=True, dtype="bfloat16"),
+    "slices with a residual": Case((2, 16, 5, 6), (40, 3, 3), padding=ONE, epilogue="residual", styles=("slice",) * 3),
+    "pitched, into float32": Case((2, 24, 6, 5), (16, 2, 2), out_dtype="float32", styles=("pitched",) * 3),
+    "real numbers": Case((1, 128, 6, 6), (64, 3, 3), padding=ONE, bias=True, epilogue="gated", integers=False),
+    "three channels first": Case((2, 3, 17, 15), (20, 7, 7), (2, 2), ((3, 3), (3, 3)), styles=NCHW),
+    "odd and misaligned": Case((1, 37, 6, 5), (51, 3, 3), padding=ONE, epilogue="broadcast", styles=("odd",) * 3),
+    "negative strides": Case((2, 6, 5, 7), (10, 2, 3), epilogue="residual", styles=("reversed",) * 3),
+    "depthwise with a multiplier": Case((1, 6, 9, 8), (12, 3, 3), padding=ONE, groups=6, padding_mode="reflect"),
+    "long filter": Case((1, 8, 2, 40), (8, 1, 35), padding=((0, 0), (17, 17)), epilogue="scale"),
+    "float32": Case((2, 20, 9, 8), (36, 3, 3), padding=ONE, dtype="float32", padding_mode="circular", integers=False),
+    "float64": Case(
+        (1, 5, 8, 8), (7, 3, 3), padding=ONE, dtype="float64", epilogue="silu", integers=False, styles=NCHW
+    ),
+}
+
+
+def accepts(family, case, arch):
+    try:
+        Run(case, Place("emulator", arch or "sm_90")).explain(family=family)
+    except cs.Unsupported:
+        return False
+    return True
+
+
+def families_of(arch):
+    """Every registered family that runs on this architecture."""
+    return [family for family in FAMILIES if any(accepts(family, case, arch) for case in CASES.values())]
+
+
+def _draw(chance):
+    """Half the draws are tame enough for the choosiest family."""
+    pick, tame = chance.choice, chance.random() < 0.5
+    groups = pick((1, 1, 1, 2, 3))
+    c, k = (pick((8, 16, 32, 48, 64, 72, 128, 192) if tame else (1, 2, 3, 4, 6, 8, 12, 17, 32, 40)) for _ in range(2))
+    taps, dilation = (pick((1, 2, 3, 3, 5)), pick((1, 3, 3, 4))), (pick((1, 1, 2)), pick((1, 1, 3)))
+    sides = [(t - 1) * d + chance.randint(1, 12) for t, d in zip(taps, dilation, strict=True)]
+    dtype = pick(
+        ("float16", "bfloat16") if tame else ("float16", "float16", "bfloat16", "float32", "float32", "float64")
+    )
+    styles = ("nhwc", "nhwc", "slice", "pitched") if tame else STYLES
+    case = Case(
+        (chance.randint(1, 3), c * groups, *sides),
+        (k * groups, *taps),
+        pick(((1, 1), (1, 1), (2, 2), (1, 3), (2, 1))),
+        tuple(tuple(chance.randint(0, min(side - 1, 3)) for _ in range(2)) for side in sides),
+        dilation,
+        groups,
+        "zeros" if tame else pick(("zeros", "zeros", "reflect", "replicate", "circular")),
+        flip=chance.random() < 0.3,
+        bias=chance.random() < 0.5,
+        epilogue=pick(("none", "relu", *EPILOGUES)),
+        dtype=dtype,
+        out_dtype=pick((None,) * 8 + ("float32", "float16")),
+        styles=(pick(styles), pick(styles), pick((*styles, pick(STYLES)))),
+        integers=chance.random() < 0.5,
+    )
+    # The tests pass negative strides to a GPU through an interface that has no bfloat16.
+    return replace(case, dtype="float16") if dtype == "bfloat16" and "reversed" in case.styles else case
+
+
+def random_case(seed, family=None, arch=None):
+    chance = random.Random(f"{seed} {family} {arch}")
+    while True:
+        case = _draw(chance)
+        if family is None or accepts(family, case, arch):
+            return case
+
+
+def problem_of(run):
+    """The problem, the target and the epilogue's numbers that the operator makes of this run."""
+    with mock.patch.object(reports, "report") as report:
+        run.explain()
+    problem, route, _ = report.call_args.args
+    return problem, route.target, report.call_args.kwargs["numbers"]
+
+
+def random_config(run, family, seed):
+    """Settles one choice at a time, in random order, so that a rare value is as likely as a common one."""
+    chance, (problem, target, _) = random.Random(seed), problem_of(run)
+    configs = [config._asdict() for config in FAMILIES[family].configs(problem, target, {})]
+    for field in chance.sample(list(configs[0]), len(configs[0])):
+        value = chance.choice(sorted({config[field] for config in configs}))
+        configs = [config for config in configs if config[field] == value]
+    return configs[0]

@@ -1,0 +1,63 @@
+"""Folders go by what their tests need: nothing, NVRTC (compiler), g++ (emulator), or a GPU.
+
+Those in `everywhere` run once on each device.
+"""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from convsmith.ops import call
+from convsmith.runtime import driver
+from convsmith.spec.target import TARGETS
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=16, help="random cases for each family, device and architecture")
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and driver.absence():
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {driver.absence()}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory, worker_id):
+    """All workers share one cache, which is not the user's."""
+    root = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONVSMITH_CACHE", str((root if worker_id == "master" else root.parent) / "cache"))
+        for name in ("DEVICE", "ARCH", "TUNE"):
+            patch.delenv(f"CONVSMITH_{name}", raising=False)
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache."""
+    monkeypatch.setenv("CONVSMITH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(driver, "absence", lambda: "no NVIDIA driver is installed")
+    monkeypatch.setattr(driver, "api", driver.api.__wrapped__)
+    monkeypatch.setattr(call, "_prepared", {})
+
+
+@pytest.fixture
+def small_gpus(monkeypatch):
+    """Emulated GPUs of 3 SMs, on which a persistent block gets several tiles of a small problem."""
+    for arch, target in TARGETS.items():
+        monkeypatch.setitem(TARGETS, arch, replace(target, sm_count=3))
+    monkeypatch.setattr(call, "_prepared", {})

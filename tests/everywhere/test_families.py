@@ -1,0 +1,83 @@
+"""Every registered family, on each device and architecture, against the float64 reference."""
+
+import pytest
+
+from convsmith.kernels.families import FAMILIES
+from tests.cases import CASES, accepts, families_of, random_case, random_config
+from tests.harness import Case, Run
+from tests.places import CPU, EMULATORS, GPUS, marks_of, on
+
+_FAMILIES_OF = {arch: families_of(arch) for arch in {place.arch for place in EMULATORS + GPUS}}
+_PAIRS = [(place, family) for place in EMULATORS + GPUS for family in _FAMILIES_OF[place.arch]]
+
+
+def test_every_family_and_case_is_tested():
+    assert {family for _, family in _PAIRS} == set(FAMILIES)
+    assert all(accepts("simt", case, "sm_75") for case in CASES.values())
+
+
+@pytest.mark.parametrize(
+    ("place", "family", "name"),
+    [
+        pytest.param(place, family, name, id=f"{place}-{family}-{name}", marks=marks_of(place))
+        for place, family in _PAIRS
+        for name, case in CASES.items()
+        if accepts(family, case, place.arch)
+    ],
+)
+def test_listed_case(place, family, name):
+    run = Run(CASES[name], place)
+    assert run.explain(family=family).launches[0].family == family
+    run.check(family=family)
+
+
+@pytest.mark.usefixtures("small_gpus")
+@pytest.mark.parametrize(("place", "family"), [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _PAIRS])
+def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    run = Run(random_case(seed, family, place.arch), place, seed)
+    config = random_config(run, family, seed)
+    launch = run.explain(family=family, config=config).launches[0]
+    assert (launch.family, launch.config) == (family, config)
+    run.check(family=family, config=config)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_listed_case_on_the_cpu(name):
+    Run(CASES[name], CPU).check()
+
+
+def test_random_case_on_the_cpu(seed):
+    Run(random_case(seed), CPU, seed).check()
+
+
+@on(EMULATORS + GPUS)
+@pytest.mark.parametrize(("family", "split_k"), [("simt", 3), ("mma", 4), ("mma", 1000)])
+def test_split_k_through_a_workspace(place, family, split_k):
+    run = Run(Case((2, 48, 5, 6), (36, 3, 3), groups=2, bias=True, epilogue="residual"), place)
+    report = run.explain(family=family, config={"split_k": split_k})
+    assert len(report.launches) == 2
+    assert report.workspace_bytes > 0
+    run.check(family=family, config={"split_k": split_k})
+
+
+@pytest.mark.usefixtures("small_gpus")
+@on([EMULATORS[-1], GPUS[-1]])
+@pytest.mark.parametrize("load", ["im2col", "patch"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"schedule": "pingpong", "tile_m": 16, "keep_filters": True},
+        {"schedule": "pingpong", "tile_m": 48, "tile_n": 128, "keep_filters": False},
+        {"schedule": "halve_m", "tile_m": 160, "blocks_per_sm": 2, "headroom": True},
+        {"schedule": "halve_n", "tile_m": 112, "tile_n": 256},
+        {"schedule": "single", "tile_m": 256, "store": "staged", "split_k": 1},
+        {"schedule": "single", "tile_m": 48, "split_k": 3},
+        {"schedule": "halve_m", "tile_m": 96, "split_k": 2},
+    ],
+    ids=lambda config: "-".join(map(str, config.values())),
+)
+def test_each_wgmma_design(place, load, config):
+    images = 40 if place.device == "cuda" else 2  # several tiles to a block
+    run = Run(Case((images, 136, 13, 18), (136, 2, 2), padding=((1, 0), (0, 1)), bias=True, epilogue="relu"), place)
+    run.check(family="wgmma", config=config | {"load": load})

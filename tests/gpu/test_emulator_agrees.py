@@ -1,0 +1,22 @@
+"""The emulator against the hardware: one source, the same bits."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.cases import families_of, random_case, random_config
+from tests.harness import EPILOGUES, Run
+from tests.places import ARCHS, Place
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("arch", "family"), [(arch, family) for arch in ARCHS for family in families_of(arch)])
+@pytest.mark.parametrize("number", range(4))
+def test_bit_for_bit_on_integers(arch, family, number):
+    case = replace(random_case(100 + number, family, arch), integers=True)
+    case = case if EPILOGUES[case.epilogue][-1] else replace(case, epilogue="residual")
+    emulated, real = Run(case, Place("emulator", arch)), Run(case, Place("cuda", arch))
+    options = {"family": family, "config": random_config(emulated, family, number)}
+    assert emulated.explain(**options).launches[0].source == real.explain(**options).launches[0].source
+    assert emulated(**options).tobytes() == real(**options).tobytes()

@@ -1,0 +1,86 @@
+"""Tuning, the cache across processes, and launch failures."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import convsmith as cs
+from convsmith.kernels.families import FAMILIES
+from convsmith.ops import call
+from convsmith.tuning import decide, saved
+from tests.cases import CASES, random_case
+from tests.harness import Run
+from tests.places import GPUS
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cache")]
+GPU = GPUS[-1]
+
+
+def test_tune_times_candidates_and_later_calls_use_the_winner(capsys):
+    run = Run(CASES["real numbers"], GPU)
+    report = cs.tune(cs.conv2d, *run.arguments, **run.keywords)
+    assert "tuning" in capsys.readouterr().err
+    assert torch.isnan(run.keywords["out"]).all()  # tuning works on scratch arrays
+    assert len(report.candidates) > 10
+    assert 0.5 < report.time_us == report.candidates[0].time_us
+    assert report.launches[0].config == report.candidates[0].config == run.explain().launches[0].config
+    assert (report.basis, run.explain().basis, run.explain(tune="estimate").basis) == ("timed", "saved", "estimate")
+    run.check()
+
+
+def test_effort_is_spent_once(monkeypatch):
+    efforts, real = [], decide.by_timing
+    monkeypatch.setattr(decide, "by_timing", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
+    for tune in ("quick", "quick", "full", "quick", "off"):
+        monkeypatch.setattr(call, "_prepared", {})  # as in a new process
+        Run(CASES["float32"], GPU).check(tune=tune)
+    assert efforts == ["quick", "full"]
+    assert [record.effort for record in saved.records()] == ["full"]
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_tuning_random_problems(number):
+    Run(random_case(number), GPU).check(tune="quick")
+    assert len(saved.records()) == 1
+
+
+def sabotage(monkeypatch, change):
+    real = FAMILIES["simt"].build
+
+    def build(*arguments):
+        plan = real(*arguments)
+        return replace(plan, launches=tuple(map(change, plan.launches)))
+
+    monkeypatch.setattr(FAMILIES["simt"], "build", build)
+
+
+def test_a_wrong_candidate_raises(monkeypatch):
+    sabotage(monkeypatch, lambda spec: replace(spec, source=spec.source.replace("FLIP = false", "FLIP = true")))
+    with pytest.raises(cs.DeviceError, match=r"simt kernel .* is wrong"):
+        Run(CASES["float32"], GPU)(tune="quick")
+    assert saved.records() == []
+
+
+def test_a_failed_launch_raises(monkeypatch):
+    sabotage(monkeypatch, lambda spec: replace(spec, threads=2048))
+    with pytest.raises(cs.DeviceError, match=r"the launch of simt_\w+ failed with CUDA_ERROR"):
+        Run(CASES["float32"], GPU)()
+
+
+@pytest.mark.parametrize("arch", [None, "sm_75"])
+def test_a_new_process_with_a_warm_cache_compiles_nothing(arch):
+    script = f"""
+import sys; sys.path[:0] = {sys.path}
+import numpy, convsmith as cs
+from convsmith.runtime import gpu, nvrtc
+if sys.argv[1] == "warm":
+    nvrtc.compile_source = gpu.Gpu._finish_ptx = None
+x = numpy.ones((1, 8, 8, 64), "float16")
+with cs.options(tune="quick", arch={arch!r}):
+    print(cs.conv2d(x, x, layout="NHWC").item())
+"""
+    for state in ("cold", "warm"):
+        assert subprocess.check_output([sys.executable, "-c", script, state], text=True).strip() == "4096.0"

@@ -1,0 +1,108 @@
+"""Reports, forced choices, what a binary is specialised on, and the untuned choice."""
+
+import json
+
+import pytest
+
+import convsmith as cs
+from convsmith.kernels.parameters import divisor
+from convsmith.kernels.tensor_map import Im2col, TensorMap
+
+
+def explain(
+    x=(8, 28, 28, 128), w=(128, 3, 3, 128), dtype="float16", arch="sm_90", family=None, config=None, **keywords
+):
+    with cs.options(arch=arch, family=family, config=config):
+        return cs.explain(cs.conv2d, cs.symbol(x, dtype), cs.symbol(w, dtype), layout="NHWC", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "family"),
+    [
+        ("sm_90", "float16", "wgmma"),
+        ("sm_90", "bfloat16", "wgmma"),
+        ("sm_90", "float32", "simt"),
+        ("sm_100", "float16", "mma"),
+        ("sm_80", "bfloat16", "mma"),
+        ("sm_75", "float16", "mma"),
+        ("sm_75", "bfloat16", "simt"),
+    ],
+)
+def test_the_fastest_units_are_chosen_and_the_others_explained(arch, dtype, family):
+    report = explain(arch=arch, dtype=dtype)
+    assert report.launches[0].family == family
+    assert set(report.rejected) == {"simt", "mma", "wgmma"} - {family}
+    assert all(f"not {name}" in str(report) for name in report.rejected)
+    assert json.loads(json.dumps(report.as_dict()))["launches"][0]["name"] == report.launches[0].name
+
+
+def test_pins_select_among_all_families():
+    assert explain(config={"split_k": 4}).launches[0].config["split_k"] == 4
+    report = explain(config={"warp_m": 32})
+    assert report.launches[0].family == "mma"
+    assert "no choice 'warp_m'" in report.rejected["wgmma"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"family": "wgmma", "arch": "sm_80"}, "sm_80 lacks"),
+        ({"family": "wgmma", "padding": 1, "padding_mode": "reflect"}, "zeros only"),
+        ({"family": "wgmma", "config": {"split_k": 9}}, "split_k is 9"),
+        ({"family": "wgmma", "config": {"schedule": "fast"}}, "schedule is 'fast'"),
+        ({"family": "mma", "config": {"stages": 40}}, "do not fit"),
+        ({"family": "mma", "config": {"tile_m": 100}}, "multiples of 16"),
+        ({"family": "simt", "config": {"split_k": 0}}, "split_k is 0; it must be a positive int"),
+        ({"config": {"tile": 1}}, "(?s)wgmma: .*mma: .*simt: it has no choice 'tile'"),
+    ],
+)
+def test_an_impossible_request_gives_the_reasons(arguments, message):
+    with pytest.raises(cs.Unsupported, match=message):
+        explain(**arguments)
+
+
+def test_unknown_family_or_operator():
+    with pytest.raises(cs.InvalidProblem, match="family is 'winograd'"):
+        explain(family="winograd")
+    with pytest.raises(cs.InvalidProblem, match=r"cs\.conv2d"):
+        cs.explain(print)
+
+
+@pytest.mark.parametrize("family", ["simt", "mma", "wgmma"])
+def test_sizes_and_numbers_are_arguments(family):
+    first = explain(family=family, padding=1, epilogue=lambda y: y * 2).launches[0]
+    second = explain((3, 40, 33, 128), family=family, config=first.config, padding=2, epilogue=lambda y: y * 3)
+    assert second.launches[0].source == first.source
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_a_new_image_size_usually_compiles_nothing(arch):
+    sides = range(40, 120, 2)
+    sources = {explain((4, side, side, 128), arch=arch, padding=1).launches[0].source for side in sides}
+    assert len(sources) <= len(sides) / 4
+
+
+def test_division_by_multiplication_is_exact():
+    for value in (1, 2, 3, 7, 56, 641, 65535, 65537, 2**30 - 1):
+        image = divisor(value).image
+        multiplier, shift = (int.from_bytes(image[at : at + 4], "little") for at in (8, 12))
+        top = (2**31 - 1) // value * value
+        for dividend in (0, value - 1, value, value + 1, top - 1, top, 2**31 - 1):
+            assert ((dividend * multiplier >> 32) + dividend) % 2**32 >> shift == dividend // value
+
+
+@pytest.mark.parametrize(
+    ("axes", "box", "walk", "message"),
+    [
+        ([(64, 1), (8, 68)], [64, 8], None, "multiples of 16"),
+        ([(64, 1), (8, 32)], [64, 8], None, "span the axis below"),
+        ([(256, 1), (8, 256)], [128, 8], None, "256 bytes"),
+        ([(64, 1), (800, 64)], [64, 257], None, "above 256"),
+        ([(64, 1), (8, 64)], [64, 1025], Im2col((0, 0), (0, 0), (1, 1)), "1024"),
+        ([(64, 1), (8, 64)], [64, 8], Im2col((-129, 0), (0, 0), (1, 1)), "-128"),
+        ([(64, 1), (8, 64)], [64, 8], Im2col((0, 0), (0, 0), (9, 1)), "1 to 8"),
+        ([(64, 1), (8, 64)], [64, 8], Im2col((0, 0), (-8, 0), (1, 1)), "no position"),
+    ],
+)
+def test_tensor_map_limits(axes, box, walk, message):
+    assert message in TensorMap.of(0, 2, axes, box, walk).violation()

@@ -1,0 +1,104 @@
+"""The parts of tuning that need no GPU: the truth that candidates are held to, and the saved results."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import convsmith as cs
+from convsmith.cpu.conv import convolve
+from convsmith.runtime.memory import view_at
+from convsmith.settings import Options
+from convsmith.spec.problem import OUTPUT
+from convsmith.spec.target import TARGETS
+from convsmith.tuning import saved
+from convsmith.tuning.select import rank
+from convsmith.tuning.truth import Truth
+from tests.cases import CASES, problem_of, random_case
+from tests.harness import Run
+from tests.places import EMULATORS
+
+HOPPER = TARGETS["sm_90"]
+
+
+def test_truth_accepts_right_values_and_refuses_wrong_ones(seed):
+    problem, _, numbers = problem_of(Run(replace(random_case(seed), integers=False), EMULATORS[-1]))
+    truth = Truth(problem, numbers)
+    buffers = [np.resize(p, t.span_bytes // p.itemsize) for p, t in zip(truth.patterns, problem.tensors, strict=True)]
+    arrays = [
+        view_at(b.ctypes.data - t.reach[0] * b.itemsize, t) for b, t in zip(buffers, problem.tensors, strict=True)
+    ]
+    convolve(problem, arrays, numbers)
+    samples = buffers[OUTPUT][truth.offsets - problem.output.reach[0]]
+    assert truth.mismatch(samples) is None
+    for wrong in (np.nan, 1.1 * float(samples[-1]) + np.copysign(0.1, float(samples[-1]))):
+        assert "not within" in truth.mismatch(np.append(samples[:-1].astype(np.float64), wrong))
+
+
+@pytest.fixture
+def run():
+    return Run(CASES["3x3"], EMULATORS[-1])
+
+
+@pytest.fixture
+def record(cache, run):
+    """A saved result that the estimate would not choose."""
+    problem, _, _ = problem_of(run)
+    choice = rank(problem, HOPPER, Options()).choices[-1]
+    result = saved.Record(
+        saved.subject_of(problem, HOPPER, Options()), choice.family, choice.config._asdict(), 9.0, "full"
+    )
+    saved.save(result)
+    return result
+
+
+def test_a_saved_result_serves_only_its_own_problem(run, record):
+    report = run.explain()
+    assert (report.basis, report.time_us, report.launches[0].config) == ("saved", 9.0, record.config)
+    assert run.explain(tune="estimate").basis == "estimate"
+    assert run.explain(family="mma").basis == "estimate"
+    assert Run(CASES["3x3"], EMULATORS[1]).explain().basis == "estimate"
+    for change in ({"dtype": "bfloat16"}, {"epilogue": "relu"}, {"flip": True}, {"styles": ("slice", "nhwc", "nhwc")}):
+        assert Run(replace(CASES["3x3"], **change), EMULATORS[-1]).explain().basis == "estimate"
+
+
+@pytest.mark.parametrize("change", [{"config": {"tile_m": 7}}, {"config": {"tile_m": []}}, {"family": "gone"}, None])
+def test_a_damaged_or_stale_result_is_ignored(run, record, change):
+    saved.RESULTS.write(record.key, replace(record, **change).encoded() if change else record.encoded()[:40])
+    assert run.explain().basis == "estimate"
+
+
+def test_a_quick_result_does_not_replace_a_full_one(record):
+    saved.save(replace(record, effort="quick", time_us=1.0))
+    assert [each.effort for each in saved.records()] == ["full"]
+
+
+def test_export_and_import(run, record, tmp_path):
+    file = tmp_path / "results.json"
+    assert saved.export_to(file) == 1
+    assert saved.import_from(file) == (0, 1)
+    saved.save(replace(record, time_us=20.0))
+    assert saved.import_from(file) == (1, 1)
+    assert run.explain().time_us == 9.0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"kind": "other"}, "no tuning results"), ({"format": 2}, "format 2"), ({"results": [{}]}, "result 1 .* damaged")],
+)
+def test_a_bad_export_imports_nothing(record, tmp_path, change, message):
+    file = tmp_path / "results.json"
+    saved.export_to(file)
+    saved.RESULTS.path(record.key).unlink()
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(cs.InvalidProblem, match=message):
+        saved.import_from(file)
+    assert saved.records() == []
+
+
+def test_quick_candidates_are_the_most_promising_of_the_full_set(run):
+    ranking = rank(problem_of(run)[0], HOPPER, Options())
+    quick, full = ranking.candidates("quick"), ranking.candidates("full")
+    assert quick[0] == full[0] == ranking.choices[0]
+    assert 1 < len(quick) < len(full)
