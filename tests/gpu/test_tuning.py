@@ -77,7 +77,7 @@ import sys; sys.path[:0] = {sys.path}
 import numpy, convsmith as cs
 from convsmith.runtime import gpu, nvrtc
 if sys.argv[1] == "warm":
-    nvrtc.compile_source = gpu.Gpu._finish_ptx = None
+    nvrtc.compile_source = gpu.Gpu._finish_ptx = lambda *_: sys.exit("compiled")
 x = numpy.ones((1, 8, 8, 64), "float16")
 with cs.options(tune="quick", arch={arch!r}):
     print(cs.conv2d(x, x, layout="NHWC").item())

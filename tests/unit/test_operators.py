@@ -126,6 +126,9 @@ def test_an_unknown_library_gets_a_dlpack_array():
     assert (y.shape, y.device) == ((1, 4, 2, 2), "cpu")
     assert (torch.from_dlpack(y) == 8).all()
     assert np.from_dlpack(cs.conv2d(y, y)).item() == 1024
+    narrow = cs.conv2d(y, y, out_dtype="bfloat16")
+    for imported in (torch.from_dlpack(narrow), torch.from_dlpack(narrow.__dlpack__())):
+        assert (imported.dtype, imported.item()) == (torch.bfloat16, 1024)
 
 
 def test_a_permitted_precision_is_reported_as_unused():

@@ -1,4 +1,4 @@
-"""The host side of tiled_gemm.cuh: the plan and the cost model that the simt and mma families share."""
+"""The host side of tiled_gemm.cuh: the limits and the plan that the simt and mma families share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from convsmith.kernels.plan import KernelSpec, Plan
 from convsmith.kernels.source import Constants
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.problem import OUTPUT, ConvProblem
-from convsmith.spec.target import SCHEDULERS_PER_SM, Feature, Target
+from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 
 MAX_SPLIT_K = 1024
@@ -81,7 +81,7 @@ def _passes(tiling: Tiling, rows: int) -> int:
     return ceil_div(rows * tiling.tile_k // tiling.chunk, tiling.threads)
 
 
-def _loads(tiling: Tiling, rows: int, vector: int) -> int:
+def loads_per_step(tiling: Tiling, rows: int, vector: int) -> int:
     """Load instructions per thread and step."""
     return _passes(tiling, rows) * tiling.chunk // min(vector, tiling.chunk)
 
@@ -94,7 +94,9 @@ def registers(problem: ConvProblem, tiling: Tiling) -> int:
         (tiling.tile_n, traits.f_vector, tiling.f_async, traits.registers_per_filter_row),
     ):
         piece_words = ceil_div(min(vector, tiling.chunk) * problem.input.dtype.size_bytes, 4)
-        total += _passes(tiling, rows) * per_row + (0 if asynchronous else _loads(tiling, rows, vector) * piece_words)
+        total += _passes(tiling, rows) * per_row + (
+            0 if asynchronous else loads_per_step(tiling, rows, vector) * piece_words
+        )
         total += 6 * (tiling.chunk // min(vector, tiling.chunk) - 1)  # each piece has a term of its own
     return total
 
@@ -117,49 +119,7 @@ def flaw(problem: ConvProblem, target: Target, tiling: Tiling) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class Costs:
-    """A family's costs, in clocks unless named otherwise, fitted to timings on an H100."""
-
-    multiply: float  # of a block's step, with the SM to itself
-    fragments: float  # likewise, to read the step's fragments from shared memory
-    per_load: float  # issue slots of one global load, with its address and its way into shared memory
-    step_latency: float  # what a warp spends in a step without feeding the arithmetic units
-    per_sum: float  # to finish and store one sum of each thread
-
-
-_GLOBAL_LATENCY_CLOCKS = 900
-_L2_BYTES_PER_CLOCK = 48
-_LAUNCH_US = 1.5
-
-
-def estimate(problem: ConvProblem, target: Target, tiling: Tiling, costs: Costs) -> float:
-    traits, (steps, shares) = traits_of(problem), _shares(problem, tiling)
-    blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count)
-    resident = min(resident_blocks(problem, target, tiling), blocks_on_sm)
-    warps = tiling.threads / 32 / SCHEDULERS_PER_SM
-
-    loads = _loads(tiling, tiling.tile_m, traits.x_vector) + _loads(tiling, tiling.tile_n, traits.f_vector)
-    step_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
-    busy = max(costs.multiply + loads * costs.per_load * warps, costs.fragments, step_bytes / _L2_BYTES_PER_CLOCK)
-    alone = max(busy / min(warps, 1) + costs.step_latency, _GLOBAL_LATENCY_CLOCKS / (tiling.stages - 1))
-    finish = costs.per_sum * tiling.tile_m * tiling.tile_n / tiling.threads
-
-    def wave(blocks: int) -> float:
-        """Blocks that share an SM fill each other's gaps, up to the rate of its units."""
-        step = ((blocks * busy) ** 3 + alone**3 - busy**3) ** (1 / 3)
-        return steps * step + _GLOBAL_LATENCY_CLOCKS + finish * max(blocks * warps, 1) if blocks else 0
-
-    clocks = blocks_on_sm // resident * wave(resident) + wave(blocks_on_sm % resident)
-    bytes_per_us = target.rates.memory_gb_per_s * 1e3
-    compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), problem.traffic_bytes / bytes_per_us
-    total: float = _LAUNCH_US + (compute_us**3 + memory_us**3) ** (1 / 3)
-    if shares > 1:
-        total += _LAUNCH_US + 1.5 * _partial_sums(problem, shares).span_bytes / bytes_per_us
-    return total
-
-
-def _shares(problem: ConvProblem, tiling: Tiling) -> tuple[int, int]:
+def shares_of(problem: ConvProblem, tiling: Tiling) -> tuple[int, int]:
     """The steps of one share of the reduction, and the number of shares that have any."""
     steps = ceil_div(tiling.steps(problem), tiling.split_k)
     return steps, ceil_div(tiling.steps(problem), steps)
@@ -180,7 +140,7 @@ def build(
     constants: Constants,
 ) -> Plan:
     """One launch; or with split-K, one that writes each share's sums to the workspace, and one that adds them."""
-    traits, (steps, shares) = traits_of(problem), _shares(problem, tiling)
+    traits, (steps, shares) = traits_of(problem), shares_of(problem, tiling)
     dependent = target.has(Feature.DEPENDENT_LAUNCH)
     launch = {"family": family, "config": config, "dependent": dependent}
     workspace, partial = len(problem.tensors), _partial_sums(problem, shares)

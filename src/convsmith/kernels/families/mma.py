@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convsmith.kernels import tiled
+from convsmith.kernels import tiled, tiled_costs
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.spec.dtype import DType
@@ -28,6 +28,44 @@ _SHAPES = (
     *((128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32), (128, 32, 32, 32), (32, 64, 16, 32), (64, 32, 16, 32)),
 )
 _SHAPE_FIELDS = ("tile_m", "tile_n", "warp_m", "warp_n")
+
+# By the instruction's depth.
+COSTS = {
+    8: tiled_costs.Costs(
+        launch_us=8.01,
+        multiply=2.04,
+        read_issue=0.246,
+        read=10.5,
+        load_issue=7.04,
+        step_latency=120,
+        load_latency=467,
+        tile_latency=208,
+        store_per_sum=5.59,
+        l2_bytes_per_clock=49.2,
+        memory=1.17,
+        second_launch_us=2.02,
+        partial_sums=1.7,
+        step_sharpness=3.9,
+        total_sharpness=5.45,
+    ),
+    16: tiled_costs.Costs(
+        launch_us=2.49,
+        multiply=0.983,
+        read_issue=0.166,
+        read=1.07,
+        load_issue=3.64,
+        step_latency=286,
+        load_latency=1230,
+        tile_latency=259,
+        store_per_sum=7.62,
+        l2_bytes_per_clock=63.3,
+        memory=0.927,
+        second_launch_us=1.28,
+        partial_sums=2.29,
+        step_sharpness=1.82,
+        total_sharpness=1.34,
+    ),
+}
 
 
 def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
@@ -92,9 +130,7 @@ class Mma(Family[MmaConfig]):
         tiling = _tiling(problem, target, config)
         multiply = config.tile_m * config.tile_n * config.tile_k / target.rates.tensor_macs
         read_bytes = tiling.threads // 32 * (config.warp_m + config.warp_n) * config.tile_k * 2
-        fragments = (read_bytes + tiling.stage_bytes) / 128
-        costs = tiled.Costs(1.5 * multiply, fragments, per_load=4, step_latency=150, per_sum=5)
-        return tiled.estimate(problem, target, tiling, costs)
+        return tiled_costs.estimate(problem, target, tiling, COSTS[_mma_k(target)], multiply, read_bytes / 512)
 
     def build(self, problem: ConvProblem, target: Target, config: MmaConfig) -> Plan:
         constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, "MMA_K": _mma_k(target)}

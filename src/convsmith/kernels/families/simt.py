@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convsmith.kernels import tiled
+from convsmith.kernels import tiled, tiled_costs
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.spec.dtype import DType
@@ -28,6 +28,23 @@ _SHAPES = (
 )
 _SHAPE_FIELDS = ("tile_m", "tile_n", "thread_m", "thread_n")
 _CHUNK = 4
+COSTS = tiled_costs.Costs(
+    launch_us=1.28,
+    multiply=1.28,
+    read_issue=0.0818,
+    read=3.64,
+    load_issue=17.2,
+    step_latency=1340,
+    load_latency=1940,
+    tile_latency=375,
+    store_per_sum=11.4,
+    l2_bytes_per_clock=15.3,
+    memory=1.58,
+    second_launch_us=0.724,
+    partial_sums=1.62,
+    step_sharpness=5.2,
+    total_sharpness=3.09,
+)
 
 
 def _skew_bytes(config: SimtConfig) -> int:
@@ -84,9 +101,8 @@ class Simt(Family[SimtConfig]):
         rate = target.rates.float64_macs if problem.input.dtype is DType.float64 else target.rates.float32_macs
         read_bytes = (config.thread_m + config.thread_n) * problem.input.dtype.sum_type.size_bytes
         reads = tiling.threads // 32 * config.tile_k * read_bytes / 16
-        multiply = config.tile_m * config.tile_n * config.tile_k / rate + reads / 4
-        costs = tiled.Costs(1.15 * multiply, fragments=2 * reads, per_load=12, step_latency=250, per_sum=8)
-        return tiled.estimate(problem, target, tiling, costs)
+        multiply = config.tile_m * config.tile_n * config.tile_k / rate
+        return tiled_costs.estimate(problem, target, tiling, COSTS, multiply, reads)
 
     def build(self, problem: ConvProblem, target: Target, config: SimtConfig) -> Plan:
         constants = {"THREAD_M": config.thread_m, "THREAD_N": config.thread_n, "SKEW_BYTES": _skew_bytes(config)}

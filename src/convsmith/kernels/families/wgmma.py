@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 
-from convsmith.kernels import gemm, tma
+from convsmith.kernels import gemm, tma, warpgroup_costs
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.family import Family, Pins
@@ -177,26 +177,7 @@ class Wgmma(Family[WgmmaConfig]):
         return _input_map(problem, config, layout).violation() if layout.patch else None
 
     def estimate(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> float:
-        layout = _arrange(problem, target, config)
-        steps = ceil_div(layout.slabs, config.split_k) * layout.slab_steps
-        sms = target.sm_count if config.split_k <= 2 else target.sm_count * 10 // 11
-        tiles_on_sm = ceil_div(layout.tiles * config.split_k, sms)
-        together = min(tiles_on_sm, (config.blocks_per_sm - config.headroom) * layout.teams)
-        instructions = config.tile_n // 64 * layout.parts_m * ceil_div(min(problem.c, TILE_K), 16)
-        multiply = instructions * max(layout.warpgroup_m / 2, 18 + layout.warpgroup_m / 3.6)
-        loaded = layout.slab_bytes / layout.slab_steps + (0 if config.keep_filters else layout.filter_bytes)
-        latency = 900 / max(min(layout.filter_stages, layout.pixel_stages * layout.slab_steps) - 1, 1)
-        step = max(multiply, loaded / 70, max(latency if not config.keep_filters else 0, 120) / together)
-        sums = config.tile_m * config.tile_n / 128
-        finish = (
-            300 + sums * 4
-            if config.store == "tma"
-            else 500 + sums * 10 + (1000 + 80 * config.split_k) * (config.split_k > 1)
-        )
-        clocks = tiles_on_sm * (steps * step + finish / together**2) + finish * (1 - 1 / together**2)
-        compute_us = clocks / (target.rates.clock_ghz * 1e3)
-        memory_us = problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
-        return float(1.5 + (compute_us**2.5 + memory_us**2.5) ** 0.4)
+        return warpgroup_costs.estimate(problem, target, config, _arrange(problem, target, config))
 
     def build(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> Plan:
         layout = _arrange(problem, target, config)

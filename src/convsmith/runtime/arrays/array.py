@@ -1,19 +1,28 @@
 """The result for an input whose library convsmith does not know."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
 from convsmith.errors import InvalidProblem
-from convsmith.runtime.arrays.lifetimes import Allocation, record_event
-from convsmith.runtime.driver import call
+from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, Allocation, order_streams
 from convsmith.runtime.gpu import gpu_at
 from convsmith.runtime.memory import host_empty
+from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
-LEGACY_STREAM = 1  # the name of stream 0 in both interchange protocols
-_NO_ORDERING = -1
+_NO_ORDERING, _DLPACK_BFLOAT = -1, 4
+# By the capsule's name: where DLTensor.dtype.code lies in the structure that it points to.
+_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+
+def _set_type_code(capsule: Any, code: int) -> None:
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    ctypes.c_uint8.from_address(address + _TYPE_CODE_OFFSETS[name]).value = code
 
 
 class Array:
@@ -53,19 +62,23 @@ class Array:
         return (DLPACK_CPU, 0) if self._gpu is None else (DLPACK_CUDA, self._gpu)
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        # Neither NumPy nor cuda-core exports bfloat16, so it leaves as 16-bit integers, and is then relabelled.
+        dtype = np.dtype(np.uint16) if self._spec.dtype is DType.bfloat16 else self.dtype
         if self._gpu is None:
-            return self._memory.__dlpack__(**options)
-        from cuda.core import Buffer
-        from cuda.core.utils import StridedMemoryView
+            capsule = self._memory.view(dtype).__dlpack__(**options)
+        else:
+            from cuda.core import Buffer
+            from cuda.core.utils import StridedMemoryView
 
-        with gpu_at(self._gpu).current():
-            if (consumer := stream or LEGACY_STREAM) not in (_NO_ORDERING, self._stream):
-                ready = record_event(self._stream)
-                call("cuStreamWaitEvent", consumer, ready, 0)
-                call("cuEventDestroy", ready)
-            buffer = Buffer.from_handle(self._address, self._spec.span_bytes, owner=self._memory)
-            view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=self.dtype)
-            return view.__dlpack__(stream=_NO_ORDERING, **options)
+            if stream != _NO_ORDERING:
+                order_streams(gpu_at(self._gpu), first=self._stream, then=stream or 0)
+            with gpu_at(self._gpu).current():
+                buffer = Buffer.from_handle(self._address, self._spec.span_bytes, owner=self._memory)
+                view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=dtype)
+                capsule = view.__dlpack__(stream=_NO_ORDERING, **options)
+        if self._spec.dtype is DType.bfloat16:
+            _set_type_code(capsule, _DLPACK_BFLOAT)
+        return capsule
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import DeviceError, InvalidProblem
-from convsmith.runtime.arrays.array import DLPACK_CPU, LEGACY_STREAM, Array
+from convsmith.runtime.arrays.array import DLPACK_CPU, Array
+from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, order_streams
+from convsmith.runtime import driver
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.runtime.nvrtc import INSTALL_HINT
@@ -15,14 +17,15 @@ from convsmith.spec.tensor import TensorSpec, dense_strides
 class Foreign(Library):
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
         try:
-            device = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else None
-            if device and device[0] == DLPACK_CPU:
+            if not hasattr(array, "__dlpack_device__"):
+                view, (address, *layout) = array, _by_cuda_array_interface(array.__cuda_array_interface__, stream)
+            elif (device := array.__dlpack_device__())[0] == DLPACK_CPU:
                 view = self._host_view(array)
-                address, layout = view.ctypes.data, (view.shape, view.strides, view.dtype, None, view.flags.writeable)
+                address, layout = view.ctypes.data, [view.shape, view.strides, view.dtype, None, view.flags.writeable]
             else:
-                view = _gpu_view(array, device[1] if device else current_ordinal(), stream)
+                view = _gpu_view(array, device[1], stream)
                 strides = tuple(s * view.dtype.itemsize for s in view.strides or dense_strides(view.shape))
-                address, layout = view.ptr, (view.shape, strides, view.dtype, view.device_id, not view.readonly)
+                address, layout = view.ptr, [view.shape, strides, view.dtype, view.device_id, not view.readonly]
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidProblem(f"a {type(array).__name__} could not be shared: {error}") from error
         held += (array, view)
@@ -43,6 +46,22 @@ class Foreign(Library):
         return allocate
 
 
+def _by_cuda_array_interface(interface: dict[str, Any], stream: int) -> tuple[Any, ...]:
+    """The address, shape, byte strides, type, GPU and writability. cuda-core refuses the common version 2."""
+    if interface.get("mask") is not None:
+        raise BufferError("it has a mask, which would be ignored")
+    (address, read_only), shape, dtype = interface["data"], tuple(interface["shape"]), np.dtype(interface["typestr"])
+    strides = tuple(interface.get("strides") or (stride * dtype.itemsize for stride in dense_strides(shape)))
+    gpu = current_ordinal()
+    if address:
+        attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        with gpu_at(gpu).current():
+            gpu = int(driver.call("cuPointerGetAttribute", attribute, address))
+    if producer := interface.get("stream"):
+        order_streams(gpu_at(gpu), first=producer, then=stream)
+    return address, shape, strides, dtype, gpu, not read_only
+
+
 def _gpu_view(array: Any, gpu: int, stream: int) -> Any:
     """Also makes `stream` wait for the work that the array's library has queued."""
     try:
@@ -50,7 +69,7 @@ def _gpu_view(array: Any, gpu: int, stream: int) -> Any:
     except ImportError as error:
         raise DeviceError(f"reading a {type(array).__name__} on a GPU needs cuda-core; {INSTALL_HINT}") from error
     with gpu_at(gpu).current():
-        return StridedMemoryView.from_any_interface(array, stream or LEGACY_STREAM)
+        return StridedMemoryView.from_dlpack(array, stream or LEGACY_STREAM)
 
 
 class Jax(Foreign):

@@ -1,4 +1,4 @@
-"""Keeps GPU memory alive while kernels use it, for libraries whose allocators know nothing of our stream."""
+"""Order and lifetime for GPU memory that we share with libraries that know nothing of our stream."""
 
 import threading
 import weakref
@@ -9,6 +9,7 @@ from convsmith.runtime import driver
 from convsmith.runtime.driver import call
 from convsmith.runtime.gpu import Gpu
 
+LEGACY_STREAM = 1  # the name of stream 0 in both interchange protocols
 _DROPPED_LIMIT_BYTES = 256 << 20
 
 _lock = threading.Lock()
@@ -16,10 +17,19 @@ _in_use: deque[tuple[Any, list[Any]]] = deque()
 _dropped: dict[Gpu, deque[tuple[int, int]]] = {}
 
 
-def record_event(stream: int) -> Any:
+def _record_event(stream: int) -> Any:
     event = call("cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
     call("cuEventRecord", event, stream)
     return event
+
+
+def order_streams(gpu: Gpu, *, first: int, then: int) -> None:
+    """Make one stream wait for what another holds now. The host does not wait."""
+    if (first or LEGACY_STREAM) != (then or LEGACY_STREAM):
+        with gpu.current():
+            event = _record_event(first)
+            call("cuStreamWaitEvent", then, event, 0)
+            call("cuEventDestroy", event)
 
 
 def hold_until_done(gpu: Gpu, stream: int, objects: list[Any]) -> None:
@@ -34,7 +44,7 @@ def hold_until_done(gpu: Gpu, stream: int, objects: list[Any]) -> None:
             if status:
                 raise driver.failure(status, "an earlier launch")
             call("cuEventDestroy", _in_use.popleft()[0])
-        _in_use.append((record_event(stream), objects))
+        _in_use.append((_record_event(stream), objects))
 
 
 class Allocation:

@@ -1,0 +1,86 @@
+"""Fit the cost models to sweep.py's timings, and print the constants. Needs SciPy, and no GPU.
+
+python benchmarks/fit.py TIMINGS.jsonl...
+
+The `others` suite is held out of the fit where a family has timings of other suites too.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+from scipy.optimize import least_squares
+from sweep import problem_of
+
+from convsmith.bench.layers import read_suite
+from convsmith.kernels import warpgroup_costs
+from convsmith.kernels.families import FAMILIES, mma, simt
+from convsmith.spec.target import TARGETS
+
+# (family, arch): the dictionary that holds its costs, and their key
+SLOTS = {
+    ("wgmma", "sm_90"): (vars(warpgroup_costs), "COSTS"),
+    ("simt", "sm_90"): (vars(simt), "COSTS"),
+    ("mma", "sm_75"): (mma.COSTS, 8),
+    ("mma", "sm_80"): (mma.COSTS, 16),
+}
+Layers = dict[tuple[str, Any], dict[Any, float]]  # (suite, problem): {config: microseconds}
+
+
+def read(paths: list[str]) -> dict[tuple[str, str], Layers]:
+    """Configs that the model cannot tell apart count as one, at their best time."""
+    data: dict[tuple[str, str], Layers] = defaultdict(lambda: defaultdict(dict))
+    for entry in (json.loads(line) for path in paths for line in Path(path).read_text().splitlines()):
+        layer = next(layer for layer in read_suite(entry["suite"]) if layer.name == entry["layer"])
+        for name, fields, time_us in entry["timings"]:
+            config = FAMILIES[name].config_type(**fields)
+            times = data[name, entry["arch"]][entry["suite"], problem_of(layer, entry["dtype"])]
+            same = min([config, *FAMILIES[name].variants(config)])
+            times[same] = min(time_us, times.get(same, time_us))
+    return data
+
+
+def fit(name: str, arch: str, layers: Layers) -> None:
+    (holder, key), family, hopper = SLOTS[name, arch], FAMILIES[name], TARGETS["sm_90"]
+    target = replace(TARGETS[arch], sm_count=hopper.sm_count, l2_bytes=hopper.l2_bytes, rates=hopper.rates)
+    start = holder[key]
+    layers = {
+        place: {config: us for config, us in times.items() if not family.flaw(place[1], target, config)}
+        for place, times in layers.items()
+    }
+    fitted = {place: times for place, times in layers.items() if place[0] != "others"} or layers
+
+    def residuals(logarithms: Any) -> Any:
+        """What matters is the order within a layer, most of all among its best configs."""
+        holder[key] = type(start)(*np.exp(logarithms).tolist())
+        parts = [0.05 * (logarithms - np.log(start))]
+        for (_, problem), times in fitted.items():
+            measured = np.array(list(times.values()))
+            errors = np.log([family.estimate(problem, target, config) for config in times] / measured)
+            weights = (measured.min() / measured) ** 2
+            parts.append(weights * (errors - 0.6 * np.average(errors, weights=weights)))
+        return np.concatenate(parts)
+
+    residuals(least_squares(residuals, np.log(start), loss="soft_l1", f_scale=0.05, max_nfev=25).x)
+    print(
+        f"{name} on {arch}:", ", ".join(f"{field}={float(f'{v:.3g}'):g}" for field, v in holder[key]._asdict().items())
+    )
+    shares = defaultdict(list)
+    for (suite, problem), times in layers.items():
+        chosen = min(times, key=lambda config, problem=problem: family.estimate(problem, target, config))
+        shares[suite].append(min(times.values()) / times[chosen])
+    for suite, values in shares.items():
+        print(
+            f"  {suite}: the best estimate has {geometric_mean(values):.1%} of the best speed; worst {min(values):.0%}"
+        )
+
+
+if __name__ == "__main__":
+    for slot, its_layers in read(sys.argv[1:]).items():
+        if slot in SLOTS:
+            fit(*slot, its_layers)

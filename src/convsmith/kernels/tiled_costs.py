@@ -1,0 +1,66 @@
+"""The cost model of the families that tiled_gemm.cuh serves."""
+
+from typing import NamedTuple
+
+from convsmith.kernels import tiled
+from convsmith.kernels.arithmetic import ceil_div, soft_max
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import SCHEDULERS_PER_SM, Target
+
+
+class Costs(NamedTuple):
+    """In clocks, unless named otherwise. benchmarks/fit.py fits a family's to timings on an H100."""
+
+    launch_us: float
+    multiply: float  # relative to the units' peak
+    read_issue: float  # what a warp's read of fragments takes from the multiplication
+    read: float  # and from shared memory
+    load_issue: float  # of a global load, with its address and its way into shared memory
+    step_latency: float  # what a warp spends in a step without feeding the units
+    load_latency: float
+    tile_latency: float
+    store_per_sum: float
+    l2_bytes_per_clock: float
+    memory: float  # relative to a plain copy
+    second_launch_us: float
+    partial_sums: float  # their traffic, relative to a plain copy
+    step_sharpness: float
+    total_sharpness: float
+
+
+def estimate(
+    problem: ConvProblem, target: Target, tiling: tiled.Tiling, costs: Costs, multiply: float, reads: float
+) -> float:
+    """A block's step takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
+    traits, (steps, shares) = tiled.traits_of(problem), tiled.shares_of(problem, tiling)
+    blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count)
+    resident = min(tiled.resident_blocks(problem, target, tiling), blocks_on_sm)
+    warps = tiling.threads / 32 / SCHEDULERS_PER_SM
+
+    loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.x_vector)
+    loads += tiled.loads_per_step(tiling, tiling.tile_n, traits.f_vector)
+    issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * loads * warps
+    step_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
+    alone = max(issue / min(warps, 1) + costs.step_latency, costs.load_latency / (tiling.stages - 1))
+    store = costs.store_per_sum * tiling.tile_m * tiling.tile_n / tiling.threads
+
+    def wave(blocks: int) -> float:
+        """Blocks that share an SM fill each other's gaps, up to the rate of its units."""
+        if not blocks:
+            return 0
+        warps_in_turn = ceil_div(blocks * tiling.threads, 32 * SCHEDULERS_PER_SM)
+        shared = (
+            issue * warps_in_turn / warps,
+            blocks * reads * costs.read,
+            blocks * step_bytes / costs.l2_bytes_per_clock,
+        )
+        return steps * soft_max(costs.step_sharpness, alone, *shared) + costs.tile_latency + store * warps_in_turn
+
+    clocks = blocks_on_sm // resident * wave(resident) + wave(blocks_on_sm % resident)
+    bytes_per_us = target.rates.memory_gb_per_s * 1e3
+    compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
+    total_us = costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us)
+    if shares > 1:
+        partial_bytes = shares * problem.output.size * problem.input.dtype.sum_type.size_bytes
+        total_us += costs.second_launch_us + costs.partial_sums * partial_bytes / bytes_per_us
+    return total_us

@@ -1,0 +1,109 @@
+"""The wgmma family's cost model."""
+
+from typing import NamedTuple
+
+from convsmith.kernels.arithmetic import ceil_div, soft_max
+from convsmith.kernels.warpgroups import TILE_K, Arrangement, WgmmaConfig
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+
+class Costs(NamedTuple):
+    """In clocks, unless named otherwise. benchmarks/fit.py fits them to timings on an H100."""
+
+    launch_us: float
+    multiply: float  # relative to the tensor cores' peak
+    sustained: float  # likewise, when every SM multiplies and power sets the pace
+    operand_bytes_per_clock: float  # of shared memory, read by wgmma
+    load_bytes_per_clock: float  # into one SM
+    l2_bytes_per_clock: float  # for each SM, when all load at once
+    load_latency: float
+    step_latency: float  # of a warpgroup's waits and releases
+    instruction_latency: float
+    tile_latency: float
+    tma_store_per_sum: float
+    staged_store_per_sum: float
+    remote_per_sum: float
+    cluster_latency: float
+    cluster_latency_per_rank: float
+    sharing_an_sm: float  # a block that starts beside another of its grid
+    memory: float  # relative to a plain copy
+    step_sharpness: float
+    total_sharpness: float
+
+
+COSTS = Costs(
+    launch_us=1.66,
+    multiply=0.937,
+    sustained=0.35,
+    operand_bytes_per_clock=249,
+    load_bytes_per_clock=71.9,
+    l2_bytes_per_clock=164,
+    load_latency=1100,
+    step_latency=124,
+    instruction_latency=2.57,
+    tile_latency=138,
+    tma_store_per_sum=0.517,
+    staged_store_per_sum=31.7,
+    remote_per_sum=18,
+    cluster_latency=799,
+    cluster_latency_per_rank=86.1,
+    sharing_an_sm=30.1,
+    memory=0.758,
+    step_sharpness=3.57,
+    total_sharpness=1.29,
+)
+# A cluster's blocks need SMs of one group, which leaves some idle: an H100's groups have 16 or 18.
+_SMS_IN_A_GROUP = 16
+
+
+def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: Arrangement) -> float:
+    costs, split_k = COSTS, config.split_k
+    steps = ceil_div(layout.slabs, split_k) * layout.slab_steps
+    sms = target.sm_count
+    if split_k > 2:
+        sms = (sms // _SMS_IN_A_GROUP) * (_SMS_IN_A_GROUP // split_k) * split_k * 15 // 16 or sms
+    tiles_on_sm = ceil_div(layout.tiles * split_k, sms)
+    blocks_on_sm = min(ceil_div(layout.blocks * split_k, sms), config.blocks_per_sm)
+    together = min(tiles_on_sm, blocks_on_sm * layout.teams)
+
+    slices = ceil_div(min(problem.c, TILE_K), 16)
+    instructions = config.tile_n // 64 * layout.parts_m * slices
+    multiply = instructions * 64 * layout.warpgroup_m * 16 / target.rates.tensor_macs
+    operand_bytes = instructions * (64 + layout.warpgroup_m) * 32
+    loaded_bytes = layout.slab_bytes / layout.slab_steps + layout.filter_bytes / (
+        tiles_on_sm if config.keep_filters else 1
+    )
+    ahead = (layout.pixel_stages - 1) * layout.slab_steps
+    if not config.keep_filters:
+        ahead = min(ahead, layout.filter_stages - 1)
+    step = soft_max(
+        costs.step_sharpness,
+        costs.multiply * multiply,
+        operand_bytes / costs.operand_bytes_per_clock,
+        loaded_bytes / costs.load_bytes_per_clock,
+        loaded_bytes * min(layout.tiles * split_k / sms, 1) / costs.l2_bytes_per_clock,
+        (steps * tiles_on_sm > ahead + 1) * costs.load_latency / ahead / blocks_on_sm,
+        (costs.step_latency + costs.instruction_latency * slices * layout.warpgroup_n / 64) / blocks_on_sm,
+    )
+
+    sums = layout.warpgroup_m * layout.warpgroup_n / 128
+    finish = costs.tile_latency + sums * (
+        costs.tma_store_per_sum if config.store == "tma" else costs.staged_store_per_sum
+    )
+    if split_k > 1:
+        remote_sums = config.tile_m * config.tile_n / 128
+        finish += costs.cluster_latency + costs.cluster_latency_per_rank * split_k + costs.remote_per_sum * remote_sums
+    # The last tile's epilogue hides behind nothing; the others hide behind a neighbour's multiplication, if any.
+    tile = max(steps * step, (steps * step + finish) / together)
+    clocks = (tiles_on_sm - 1) * tile + steps * step + finish + costs.sharing_an_sm * (blocks_on_sm - 1)
+    if config.store == "staged":
+        clocks += (ceil_div(tiles_on_sm, blocks_on_sm) - 1) * 2 * costs.load_latency
+
+    clocks_per_us = target.rates.clock_ghz * 1e3
+    return costs.launch_us + soft_max(
+        costs.total_sharpness,
+        clocks / clocks_per_us,
+        costs.sustained * layout.tiles * layout.steps * multiply / target.sm_count / clocks_per_us,
+        costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3),
+    )
