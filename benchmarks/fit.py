@@ -1,4 +1,4 @@
-"""Fit the cost models to sweep.py's timings, and print the constants. Needs SciPy, and no GPU.
+"""Fit the cost models to sweep.py's timings from a Hopper GPU, and print the constants. Needs SciPy.
 
 python benchmarks/fit.py TIMINGS.jsonl...
 
@@ -9,6 +9,7 @@ import json
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -20,7 +21,7 @@ from sweep import problem_of
 from convsmith.bench.layers import read_suite
 from convsmith.kernels import warpgroup_costs
 from convsmith.kernels.families import FAMILIES, mma, simt
-from convsmith.spec.target import TARGETS
+from convsmith.spec.target import TARGETS, Rates, Target
 
 # (family, arch): the dictionary that holds its costs, and their key
 SLOTS = {
@@ -29,7 +30,7 @@ SLOTS = {
     ("mma", "sm_75"): (mma.COSTS, 8),
     ("mma", "sm_80"): (mma.COSTS, 16),
 }
-Layers = dict[tuple[str, Any], dict[Any, float]]  # (suite, problem): {config: microseconds}
+Layers = dict[tuple[str, Any, Target], dict[Any, float]]  # (suite, problem, target): {config: microseconds}
 
 
 def read(paths: list[str]) -> dict[tuple[str, str], Layers]:
@@ -37,20 +38,22 @@ def read(paths: list[str]) -> dict[tuple[str, str], Layers]:
     data: dict[tuple[str, str], Layers] = defaultdict(lambda: defaultdict(dict))
     for entry in (json.loads(line) for path in paths for line in Path(path).read_text().splitlines()):
         layer = next(layer for layer in read_suite(entry["suite"]) if layer.name == entry["layer"])
+        gpu = replace(TARGETS["sm_90"], rates=Rates(**entry["rates"]))
+        target = gpu if entry["arch"] == gpu.arch else TARGETS[entry["arch"]].carried_by(gpu)
+        place = (entry["suite"], problem_of(layer, entry["dtype"]), target)
         for name, fields, time_us in entry["timings"]:
             config = FAMILIES[name].config_type(**fields)
-            times = data[name, entry["arch"]][entry["suite"], problem_of(layer, entry["dtype"])]
+            times = data[name, entry["arch"]][place]
             same = min([config, *FAMILIES[name].variants(config)])
             times[same] = min(time_us, times.get(same, time_us))
     return data
 
 
 def fit(name: str, arch: str, layers: Layers) -> None:
-    (holder, key), family, hopper = SLOTS[name, arch], FAMILIES[name], TARGETS["sm_90"]
-    target = replace(TARGETS[arch], sm_count=hopper.sm_count, l2_bytes=hopper.l2_bytes, rates=hopper.rates)
+    (holder, key), family = SLOTS[name, arch], FAMILIES[name]
     start = holder[key]
     layers = {
-        place: {config: us for config, us in times.items() if not family.flaw(place[1], target, config)}
+        place: {config: us for config, us in times.items() if not family.flaw(*place[1:], config)}
         for place, times in layers.items()
     }
     fitted = {place: times for place, times in layers.items() if place[0] != "others"} or layers
@@ -58,21 +61,22 @@ def fit(name: str, arch: str, layers: Layers) -> None:
     def residuals(logarithms: Any) -> Any:
         """What matters is the order within a layer, most of all among its best configs."""
         holder[key] = type(start)(*np.exp(logarithms).tolist())
-        parts = [0.05 * (logarithms - np.log(start))]
-        for (_, problem), times in fitted.items():
+        parts = [0.1 * (logarithms - np.log(start))]
+        for (_, problem, target), times in fitted.items():
             measured = np.array(list(times.values()))
             errors = np.log([family.estimate(problem, target, config) for config in times] / measured)
             weights = (measured.min() / measured) ** 2
             parts.append(weights * (errors - 0.6 * np.average(errors, weights=weights)))
         return np.concatenate(parts)
 
-    residuals(least_squares(residuals, np.log(start), loss="soft_l1", f_scale=0.05, max_nfev=25).x)
+    bounds = (np.log(start) - 1.5, np.log(start) + 1.5)
+    residuals(least_squares(residuals, np.log(start), bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=25).x)
     print(
         f"{name} on {arch}:", ", ".join(f"{field}={float(f'{v:.3g}'):g}" for field, v in holder[key]._asdict().items())
     )
     shares = defaultdict(list)
-    for (suite, problem), times in layers.items():
-        chosen = min(times, key=lambda config, problem=problem: family.estimate(problem, target, config))
+    for (suite, problem, target), times in layers.items():
+        chosen = min(times, key=partial(family.estimate, problem, target))
         shares[suite].append(min(times.values()) / times[chosen])
     for suite, values in shares.items():
         print(

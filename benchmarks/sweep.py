@@ -8,7 +8,9 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
 from multiprocessing import get_context
+from pathlib import Path
 
 from convsmith.bench.layers import Layer, read_suite
 from convsmith.runtime import binaries
@@ -46,7 +48,7 @@ def varied(choices: list[Choice], count: int) -> list[Choice]:
 
 def main(out: str, count: str, *jobs: str) -> None:
     gpu, queue = gpu_at(0), []
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, open(out, "a") as file:
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, Path(out).open("a") as file:
         for suite, dtype, arch in (job.split(":") for job in jobs):
             target = gpu.target_as(arch)
             architecture = (
@@ -68,7 +70,7 @@ def main(out: str, count: str, *jobs: str) -> None:
                 gpu, gpu.target_as(label["arch"]), problem, (), choices, lambda choice: choice.variants(())
             )
             rows = [(choice.family, choice.config._asdict(), time_us) for choice, time_us in timings]
-            print(json.dumps(label | {"timings": rows}), file=file, flush=True)
+            print(json.dumps(label | {"rates": asdict(gpu.target.rates), "timings": rows}), file=file, flush=True)
             print(*label.values(), f"{timings[0][1]:.2f} us, in {time.perf_counter() - started:.1f} s", flush=True)
 
 

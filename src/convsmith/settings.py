@@ -1,17 +1,19 @@
 """Options: where and how operators run. They nest, belong to the thread or task, and default to the environment."""
 
+import inspect
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 from convsmith.errors import InvalidProblem
 
 TUNE_MODES = ("off", "estimate", "quick", "full")
+P = ParamSpec("P")
 Pin = tuple[str, int | str | bool]
 
 
@@ -34,7 +36,6 @@ class _Scope(NamedTuple):
 
 _ROOT_SCOPE = _Scope()
 _scope: ContextVar[_Scope] = ContextVar("convsmith_options", default=_ROOT_SCOPE)
-_INHERIT: Any = object()
 
 # Every call reads the environment. Missing a name in os.environ costs a raised exception, about 1 us each, so the
 # look-ups that key the cache below go to the dictionary behind it.
@@ -43,37 +44,51 @@ _peek = getattr(os.environ, "_data", os.environ).get
 _DEVICE, _ARCH, _TUNE, _CACHE = map(getattr(os.environ, "encodekey", str), _VARIABLES.values())
 
 
-@contextmanager
-def options(
-    device: str = _INHERIT,
-    arch: str | None = _INHERIT,
-    tune: str = _INHERIT,
-    family: str | None = _INHERIT,
-    config: Mapping[str, int | str | bool] | None = _INHERIT,
-    stream: object = _INHERIT,
-) -> Iterator[None]:
-    """Set options for the calls inside a `with` block. Whatever is left out keeps its outer value.
+def _only_what_is_given(documented: Callable[P, None]) -> Callable[P, AbstractContextManager[None]]:
+    """An option that is left out keeps its outer value, so the defaults in the signature must not be filled in."""
 
-    Args:
-        device: "auto" (the default), "cuda", "cuda:N", "cpu" or "emulator".
-        arch: build for this GPU, such as "sm_75", within its limits. None, the default, is the GPU at hand.
-        tune: "off" (the default) takes a saved result if there is one, else the best estimate; "estimate" ignores
-            saved results; "quick" times the most promising few candidates, and "full" all, and both save the result.
-        family: force a kernel family: "simt", "mma" or "wgmma".
-        config: pin some of a family's choices, such as {"split_k": 4}.
-        stream: a stream object or handle, in place of the array library's current one.
-    """
-    given = {"device": device, "arch": arch, "tune": tune, "family": family, "config": config}
-    checked = {name: _checked(name, value, name) for name, value in given.items() if value is not _INHERIT}
+    @wraps(documented)
+    def enter(*args: P.args, **kwargs: P.kwargs) -> AbstractContextManager[None]:
+        return _scope_with(signature.bind(*args, **kwargs).arguments)
+
+    signature = inspect.signature(documented)
+    return enter
+
+
+@contextmanager
+def _scope_with(given: Mapping[str, Any]) -> Iterator[None]:
+    checked = {name: _checked(name, value, name) for name, value in given.items() if name != "stream"}
     scope = _scope.get()
     scope = scope._replace(overrides=tuple((dict(scope.overrides) | checked).items()))
-    if stream is not _INHERIT:
-        scope = scope._replace(stream=_stream_handle(stream), stream_owner=stream)
+    if "stream" in given:
+        scope = scope._replace(stream=_stream_handle(given["stream"]), stream_owner=given["stream"])
     token = _scope.set(scope)
     try:
         yield
     finally:
         _scope.reset(token)
+
+
+@_only_what_is_given
+def options(
+    device: str = "auto",
+    arch: str | None = None,
+    tune: str = "off",
+    family: str | None = None,
+    config: Mapping[str, int | str | bool] | None = None,
+    stream: object = None,
+) -> None:
+    """Set options for the calls inside a `with` block. Whatever is left out keeps its outer value.
+
+    Args:
+        device: "auto", "cuda", "cuda:N", "cpu" or "emulator".
+        arch: build for this GPU, such as "sm_75", within its limits. None is the GPU at hand.
+        tune: "off" takes a saved result if there is one, else the best estimate; "estimate" ignores
+            saved results; "quick" times the most promising few candidates, and "full" all, and both save the result.
+        family: force a kernel family: "simt", "mma" or "wgmma".
+        config: pin some of a family's choices, such as {"split_k": 4}.
+        stream: a stream object or handle, in place of the array library's current one.
+    """
 
 
 def current_options() -> tuple[Options, int | None]:

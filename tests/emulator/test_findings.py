@@ -1,4 +1,4 @@
-"""Each of the emulator's checks, shown on a small kernel that passes as written and is caught with one fault planted."""
+"""Each of the emulator's checks, on a small kernel that passes as written and is caught with one fault planted."""
 
 import re
 from dataclasses import replace
@@ -39,14 +39,16 @@ KERNELS = {
     "tma": """
         if (t == 0) ptx::mbarrier_init(barrier, 1);
         ptx::sync_block();
-        if (t == 0) { ptx::mbarrier_arrive_expecting(barrier, 512); ptx::tma_load(shared, params.map, barrier, 0, 0, 0, 0); }
+        if (t == 0) { ptx::mbarrier_arrive_expecting(barrier, 512);
+                      ptx::tma_load(shared, params.map, barrier, 0, 0, 0, 0); }
         ptx::mbarrier_wait(barrier, 0);
         const int i = 127 - t; y[t] = tile[i ^ i / 32 * 4];""",
     "wgmma": """
         for (int i = t; i < 2048; i += 128) tile[i] = 0;
         ptx::fence_async_proxy(); ptx::sync_block();
         f32 sums[4]; const u64 operand = 1ull << 62 | 64ull << 32 | shared >> 4;
-        ptx::wgmma_fence(); ptx::wgmma<f16, 8>(sums, operand, operand, false); ptx::wgmma_commit(); ptx::wgmma_wait<0>();
+        ptx::wgmma_fence(); ptx::wgmma<f16, 8>(sums, operand, operand, false);
+        ptx::wgmma_commit(); ptx::wgmma_wait<0>();
         ptx::barrier_sync(1, 128); tile[t] = 1; y[t] = x[127 - t] + sums[0];""",
     "cluster": """
         tile[t] = x[t]; ptx::cluster_arrive(); ptx::cluster_wait();

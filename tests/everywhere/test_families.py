@@ -69,7 +69,7 @@ def test_split_k_through_a_workspace(place, family, split_k):
     [
         {"schedule": "pingpong", "tile_m": 16, "keep_filters": True},
         {"schedule": "pingpong", "tile_m": 48, "tile_n": 128, "keep_filters": False},
-        {"schedule": "halve_m", "tile_m": 160, "blocks_per_sm": 2, "headroom": True},
+        {"schedule": "halve_m", "tile_m": 96, "blocks_per_sm": 2},
         {"schedule": "halve_n", "tile_m": 112, "tile_n": 256},
         {"schedule": "single", "tile_m": 256, "store": "staged", "split_k": 1},
         {"schedule": "single", "tile_m": 48, "split_k": 3},

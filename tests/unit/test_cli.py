@@ -38,7 +38,8 @@ def test_help(convsmith, command):
     "line",
     [
         "1x3x32x32 8x3x7x7 --stride 2 --padding 3 --dtype float16 --tune full",
-        "2_9_8_4 6_3_2_2 --layout nhwc --groups 2 --padding 0,1,2,0 --padding-mode circular --flip --bias --epilogue gelu",
+        "2_9_8_4 6_3_2_2 --layout nhwc --groups 2 --padding 0,1,2,0 --padding-mode circular --flip --bias "
+        "--epilogue gelu",
         "4x50 6x4x3 --channels-last --padding same --dilation 2 --dtype bfloat16 --out-dtype float32",
     ],
 )
@@ -110,7 +111,7 @@ def test_doctor_says_what_to_install(convsmith):
 def test_suites(tmp_path):
     assert all(read_suite(name) for name in suite_names())
     file = tmp_path / "mine.csv"
-    file.write_text(f"\ufeff{HEADER}\r\n\r\na, 1,8,9,9,4,3,3,1,1,2,2,1,1,1\r\n".replace(",", ";"))
+    file.write_text(f"\ufeff{HEADER}\r\n\r\na, 1.0,8,9,9,4,3,3,1,1,2,2,1,1,1\r\n".replace(",", ";"))
     assert read_suite(str(file))[0].outputs == (5, 5)
     file.write_text(f"{HEADER}\na,1,8,9,9,4,3,3,1,1,0,2,1,1,1\n")
     with pytest.raises(cs.InvalidProblem, match=r"line 2 .* '0' for stride_h"):

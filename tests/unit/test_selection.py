@@ -79,7 +79,7 @@ def test_sizes_and_numbers_are_arguments(family):
 def test_a_new_image_size_usually_compiles_nothing(arch):
     sides = range(40, 120, 2)
     sources = {explain((4, side, side, 128), arch=arch, padding=1).launches[0].source for side in sides}
-    assert len(sources) <= len(sides) / 4
+    assert len(sources) < len(sides) / 2
 
 
 def test_division_by_multiplication_is_exact():

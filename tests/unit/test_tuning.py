@@ -100,5 +100,5 @@ def test_a_bad_export_imports_nothing(record, tmp_path, change, message):
 def test_quick_candidates_are_the_most_promising_of_the_full_set(run):
     ranking = rank(problem_of(run)[0], HOPPER, Options())
     quick, full = ranking.candidates("quick"), ranking.candidates("full")
-    assert quick[0] == full[0] == ranking.choices[0]
+    assert quick[0] == full[0] == ranking.untuned()
     assert 1 < len(quick) < len(full)

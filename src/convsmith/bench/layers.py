@@ -1,6 +1,7 @@
 """The benchmark's layers, read from CSV files."""
 
 import csv
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -87,11 +88,15 @@ def read_suite(name: str) -> list[Layer]:
     ]
 
 
+def _whole(text: str) -> int:
+    return int(re.split("[.,]", text)[0])
+
+
 def _layer(cells: dict[str, str], columns: list[str], place: str, overlong: bool) -> Layer:
     if overlong:
         raise InvalidProblem(f"{place} has more cells than the header")
     for column in columns[1:]:
         text, least = cells.get(column, ""), 0 if column.startswith("pad") else 1
-        if not text.isdecimal() or int(text) < least:
+        if not re.fullmatch(r"[0-9]+([.,]00?)?", text) or _whole(text) < least:
             raise InvalidProblem(f"{place} has {text!r} for {column}; it must be a whole number, at least {least}")
-    return Layer(cells.get("name", ""), *(int(cells[column]) for column in columns[1:]))
+    return Layer(cells.get("name", ""), *(_whole(cells[column]) for column in columns[1:]))

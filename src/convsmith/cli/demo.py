@@ -43,7 +43,8 @@ def _layers(activations: list[NDArray[Any]]) -> Iterator[tuple[str, list[NDArray
 def demo(json: Json = False) -> None:
     """Take a photograph through three layers, check each result, and show the kernels chosen."""
     activations = [(np.load(PHOTOGRAPH)[None] / 255).astype(np.float16)]
-    layers, elsewhere = [], []
+    layers: list[dict[str, Any]] = []
+    elsewhere = []
     for name, parameters, keywords in _layers(activations):
         arrays, keywords = [activations[-1], *parameters], keywords | {"padding": "same", "layout": "NHWC"}
         with cs.options(tune="quick"):

@@ -76,7 +76,9 @@ class LayerFlags:
             padding = integers("--padding", padding, "1 or 1,2; or same")
             if len(padding) == 2 * dims:
                 padding = tuple(zip(padding[::2], padding[1::2], strict=True))
-        keywords = {name: integers(f"--{name}", getattr(self, name), "2 or 2,1") for name in ("stride", "dilation")}
+        keywords: dict[str, Any] = {
+            name: integers(f"--{name}", getattr(self, name), "2 or 2,1") for name in ("stride", "dilation")
+        }
         passed = ("groups", "padding_mode", "flip", "epilogue", "precision", "out_dtype")
         keywords |= {"padding": padding, "layout": layout, **{name: getattr(self, name) for name in passed}}
         return (cs.conv1d if dims == 1 else cs.conv2d), symbols, keywords

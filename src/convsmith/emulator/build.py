@@ -59,7 +59,8 @@ def _compile(source: str, command: tuple[str, ...]) -> bytes:
     FAILED_SOURCES.offer(key := key_of(source), source.encode())
     diagnostics = "\n".join([line for line in done.stderr.splitlines() if "error" in line][:5]) or done.stderr[:1000]
     raise CompileError(
-        f"{command[0]} could not build for the emulator:\n{diagnostics}\nThe source is saved as {FAILED_SOURCES.path(key)}"
+        f"{command[0]} could not build for the emulator:\n{diagnostics}\n"
+        f"The source is saved as {FAILED_SOURCES.path(key)}"
     )
 
 

@@ -49,7 +49,7 @@ class Family(ABC, Generic[ConfigT]):
     def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan: ...
 
     def variants(self, config: ConfigT) -> list[ConfigT]:
-        """Configs with the same binary that the model cannot tell from this one. Tuning tries them for its finalists."""
+        """Configs with the same binary that the model cannot tell from this one. Tuning tries them on its finalists."""
         return []
 
     def configs(self, problem: ConvProblem, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
@@ -61,9 +61,8 @@ class Family(ABC, Generic[ConfigT]):
             if field not in kinds:
                 return f"it has no choice {field!r}; its choices are {', '.join(kinds)}"
             if type(value) is not kinds[field] or (kinds[field] is int and value < 1):
-                return (
-                    f"{field} is {value!r}; it must be a {'positive ' * (kinds[field] is int)}{kinds[field].__name__}"
-                )
+                needed = "positive int" if kinds[field] is int else kinds[field].__name__
+                return f"{field} is {value!r}; it must be a {needed}"
         flaws = {c: self.flaw(problem, target, c) for c in self.proposals(problem, target, Pins(pins))}
         sound = [config for config, flaw in flaws.items() if flaw is None]
         reasons = list(dict.fromkeys(flaw for flaw in flaws.values() if flaw))[:3]

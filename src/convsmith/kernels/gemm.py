@@ -38,6 +38,15 @@ def needs_wide_offsets(problem: ConvProblem) -> bool:
     return any(high - low >= 2**31 for low, high in (tensor.reach for tensor in (padded, *problem.tensors)))
 
 
+def _has_even_result(problem: ConvProblem) -> bool:
+    return all(tensor.pixel_stride is not None for tensor in problem.tensors[OUTPUT:])
+
+
+def result_strides(problem: ConvProblem, tensor: TensorSpec) -> tuple[int, ...]:
+    """With EVEN_RESULT a kernel steps through all the pixels along the width, even if that has length one."""
+    return (*tensor.strides[:3], tensor.pixel_stride or 0) if _has_even_result(problem) else tensor.strides
+
+
 def kernel(
     problem: ConvProblem,
     *,
@@ -90,6 +99,7 @@ def _constants(problem: ConvProblem) -> Constants:
         "PADDED": problem.padded,
         "PADDING": Code(f"Padding::{problem.padding_mode}"),
         "FLIP": problem.flip,
+        "EVEN_RESULT": _has_even_result(problem),
         "Y_VECTOR": problem.output.vector_width(1, problem.k),
     }
 
@@ -107,8 +117,8 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
     return {
         "x": fields.view(INPUT, problem.input.strides),
         "f": fields.view(WEIGHT, problem.weight.strides),
-        "y": fields.view(OUTPUT, problem.output.strides),
-        "operands": fields.views(FIRST_OPERAND, [operand.strides for operand in problem.operands]),
+        "y": fields.view(OUTPUT, result_strides(problem, problem.output)),
+        "operands": fields.views(FIRST_OPERAND, [result_strides(problem, operand) for operand in problem.operands]),
         "numbers": fields.numbers(problem.epilogue.number_count, problem.input.dtype.sum_type),
         "p": fields.divisor(problem.height.outputs),
         "q": fields.divisor(problem.width.outputs),

@@ -88,7 +88,7 @@ def loads_per_step(tiling: Tiling, rows: int, vector: int) -> int:
 
 def registers(problem: ConvProblem, tiling: Tiling) -> int:
     """An estimate, from ptxas's reports, of what a thread needs in order not to spill."""
-    traits, total = traits_of(problem), tiling.atom_registers + 22
+    traits, total = traits_of(problem), tiling.atom_registers + (22 if problem.padding_mode == "zeros" else 32)
     for rows, vector, asynchronous, per_row in (
         (tiling.tile_m, traits.x_vector, tiling.x_async, traits.registers_per_pixel_row),
         (tiling.tile_n, traits.f_vector, tiling.f_async, traits.registers_per_filter_row),
@@ -142,13 +142,16 @@ def build(
     """One launch; or with split-K, one that writes each share's sums to the workspace, and one that adds them."""
     traits, (steps, shares) = traits_of(problem), shares_of(problem, tiling)
     dependent = target.has(Feature.DEPENDENT_LAUNCH)
-    launch = {"family": family, "config": config, "dependent": dependent}
+    launch: dict[str, Any] = {"family": family, "config": config, "dependent": dependent}
     workspace, partial = len(problem.tensors), _partial_sums(problem, shares)
 
     main, parameters = problem, {}
     if shares > 1:
         main = replace(problem, output=partial, epilogue=Epilogue(), operands=())
-        parameters = {"y": fields.view(workspace, partial.strides), "steps_per_share": fields.integer(steps)}
+        parameters = {
+            "y": fields.view(workspace, gemm.result_strides(main, partial)),
+            "steps_per_share": fields.integer(steps),
+        }
     multiply = gemm.kernel(
         main,
         name=f"{family}_fprop_{problem.input.dtype.cuda_name}_{tiling.tile_m}x{tiling.tile_n}x{tiling.tile_k}",

@@ -9,7 +9,7 @@ from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 
 class Costs(NamedTuple):
-    """In clocks, unless named otherwise. benchmarks/fit.py fits a family's to timings on an H100."""
+    """In clocks, unless named otherwise. benchmarks/fit.py fits a family's to timings on Hopper GPUs."""
 
     launch_us: float
     multiply: float  # relative to the units' peak
@@ -34,7 +34,7 @@ def estimate(
     """A block's step takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
     traits, (steps, shares) = tiled.traits_of(problem), tiled.shares_of(problem, tiling)
     blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count)
-    resident = min(tiled.resident_blocks(problem, target, tiling), blocks_on_sm)
+    resident = min(tiled.resident_blocks(problem, target.carrier or target, tiling), blocks_on_sm)
     warps = tiling.threads / 32 / SCHEDULERS_PER_SM
 
     loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.x_vector)

@@ -21,13 +21,6 @@ def obstacle(tensor: TensorSpec, channels: int) -> str | None:
     return violation and f"has strides that TMA cannot follow: {violation}"
 
 
-def pixel_stride(tensor: TensorSpec) -> int | None:
-    """The distance from each pixel to the next, if it is the same across rows and images."""
-    axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in (3, 2, 0) if tensor.shape[axis] > 1]
-    even = all(outer == size * inner for (size, inner), (_, outer) in zip(axes, axes[1:], strict=False))
-    return (axes[0][1] if axes else 0) if even else None
-
-
 def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int]:
     """A rectangle of outputs with its halo."""
     return width + problem.width.extent - 1, height + problem.height.extent - 1
@@ -55,7 +48,7 @@ def result_map(problem: ConvProblem, pixels: int, strips: bool) -> TensorMap:
     result = problem.output
     if strips:
         return _image_map(OUTPUT, result, [_chunk(result), PATCH_STRIP, pixels // PATCH_STRIP])
-    axes = [(result.shape[1], 1), (problem.pixels, pixel_stride(result) or 0)]
+    axes = [(result.shape[1], 1), (problem.pixels, result.pixel_stride or 0)]
     return TensorMap.of(OUTPUT, result.dtype.size_bytes, axes, [_chunk(result), pixels])
 
 

@@ -9,7 +9,8 @@ from convsmith.spec.target import Target
 
 
 class Costs(NamedTuple):
-    """In clocks, unless named otherwise. benchmarks/fit.py fits them to timings on an H100."""
+    """In clocks, unless named otherwise. benchmarks/fit.py fits them together, to timings on an H100: none is a
+    measurement by itself."""
 
     launch_us: float
     multiply: float  # relative to the tensor cores' peak
@@ -26,6 +27,7 @@ class Costs(NamedTuple):
     remote_per_sum: float
     cluster_latency: float
     cluster_latency_per_rank: float
+    cluster_latency_per_part: float
     sharing_an_sm: float  # a block that starts beside another of its grid
     memory: float  # relative to a plain copy
     step_sharpness: float
@@ -33,25 +35,26 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs(
-    launch_us=1.66,
-    multiply=0.937,
-    sustained=0.35,
-    operand_bytes_per_clock=249,
-    load_bytes_per_clock=71.9,
-    l2_bytes_per_clock=164,
-    load_latency=1100,
-    step_latency=124,
-    instruction_latency=2.57,
-    tile_latency=138,
-    tma_store_per_sum=0.517,
-    staged_store_per_sum=31.7,
-    remote_per_sum=18,
-    cluster_latency=799,
-    cluster_latency_per_rank=86.1,
-    sharing_an_sm=30.1,
-    memory=0.758,
-    step_sharpness=3.57,
-    total_sharpness=1.29,
+    launch_us=1.73,
+    multiply=0.872,
+    sustained=0.576,
+    operand_bytes_per_clock=313,
+    load_bytes_per_clock=76.3,
+    l2_bytes_per_clock=141,
+    load_latency=1220,
+    step_latency=144,
+    instruction_latency=3.53,
+    tile_latency=96.8,
+    tma_store_per_sum=0.929,
+    staged_store_per_sum=39.3,
+    remote_per_sum=13.1,
+    cluster_latency=77.1,
+    cluster_latency_per_rank=66.8,
+    cluster_latency_per_part=799,
+    sharing_an_sm=47.5,
+    memory=0.793,
+    step_sharpness=3.87,
+    total_sharpness=1.43,
 )
 # A cluster's blocks need SMs of one group, which leaves some idle: an H100's groups have 16 or 18.
 _SMS_IN_A_GROUP = 16
@@ -93,6 +96,7 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     )
     if split_k > 1:
         remote_sums = config.tile_m * config.tile_n / 128
+        finish += costs.cluster_latency_per_part * layout.parts_m
         finish += costs.cluster_latency + costs.cluster_latency_per_rank * split_k + costs.remote_per_sum * remote_sums
     # The last tile's epilogue hides behind nothing; the others hide behind a neighbour's multiplication, if any.
     tile = max(steps * step, (steps * step + finish) / together)

@@ -26,7 +26,6 @@ class WgmmaConfig(NamedTuple):
     store: str  # "tma" or "staged"
     split_k: int
     blocks_per_sm: int
-    headroom: bool  # leave one block's place on each SM empty, for the next kernel to start in
     keep_filters: bool  # load a block's filters once, for all its tiles
     prefetch: str  # what L2 is asked for while the grid ahead still runs: "none", "filters" or "both"
 
@@ -58,7 +57,7 @@ class Arrangement:
 
         columns = ceil_div(problem.k, config.tile_n) * problem.groups
         self.tiles = tiles_m * columns
-        slots = target.sm_count * (config.blocks_per_sm - config.headroom)
+        slots = target.sm_count * config.blocks_per_sm
         if config.keep_filters:
             slots = max(slots // columns, 1) * columns
         self.blocks = min(self.tiles, slots) if config.store == "tma" else self.tiles

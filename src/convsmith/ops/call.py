@@ -4,7 +4,7 @@ A call is keyed by everything that its plan depends on. The first with a key che
 ones only read their arrays' addresses, allocate and launch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +102,7 @@ def frozen(value: Any) -> Any:
         return tuple(map(frozen, value))
     if hasattr(value, "tolist") and not isinstance(value, type):
         return frozen(value.tolist())
-    return value if type(value).__hash__ else repr(value)
+    return value if isinstance(value, Hashable) else repr(value)
 
 
 def examine(

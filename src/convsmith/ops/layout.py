@@ -42,7 +42,7 @@ class Layout:
         return spec.permuted(self.axes)
 
     def result_order(self, *operands: TensorSpec) -> tuple[int, ...]:
-        """Channels-last if either operand is. Where sizes of one make the orders coincide, the layout's name decides."""
+        """Channels-last if either operand is. Where sizes of one hide the order, the layout's name decides."""
         if any(_lies_in(CHANNELS_LAST, operand) for operand in operands):
             return CHANNELS_LAST
         ambiguous = any(operand.shape[1:] == (1, 1, 1) for operand in operands)

@@ -14,7 +14,7 @@ from convsmith.runtime.device import Launcher
 from convsmith.runtime.driver import call
 from convsmith.runtime.launch import BoundKernel, launcher
 from convsmith.runtime.store import key_of
-from convsmith.spec.target import OLDEST_CAPABILITY, Feature, Target, target_for, target_named
+from convsmith.spec.target import OLDEST_CAPABILITY, Target, target_for, target_named
 
 _ATTAINABLE_BANDWIDTH = 0.87  # of the bus's peak; an H100 copies at 2.9 of 3.35 TB/s
 
@@ -70,17 +70,7 @@ class Gpu:
             return own
         if not self.can_run(arch):
             raise DeviceError(f"arch is {arch!r}, which {own.model} ({own.arch}) cannot run; try device='emulator'")
-        older = target_named(arch)
-        tighter = min(older, own, key=lambda target: target.shared_bytes_per_block)
-        return replace(
-            own,
-            capability=older.capability,
-            features=older.features & ~Feature.WGMMA,  # wgmma exists on Hopper alone
-            shared_bytes_per_sm=tighter.shared_bytes_per_sm,
-            shared_bytes_per_block=tighter.shared_bytes_per_block,
-            threads_per_sm=min(older.threads_per_sm, own.threads_per_sm),
-            blocks_per_sm=min(older.blocks_per_sm, own.blocks_per_sm),
-        )
+        return target_named(arch).carried_by(own)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -98,7 +88,7 @@ class Gpu:
         return launcher(self.context, [BoundKernel(spec, self._function(spec, target)) for spec in plan.launches])
 
     def _function(self, spec: KernelSpec, target: Target) -> Any:
-        native = target.capability == self.target.capability
+        native = target.carrier is None
         architecture = binaries.cubin_architecture(target) if native else f"compute_{target.capability}"
         key = key_of(spec.source, architecture)
         if key not in self._functions:

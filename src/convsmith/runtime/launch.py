@@ -1,4 +1,4 @@
-"""Binds a KernelSpec to a loaded function. A warm launch only patches what changed since the last one."""
+"""Binds a KernelSpec to a loaded function. A warm launch only patches its parameter block."""
 
 import ctypes
 import struct
@@ -15,6 +15,8 @@ from convsmith.runtime.driver import call
 
 # Drivers up to CUDA 13.1 set a descriptor bit that is unsafe for small tensors; CUTLASS clears it likewise.
 _LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, _FAULTY_BIT = 13010, 128 * 1024, 1 << 21
+# A caching allocator hands a loop the same few addresses again and again, so their parameter blocks are kept.
+_MAX_KNOWN_BLOCKS = 64
 
 
 def _encode(recipe: TensorMap, address: int) -> Any:
@@ -39,19 +41,19 @@ class _MapSlot:
 
     def __init__(self, location: int, recipe: TensorMap) -> None:
         self.location, self.recipe, self.buffer = location, recipe, recipe.buffer
-        self.address = 0
+        self._encoded = False
         self._map = driver.api().CUtensorMap(_ptr=location)
         self._replace = driver.api().cuTensorMapReplaceAddress
 
     def point_at(self, address: int) -> None:
-        if not self.address:
+        if not self._encoded:
             encoded = _encode(self.recipe, address)
             ctypes.memmove(self.location, encoded.getPtr(), MAP_BYTES)
             if driver.version() <= _LAST_FAULTY_DRIVER and self.recipe.span_bytes < _SMALL_TENSOR_BYTES:
                 ctypes.c_uint64.from_address(self.location + 8).value &= ~_FAULTY_BIT
+            self._encoded = True
         elif status := self._replace(self._map, address)[0]:
             raise driver.failure(status, "cuTensorMapReplaceAddress")
-        self.address = address
 
 
 def _launch_config(spec: KernelSpec) -> Any:
@@ -88,17 +90,25 @@ class BoundKernel:
         self._pointers = [(offset // 8, buffer) for offset, buffer in block.pointers]
         self._maps = [_MapSlot(location + offset, recipe) for offset, recipe in block.tensor_maps]
         self._numbers = block.numbers
+        self._known: dict[tuple[int, ...], bytes] = {}
         self._arguments = ctypes.c_void_p(location)
         self._arguments_address = ctypes.addressof(self._arguments)
         self._launch = driver.api().cuLaunchKernelEx
 
-    def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-        words = self._words
+    def _point_at(self, addresses: tuple[int, ...]) -> None:
         for word, buffer in self._pointers:
-            words[word] = addresses[buffer]
+            self._words[word] = addresses[buffer]
         for slot in self._maps:
-            if slot.address != addresses[slot.buffer]:
-                slot.point_at(addresses[slot.buffer])
+            slot.point_at(addresses[slot.buffer])
+        if len(self._known) == _MAX_KNOWN_BLOCKS:
+            self._known.clear()
+        self._known[addresses] = bytes(self._bytes)
+
+    def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        if (known := self._known.get(key := tuple(addresses))) is not None:
+            self._bytes[:] = known
+        else:
+            self._point_at(key)
         if self._numbers:
             struct.pack_into(self._numbers[1], self._bytes, self._numbers[0], *numbers)
         if stream != self._stream:

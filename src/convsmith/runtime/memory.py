@@ -62,7 +62,7 @@ class Scratch(ExitStack):
         return address
 
     def upload(self, address: int, host_address: int, size_bytes: int) -> None:
-        """The host memory may be reused on return: the driver has staged it by then, as it is not pinned."""
+        """Pageable host memory may be reused on return; pinned memory only after a download."""
         call("cuMemcpyHtoDAsync", address, host_address, size_bytes, self.stream)
 
     def download(self, host_address: int, address: int, size_bytes: int) -> None:

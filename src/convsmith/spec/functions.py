@@ -63,7 +63,8 @@ FUNCTIONS = {
         (),
     ),
     "gelu_tanh": Function(
-        f"{{0}} * Sum(0.5) * (1 + ptx::tanh(Sum({_GELU_SCALE}) * ({{0}} + Sum({_GELU_CUBIC}) * {{0}} * {{0}} * {{0}})))",
+        f"{{0}} * Sum(0.5) * "
+        f"(1 + ptx::tanh(Sum({_GELU_SCALE}) * ({{0}} + Sum({_GELU_CUBIC}) * {{0}} * {{0}} * {{0}})))",
         lambda x: x * 0.5 * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))),
         (),
     ),

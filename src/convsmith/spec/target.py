@@ -43,10 +43,25 @@ class Target:
     sm_count: int
     l2_bytes: int
     rates: Rates
+    carrier: "Target | None" = None  # a newer GPU that runs this build, and whose SMs may hold more of its blocks
 
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"
+
+    def carried_by(self, gpu: "Target") -> "Target":
+        """This architecture's instructions and limits, on a newer GPU."""
+        tighter = min(self, gpu, key=lambda target: target.shared_bytes_per_block)
+        return replace(
+            gpu,
+            capability=self.capability,
+            features=self.features & ~Feature.WGMMA,  # wgmma exists on Hopper alone
+            shared_bytes_per_sm=tighter.shared_bytes_per_sm,
+            shared_bytes_per_block=tighter.shared_bytes_per_block,
+            threads_per_sm=min(self.threads_per_sm, gpu.threads_per_sm),
+            blocks_per_sm=min(self.blocks_per_sm, gpu.blocks_per_sm),
+            carrier=gpu,
+        )
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from convsmith.spec.dtype import DType
 
@@ -60,6 +61,13 @@ class TensorSpec:
         """The bytes of the elements, with broadcast ones counted once."""
         sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
         return math.prod(sizes) * self.dtype.size_bytes
+
+    @property
+    def pixel_stride(self) -> int | None:
+        """For N x C x H x W: the distance from each pixel to the next, if it is the same across rows and images."""
+        axes = [(self.shape[axis], self.strides[axis]) for axis in (3, 2, 0) if self.shape[axis] > 1]
+        even = all(outer == size * inner for (size, inner), (_, outer) in pairwise(axes))
+        return (axes[0][1] if axes else 0) if even else None
 
     def permuted(self, axes: Sequence[int]) -> "TensorSpec":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))

@@ -27,7 +27,7 @@ def without_timing(problem: ConvProblem, target: Target, options: Options) -> De
     if options.tune != "estimate" and (found := saved.look_up(problem, target, options)):
         choice, record = found
         return Decision(choice, record.effort, record.time_us)
-    return Decision(rank(problem, target, options).choices[0])
+    return Decision(rank(problem, target, options).untuned())
 
 
 def by_timing(

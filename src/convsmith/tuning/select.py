@@ -16,6 +16,7 @@ from convsmith.spec.target import Target
 _BREADTH = {"quick": (6, 1), "full": (48, 2)}
 # A config whose estimate is this far behind the best is no candidate: the model errs by much less.
 _HOPELESS = 2.0
+_UNCOMMON_TILE_HANDICAP = 1.12
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,25 @@ class Ranking:
     choices: list[Choice]  # the best first; never empty
     rejected: dict[str, str]
 
+    def untuned(self) -> Choice:
+        """Among near equals, a common tile (2^n or 3 * 2^n pixels) wins: other image sizes will reuse its binary."""
+
+        def handicapped_us(choice: Choice) -> float:
+            odd_factor = choice.config.tile_m // (choice.config.tile_m & -choice.config.tile_m)
+            return choice.estimate_us * (1 if odd_factor <= 3 else _UNCOMMON_TILE_HANDICAP)
+
+        return min(self.choices, key=handicapped_us)
+
     def candidates(self, effort: str) -> list[Choice]:
         """What tuning times. The model ranks tile sizes well, so the count goes to designs that differ otherwise."""
         count, per_design = _BREADTH[effort]
         seen: Counter[object] = Counter()
-        chosen: list[Choice] = []
+        chosen = [self.untuned()]
         for choice in self.choices:
             if len(chosen) == count or choice.estimate_us > _HOPELESS * self.choices[0].estimate_us:
                 break
             seen[design := (choice.family, choice.config._replace(tile_m=0))] += 1
-            if seen[design] <= per_design:
+            if seen[design] <= per_design and choice != chosen[0]:
                 chosen.append(choice)
         return chosen
 

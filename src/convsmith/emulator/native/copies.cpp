@@ -14,7 +14,8 @@ struct Map {
 
 const Map& map_at(const void* address) {
   const u64 offset = static_cast<const u8*>(address) - launch->parameters;
-  if (offset >= launch->parameter_bytes) fault(*current, "gives TMA a copy of a tensor map, not the kernel's parameter");
+  if (offset >= launch->parameter_bytes)
+    fault(*current, "gives TMA a copy of a tensor map, not the kernel's parameter");
   check_alignment(*current, "a tensor map", offset, 64);
   return *static_cast<const Map*>(address);
 }
@@ -55,13 +56,15 @@ void walk_windows(const Map& map, u32 shared, const int* start, const int* offse
   i64 position[] = {start[1], start[2], start[3]};
   const auto past_the_end = [&](int axis) { return position[axis] >= map.sizes[axis + 1] + map.upper[axis]; };
   for (int axis = 0; axis < 2; ++axis) {
-    if (position[axis] < map.lower[axis] || past_the_end(axis)) fault(*current, "starts an im2col load outside its corners");
+    if (position[axis] < map.lower[axis] || past_the_end(axis))
+      fault(*current, "starts an im2col load outside its corners");
     if (offsets[axis] > 255) fault(*current, "gives an im2col load the offset %d; the limit is 255", offsets[axis]);
   }
   for (int pixel = 0; pixel < map.box[1]; ++pixel, shared += map.swizzle_bytes) {
     each_piece(map, shared, {start[0], position[0] + offsets[0], position[1] + offsets[1], position[2]}, visit);
     int axis = 0;
-    for (; axis < 2 && (position[axis] += map.steps[axis], past_the_end(axis)); ++axis) position[axis] = map.lower[axis];
+    for (; axis < 2 && (position[axis] += map.steps[axis], past_the_end(axis)); ++axis)
+      position[axis] = map.lower[axis];
     if (axis == 2) ++position[2];
   }
 }
@@ -96,10 +99,13 @@ void emulated_cp_async_wait(int pending) {
   });
 }
 
-void emulated_tma_load(unsigned destination, const void* map, unsigned barrier_address, const int* at, const int* offsets) {
+void emulated_tma_load(unsigned destination, const void* map, unsigned barrier_address, const int* at,
+                       const int* offsets) {
   check_alignment(*current, "a TMA load", destination, 128);
   Transfer transfer{current, current->clock[current->id]};
-  const auto load = [&](u32 shared, const u8* global, u32 bytes) { transfer.parcels.push_back(fetch(shared, 16, global, bytes)); };
+  const auto load = [&](u32 shared, const u8* global, u32 bytes) {
+    transfer.parcels.push_back(fetch(shared, 16, global, bytes));
+  };
   if (offsets) walk_windows(map_at(map), destination, at, offsets, load);
   else walk_box(map_at(map), destination, at, load);
 

@@ -114,7 +114,7 @@ struct Accumulator {
 };
 
 struct Product {
-  float* accumulator;  // lane 0's registers
+  float* accumulator;         // lane 0's registers
   std::vector<u32> operands;  // addresses of 16-byte pieces
 };
 

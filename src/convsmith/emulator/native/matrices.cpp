@@ -17,7 +17,8 @@ std::vector<float> all_values(const Format& format) {
   std::vector<float> values(1 << 16);
   for (int bits = 0; bits < 1 << 15; ++bits) {
     const int one = 1 << format.fraction_bits, exponent = bits / one, fraction = bits % one;
-    const float finite = std::ldexp(fraction + (exponent ? one : 0), std::max(exponent, 1) - format.bias - format.fraction_bits);
+    const float finite =
+        std::ldexp(fraction + (exponent ? one : 0), std::max(exponent, 1) - format.bias - format.fraction_bits);
     values[bits] = bits < format.infinity() ? finite : fraction ? NAN : INFINITY;
     values[bits | 1 << 15] = -values[bits];
   }
@@ -25,7 +26,9 @@ std::vector<float> all_values(const Format& format) {
 }
 const std::vector<float> VALUES[] = {all_values(FORMATS[0]), all_values(FORMATS[1])};
 
-float element(const u32* registers, int index, bool bfloat) { return VALUES[bfloat][u16(registers[index / 2] >> index % 2 * 16)]; }
+float element(const u32* registers, int index, bool bfloat) {
+  return VALUES[bfloat][u16(registers[index / 2] >> index % 2 * 16)];
+}
 
 // Where element i of a lane's accumulator lies in its warp's 16 rows: the same for mma and for wgmma.
 int sum_row(int lane, int i) { return lane / 4 + (i & 2 ? 8 : 0); }
@@ -41,9 +44,11 @@ void multiply(float* __restrict sums, const float (&a)[16][16], const float* __r
 }
 
 // Reads the 16 terms of one row of a K-major wgmma operand, and holds them until the instruction is awaited.
-void read_operand_row(const Thread& thread, u64 descriptor, int row, bool bfloat, Product& product, float* out, int stride) {
+void read_operand_row(const Thread& thread, u64 descriptor, int row, bool bfloat, Product& product, float* out,
+                      int stride) {
   const u32 start = (descriptor & 0x3fff) << 4, group_pitch = (descriptor >> 32 & 0x3fff) << 4, mode = descriptor >> 62;
-  if (mode == 0 || (descriptor >> 49 & 7)) fault(thread, "uses a wgmma descriptor that is not modelled: 0x%lx", descriptor);
+  if (mode == 0 || (descriptor >> 49 & 7))
+    fault(thread, "uses a wgmma descriptor that is not modelled: 0x%lx", descriptor);
   const u32 span = 256 >> mode;
   for (int piece = 0; piece < 2; ++piece) {
     const u32 address = swizzled(start + row / 8 * group_pitch + row % 8 * span + piece * 16, span);
@@ -80,7 +85,8 @@ void retire(Warp& warp, const Product& product) {
   if (--accumulator.in_flight) return;
   const int n = accumulator.sums.size() / 16;
   for (int lane = 0; lane < WARP; ++lane) {
-    for (int i = 0; i < n / 2; ++i) accumulator.registers[lane][i] = accumulator.sums[sum_row(lane, i) * n + sum_column(lane, i)];
+    for (int i = 0; i < n / 2; ++i)
+      accumulator.registers[lane][i] = accumulator.sums[sum_row(lane, i) * n + sum_column(lane, i)];
   }
   warp.accumulators.erase(product.accumulator);
   warp.fenced = false;

@@ -63,7 +63,8 @@ void check_access(const void* address, size_t bytes, bool write) {
 }  // namespace
 
 void check_alignment(const Thread& thread, const char* what, u64 address, u64 bytes) {
-  if (address % bytes) fault(thread, "gives %s the misaligned address 0x%lx; it needs a multiple of %lu", what, address, bytes);
+  if (address % bytes)
+    fault(thread, "gives %s the misaligned address 0x%lx; it needs a multiple of %lu", what, address, bytes);
 }
 
 void check_global(const Thread& thread, const void* address, size_t bytes, bool write) {
@@ -173,7 +174,7 @@ void emulated_prefetch(const void* source, unsigned bytes) {
 
 extern "C" {
 
-#define ACCESS_HOOKS(BYTES)                                                                        \
+#define ACCESS_HOOKS(BYTES)                                                                       \
   void __asan_load##BYTES##_noabort(const void* address) { check_access(address, BYTES, false); } \
   void __asan_store##BYTES##_noabort(const void* address) { check_access(address, BYTES, true); }
 ACCESS_HOOKS(1)
@@ -196,9 +197,11 @@ void __ubsan_handle_type_mismatch_v1(const Report* report, u64 address) {
 void __ubsan_handle_out_of_bounds(const Report* report, i64 index) {
   fault(*current, "indexes an array out of bounds, with %d, at line %u", int(index), report->line);
 }
-void __ubsan_handle_divrem_overflow(const Report* report) { fault(*current, "divides by zero, at line %u", report->line); }
-#define OVERFLOW_HOOK(OPERATION)                                                 \
-  void __ubsan_handle_##OPERATION##_overflow(const Report* report) {             \
+void __ubsan_handle_divrem_overflow(const Report* report) {
+  fault(*current, "divides by zero, at line %u", report->line);
+}
+#define OVERFLOW_HOOK(OPERATION)                                             \
+  void __ubsan_handle_##OPERATION##_overflow(const Report* report) {         \
     fault(*current, "overflows a signed integer, at line %u", report->line); \
   }
 OVERFLOW_HOOK(add)

@@ -16,7 +16,7 @@ inline void pin_register(T&) {}
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 inline f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
-#define LIBM(NAME, BUILTIN)                                   \
+#define LIBM(NAME, BUILTIN)                                    \
   inline f32 NAME(f32 x) { return __builtin_##BUILTIN##f(x); } \
   inline f64 NAME(f64 x) { return __builtin_##BUILTIN(x); }
 LIBM(exp, exp)
@@ -56,19 +56,22 @@ NEEDS(MMA) void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
   emulated_mma(d, a, &b, 8, false);
 }
 template <class T>
-NEEDS(MMA_K16) void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+NEEDS(MMA_K16)
+void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   const u32 b[] = {b0, b1};
   emulated_mma(d, a, b, 16, same_type<T, bf16>);
 }
 
 template <int BYTES>
-NEEDS(CP_ASYNC) void cp_async(u32 destination, const void* source, bool inside) {
+NEEDS(CP_ASYNC)
+void cp_async(u32 destination, const void* source, bool inside) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
   emulated_cp_async(destination, source, BYTES, inside);
 }
 NEEDS(CP_ASYNC) void cp_async_commit() { emulated_cp_async_commit(); }
 template <int PENDING>
-NEEDS(CP_ASYNC) void cp_async_wait() {
+NEEDS(CP_ASYNC)
+void cp_async_wait() {
   emulated_cp_async_wait(PENDING);
 }
 
@@ -88,8 +91,9 @@ NEEDS(WGMMA) void tma_load(u32 destination, const TensorMap& map, u32 barrier, i
   const int at[] = {c0, c1, c2, c3};
   emulated_tma_load(destination, &map, barrier, at, nullptr);
 }
-NEEDS(WGMMA) void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n,
-                                  u16 offset_w, u16 offset_h) {
+NEEDS(WGMMA)
+void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 offset_w,
+                     u16 offset_h) {
   const int at[] = {c, w, h, n}, offsets[] = {offset_w, offset_h};
   emulated_tma_load(destination, &map, barrier, at, offsets);
 }
@@ -99,7 +103,8 @@ NEEDS(WGMMA) void tma_store(u32 source, const TensorMap& map, int c0, int c1, in
 }
 NEEDS(WGMMA) void tma_store_commit() { emulated_tma_store_commit(); }
 template <int PENDING>
-NEEDS(WGMMA) void tma_store_wait() {
+NEEDS(WGMMA)
+void tma_store_wait() {
   emulated_tma_store_wait(PENDING);
 }
 NEEDS(WGMMA) void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) { emulated_stmatrix_transposed(row, r); }
@@ -114,11 +119,13 @@ NEEDS(WGMMA) void load_from_rank(f32 (&v)[4], u32 address, int rank, bool wanted
 NEEDS(WGMMA) void wgmma_fence() { emulated_wgmma_fence(); }
 NEEDS(WGMMA) void wgmma_commit() { emulated_wgmma_commit(); }
 template <int PENDING>
-NEEDS(WGMMA) void wgmma_wait() {
+NEEDS(WGMMA)
+void wgmma_wait() {
   emulated_wgmma_wait(PENDING);
 }
 template <class T, int N>
-NEEDS(WGMMA) void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+NEEDS(WGMMA)
+void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
   emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>);
 }

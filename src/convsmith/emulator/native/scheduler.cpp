@@ -55,7 +55,8 @@ void run_thread() {
   if (!thread.warp->products.idle()) fault(thread, "exits with a wgmma in flight");
   if (--thread.block->live_threads == 0) {
     for (const auto& [address, barrier] : thread.block->mbarriers) {
-      if (!barrier.transfers.empty()) fault(thread, "ends its block with a TMA load in flight, on mbarrier 0x%x", address);
+      if (!barrier.transfers.empty())
+        fault(thread, "ends its block with a TMA load in flight, on mbarrier 0x%x", address);
     }
   }
   thread.exited = true;
@@ -65,7 +66,8 @@ void run_thread() {
 void populate(Cluster& fresh, u64 position) {
   const u64* const shape = launch->cluster;
   const u64 across = launch->grid[0] / shape[0], down = launch->grid[1] / shape[1];
-  const u64 corner[] = {position % across * shape[0], position / across % down * shape[1], position / across / down * shape[2]};
+  const u64 corner[] = {position % across * shape[0], position / across % down * shape[1],
+                        position / across / down * shape[2]};
   fresh.blocks.resize(shape[0] * shape[1] * shape[2]);
   fresh.threads.resize(fresh.blocks.size() * launch->threads);
   fresh.warps.resize(fresh.threads.size() / WARP);

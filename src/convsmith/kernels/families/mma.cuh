@@ -13,7 +13,9 @@ struct SwizzledTile {
 
   // mma gives lane t columns 2t and 2t + 1 of each 8; over four such tiles they should be filters 8t to 8t + 7.
   static DEVICE int source_row(int row) { return SHUFFLED ? (row & ~30) | (row & 6) << 2 | (row & 24) >> 2 : row; }
-  static DEVICE int offset(u32 row, u32 chunk) { return row * ROW_BYTES + (chunk ^ row / (8 / COLUMNS) % COLUMNS) * 16; }
+  static DEVICE int offset(u32 row, u32 chunk) {
+    return row * ROW_BYTES + (chunk ^ row / (8 / COLUMNS) % COLUMNS) * 16;
+  }
 
   template <class Piece, int PIECES>
   static DEVICE void store(char* chunk, const Piece (&pieces)[PIECES]) {
@@ -43,7 +45,8 @@ struct MmaAtom {
 
   // One ldmatrix brings 16 rows by 16 terms: the pixels of one instruction, or the filters of two.
   DEVICE void load(int slice, const char* pixel_tile, const char* filter_tile) {
-    const u32 pixel_row = ptx::shared_address(pixel_tile) + (PixelTile::offset(first_row + lane % 16, lane / 16) ^ slice * 32);
+    const u32 pixel_row =
+        ptx::shared_address(pixel_tile) + (PixelTile::offset(first_row + lane % 16, lane / 16) ^ slice * 32);
     const u32 filter_row = ptx::shared_address(filter_tile) +
                            (FilterTile::offset(first_column + lane / 16 * 8 + lane % 8, lane / 8 % 2) ^ slice * 32);
 #pragma unroll

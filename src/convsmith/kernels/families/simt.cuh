@@ -1,7 +1,8 @@
 // The simt family: the tiled implicit GEMM on ordinary fused multiply-adds, for every type and GPU.
 //
 // Loads pass through registers, where they are widened and turned, so that shared memory holds one term of many rows
-// side by side. A thread then reads 4 pixels or 4 filters at once, and multiplies THREAD_M by THREAD_N of them per term.
+// side by side. A thread then reads 4 pixels or 4 filters at once, and multiplies THREAD_M by THREAD_N of them per
+// term.
 #include "tiled_gemm.cuh"
 
 // TILE_K lines of ROWS sums each. Every chunk of 4 lines is skewed, which spreads a warp's stores over all banks.

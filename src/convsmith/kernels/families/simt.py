@@ -29,21 +29,21 @@ _SHAPES = (
 _SHAPE_FIELDS = ("tile_m", "tile_n", "thread_m", "thread_n")
 _CHUNK = 4
 COSTS = tiled_costs.Costs(
-    launch_us=1.28,
-    multiply=1.28,
-    read_issue=0.0818,
-    read=3.64,
-    load_issue=17.2,
-    step_latency=1340,
-    load_latency=1940,
-    tile_latency=375,
-    store_per_sum=11.4,
-    l2_bytes_per_clock=15.3,
-    memory=1.58,
-    second_launch_us=0.724,
-    partial_sums=1.62,
-    step_sharpness=5.2,
-    total_sharpness=3.09,
+    launch_us=1.71,
+    multiply=1.26,
+    read_issue=0.152,
+    read=3.52,
+    load_issue=14.3,
+    step_latency=1310,
+    load_latency=1910,
+    tile_latency=650,
+    store_per_sum=8.97,
+    l2_bytes_per_clock=15.8,
+    memory=1.54,
+    second_launch_us=1.28,
+    partial_sums=1.6,
+    step_sharpness=4.77,
+    total_sharpness=2.94,
 )
 
 

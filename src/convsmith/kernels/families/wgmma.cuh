@@ -45,7 +45,10 @@ struct WarpSpecialisedGemm {
     if (warp < CONSUMER_WARPS) {
       consume({warp / 4, warp % 4, threadIdx.x % 32});
     } else {
-      if (ptx::elect_one()) warp == CONSUMER_WARPS ? produce_pixels() : produce_filters();
+      if (ptx::elect_one()) {
+        if (warp == CONSUMER_WARPS) produce_pixels();
+        else produce_filters();
+      }
       Store::accompany();
     }
   }
@@ -106,7 +109,8 @@ struct WarpSpecialisedGemm {
       // A barrier's parity tells only two laps apart, so a team stays off the rings until the other is through.
       if (TEAMS > 1 && index != int(blockIdx.x)) ptx::barrier_sync(TURN_BARRIER + team, 2 * TEAM_THREADS);
       start_multiplying(seat, sums);
-      if (TEAMS > 1 && index + int(gridDim.x) < params.tiles) ptx::barrier_arrive(TURN_BARRIER + 1 - team, 2 * TEAM_THREADS);
+      const bool hands_over = TEAMS > 1 && index + int(gridDim.x) < params.tiles;
+      if (hands_over) ptx::barrier_arrive(TURN_BARRIER + 1 - team, 2 * TEAM_THREADS);
       finish_multiplying(sums);
       if constexpr (TEAMS > 1) skip_tile();
       store.store(tile, sums);

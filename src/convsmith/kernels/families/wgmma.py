@@ -1,6 +1,6 @@
 """The wgmma family: Hopper's warpgroup tensor cores, fed by TMA."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 
@@ -18,7 +18,9 @@ from convsmith.spec.target import Feature, Target
 
 _MAX_CLUSTER = 8
 _MAX_SUMS_PER_THREAD = 128
-_OTHER_REGISTERS = 36  # what a consumer needs beside its sums, from ptxas's reports
+# From ptxas's reports: a consumer needs 40 registers beside its sums, and a few more where the block has few to spare.
+_MAX_SUMS_BY_REGISTERS = ((168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
+_MEMORY_BOUND_FLOPS_PER_BYTE = 130  # half of where an H100's tensor cores and memory balance
 _PREFETCHES = ("none", "filters", "both")
 
 # (schedule, tile_n)
@@ -51,7 +53,7 @@ def _tma_store_obstacle(problem: ConvProblem, patch: bool) -> str | None:
         return f"the result {obstacle}"
     if problem.groups > 1 and problem.k % 64:
         return "a band of 64 filters would reach into the next group"
-    if not patch and tma.pixel_stride(problem.output) is None:
+    if not patch and problem.output.pixel_stride is None:
         return "the result's pixels are not evenly spaced"
     return None
 
@@ -79,7 +81,7 @@ def _prefetch_bytes(problem: ConvProblem, target: Target, config: WgmmaConfig) -
 def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
     """A kernel's first loads queue behind its prefetches, so those pay while they are few, or wanted first anyway."""
     few_bytes = target.l2_bytes // 12
-    streams = problem.flops / problem.traffic_bytes < 100
+    streams = problem.flops / problem.traffic_bytes < _MEMORY_BOUND_FLOPS_PER_BYTE
     if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
         return "none"
     return "both" if streams or problem.input.span_bytes < few_bytes else "filters"
@@ -87,7 +89,7 @@ def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
 
 def _ways_to_run(
     problem: ConvProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
-) -> Iterator[tuple[str, int, int, bool, bool, str]]:
+) -> Iterator[tuple[str, int, int, bool, str]]:
     """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
     tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups
     (prefetch,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
@@ -96,11 +98,9 @@ def _ways_to_run(
         (store,) = pins.among(
             "store", ["staged" if split_k > 1 or _tma_store_obstacle(problem, load == "patch") else "tma"]
         )
-        crowded = store == "tma" and blocks_per_sm == 2 and tiles > target.sm_count
-        for headroom in pins.among("headroom", (False, True) if crowded else (False,)):
-            reused = store == "tma" and tiles > target.sm_count * (blocks_per_sm - headroom)
-            for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
-                yield store, split_k, blocks_per_sm, headroom, keep_filters, prefetch
+        reused = store == "tma" and tiles > target.sm_count * blocks_per_sm
+        for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
+            yield store, split_k, blocks_per_sm, keep_filters, prefetch
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -130,7 +130,11 @@ class Wgmma(Family[WgmmaConfig]):
         for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
             _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
             widest = 2 * _MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
-            for tile_m in pins.among("tile_m", range(16 * parts_m, widest + 1, 16 * parts_m)):
+            if not pins and tile_n > 64 and tile_n >= 2 * problem.k:
+                continue
+            covering = problem.height.outputs * tma.PATCH_STRIP * parts_m if load == "patch" else problem.pixels
+            widths = range(16 * parts_m, min(widest + 1, covering + 16 * parts_m), 16 * parts_m)
+            for tile_m in pins.among("tile_m", widths):
                 for rest in _ways_to_run(problem, target, pins, tile_m, tile_n, load):
                     yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
 
@@ -138,7 +142,7 @@ class Wgmma(Family[WgmmaConfig]):
         return [config._replace(prefetch=prefetch) for prefetch in _PREFETCHES if prefetch != config.prefetch]
 
     def flaw(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> str | None:
-        named = {
+        named: dict[str, Collection[str]] = {
             "schedule": SCHEDULES,
             "load": _load_obstacles(problem),
             "store": ("tma", "staged"),
@@ -159,14 +163,10 @@ class Wgmma(Family[WgmmaConfig]):
         if config.store == "staged" and (teams > 1 or config.keep_filters):
             return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
 
-        if config.headroom and config.blocks_per_sm == 1:
-            return "headroom needs blocks_per_sm above 1"
-
         sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         layout = _arrange(problem, target, config)
-        if sums > min(
-            _MAX_SUMS_PER_THREAD, target.registers_for(config.blocks_per_sm, layout.threads) - _OTHER_REGISTERS
-        ):
+        registers = target.registers_for(config.blocks_per_sm, layout.threads)
+        if sums > next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least):
             return "the tile does not fit the registers"
         if config.split_k > min(layout.slabs, _MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, _MAX_CLUSTER)}"
@@ -217,6 +217,7 @@ class Wgmma(Family[WgmmaConfig]):
                 "STORE_BUFFER": layout.store_buffer,
                 "STORE_BUFFERS": layout.store_buffers,
                 "STORE_ROWS": layout.store_rows,
+                "SUMS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, layout.threads) > 128 else 16,
                 "STAGING_PITCH": layout.staging_pitch,
                 "PIXEL_BARRIERS": layout.pixel_barriers,
                 "FILTER_BARRIERS": layout.filter_barriers,

@@ -14,6 +14,10 @@ struct Pixel {
     const Count q = params.q.split(m), p = params.p.split(m);
     return {m, p, q};
   }
+  // Good for addressing the result and the epilogue's operands. If those are evenly spaced, it takes no division.
+  static DEVICE Pixel of_result(const typename Config::Params& params, Count m) {
+    return Config::EVEN_RESULT ? Pixel{0, 0, m} : at(params, m);
+  }
   DEVICE Offset offset_in(const View& view) const {
     return Offset(n) * Offset(view.n) + Offset(p) * Offset(view.h) + Offset(q) * Offset(view.w);
   }

@@ -18,7 +18,7 @@ struct Loader {
   typename Source::Row rows[PASSES];
   Piece held[PASSES][PIECES];
 
-  DEVICE explicit Loader(const Source& source) : source(source) {
+  DEVICE Loader(const Source& source) : source(source) {
     const u32 thread = threadIdx.x;
     first_row = Source::CONTIGUOUS == Axis::rows ? thread % ROW_STEP : thread / COLUMNS;
     column = Source::CONTIGUOUS == Axis::rows ? thread / ROW_STEP : thread % COLUMNS;

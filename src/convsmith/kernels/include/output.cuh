@@ -34,7 +34,8 @@ struct Output {
 
   static DEVICE void finish(const Params& params, const Pixel<Config>& pixel, Filters run, Sum (&sums)[RUN]) {
     Epilogue::each_operand([&](auto operand) {
-      if constexpr (decltype(operand)::BY_PIXEL) load(params, operand, pixel.offset_in(params.operands[operand.INDEX]), run);
+      if constexpr (decltype(operand)::BY_PIXEL)
+        load(params, operand, pixel.offset_in(params.operands[operand.INDEX]), run);
     });
 #pragma unroll
     for (int i = 0; i < RUN; ++i) sums[i] = Epilogue::apply(sums[i], run.operands[i], params.numbers);

@@ -1,5 +1,6 @@
 // All the inline assembly and device intrinsics, one small function each. The emulator replaces this section and
-// nothing else. Shared memory is named by its 32-bit address. See https://docs.nvidia.com/cuda/parallel-thread-execution
+// nothing else. Shared memory is named by its 32-bit address. See
+// https://docs.nvidia.com/cuda/parallel-thread-execution
 
 namespace ptx {
 
@@ -119,10 +120,10 @@ DEVICE void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
 
 template <class T>
 DEVICE void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(TYPE)                                                                             \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                         \
+#define MMA(TYPE)                                                                     \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (same_type<T, f16>) MMA("f16");
   else MMA("bf16");
@@ -228,7 +229,8 @@ DEVICE void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) {
 
 // Publishes this thread's writes to its block's shared memory, and only those: a full release would wait on L2.
 DEVICE void cluster_arrive() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
+                   : "memory");
 }
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }

@@ -116,8 +116,8 @@ struct FilterSource {
 
   DEVICE Location<Element> locate(Row row, const Term<Config>& term) const {
     const Tap<Config> tap = term.tap.weight();
-    const Offset shift = tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) +
-                         term.channel * (VECTOR > 1 ? 1 : Offset(params.f.c));
+    const Offset shift =
+        tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) + term.channel * (VECTOR > 1 ? 1 : Offset(params.f.c));
     return {static_cast<const Element*>(params.f.data) + (row + shift), term.exists};
   }
 };

@@ -28,7 +28,7 @@ DEVICE void sum_shares(const typename Config::Params& params) {
     for (int i = 0; i < RUN; ++i) sums[i] += pack.words[i];
   }
 
-  const auto pixel = Pixel<Config>::at(params, m);
+  const auto pixel = Pixel<Config>::of_result(params, m);
   Out::finish(params, pixel, run, sums);
   Out::write(params, pixel.offset_in(params.y), run, sums);
 }

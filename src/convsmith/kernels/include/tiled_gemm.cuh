@@ -8,32 +8,41 @@
 #include "loader.cuh"
 #include "output.cuh"
 
-template <class Config, class Atom, class PixelLoader, class FilterLoader>
-DEVICE void multiply_steps(Atom& atom, PixelLoader& pixels, FilterLoader& filters, int first, int last) {
+// Fills stages of the ring: a tile of pixels, then one of filters.
+template <class Config, class Atom>
+struct StageLoader {
+  Loader<Config, WindowSource<Config>, typename Atom::PixelTile, Config::X_ASYNC> pixels;
+  Loader<Config, FilterSource<Config>, typename Atom::FilterTile, Config::F_ASYNC> filters;
+
+  DEVICE void fetch(int step, char* stage) {
+    pixels.fetch(step, stage);
+    filters.fetch(step, stage + Config::FILTER_TILE);
+  }
+  DEVICE void land(char* stage) const {
+    pixels.land(stage);
+    filters.land(stage + Config::FILTER_TILE);
+  }
+};
+
+template <class Config, class Atom>
+DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int first, int last) {
   constexpr int STAGES = Config::STAGES;
   constexpr bool ASYNC = Config::X_ASYNC || Config::F_ASYNC;
   static_assert(Atom::SLICES % 2 == 0, "the two fragment buffers must swap back within a step");
   char* const ring = ptx::shared_memory();
 
-  const auto fetch = [&](int step, int stage) {
-    pixels.fetch(step, ring + stage);
-    filters.fetch(step, ring + stage + Config::FILTER_TILE);
-  };
-  const auto land = [&](int stage) {
-    pixels.land(ring + stage);
-    filters.land(ring + stage + Config::FILTER_TILE);
-  };
   // Past this, the oldest stage in flight is complete, and no thread still reads the stage before it.
   const auto await_stage = [] {
     if constexpr (ASYNC) ptx::cp_async_wait<STAGES - 2>();
     ptx::sync_block();
   };
 
-#pragma unroll(ASYNC && Config::X_ASYNC == Config::F_ASYNC ? STAGES - 1 : 1)
+  constexpr int UNROLLED = (Config::X_ASYNC && Config::F_ASYNC) ? STAGES - 1 : 1;  // held loads cannot overlap anyway
+#pragma unroll UNROLLED
   for (int i = 0; i < STAGES - 1; ++i) {
     if (first + i < last) {
-      fetch(first + i, i * Config::STAGE_BYTES);
-      land(i * Config::STAGE_BYTES);
+      loader.fetch(first + i, ring + i * Config::STAGE_BYTES);
+      loader.land(ring + i * Config::STAGE_BYTES);
     }
     if constexpr (ASYNC) ptx::cp_async_commit();
   }
@@ -44,20 +53,21 @@ DEVICE void multiply_steps(Atom& atom, PixelLoader& pixels, FilterLoader& filter
 #pragma unroll 1
   for (int step = first; step < last; ++step) {
     const bool refill = step + STAGES - 1 < last;
-    if (refill) fetch(step + STAGES - 1, filling);
+    if (refill) loader.fetch(step + STAGES - 1, ring + filling);
     if constexpr (ASYNC) ptx::cp_async_commit();
 #pragma unroll
-    for (int slice = 0; slice < Atom::SLICES; ++slice) {
-      if (slice == Atom::SLICES - 1) {
-        if (refill) land(filling);
-        await_stage();
-        // After the last step the stage stays put, so that the fragments loaded in vain are at least defined.
-        filling = reading;
-        if (step + 1 < last) reading = reading == (STAGES - 1) * Config::STAGE_BYTES ? 0 : reading + Config::STAGE_BYTES;
-      }
-      atom.load((slice + 1) % Atom::SLICES, ring + reading, ring + reading + Config::FILTER_TILE);
+    for (int slice = 0; slice < Atom::SLICES - 1; ++slice) {
+      atom.load(slice + 1, ring + reading, ring + reading + Config::FILTER_TILE);
       atom.multiply(slice);
     }
+
+    if (refill) loader.land(ring + filling);
+    await_stage();
+    filling = reading;
+    // After the last step the stage stays put, so that the fragments loaded in vain are at least defined.
+    if (step + 1 < last) reading = reading == (STAGES - 1) * Config::STAGE_BYTES ? 0 : reading + Config::STAGE_BYTES;
+    atom.load(0, ring + reading, ring + reading + Config::FILTER_TILE);
+    atom.multiply(Atom::SLICES - 1);
   }
 }
 
@@ -68,7 +78,7 @@ DEVICE void store_sums(const typename Config::Params& params, const Atom& atom, 
   using Out = Output<Config, Epilogue, Atom::RUN>;
   // With split-K the result is a workspace that holds one batch of partial sums per share.
   const auto pixel_at = [&](int row) {
-    auto pixel = Pixel<Config>::at(params, lesser<Count>(first_pixel + atom.row(row), params.pixels - 1));
+    auto pixel = Pixel<Config>::of_result(params, lesser<Count>(first_pixel + atom.row(row), params.pixels - 1));
     if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
     return pixel;
   };
@@ -92,8 +102,9 @@ DEVICE void store_sums(const typename Config::Params& params, const Atom& atom, 
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       if (first_pixel + atom.row(batch + i) >= params.pixels) continue;
+      const auto offset = pixel_at(batch + i).offset_in(params.y);
 #pragma unroll
-      for (int j = 0; j < Atom::RUNS; ++j) Out::write(params, pixel_at(batch + i).offset_in(params.y), runs[j], sums[i][j]);
+      for (int j = 0; j < Atom::RUNS; ++j) Out::write(params, offset, runs[j], sums[i][j]);
     }
   }
 }
@@ -103,8 +114,9 @@ DEVICE void tiled_gemm(const typename Config::Params& params) {
   using Count = typename Config::Count;
   using PixelTile = typename Atom::PixelTile;
   using FilterTile = typename Atom::FilterTile;
-  static_assert(PixelTile::BYTES <= Config::FILTER_TILE && Config::FILTER_TILE + FilterTile::BYTES <= Config::STAGE_BYTES,
-                "the tiles must fit the stage that the host laid out");
+  static_assert(
+      PixelTile::BYTES <= Config::FILTER_TILE && Config::FILTER_TILE + FilterTile::BYTES <= Config::STAGE_BYTES,
+      "the tiles must fit the stage that the host laid out");
   if constexpr (Config::DEPENDENT) ptx::launch_dependents();
 
   // Filters vary fastest, so blocks that run together read the same pixels.
@@ -117,10 +129,10 @@ DEVICE void tiled_gemm(const typename Config::Params& params) {
     last = lesser(last, first + params.steps_per_share);
   }
 
-  Loader<Config, WindowSource<Config>, PixelTile, Config::X_ASYNC> pixels({params, group, first_pixel});
-  Loader<Config, FilterSource<Config>, FilterTile, Config::F_ASYNC> filters({params, group, first_filter});
+  StageLoader<Config, Atom> loader{WindowSource<Config>{params, group, first_pixel},
+                                   FilterSource<Config>{params, group, first_filter}};
   Atom atom;
   if constexpr (Config::DEPENDENT) ptx::wait_for_earlier_grids();
-  multiply_steps<Config>(atom, pixels, filters, first, last);
+  multiply_steps(atom, loader, first, last);
   store_sums<Config, Epilogue>(params, atom, group, first_pixel, first_filter);
 }

@@ -45,7 +45,9 @@ struct PixelRun {
   }
 
   DEVICE bool holds(const Params& params, int row) const { return first + row < params.pixels; }
-  DEVICE Pixel<Config> pixel(const Params& params, int row) const { return Pixel<Config>::at(params, first + row); }
+  DEVICE Pixel<Config> pixel(const Params& params, int row) const {
+    return Pixel<Config>::of_result(params, first + row);
+  }
   DEVICE void store(const Params& params, u32 rows, int filter, int row) const {
     ptx::tma_store(rows, params.y_map, filter, first + row, 0, 0);
   }

@@ -55,7 +55,8 @@ struct TmaStore {
                           (seat.warpgroup * BUFFERS + buffer) * (PIECE * ROW_BYTES);
         buffer = buffer + 1 < BUFFERS ? buffer + 1 : 0;
 #pragma unroll
-        for (int row = 0; row < rows; row += 16) transpose(piece + row * ROW_BYTES, band, sums[band] + (first + row) / 2);
+        for (int row = 0; row < rows; row += 16)
+          transpose(piece + row * ROW_BYTES, band, sums[band] + (first + row) / 2);
         ptx::fence_async_proxy();
 
         // One barrier says both that this buffer is written and that TMA has read the next one.
@@ -98,10 +99,13 @@ struct TmaStore {
 // split-K, each block of the cluster takes some rows and adds all the blocks' sums, in rank order. One tile to a block.
 template <class Config, class Epilogue>
 struct StagedStore {
-  static constexpr int RUN = 4, SPLIT_K = Config::SPLIT_K, THREADS = Seat<Config>::TEAM_THREADS;
+  static constexpr int SPLIT_K = Config::SPLIT_K, THREADS = Seat<Config>::TEAM_THREADS;
+  // Longer runs take fewer instructions, but a small tile needs short ones to give every thread some.
+  static constexpr int RUN = Config::TILE_M * Config::TILE_N >= 16 * THREADS * SPLIT_K ? 8 : 4;
   static constexpr int COLUMNS = Config::TILE_N / RUN, ROW_STEP = THREADS / COLUMNS;
-  static constexpr int PASSES = ceil_div(Config::TILE_M, ROW_STEP * SPLIT_K);
-  static constexpr int BATCH = lesser(PASSES, ceil_div(8, SPLIT_K));  // rows whose loads are in flight together
+  static constexpr int ROWS_PER_PASS = ROW_STEP * SPLIT_K, PASSES = ceil_div(Config::TILE_M, ROWS_PER_PASS);
+  // The passes whose loads are in flight together.
+  static constexpr int BATCH = lesser(PASSES, ceil_div(Config::SUMS_IN_FLIGHT / RUN, SPLIT_K));
   using Out = Output<Config, Epilogue, RUN>;
   const typename Config::Params& params;
   const Seat<Config> seat;
@@ -126,9 +130,7 @@ struct StagedStore {
       const auto row = [&](int i) -> int {
         return ((pass + i) * SPLIT_K + blockIdx.y) * ROW_STEP + threadIdx.x / COLUMNS;
       };
-      const auto exists = [&](int i) { 
-        return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)) && Out::exists(filters, 0);
-      };
+      const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
       f32 values[BATCH][RUN];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
@@ -175,19 +177,19 @@ struct StagedStore {
     }
   }
 
-  static DEVICE void collect(int row, bool wanted, f32 (&total)[RUN]) {
-    const f32* const run = cell(row, threadIdx.x % COLUMNS * RUN);
-    Pack<f32, RUN> shares[SPLIT_K] = {};
+  DEVICE void collect(int row, bool wanted, f32 (&total)[RUN]) const {
 #pragma unroll
-    for (int rank = 0; rank < SPLIT_K; ++rank) {
-      if constexpr (SPLIT_K > 1) ptx::load_from_rank(shares[rank].words, ptx::shared_address(run), rank, wanted);
-      else shares[rank] = Pack<f32, RUN>::load(run);
-    }
+    for (int first = 0; first < RUN; first += 4) {
+      const f32* const piece = cell(row, threadIdx.x % COLUMNS * RUN + first);
+      [[maybe_unused]] const bool stored = wanted && Out::exists(filters, first);
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-      total[i] = shares[0].words[i];
+      for (int rank = 0; rank < SPLIT_K; ++rank) {
+        Pack<f32, 4> share{};
+        if constexpr (SPLIT_K > 1) ptx::load_from_rank(share.words, ptx::shared_address(piece), rank, stored);
+        else share = share.load(piece);
 #pragma unroll
-      for (int rank = 1; rank < SPLIT_K; ++rank) total[i] += shares[rank].words[i];
+        for (int i = 0; i < 4; ++i) total[first + i] = rank ? total[first + i] + share.words[i] : share.words[i];
+      }
     }
   }
 };

@@ -30,8 +30,8 @@ class Array:
 
     def __init__(self, spec: TensorSpec, gpu: int | None, stream: int) -> None:
         self._spec, self._gpu, self._stream = spec, gpu, stream or LEGACY_STREAM
-        self._memory: Any = host_empty(spec) if gpu is None else Allocation(gpu_at(gpu), spec.span_bytes, stream)
-        self._address: int = self._memory.ctypes.data if gpu is None else self._memory.address
+        memory: Any = host_empty(spec) if gpu is None else Allocation(gpu_at(gpu), spec.span_bytes, stream)
+        self._memory, self._address = memory, getattr(memory, "address", None) or memory.ctypes.data
 
     def __repr__(self) -> str:
         return f"convsmith.Array({self._spec}, on {self.device})"

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import DeviceError, InvalidProblem
-from convsmith.runtime.arrays.array import DLPACK_CPU, Array
-from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, order_streams
 from convsmith.runtime import driver
+from convsmith.runtime.arrays.array import DLPACK_CPU, Array
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
+from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, order_streams
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.runtime.nvrtc import INSTALL_HINT
 from convsmith.spec.tensor import TensorSpec, dense_strides

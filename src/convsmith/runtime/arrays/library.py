@@ -61,6 +61,7 @@ def spec_from_byte_strides(
     size = element.size_bytes
     if low_address_bits % size or any(stride % size for stride, n in zip(strides_bytes, shape, strict=True) if n > 1):
         raise InvalidProblem(
-            f"{argument}'s elements are not aligned to their size of {size} bytes (byte strides {strides_bytes}); pass a copy"
+            f"{argument}'s elements are not aligned to their size of {size} bytes "
+            f"(byte strides {strides_bytes}); pass a copy"
         )
     return TensorSpec(shape, tuple(s // size for s in strides_bytes), element, alignment_of(low_address_bits))

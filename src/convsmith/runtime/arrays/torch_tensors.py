@@ -12,6 +12,8 @@ from convsmith.spec.tensor import TensorSpec, alignment_of
 
 # Private, but what PyTorch's own compiler calls: the public equivalents cost several microseconds.
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+_empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _any_autocast: Any = torch._C._is_any_autocast_enabled
 
 
@@ -44,7 +46,10 @@ class Torch(Library):
 
         def allocate(stream: int | None) -> tuple[Any, int]:
             if stream is None or gpu is None:
-                array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                if gpu is not None and _empty_on_current_gpu and _current_gpu() == gpu:
+                    array = _empty_on_current_gpu(shape, strides, dtype)
+                else:
+                    array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 return array, array.data_ptr()
             # The caching allocator orders the reuse of memory by the stream on which it was allocated.
             on = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
@@ -54,7 +59,7 @@ class Torch(Library):
         return allocate
 
     def current_stream(self, array: Any) -> int:
-        return _raw_stream(array.get_device()) if array.is_cuda else 0  # type: ignore[no-any-return]
+        return _raw_stream(array.get_device()) if array.is_cuda else 0
 
     def autocast(self, arrays: list[Any]) -> list[Any]:
         if not _any_autocast() or not torch.is_autocast_enabled(kind := "cuda" if arrays[0].is_cuda else "cpu"):

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+# Drivers before 580 need CUDA 12's libraries. With no driver, either builds the kernels.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/\..*//p')
+CUDA ?= $(shell [ "$(or $(DRIVER),580)" -ge 580 ] && echo cu13 || echo cu12)
+# The constraints hold CUDA 13's versions.
+PINS := $(if $(filter cu13,$(CUDA)),--constraint constraints.txt)
+# NVIDIA's wheels exist for Linux and Windows; elsewhere the demo runs on the CPU and builds nothing.
+DEMO_EXTRAS := $(if $(filter Darwin,$(shell uname -s)),,[$(CUDA)])
+COMMA := ,
+TEST_EXTRAS := [$(CUDA),test$(if $(DRIVER),$(COMMA)test-$(CUDA))]
+KERNELS := $(wildcard src/convsmith/kernels/*/*.cuh src/convsmith/emulator/native/*pp)
+BIN := .venv/bin
+
+.PHONY: demo test test-long lint format clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/convsmith demo
+
+test: .venv/installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet
+
+test-long: .venv/installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet --seeds 300
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+format: .venv/installed
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(KERNELS)
+
+clean:
+	rm -rf .venv .venv-demo
+
+.venv-demo/installed: EXTRAS := $(DEMO_EXTRAS)
+.venv/installed: EXTRAS := $(TEST_EXTRAS)
+.venv-demo/installed .venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PINS) --editable '.$(EXTRAS)'
+	@touch $@

@@ -1,0 +1,122 @@
+"""Run the benchmarks behind docs/performance.md, or redraw its tables and chart from their results.
+
+python benchmarks/report.py measure FOLDER [RUN...]   (needs a GPU and PyTorch)
+python benchmarks/report.py draw FOLDER               (needs Matplotlib)
+"""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+DOCS = Path(__file__).parent.parent / "docs"
+FIRST_LAYER = "c3k64_7x7s2_224"
+# name: (the label in the tables, the arguments of `convsmith bench`)
+RUNS = {
+    "float16": ("float16", "resnet50-b1 resnet50-b32 large others"),
+    "float32": ("float32", "resnet50-b32 others --dtype float32"),
+    "sm_80": ("float16, built for sm_80", "resnet50-b32 others --arch sm_80"),
+    "sm_75": ("float16, built for sm_75", "resnet50-b32 others --arch sm_75"),
+    "variants": ("", "resnet50-b32 --variants"),
+    "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
+}
+COMPARISONS = [name for name, (label, _) in RUNS.items() if label]
+Rows = list[dict[str, Any]]
+
+
+def measure(folder: Path, names: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names or RUNS:
+        command = [sys.executable, "-m", "convsmith", "bench", *RUNS[name][1].split(), "--json"]
+        (folder / f"{name}.json").write_bytes(subprocess.check_output(command))
+
+
+def mean(rows: Rows, over: str, under: str | None = None) -> float:
+    return geometric_mean(row[over] / (row[under] if under else 1) for row in rows)
+
+
+def table(header: str, rows: list[list[str]]) -> str:
+    columns = header.split(", ")
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))
+
+
+def speedup(row: dict[str, Any]) -> float:
+    return row["cudnn_us"] / row["convsmith_us"]
+
+
+def summary(results: dict[str, dict[str, Rows]]) -> str:
+    lines = []
+    for name in COMPARISONS:
+        for suite, every in results[name].items():
+            rows = [row for row in every if row["layer"] != FIRST_LAYER]
+            times = [f"{mean(rows, column):.1f}" for column in ("cudnn_us", "convsmith_us", "floor_us")]
+            ratios = [f"**{mean(rows, 'cudnn_us', 'convsmith_us'):.2f}x**", f"{min(map(speedup, rows)):.2f}x"]
+            with_first = f"{mean(every, 'cudnn_us', 'convsmith_us'):.2f}x" if len(every) > len(rows) else ""
+            untuned = f"{mean(rows, 'convsmith_us', 'untuned_us'):.0%}"
+            lines.append([suite, RUNS[name][0], *times, *ratios, with_first, untuned])
+    return table("Suite, Mode, cuDNN, convsmith, Floor, Speed-up, Worst layer, With the first layer, Untuned", lines)
+
+
+def layers(results: dict[str, dict[str, Rows]]) -> str:
+    sections = []
+    for name in COMPARISONS:
+        for suite, rows in results[name].items():
+            columns = ("cudnn_us", "convsmith_us", "untuned_us", "floor_us")
+            lines = [[r["layer"], *(f"{r[c]:.2f}" for c in columns), f"{speedup(r):.2f}x", r["kernel"]] for r in rows]
+            body = table("Layer, cuDNN, convsmith, Untuned, Floor, Speed-up, Kernel", lines)
+            sections.append(f"## {suite}, {RUNS[name][0]}\n\n{body}")
+    return "\n\n".join(sections)
+
+
+def extras(results: dict[str, dict[str, Rows]]) -> str:
+    (fused,), ((host,),) = results["variants"].values(), results["host"].values()
+    fused = [row | row["variants_us"] for row in fused if row["layer"] != FIRST_LAYER]
+    warm = "{convsmith:.1f} us; PyTorch's own, {pytorch:.1f} us".format(**host["warm_call_us"])
+    lines = [
+        ["bfloat16's time against float16's", f"{mean(fused, 'bfloat16', 'convsmith_us') - 1:+.1%}"],
+        ["Bias and ReLU", f"{mean(fused, 'bias_relu', 'convsmith_us') - 1:+.1%}"],
+        ["A warm call's host time", warm],
+        ["A process's first call, with an empty cache", f"{host['first_call_s']['cold_cache']:.2f} s"],
+        ["The same with a warm cache, which compiles nothing", f"{host['first_call_s']['warm_cache']:.2f} s"],
+    ]
+    return table("Cost, Measured", lines)
+
+
+def chart(suites: dict[str, Rows], path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "convsmith"})
+    figure, panels = pyplot.subplots(1, len(suites), figsize=(12, 4.6), sharex=True, layout="constrained")
+    for panel, (suite, rows) in zip(panels, suites.items(), strict=True):
+        ratios = [speedup(row) for row in rows]
+        bars = panel.barh(
+            [r["layer"] for r in rows], ratios, color=["#2a7f62" if r >= 1 else "#c0504d" for r in ratios]
+        )
+        panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=suite, ylim=(max(map(len, suites.values())) - 0.4, -0.6), xmargin=0.15)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("cuDNN's time / convsmith's time: float16, channels-last, H100")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def draw(folder: Path) -> None:
+    results = {
+        name: {
+            suite: each["layers"] for suite, each in json.loads((folder / f"{name}.json").read_text())["suites"].items()
+        }
+        for name in RUNS
+    }
+    for page, part in (("performance.md", summary), ("performance.md", extras), ("layers.md", layers)):
+        start, end = f"<!-- {part.__name__} -->", "<!-- end -->"
+        text = re.sub(f"(?s){start}.*?{end}", f"{start}\n{part(results)}\n{end}", (DOCS / page).read_text())
+        (DOCS / page).write_text(text)
+    chart(results["float16"], DOCS / "speedup.svg")
+
+
+if __name__ == "__main__":
+    action, place, *chosen = sys.argv[1:]
+    measure(Path(place), chosen) if action == "measure" else draw(Path(place))
