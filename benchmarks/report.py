@@ -72,16 +72,17 @@ def layers(results: dict[str, dict[str, Rows]]) -> str:
 
 
 def extras(results: dict[str, dict[str, Rows]]) -> str:
-    (fused,), ((host,),) = results["variants"].values(), results["host"].values()
-    fused = [row | row["variants_us"] for row in fused if row["layer"] != FIRST_LAYER]
+    ((host,),) = results["host"].values()
     warm = "{convsmith:.1f} us; PyTorch's own, {pytorch:.1f} us".format(**host["warm_call_us"])
     lines = [
-        ["bfloat16's time against float16's", f"{mean(fused, 'bfloat16', 'convsmith_us') - 1:+.1%}"],
-        ["Bias and ReLU", f"{mean(fused, 'bias_relu', 'convsmith_us') - 1:+.1%}"],
         ["A warm call's host time", warm],
         ["A process's first call, with an empty cache", f"{host['first_call_s']['cold_cache']:.2f} s"],
         ["The same with a warm cache, which compiles nothing", f"{host['first_call_s']['warm_cache']:.2f} s"],
     ]
+    for rows in results.get("variants", {}).values():
+        fused = [row | row["variants_us"] for row in rows]
+        lines.append(["bfloat16's time against float16's", f"{mean(fused, 'bfloat16', 'convsmith_us') - 1:+.1%}"])
+        lines.append(["Bias and ReLU", f"{mean(fused, 'bias_relu', 'convsmith_us') - 1:+.1%}"])
     return table("Cost, Measured", lines)
 
 
@@ -109,6 +110,7 @@ def draw(folder: Path) -> None:
             suite: each["layers"] for suite, each in json.loads((folder / f"{name}.json").read_text())["suites"].items()
         }
         for name in RUNS
+        if name != "variants" or (folder / "variants.json").exists()
     }
     for page, part in (("performance.md", summary), ("performance.md", extras), ("layers.md", layers)):
         start, end = f"<!-- {part.__name__} -->", "<!-- end -->"
