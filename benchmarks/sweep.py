@@ -1,9 +1,10 @@
 """Time far more configs than tuning would, as data for the cost models. Needs a GPU.
 
-python benchmarks/sweep.py OUT.jsonl COUNT SUITE:DTYPE:ARCH...
+python benchmarks/sweep.py OUT.jsonl COUNT:SUITE:DTYPE:ARCH:LAYOUT[:LAYERS]...
 """
 
 import json
+import re
 import sys
 import time
 from collections import Counter
@@ -11,64 +12,105 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
-from convsmith.bench.layers import Layer, read_suite
+import convsmith as cs
+from convsmith.bench.images import FILTER_SUITES
+from convsmith.bench.layers import read_suite
+from convsmith.execute import stages
+from convsmith.ops import reports
 from convsmith.runtime import binaries
 from convsmith.runtime.gpu import gpu_at
 from convsmith.settings import Options
-from convsmith.spec.dtype import DType
-from convsmith.spec.problem import Axis, ConvProblem
-from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import TARGETS, Target
+from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 from convsmith.tuning.select import Choice, rank
 from convsmith.tuning.tuner import time_choices
 
+_RIVAL = 1.6  # another family's best estimate may be this far behind, and still get a share of the count
 
-def problem_of(layer: Layer, dtype: str) -> ConvProblem:
-    shapes = (*layer.shapes, (layer.n, layer.k, *layer.outputs))
-    tensors = (TensorSpec.dense(shape, DType[dtype], CHANNELS_LAST).canonical() for shape in shapes)
-    height = Axis(layer.h, layer.r, layer.stride_h, layer.dil_h, layer.pad_h, layer.pad_h)
-    width = Axis(layer.w, layer.s, layer.stride_w, layer.dil_w, layer.pad_w, layer.pad_w)
-    return ConvProblem(*tensors, height, width, layer.groups)
+
+class Entry(NamedTuple):
+    label: dict[str, str]
+    problem: ConvProblem
+    numbers: list[float]
+    target: Target
+    choices: list[Choice]
+
+    def sources(self) -> set[tuple[str, str]]:
+        native = self.target.carrier is None
+        architecture = binaries.cubin_architecture(self.target) if native else f"compute_{self.target.capability}"
+        plans = (choice.build(self.problem, self.target) for choice in self.choices)
+        return {(launch.source, architecture) for plan in plans for launch in plan.launches}
+
+
+def cases(suite: str) -> dict[str, Any]:
+    return {case.name: case for case in FILTER_SUITES.get(suite) or read_suite(suite)}
+
+
+def problem_of(label: dict[str, str]) -> tuple[ConvProblem, list[float]]:
+    """The problem and the numbers that the public call makes of a benchmark's case."""
+    case, is_filter = cases(label["suite"])[label["layer"]], label["suite"] in FILTER_SUITES
+    with mock.patch.object(stages if is_filter else reports, "report") as report, cs.options(arch="sm_90"):
+        report.return_value = cs.Report("", "", "")
+        if is_filter:
+            image, (function, weights) = (
+                cs.symbol((case.height, case.width), label["dtype"], (case.pitch, 1)),
+                case.call(),
+            )
+            cs.explain(function, image, *weights, output=image, mode="nearest")
+        else:
+            order = CHANNELS_LAST if label["layout"] == "NHWC" else None
+            x, w = (cs.symbol(shape, label["dtype"], dense_strides(shape, order)) for shape in case.shapes)
+            cs.explain(cs.conv2d, x, w, None, *case.arguments)
+    return report.call_args.args[0], report.call_args.kwargs["numbers"]
 
 
 def varied(choices: list[Choice], count: int) -> list[Choice]:
     """Favours good estimates, but counts against a choice each earlier pick that shares a value with it."""
-    pool, picked, uses = [c for c in choices if c.family == choices[0].family][:1500], [], Counter()
+    bests = {choice.family: choice.estimate_us for choice in reversed(choices)}
+    pool = [choice for choice in choices if bests[choice.family] <= _RIVAL * choices[0].estimate_us][:1500]
+    picked, uses = [], Counter()
 
     def traits(choice: Choice) -> list[object]:
-        return [*enumerate(choice.config), *[choice.config[1:]] * 8]
+        return [(choice.family, trait) for trait in (*enumerate(choice.config), *[choice.config[2:]] * 4)]
 
     while pool and len(picked) < count:
-        best = min(pool, key=lambda c: c.estimate_us * (1 + sum(uses[trait] for trait in traits(c)) / 120))
+        best = min(pool, key=lambda c: c.estimate_us * (1 + sum(uses[trait] for trait in traits(c)) / (3 * count)))
         pool.remove(best)
         picked.append(best)
         uses.update(traits(best))
     return picked
 
 
-def main(out: str, count: str, *jobs: str) -> None:
-    gpu, queue = gpu_at(0), []
+def entries(job: str, gpu: Target) -> list[Entry]:
+    count, suite, dtype, arch, layout, *pattern = job.split(":")
+    target = gpu if arch == gpu.arch else TARGETS[arch].carried_by(gpu)
+    found = []
+    for layer in cases(suite):
+        if re.search("".join(pattern), layer):
+            label = {"suite": suite, "layer": layer, "dtype": dtype, "arch": arch, "layout": layout}
+            problem, numbers = problem_of(label)
+            choices = varied(rank(problem, target, Options()).choices, int(count))
+            found.append(Entry(label, problem, numbers, target, choices))
+    return found
+
+
+def main(out: str, *jobs: str) -> None:
+    gpu = gpu_at(0)
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, Path(out).open("a") as file:
-        for suite, dtype, arch in (job.split(":") for job in jobs):
-            target = gpu.target_as(arch)
-            architecture = (
-                binaries.cubin_architecture(target) if target is gpu.target else arch.replace("sm", "compute")
-            )
-            for layer in read_suite(suite):
-                problem = problem_of(layer, dtype)
-                choices = varied(rank(problem, target, Options()).choices, int(count))
-                sources = {launch.source for choice in choices for launch in choice.build(problem, target).launches}
-                builds = [pool.submit(binaries.binary, source, architecture) for source in sources]
-                queue.append(
-                    ({"suite": suite, "layer": layer.name, "dtype": dtype, "arch": arch}, problem, choices, builds)
-                )
-        for label, problem, choices, builds in queue:
+        queue = [
+            (entry, [pool.submit(binaries.binary, *source) for source in entry.sources()])
+            for listed in pool.map(entries, jobs, [gpu.target] * len(jobs))
+            for entry in listed
+        ]
+        for (label, problem, numbers, target, choices), builds in queue:
             for build in builds:
                 build.result()
             started = time.perf_counter()
-            timings = time_choices(
-                gpu, gpu.target_as(label["arch"]), problem, (), choices, lambda choice: choice.variants(())
-            )
+            timings = time_choices(gpu, target, problem, numbers, choices, lambda choice: choice.variants(()))
             rows = [(choice.family, choice.config._asdict(), time_us) for choice, time_us in timings]
             print(json.dumps(label | {"rates": asdict(gpu.target.rates), "timings": rows}), file=file, flush=True)
             print(*label.values(), f"{timings[0][1]:.2f} us, in {time.perf_counter() - started:.1f} s", flush=True)

@@ -24,6 +24,21 @@ CASES = {
     "odd and misaligned": Case((1, 37, 6, 5), (51, 3, 3), padding=ONE, epilogue="broadcast", styles=("odd",) * 3),
     "negative strides": Case((2, 6, 5, 7), (10, 2, 3), epilogue="residual", styles=("reversed",) * 3),
     "depthwise with a multiplier": Case((1, 6, 9, 8), (12, 3, 3), padding=ONE, groups=6, padding_mode="reflect"),
+    "depthwise": Case((2, 40, 15, 9), (40, 3, 3), padding=ONE, groups=40, bias=True, epilogue="residual"),
+    "depthwise planes": Case((3, 5, 9, 12), (5, 5, 5), (2, 2), ((2, 2), (2, 2)), groups=5, bias=True, styles=NCHW),
+    "depthwise, dilated": Case((1, 16, 17, 20), (16, 3, 3), (1, 2), ((6, 6), (4, 4)), (6, 4), groups=16, flip=True),
+    "depthwise, 35x35": Case((1, 2, 9, 12), (2, 35, 35), padding=((17, 17), (17, 17)), groups=2, dtype="float32"),
+    "groups of four": Case((1, 48, 7, 18), (48, 3, 3), padding=ONE, groups=12, bias=True, epilogue="relu"),
+    "one channel": Case((2, 1, 13, 50), (32, 5, 20), (2, 2), padding_mode="replicate", padding=ONE),
+    "three channels last": Case((2, 3, 12, 20), (64, 3, 3), padding=ONE, bias=True, epilogue="relu"),
+    "three filters": Case((1, 64, 9, 20), (3, 3, 3), padding=ONE, bias=True),
+    "255 filters": Case((2, 64, 5, 9), (255, 1, 1), bias=True),
+    "patches": Case((2, 3, 32, 48), (24, 16, 16), (16, 16), bias=True, epilogue="residual"),
+    "patches of planes": Case((2, 3, 16, 24), (16, 8, 8), (8, 8), styles=NCHW),
+    "pointwise on planes": Case((2, 72, 10, 12), (80, 1, 1), bias=True, epilogue="relu", styles=NCHW),
+    "strided pointwise on planes": Case((2, 32, 14, 14), (24, 1, 1), (2, 2), styles=NCHW),
+    "3x3 on planes": Case((2, 32, 6, 8), (72, 3, 3), padding=ONE, epilogue="residual", styles=NCHW),
+    "float32 planes": Case((2, 16, 6, 6), (24, 3, 3), padding=ONE, bias=True, dtype="float32", styles=NCHW),
     "long filter": Case((1, 8, 2, 40), (8, 1, 35), padding=((0, 0), (17, 17)), epilogue="scale"),
     "float32": Case((2, 20, 9, 8), (36, 3, 3), padding=ONE, dtype="float32", padding_mode="circular", integers=False),
     "float64": Case(
@@ -50,12 +65,14 @@ def _draw(chance):
     pick, tame = chance.choice, chance.random() < 0.5
     groups = pick((1, 1, 1, 2, 3))
     c, k = (pick((8, 16, 32, 48, 64, 72, 128, 192) if tame else (1, 2, 3, 4, 6, 8, 12, 17, 32, 40)) for _ in range(2))
+    if chance.random() < 0.3:
+        groups, c, k = pick((1, 2, 5, 8, 12, 32)), pick((1, 1, 1, 2, 3, 4)), pick((1, 1, 1, 2, 4, 5))
     taps, dilation = (pick((1, 2, 3, 3, 5)), pick((1, 3, 3, 4))), (pick((1, 1, 2)), pick((1, 1, 3)))
-    sides = [(t - 1) * d + chance.randint(1, 12) for t, d in zip(taps, dilation, strict=True)]
+    sides = [(t - 1) * d + chance.randint(1, pick((12, 12, 36))) for t, d in zip(taps, dilation, strict=True)]
     dtype = pick(
         ("float16", "bfloat16") if tame else ("float16", "float16", "bfloat16", "float32", "float32", "float64")
     )
-    styles = ("nhwc", "nhwc", "slice", "pitched") if tame else STYLES
+    styles = ("nhwc", "nhwc", "nchw", "slice", "pitched") if tame else STYLES
     case = Case(
         (chance.randint(1, 3), c * groups, *sides),
         (k * groups, *taps),

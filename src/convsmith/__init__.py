@@ -1,5 +1,6 @@
 """convsmith generates, compiles, tunes and runs convolution kernels on NVIDIA GPUs."""
 
+from convsmith import ndimage
 from convsmith.errors import CompileError, DeviceError, Error, InvalidProblem, ModelError, Unsupported
 from convsmith.execute.report import Report
 from convsmith.ops.conv import conv1d, conv2d
@@ -53,6 +54,7 @@ __all__ = [
     "maximum",
     "minimum",
     "mish",
+    "ndimage",
     "options",
     "relu",
     "relu6",

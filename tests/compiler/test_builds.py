@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import convsmith as cs
@@ -19,6 +20,8 @@ LAYERS = {
     "large": replace(CASES["3x3"], x=(4, 128, 56, 56), w=(256, 3, 3), bias=True, epilogue="relu"),
     "deep": replace(CASES["3x3"], x=(1, 512, 7, 7), w=(128, 3, 3), dtype="bfloat16", epilogue="gated"),
     "large float32": replace(CASES["3x3"], x=(4, 128, 56, 56), w=(256, 3, 3), dtype="float32", epilogue="residual"),
+    "depthwise": replace(CASES["depthwise"], x=(8, 96, 56, 56), w=(96, 7, 7), groups=96),
+    "planes": replace(CASES["pointwise on planes"], x=(8, 64, 56, 56)),
     **{name: CASES[name] for name in ("three channels first", "float64")},
 }
 
@@ -42,12 +45,34 @@ def test_builds_within_the_limits(arch, family, name):
 
 
 @pytest.mark.parametrize(
-    ("arch", "name"), [("sm_75", "large"), ("sm_80", "large"), ("sm_90", "large"), ("sm_90", "large float32")]
+    ("arch", "name"),
+    [
+        *((arch, "large") for arch in ("sm_75", "sm_80")),
+        *(("sm_90", name) for name in ("large", "large float32", "depthwise", "planes")),
+    ],
 )
 def test_tuning_candidates_build_within_the_limits(arch, name):
     problem, target, _ = problem_of(Run(LAYERS[name], Place("emulator", arch)))
     for choice in rank(problem, target, Options()).candidates("full")[::4]:
-        assert_sound(choice.build(problem, target).launches[0], target)
+        assert_sound(choice.build(problem, target).launches[-1], target)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "argument"),
+    [
+        ("gaussian_filter", (1080, 1920), "uint8", 2),
+        ("gaussian_filter", (50, 60, 70), "float64", 8),
+        ("correlate", (1080, 1920, 3), "float32", np.eye(21)[..., None]),
+        ("correlate", (500, 500), "int16", np.ones((40, 70))),
+    ],
+    ids=["separable", "volume", "colour", "chunks"],
+)
+def test_filters_build_within_the_limits(arch, name, shape, dtype, argument):
+    with cs.options(arch=arch):
+        launches = cs.explain(getattr(cs.ndimage, name), cs.symbol(shape, dtype), argument).launches
+    for launch in {launch.source: launch for launch in launches}.values():
+        assert_sound(launch, TARGETS[arch])
 
 
 @pytest.mark.parametrize("length", [2**31 + 5, 2**33])

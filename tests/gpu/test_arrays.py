@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -187,3 +188,26 @@ def test_over_2_to_the_31_pixels():
     y = cs.conv1d(x, x[..., :3], padding=1)[0, 0]
     assert y[-4:].tolist() == [3, 7, 7, 6]
     assert (y[1:-3] == 3).all()
+
+
+@pytest.mark.parametrize("taps", [(3, 3), (1, 1501)])
+def test_a_filter_with_host_weights_is_captured_in_a_graph(taps):
+    x, weights = torch.rand(40, 50, device="cuda"), np.random.default_rng(0).random(taps)
+    cs.ndimage.correlate(x, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = cs.ndimage.correlate(x, weights)
+    expected = cs.ndimage.correlate(x.mul_(2).cpu(), weights)
+    weights[...] = 0
+    graph.replay()
+    torch.testing.assert_close(y.cpu(), expected)
+
+
+@pytest.mark.parametrize("library", ["numpy", "cupy", "jax.numpy"])
+def test_filters_keep_the_array_s_kind(library):
+    module, pixels = import_module(library), np.arange(6 * 7 * 8, dtype=np.uint8).reshape(6, 7, 8)
+    x = module.asarray(pixels)
+    for function, arguments in ((cs.ndimage.sobel, ()), (cs.ndimage.convolve1d, (np.array([1, 2, -4]),))):
+        y = function(x, *map(module.asarray, arguments))
+        assert type(y) is type(x)
+        with cs.options(device="cpu"):
+            assert y.tolist() == function(pixels, *arguments).tolist()

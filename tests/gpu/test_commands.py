@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from scipy import ndimage
 
 pytestmark = pytest.mark.gpu
 
@@ -24,12 +26,25 @@ def test_demo_runs_tuned_kernels(cache):
 
 def test_conv():
     outcome = convsmith("conv 1x3x224x224 64x3x7x7 --stride 2 --padding 3 --dtype float16 --tune quick")
-    assert outcome["launches"][0]["family"] == "mma"
+    assert outcome["launches"][0]["family"] == "stem"
     assert outcome["time_us"] > 1
 
 
 def test_doctor():
     assert all(finding["ok"] for name, finding in convsmith("doctor").items() if name != "version")
+
+
+def test_bench_times_the_filters_beside_npp_and_cupy():
+    (row,) = convsmith("bench separable --layers 1024 --tune quick")["suites"]["separable"]["layers"]
+    assert min(row["cupy_us"], row["npp_us"] or row["cupy_us"], row["convsmith_us"]) > row["floor_us"]
+
+
+def test_filter(tmp_path, cache):
+    np.save(tmp_path / "in.npy", pixels := np.random.default_rng(0).integers(256, size=(300, 401, 3), dtype=np.uint8))
+    convsmith(f"filter {tmp_path}/in.npy {tmp_path}/out.npy --gaussian 2 --tune quick")
+    expected = ndimage.gaussian_filter(pixels.astype(float), (2, 2, 0))
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, rtol=0, atol=0.501)
+    assert len(convsmith("cache list")["tuning"]) == 1
 
 
 def test_bench():

@@ -9,9 +9,10 @@ import torch
 
 import convsmith as cs
 from convsmith.kernels.families import FAMILIES
-from convsmith.ops import call
+from convsmith.ops import prepared
 from convsmith.tuning import decide, saved
 from tests.cases import CASES, random_case
+from tests.filter_cases import random_call
 from tests.harness import Run
 from tests.places import GPUS
 
@@ -35,7 +36,7 @@ def test_effort_is_spent_once(monkeypatch):
     efforts, real = [], decide.by_timing
     monkeypatch.setattr(decide, "by_timing", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
     for tune in ("quick", "quick", "full", "quick", "off"):
-        monkeypatch.setattr(call, "_prepared", {})  # as in a new process
+        monkeypatch.setattr(prepared, "_table", {})  # as in a new process
         Run(CASES["float32"], GPU).check(tune=tune)
     assert efforts == ["quick", "full"]
     assert [record.effort for record in saved.records()] == ["full"]
@@ -84,3 +85,9 @@ with cs.options(tune="quick", arch={arch!r}):
 """
     for state in ("cold", "warm"):
         assert subprocess.check_output([sys.executable, "-c", script, state], text=True).strip() == "4096.0"
+
+
+@pytest.mark.parametrize("number", range(11))
+def test_tuned_filters(cache, number):
+    random_call(number).check(GPUS[-1], tune="quick")
+    assert {record.subject["operation"] for record in saved.records()} == {"filter"}

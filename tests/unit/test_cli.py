@@ -29,7 +29,9 @@ def convsmith(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("command", ["", "demo", "conv", "explain", "source", "bench", "cache", "cache list", "doctor"])
+@pytest.mark.parametrize(
+    "command", ["", "demo", "conv", "explain", "source", "filter", "bench", "cache", "cache list", "doctor"]
+)
 def test_help(convsmith, command):
     assert "Usage" in convsmith(f"{command} --help")
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import convsmith as cs
+from convsmith.kernels.families import FAMILIES
 from convsmith.kernels.parameters import divisor
 from convsmith.kernels.tensor_map import Im2col, TensorMap
 
@@ -31,9 +32,34 @@ def explain(
 def test_the_fastest_units_are_chosen_and_the_others_explained(arch, dtype, family):
     report = explain(arch=arch, dtype=dtype)
     assert report.launches[0].family == family
-    assert set(report.rejected) == {"simt", "mma", "wgmma"} - {family}
+    assert set(report.rejected) == set(FAMILIES) - {family}
     assert all(f"not {name}" in str(report) for name in report.rejected)
     assert json.loads(json.dumps(report.as_dict()))["launches"][0]["name"] == report.launches[0].name
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "keywords", "names"),
+    [
+        ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}, ["stem"]),
+        ((32, 64, 56, 56), (256, 64, 1, 1), {}, ["wgmma"]),
+        ((32, 96, 56, 56), (96, 1, 7, 7), {"groups": 96}, ["filter"]),
+        ((32, 256, 14, 14), (256, 256, 3, 3), {}, ["relayout", "wgmma"]),
+    ],
+)
+def test_planes_are_read_directly_or_through_a_visible_relayout(x, w, keywords, names):
+    with cs.options(arch="sm_90"):
+        report = cs.explain(cs.conv2d, cs.symbol(x, "float16"), cs.symbol(w, "float16"), **keywords)
+    assert [launch.name.split("_")[0] for launch in report.launches] == names
+    assert (report.workspace_bytes > 0) == ("relayout" in str(report).partition("family")[0])
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_narrow_layers_get_kernels_made_for_them(arch):
+    assert explain((8, 56, 56, 96), (96, 3, 3, 1), arch=arch, groups=96).launches[0].family == "depthwise"
+    assert explain((1, 540, 960, 3), (64, 3, 3, 3), arch=arch).launches[0].family == "stem"
+    assert explain((1, 540, 960, 64), (3, 3, 3, 64), arch=arch).launches[0].family == "stem"
+    (patches,) = explain((32, 224, 224, 3), (768, 16, 16, 3), arch=arch, stride=16).launches
+    assert "int C = 48;" in patches.source
 
 
 def test_pins_select_among_all_families():

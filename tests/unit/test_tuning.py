@@ -2,38 +2,65 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import convsmith as cs
 from convsmith.cpu.conv import convolve
+from convsmith.cpu.filter import filter_planes
+from convsmith.execute import stages
 from convsmith.runtime.memory import view_at
 from convsmith.settings import Options
 from convsmith.spec.problem import OUTPUT
 from convsmith.spec.target import TARGETS
 from convsmith.tuning import saved
+from convsmith.tuning.filter_truth import FilterTruth
 from convsmith.tuning.select import rank
 from convsmith.tuning.truth import Truth
 from tests.cases import CASES, problem_of, random_case
+from tests.filter_cases import random_call
 from tests.harness import Run
 from tests.places import EMULATORS
 
 HOPPER = TARGETS["sm_90"]
 
 
-def test_truth_accepts_right_values_and_refuses_wrong_ones(seed):
-    problem, _, numbers = problem_of(Run(replace(random_case(seed), integers=False), EMULATORS[-1]))
-    truth = Truth(problem, numbers)
+def filled(truth, problem):
     buffers = [np.resize(p, t.span_bytes // p.itemsize) for p, t in zip(truth.patterns, problem.tensors, strict=True)]
     arrays = [
         view_at(b.ctypes.data - t.reach[0] * b.itemsize, t) for b, t in zip(buffers, problem.tensors, strict=True)
     ]
+    return buffers, arrays
+
+
+def test_truth_accepts_right_values_and_refuses_wrong_ones(seed):
+    problem, _, numbers = problem_of(Run(replace(random_case(seed), integers=False), EMULATORS[-1]))
+    truth = Truth(problem, numbers)
+    buffers, arrays = filled(truth, problem)
     convolve(problem, arrays, numbers)
     samples = buffers[OUTPUT][truth.offsets - problem.output.reach[0]]
     assert truth.mismatch(samples) is None
     for wrong in (np.nan, 1.1 * float(samples[-1]) + np.copysign(0.1, float(samples[-1]))):
         assert "not within" in truth.mismatch(np.append(samples[:-1].astype(np.float64), wrong))
+
+
+def test_filter_truth_accepts_right_values_and_refuses_wrong_ones(seed):
+    call = random_call(seed)
+    weights = (
+        [cs.symbol(each.shape, "float32") for each in call.arguments] if call.weights_on_device else call.arguments
+    )
+    with mock.patch.object(stages, "report", return_value=cs.Report("", "", "")) as report:
+        x = cs.symbol(call.x.shape, call.x.dtype)
+        cs.explain(getattr(cs.ndimage, call.name), x, *weights, output=call.result_type, **call.keywords)
+    problem, numbers = report.call_args.args[0], report.call_args.kwargs["numbers"]
+    truth = FilterTruth(problem, numbers)
+    buffers, arrays = filled(truth, problem)
+    filter_planes(problem, arrays, numbers)
+    samples = buffers[OUTPUT][truth.offsets]
+    assert truth.mismatch(samples) is None
+    assert "not within" in truth.mismatch(samples + 1000.0)
 
 
 @pytest.fixture

@@ -50,7 +50,8 @@ class Result:
 def compare(suite: str, layer: Layer, mode: Mode) -> Result:
     target = gpu_at(current_ordinal()).target
     dtype = getattr(torch, mode.dtype.name)
-    count = operand_sets(target.l2_bytes, layer.elements * mode.dtype.size_bytes)
+    size_bytes = layer.elements * mode.dtype.size_bytes
+    count = operand_sets(target.l2_bytes, size_bytes)
     sets = [random_operands(layer, dtype, mode.layout) for _ in range(count)]
     contenders = {
         "convsmith": _our_calls(layer, sets, mode.tune),
@@ -63,14 +64,15 @@ def compare(suite: str, layer: Layer, mode: Mode) -> Result:
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         times = race({"cudnn": [partial(torch.conv2d, x, w, None, *layer.arguments) for x, w in sets], **contenders})
     with options(tune=mode.tune):
-        launch = explain(conv2d, *sets[0], None, *layer.arguments).launches[0]
+        launches = explain(conv2d, *sets[0], None, *layer.arguments).launches
 
     # cuDNN's autotuner sometimes picks badly, which must not count in our favour.
     measured = times.pop("cudnn")
     recorded = _recorded_us().get((suite, layer.name, f"{mode.dtype}_{mode.layout}"), measured)
     fair = recorded if target.model == _RECORDED_MODEL and measured > _BAD_PICK * recorded else measured
-    ours, floor = (times.pop("convsmith"), times.pop("untuned")), floor_us(layer, mode.dtype, target)
-    return Result(layer.name, fair, *ours, floor, launch.name, dict(launch.config), measured, times)
+    ours, floor = (times.pop("convsmith"), times.pop("untuned")), floor_us(layer.flops, size_bytes, mode.dtype, target)
+    kernels = " + ".join(launch.name for launch in launches)
+    return Result(layer.name, fair, *ours, floor, kernels, dict(launches[0].config), measured, times)
 
 
 def random_operands(layer: Layer, dtype: torch.dtype, layout: str) -> tuple[torch.Tensor, ...]:
@@ -78,12 +80,12 @@ def random_operands(layer: Layer, dtype: torch.dtype, layout: str) -> tuple[torc
     return tuple(torch.randn(shape, device="cuda", dtype=dtype).to(memory_format=order) for shape in layer.shapes)
 
 
-def floor_us(layer: Layer, dtype: DType, target: Target) -> float:
+def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target) -> float:
     rates = target.rates
     fma_macs = rates.float64_macs if dtype is DType.float64 else rates.float32_macs
     macs = _SUSTAINED_TENSOR * rates.tensor_macs if dtype.size_bytes == 2 else _SUSTAINED_FMA * fma_macs
-    arithmetic_us = layer.flops / (2 * macs * target.sm_count * rates.clock_ghz * 1e3)
-    return max(arithmetic_us, layer.elements * dtype.size_bytes / (rates.memory_gb_per_s * 1e3), _EMPTY_KERNEL_US)
+    arithmetic_us = flops / (2 * macs * target.sm_count * rates.clock_ghz * 1e3)
+    return max(arithmetic_us, size_bytes / (rates.memory_gb_per_s * 1e3), _EMPTY_KERNEL_US)
 
 
 def _our_calls(layer: Layer, sets: list[Any], tune: str, bias: Any = None, epilogue: str | None = None) -> Calls:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from convsmith.bench.text import decoded
 from convsmith.errors import InvalidProblem
 
 FOLDER = Path(__file__).with_name("workloads")
@@ -69,9 +70,7 @@ def read_suite(name: str) -> list[Layer]:
     if not path.is_file():
         raise InvalidProblem(f"suite is {name!r}; it must be a CSV file, or one of {', '.join(suite_names())}")
     columns = [field.name for field in fields(Layer)]
-    content = path.read_bytes()
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = content.decode(encoding, errors="replace").splitlines()
+    lines = decoded(path.read_bytes()).splitlines()
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(" \t,;") and line[0] != "#"]
     if len(filled) < 2:
         raise InvalidProblem(f"{path} holds no layers; it needs a header, {','.join(columns)}, and a row for each")

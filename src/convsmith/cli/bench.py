@@ -9,17 +9,19 @@ from typing import Annotated, Any
 import typer
 
 import convsmith as cs
-from convsmith.bench.layers import Layer, read_suite, suite_names
+from convsmith.bench.images import FILTER_SUITES
+from convsmith.bench.layers import read_suite, suite_names
 from convsmith.cli.output import Json, print_json, print_table
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import current_options
 from convsmith.spec.dtype import as_dtype
 
+_SUITES = ", ".join([*suite_names(), *FILTER_SUITES])
 _DEFAULT_SUITES = ["resnet50-b1", "resnet50-b32", "large"]
 
 
 def bench(
-    suites: Annotated[list[str] | None, typer.Argument(help=f"{', '.join(suite_names())}, or a CSV file.")] = None,
+    suites: Annotated[list[str] | None, typer.Argument(help=f"{_SUITES}, or a CSV file.")] = None,
     dtype: Annotated[str, typer.Option(help="float16, bfloat16, float32 or float64.")] = "float16",
     layout: Annotated[str, typer.Option(help="The order in memory: NHWC or NCHW.")] = "NHWC",
     arch: Annotated[str | None, typer.Option(help="Build our kernels for an older GPU, such as sm_75.")] = None,
@@ -29,14 +31,19 @@ def bench(
     host: Annotated[bool, typer.Option("--host", help="Time the host instead: a first call and a warm one.")] = False,
     json: Json = False,
 ) -> None:
-    """Time layers against cuDNN. Needs a GPU and PyTorch."""
+    """Time layers against cuDNN, and image filters against NPP and CuPy. Needs a GPU and PyTorch."""
     element, layout = as_dtype(dtype, "--dtype"), layout.upper()
     if layout not in ("NHWC", "NCHW"):
         raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW")
-    chosen = {suite: _matching(read_suite(suite), layers, suite) for suite in suites or _DEFAULT_SUITES}
+    chosen = {
+        name: _matching(FILTER_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
+    }
+    if (host or variants) and chosen.keys() & FILTER_SUITES:
+        raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters")
     with cs.options(device="cuda", tune=tune, arch=arch or current_options()[0].arch):
         versions = _versions()
         from convsmith.bench.compare import Mode, compare
+        from convsmith.bench.compare_filters import compare_filter
         from convsmith.bench.host import first_call_s, warm_call_us
 
         results: dict[str, Any] = {}
@@ -52,17 +59,21 @@ def bench(
                         for layer in its_layers
                     ]
                 results[suite] = {"layers": rows}
+            elif suite in FILTER_SUITES:
+                rows = [asdict(compare_filter(case, tune)) for case in its_layers]
+                results[suite] = {"layers": rows, **_summary(rows)}
             else:
                 rows = [asdict(compare(suite, layer, Mode(element, layout, tune, variants))) for layer in its_layers]
                 results[suite] = {"layers": rows, **_summary(rows)}
             if not json:
-                print(f"\n{suite}, {dtype} {layout}, on {versions['gpu']}; times in us\n")
+                mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout}"
+                print(f"\n{suite}, {mode}, on {versions['gpu']}; times in us\n")
                 (_print_host if host else _print_device)(results[suite])
     if json:
         print_json({**versions, "dtype": dtype, "layout": layout, "arch": arch, "tune": tune, "suites": results})
 
 
-def _matching(layers: list[Layer], pattern: str, suite: str) -> list[Layer]:
+def _matching(layers: list[Any], pattern: str, suite: str) -> list[Any]:
     try:
         matching = [layer for layer in layers if re.search(pattern, layer.name)]
     except re.error as error:
@@ -79,7 +90,17 @@ def _versions() -> dict[str, Any]:
 
         if torch.cuda.is_available():
             return {"gpu": model, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    raise cs.Unsupported("the benchmark reaches cuDNN through PyTorch; install a CUDA build of torch")
+    raise cs.Unsupported("the benchmark runs its peers through PyTorch; install a CUDA build of torch")
+
+
+def _peers(row: dict[str, Any]) -> dict[str, str]:
+    """The column and the name of each. The speed-up is against the first."""
+    return {"cudnn_us": "cuDNN"} if "cudnn_us" in row else {"npp_us": "NPP", "cupy_us": "CuPy"}
+
+
+def _speedup(row: dict[str, Any]) -> Any:
+    peer_us = row[next(iter(_peers(row)))]
+    return peer_us and peer_us / row["convsmith_us"]
 
 
 def _summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -87,30 +108,30 @@ def _summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
         return geometric_mean(map(ratio, rows))
 
     return {
-        "speedup": mean(lambda row: row["cudnn_us"] / row["convsmith_us"]),
+        "speedup": _speedup(rows[0]) and mean(_speedup),
         "untuned_share": mean(lambda row: row["convsmith_us"] / row["untuned_us"]),
         "variant_costs": {
             name: mean(lambda row, name=name: row["variants_us"][name] / row["convsmith_us"])
-            for name in rows[0]["variants_us"]
+            for name in rows[0].get("variants_us", ())
         },
     }
 
 
 def _print_device(suite: dict[str, Any]) -> None:
-    times = ("cudnn_us", "convsmith_us", "untuned_us", "floor_us")
+    def cell(value: float | None, unit: str = "") -> str:
+        return "not installed" if value is None else f"{value:.2f}{unit}"
+
+    peers = _peers(suite["layers"][0])
+    times = (*peers, "convsmith_us", "untuned_us", "floor_us")
     print_table(
-        ("layer", "cuDNN", "convsmith", "untuned", "floor", "speed-up", "kernel"),
+        ("layer", *peers.values(), "convsmith", "untuned", "floor", "speed-up", "kernel"),
         (
-            (
-                r["layer"],
-                *(f"{r[name]:.2f}" for name in times),
-                f"{r['cudnn_us'] / r['convsmith_us']:.2f}x",
-                r["kernel"],
-            )
+            (r["layer"], *(cell(r[name]) for name in times), cell(_speedup(r), "x"), r["kernel"])
             for r in suite["layers"]
         ),
     )
-    print(f"\nGeometric mean: {suite['speedup']:.2f}x cuDNN. Untuned: {suite['untuned_share']:.0%} of that speed.")
+    print(f"\nAgainst {next(iter(peers.values()))}, by the geometric mean: {cell(suite['speedup'], 'x')}.")
+    print(f"Untuned: {suite['untuned_share']:.0%} of the tuned speed.")
     for name, cost in suite["variant_costs"].items():
         print(f"{name} takes {cost:.3f} times as long.")
 

@@ -50,7 +50,7 @@ class LayerFlags:
     device: Annotated[str | None, typer.Option(help="auto, cuda, cuda:N, cpu or emulator.")] = None
     arch: Annotated[str | None, typer.Option(help="Build for this GPU, such as sm_75.")] = None
     tune: Annotated[str | None, typer.Option(help="off, estimate, quick or full.")] = None
-    family: Annotated[str | None, typer.Option(help="Force simt, mma or wgmma.")] = None
+    family: Annotated[str | None, typer.Option(help="Force a kernel family, such as mma.")] = None
     config: Annotated[list[str] | None, typer.Option(help="Pin a choice, such as split_k=4. May be repeated.")] = None
 
     def options(self) -> AbstractContextManager[None]:

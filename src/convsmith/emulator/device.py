@@ -12,7 +12,7 @@ import numpy as np
 
 from convsmith.emulator import build
 from convsmith.errors import DeviceError, InvalidProblem, Unsupported
-from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES
+from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES, MAX_BLOCK_BYTES
 from convsmith.kernels.plan import KernelSpec, Plan
 from convsmith.kernels.tensor_map import SWIZZLE_BYTES, Im2col, TensorMap
 from convsmith.runtime.device import Launcher
@@ -21,7 +21,7 @@ from convsmith.spec.tensor import TensorSpec
 
 MAX_MULTIPLY_ADDS = 4 * 10**9  # about a minute for the slowest family
 SEED_VARIABLE = "CONVSMITH_EMULATOR_SEED"
-_MAX_GRID, _MAX_THREADS, _MAX_CLUSTER, _MAX_PARAMETER_BYTES = (2**31 - 1, 65535, 65535), 1024, 8, 4096
+_MAX_GRID, _MAX_THREADS, _MAX_CLUSTER = (2**31 - 1, 65535, 65535), 1024, 8
 
 _one_at_a_time = threading.Lock()
 
@@ -66,7 +66,7 @@ class Emulator:
                 ctypes.memset(addresses[-1], 0xFF, plan.workspace_bytes)
                 buffers.append(_Buffer(addresses[-1], plan.workspace_bytes, 0, True))
             for spec, entry in zip(plan.launches, entries, strict=True):
-                if finding := _run(spec, entry, _parameters(spec, addresses, numbers), buffers):
+                if finding := _run(spec, entry, _parameters(spec, spec.addresses(addresses), numbers), buffers):
                     raise DeviceError(f"the emulator stopped {spec.name} ({target.arch}, seed {_seed()}): {finding}")
 
         return launch
@@ -91,15 +91,15 @@ def _broken_limit(spec: KernelSpec, target: Target) -> str | None:
     most_blocks = _MAX_CLUSTER if target.has(Feature.WGMMA) else 1
     if math.prod(spec.cluster) > most_blocks or any(g % c for g, c in zip(spec.grid, spec.cluster, strict=True)):
         return f"its cluster {spec.cluster} must divide the grid {spec.grid}, and hold at most {most_blocks} blocks"
-    if len(spec.parameters.image) > _MAX_PARAMETER_BYTES:
-        return f"its parameters exceed {_MAX_PARAMETER_BYTES} bytes"
+    if len(spec.parameters.image) > MAX_BLOCK_BYTES:
+        return f"its parameters exceed {MAX_BLOCK_BYTES} bytes"
     violations = (recipe.violation() for _, recipe in spec.parameters.tensor_maps)
     return next((f"a tensor map is invalid: {violation}" for violation in violations if violation), None)
 
 
 def _mask(tensor: TensorSpec) -> Any:
     """Marks the bytes of the span that belong to the view. A gapless view needs none."""
-    if tensor.strides == tensor.compacted().strides:
+    if not tensor.size or tensor.strides == tensor.compacted().strides:
         return None
     size = tensor.dtype.size_bytes
     mask = np.zeros(tensor.span_bytes, np.uint8)
@@ -120,13 +120,14 @@ def _encoded(recipe: TensorMap, address: int) -> bytes:
 def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[float]) -> bytearray:
     block = spec.parameters
     image = bytearray(block.image)
-    for offset, buffer in block.pointers:
-        struct.pack_into("Q", image, offset, addresses[buffer])
+    for offset, buffer, past in block.pointers:
+        struct.pack_into("Q", image, offset, addresses[buffer] + past)
     for offset, recipe in block.tensor_maps:
         encoded = _encoded(recipe, addresses[recipe.buffer])
         image[offset : offset + len(encoded)] = encoded
     if block.numbers:
-        struct.pack_into(block.numbers[1], image, block.numbers[0], *numbers)
+        offset, layout, which = block.numbers
+        struct.pack_into(layout, image, offset, *numbers[which])
     return image
 
 

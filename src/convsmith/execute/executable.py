@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from convsmith.cpu.conv import convolve
+from convsmith.cpu.filter import filter_planes
+from convsmith.execute.copies import run_through_copies
 from convsmith.execute.route import Route
-from convsmith.kernels.plan import Plan
 from convsmith.runtime.device import Launcher
-from convsmith.runtime.gpu import Gpu
-from convsmith.runtime.memory import Scratch, host_empty, view_at
+from convsmith.runtime.memory import view_at
 from convsmith.settings import Options
+from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import ConvProblem
-from convsmith.spec.tensor import TensorSpec
 from convsmith.tuning import decide
 
 
@@ -47,38 +45,16 @@ def prepare(problem: ConvProblem, route: Route, options: Options, numbers: Seque
     plan = decision.choice.build(on_gpu, target)
     launch, provisional, tuned = gpu.load(plan, target), not decision.satisfies(options.tune), bool(decision.timings)
     if route.copies:
-        return Executable(partial(_run_through_copies, gpu, problem.tensors, plan, launch), 0, provisional, tuned)
+        copying = partial(
+            run_through_copies, gpu, problem.tensors, plan.tensors, plan.written, plan.workspace_bytes, launch
+        )
+        return Executable(copying, 0, provisional, tuned)
     return Executable(launch, plan.workspace_bytes, provisional, tuned)
 
 
 def _run_on_cpu(problem: ConvProblem, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-    convolve(problem, [view_at(*each) for each in zip(addresses, problem.tensors, strict=True)], numbers)
-
-
-def _run_through_copies(
-    gpu: Gpu,
-    on_host: Sequence[TensorSpec],
-    plan: Plan,
-    launch: Launcher,
-    addresses: Sequence[int],
-    numbers: Sequence[float],
-    stream: int,
-) -> None:
-    views = [view_at(*each) for each in zip(addresses, on_host, strict=True)]
-    # A view with gaps goes through a gapless twin on the host.
-    twins = [
-        view if host.strides == compact.strides else host_empty(compact)
-        for view, host, compact in zip(views, on_host, plan.tensors, strict=True)
-    ]
-    with gpu.current(), Scratch(stream) as scratch:
-        buffers = [scratch.allocate(tensor.span_bytes) for tensor in plan.tensors]
-        for index, (view, twin) in enumerate(zip(views, twins, strict=True)):
-            if index != plan.written:
-                if twin is not view:
-                    np.copyto(twin, view)
-                scratch.upload(buffers[index], twin.ctypes.data, plan.tensors[index].span_bytes)
-        launch([*buffers, scratch.allocate(plan.workspace_bytes)], numbers, stream)
-        result = twins[plan.written]
-        scratch.download(result.ctypes.data, buffers[plan.written], plan.tensors[plan.written].span_bytes)
-    if result is not views[plan.written]:
-        np.copyto(views[plan.written], result)
+    arrays = [view_at(*each) for each in zip(addresses, problem.tensors, strict=False)]
+    if isinstance(problem, FilterProblem):
+        filter_planes(problem, arrays, numbers)
+    else:
+        convolve(problem, arrays, numbers)

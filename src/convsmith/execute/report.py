@@ -17,6 +17,7 @@ from convsmith.tuning import decide, saved
 from convsmith.tuning.select import Ranking, rank
 from convsmith.tuning.tuner import time_choices
 
+HOST_COPIES = "the arrays are in host memory: each call copies them to the GPU, and the result back"
 _WIDTH = 110
 
 
@@ -126,7 +127,7 @@ def report(
 
     if route.copies:
         problem = problem.compacted()
-        notes.append("the arrays are in host memory: each call copies them to the GPU, and the result back")
+        notes.append(HOST_COPIES)
     if timing is Timing.CANDIDATES and route.gpu:
         effort = options.tune if options.tune in saved.EFFORTS else "full"
         decision = decide.by_timing(route.gpu, target, problem, numbers, options, effort)

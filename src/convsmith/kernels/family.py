@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from convsmith.kernels.plan import Plan
+from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
@@ -20,7 +21,7 @@ class Pins(dict[str, Any]):
     def applied(self, fields: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         """The rows of a table that agree with the pins; if none does, every row with the pins written over it."""
         pinned = [tuple(self.get(field, value) for field, value in zip(fields, row, strict=True)) for row in rows]
-        return [row for row in rows if row in pinned] or pinned
+        return [row for row, same in zip(rows, pinned, strict=True) if row == same] or list(dict.fromkeys(pinned))
 
 
 class Family(ABC, Generic[ConfigT]):
@@ -28,6 +29,7 @@ class Family(ABC, Generic[ConfigT]):
 
     name: str
     config_type: Any
+    takes_filters = False  # image filters, as well as convolutions
 
     @abstractmethod
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -52,8 +54,22 @@ class Family(ABC, Generic[ConfigT]):
         """Configs with the same binary that the model cannot tell from this one. Tuning tries them on its finalists."""
         return []
 
+    def approach(self, config: ConfigT) -> object:
+        """The model may misjudge one approach against another, so full tuning tries each that has a chance."""
+        return None
+
+    def design(self, config: ConfigT) -> object:
+        """What is left of a config without the sizes that the model ranks well."""
+        return config
+
+    def handicap(self, config: ConfigT) -> float:
+        """How much faster than another this config must seem, to be chosen untimed."""
+        return 1
+
     def configs(self, problem: ConvProblem, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
         """The sound configs that agree with the pins, or the reason why there is none."""
+        if isinstance(problem, FilterProblem) and not self.takes_filters:
+            return "it does not run image filters"
         if reason := self.rejects(problem, target):
             return reason
         kinds = self.config_type.__annotations__

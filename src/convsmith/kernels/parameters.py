@@ -9,6 +9,7 @@ from convsmith.kernels.tensor_map import TensorMap
 from convsmith.spec.dtype import DType
 
 MAP_BYTES, MAP_ALIGNMENT_BYTES = 128, 64
+MAX_BLOCK_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,9 @@ class Field:
     image: bytes
     alignment_bytes: int
     length: int | None = None  # of an array
-    pointers: tuple[tuple[int, int], ...] = ()  # (offset in the field, buffer)
+    pointers: tuple[tuple[int, int], ...] = ()  # (offset in the field, the buffer whose address is added there)
     tensor_map: TensorMap | None = None
-    numbers_format: str | None = None
+    numbers: tuple[str, slice] | None = None  # (struct format, which of the call's numbers)
 
 
 def integer(value: int, wide: bool = False) -> Field:
@@ -35,8 +36,8 @@ def divisor(value: int) -> Field:
     return Field("Divisor", struct.pack("qII", value, multiplier, shift), 8)
 
 
-def view(buffer: int, strides: Sequence[int] = (0, 0, 0, 0)) -> Field:
-    return Field("View", struct.pack("Q4q", 0, *strides), 8, pointers=((0, buffer),))
+def view(buffer: int, strides: Sequence[int] = (0, 0, 0, 0), offset_bytes: int = 0) -> Field:
+    return Field("View", struct.pack("Q4q", offset_bytes, *strides), 8, pointers=((0, buffer),))
 
 
 def views(first_buffer: int, strides: Sequence[Sequence[int]]) -> Field:
@@ -52,10 +53,11 @@ def span(buffer: int, size_bytes: int, blocks: int) -> Field:
     return Field("Span", struct.pack("QII", 0, size_bytes // 16 * 16, share), 8, pointers=((0, buffer),))
 
 
-def numbers(count: int, dtype: DType) -> Field:
+def numbers(count: int, dtype: DType, first: int = 0) -> Field:
     length, code = max(count, 1), dtype.numpy.char
     image = bytes(length * dtype.size_bytes)
-    return Field(dtype.cuda_name, image, dtype.size_bytes, length, numbers_format=f"{count}{code}" if count else None)
+    taken = (f"{count}{code}", slice(first, first + count)) if count else None
+    return Field(dtype.cuda_name, image, dtype.size_bytes, length, numbers=taken)
 
 
 def mapped(tensor_map: TensorMap) -> Field:
@@ -66,9 +68,9 @@ def mapped(tensor_map: TensorMap) -> Field:
 class ParameterBlock:
     declarations: tuple[str, ...]
     image: bytes
-    pointers: tuple[tuple[int, int], ...]  # (offset, buffer)
+    pointers: tuple[tuple[int, int, int], ...]  # (offset, buffer, bytes past its address)
     tensor_maps: tuple[tuple[int, TensorMap], ...]  # (offset, recipe)
-    numbers: tuple[int, str] | None  # (offset, struct format)
+    numbers: tuple[int, str, slice] | None  # (offset, struct format, which of the call's numbers)
 
     @classmethod
     def of(cls, fields: Mapping[str, Field]) -> "ParameterBlock":
@@ -77,11 +79,13 @@ class ParameterBlock:
         declarations, image, pointers, tensor_maps, number_slot = [], b"", [], [], None
         for name, field in ordered:
             declarations.append(f"{field.cuda_type} {name}{f'[{field.length}]' if field.length else ''};")
-            pointers += [(len(image) + offset, buffer) for offset, buffer in field.pointers]
+            pointers += [
+                (len(image) + at, buffer, struct.unpack_from("Q", field.image, at)[0]) for at, buffer in field.pointers
+            ]
             if field.tensor_map:
                 tensor_maps.append((len(image), field.tensor_map))
-            if field.numbers_format:
-                number_slot = (len(image), field.numbers_format)
+            if field.numbers:
+                number_slot = (len(image), *field.numbers)
             image += field.image
         image = image.ljust(round_up(len(image), ordered[0][1].alignment_bytes), b"\0")
         return cls(tuple(declarations), image, tuple(pointers), tuple(tensor_maps), number_slot)

@@ -1,6 +1,6 @@
 """What a device runs, as plain data. A device binds it and knows no family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from convsmith.kernels.parameters import ParameterBlock
@@ -22,6 +22,14 @@ class KernelSpec:
     cluster: tuple[int, int, int] = (1, 1, 1)
     multiply_adds: int = 0  # those of partly empty tiles included
     dependent: bool = False  # may start before the launch ahead of it ends, and waits for that one itself
+    redirections: tuple[tuple[int, int], ...] = ()  # (buffer, the offset in the workspace of what stands in for it)
+
+    def addresses(self, of_plan: Sequence[int]) -> list[int]:
+        """Of the buffers that this launch's parameters name."""
+        own = list(of_plan)
+        for buffer, offset_bytes in self.redirections:
+            own[buffer] = of_plan[-1] + offset_bytes
+        return own
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def assemble(
     )
 
 
-def wgmma_wrapper(dtype: DType, width: int) -> str:
+def wgmma_wrapper(dtype: DType, width: int, turned: bool) -> str:
     """The specialisation of ptx::wgmma for one type and width."""
     count, cuda_type = width // 2, dtype.cuda_name
 
@@ -99,11 +99,11 @@ def wgmma_wrapper(dtype: DType, width: int) -> str:
     registers = wrapped([f"%{i}" for i in range(count)], ', "\n      "')
     operands = wrapped([f'"+f"(d[{i}])' for i in range(count)], ",\n        ")
     return f"""template <>
-DEVICE void ptx::wgmma<{cuda_type}, {width}>(f32 (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+DEVICE void ptx::wgmma<{cuda_type}, {width}, {str(turned).lower()}>(f32 (&d)[{count}], u64 a, u64 b, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
       "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{cuda_type}.{cuda_type} {{"
-      "{registers}}}, %{count}, %{count + 1}, p, 1, 1, 0, 0; }}"
+      "{registers}}}, %{count}, %{count + 1}, p, 1, 1, 0, {int(turned)}; }}"
       : {operands}
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }}

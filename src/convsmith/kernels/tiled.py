@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from convsmith.kernels import gemm
+from convsmith.kernels import conv
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.plan import KernelSpec, Plan
@@ -63,9 +63,9 @@ class Traits:
 def traits_of(problem: ConvProblem) -> Traits:
     _, channel_stride, _, column_stride = problem.input.strides
     by_pixel = problem.c == 1 or 0 < abs(column_stride) < abs(channel_stride)
-    offset = 2 if gemm.needs_wide_offsets(problem) else 1
+    offset = 2 if conv.needs_wide_offsets(problem) else 1
     masked = problem.padding_mode == "zeros" and problem.height.taps + problem.width.taps <= 32
-    border = 0 if not problem.padded else 1 if masked else 6 if gemm.needs_wide_counts(problem) else 3
+    border = 0 if not problem.padded else 1 if masked else 6 if conv.needs_wide_counts(problem) else 3
     x_vector, f_vector = (tensor.vector_width(1, problem.c) for tensor in (problem.input, problem.weight))
     return Traits(x_vector, f_vector, by_pixel, offset + border, offset)
 
@@ -110,7 +110,7 @@ def flaw(problem: ConvProblem, target: Target, tiling: Tiling) -> str | None:
         return f"a block of {tiling.threads} threads cannot load this tile"
     if tiling.split_k > MAX_SPLIT_K:
         return f"split_k is {tiling.split_k}; the limit is {MAX_SPLIT_K}"
-    if tiling.tiles(problem) > gemm.MAX_GRID_X:
+    if tiling.tiles(problem) > conv.MAX_GRID_X:
         return "the tiles outnumber a grid's blocks"
     if tiling.stages * tiling.stage_bytes > target.shared_bytes_per_block:
         return f"the stages do not fit the {target.shared_bytes_per_block} bytes of shared memory on {target.arch}"
@@ -149,10 +149,10 @@ def build(
     if shares > 1:
         main = replace(problem, output=partial, epilogue=Epilogue(), operands=())
         parameters = {
-            "y": fields.view(workspace, gemm.result_strides(main, partial)),
+            "y": fields.view(workspace, conv.result_strides(main, partial)),
             "steps_per_share": fields.integer(steps),
         }
-    multiply = gemm.kernel(
+    multiply = conv.kernel(
         main,
         name=f"{family}_fprop_{problem.input.dtype.cuda_name}_{tiling.tile_m}x{tiling.tile_n}x{tiling.tile_k}",
         entry=family,
@@ -190,7 +190,7 @@ def _sum_shares(
     problem: ConvProblem, partial: TensorSpec, workspace: int, shares: int, launch: Mapping[str, Any]
 ) -> KernelSpec:
     run = partial.vector_width(1, problem.k)
-    return gemm.kernel(
+    return conv.kernel(
         problem,
         name=f"sum_shares_{problem.output.dtype.cuda_name}",
         entry="sum_shares",

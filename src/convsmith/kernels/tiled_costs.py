@@ -7,6 +7,8 @@ from convsmith.kernels.arithmetic import ceil_div, soft_max
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
+_SCATTER_COST = 4
+
 
 class Costs(NamedTuple):
     """In clocks, unless named otherwise. benchmarks/fit.py fits a family's to timings on Hopper GPUs."""
@@ -40,7 +42,9 @@ def estimate(
     loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.x_vector)
     loads += tiled.loads_per_step(tiling, tiling.tile_n, traits.f_vector)
     issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * loads * warps
-    step_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
+    # Weights whose channels are not contiguous come a sector to an element, from L1 if not from L2.
+    scattered = _SCATTER_COST if problem.c > 1 and problem.weight.strides[1] != 1 else 1
+    step_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
     alone = max(issue / min(warps, 1) + costs.step_latency, costs.load_latency / (tiling.stages - 1))
     store = costs.store_per_sum * tiling.tile_m * tiling.tile_n / tiling.threads
 

@@ -21,6 +21,16 @@ def obstacle(tensor: TensorSpec, channels: int) -> str | None:
     return violation and f"has strides that TMA cannot follow: {violation}"
 
 
+def plane_obstacle(problem: ConvProblem) -> str | None:
+    """Why TMA cannot load runs of pixels from the input's planes, if that is so."""
+    planes = problem.input.flattened()
+    if problem.taps > 1 or problem.padded or planes.shape[3] != problem.height.outputs * problem.width.outputs:
+        return "a planar load needs a 1x1 filter, stride 1 and no padding, and rows with no gaps between them"
+    if planes.strides[3] != 1 or planes.alignment_bytes < 16:
+        return "a planar load needs contiguous pixels that start on a 16-byte boundary"
+    return plane_map(problem).violation()
+
+
 def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int]:
     """A rectangle of outputs with its halo."""
     return width + problem.width.extent - 1, height + problem.height.extent - 1
@@ -38,6 +48,12 @@ def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
 
 def patch_map(problem: ConvProblem, width: int, height: int) -> TensorMap:
     return _image_map(INPUT, problem.input, [_chunk(problem.input), *patch_sides(problem, width, height)])
+
+
+def plane_map(problem: ConvProblem) -> TensorMap:
+    planes = problem.input.flattened()
+    axes = [(planes.shape[axis], planes.strides[axis]) for axis in (3, 1, 0)]
+    return TensorMap.of(INPUT, planes.dtype.size_bytes, axes, [_chunk(planes)] * 2)
 
 
 def filter_map(problem: ConvProblem, filters: int) -> TensorMap:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from convsmith.kernels.arithmetic import ceil_div, soft_max
+from convsmith.kernels.conv import pixel_vector
 from convsmith.kernels.warpgroups import TILE_K, Arrangement, WgmmaConfig
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
@@ -24,6 +25,7 @@ class Costs(NamedTuple):
     tile_latency: float
     tma_store_per_sum: float
     staged_store_per_sum: float
+    thread_store: float  # of a store instruction, where TMA does not write the result
     remote_per_sum: float
     cluster_latency: float
     cluster_latency_per_rank: float
@@ -47,6 +49,7 @@ COSTS = Costs(
     tile_latency=96.8,
     tma_store_per_sum=0.929,
     staged_store_per_sum=39.3,
+    thread_store=30,
     remote_per_sum=13.1,
     cluster_latency=77.1,
     cluster_latency_per_rank=66.8,
@@ -91,9 +94,14 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     )
 
     sums = layout.warpgroup_m * layout.warpgroup_n / 128
-    finish = costs.tile_latency + sums * (
-        costs.tma_store_per_sum if config.store == "tma" else costs.staged_store_per_sum
-    )
+    per_sum = costs.tma_store_per_sum if layout.persistent else costs.staged_store_per_sum
+    if config.store != "tma":
+        result = problem.output if layout.patch else problem.output.flattened()
+        width = pixel_vector(result) if result.is_planar else result.vector_width(1, problem.k)
+        per_sum += (
+            costs.thread_store * (1 / width - (not layout.persistent) / 8) * (1 + layout.patch * result.is_planar)
+        )
+    finish = costs.tile_latency + sums * per_sum
     if split_k > 1:
         remote_sums = config.tile_m * config.tile_n / 128
         finish += costs.cluster_latency_per_part * layout.parts_m

@@ -22,12 +22,13 @@ class WgmmaConfig(NamedTuple):
     tile_m: int
     tile_n: int
     schedule: str  # a key of SCHEDULES
-    load: str  # "im2col" or "patch"
-    store: str  # "tma" or "staged"
+    load: str  # "im2col", "patch" or "planar"
+    store: str  # "tma", "threads" or "staged"
     split_k: int
     blocks_per_sm: int
     keep_filters: bool  # load a block's filters once, for all its tiles
     prefetch: str  # what L2 is asked for while the grid ahead still runs: "none", "filters" or "both"
+    relayout: str = "none"
 
 
 class Arrangement:
@@ -39,6 +40,8 @@ class Arrangement:
         self.threads = 128 * self.warpgroups + PRODUCER_THREADS
         self.warpgroup_m, self.warpgroup_n = config.tile_m // self.parts_m, config.tile_n // parts_n
         self.steps = ceil_div(problem.c, TILE_K) * problem.taps
+        self.persistent = config.store != "staged"
+        self.piece_bytes = (64 if problem.output.is_planar else min(self.warpgroup_m, 64)) * tma.ROW_BYTES
         self._cut_into_tiles(problem, target, config)
         self._divide_shared_memory(target, config)
 
@@ -50,6 +53,10 @@ class Arrangement:
         if self.patch:
             tiles_m = problem.input.shape[0] * self.patches_down * self.patches_across
             self.slab_bytes = math.prod(tma.patch_sides(problem, self.patch_width, self.patch_height)) * tma.ROW_BYTES
+        elif config.load == "planar":
+            self.patches_across = ceil_div(problem.height.size * problem.width.size, config.tile_m)
+            tiles_m = problem.input.shape[0] * self.patches_across
+            self.slab_bytes = self.parts_m * round_up(self.warpgroup_m, 64) * tma.ROW_BYTES
         else:
             tiles_m, self.slab_bytes = ceil_div(problem.pixels, config.tile_m), config.tile_m * tma.ROW_BYTES
         self.slab_steps = problem.taps if self.patch else 1
@@ -60,7 +67,7 @@ class Arrangement:
         slots = target.sm_count * config.blocks_per_sm
         if config.keep_filters:
             slots = max(slots // columns, 1) * columns
-        self.blocks = min(self.tiles, slots) if config.store == "tma" else self.tiles
+        self.blocks = min(self.tiles, slots) if self.persistent else self.tiles
 
     def _divide_shared_memory(self, target: Target, config: WgmmaConfig) -> None:
         self.slab_pitch = round_up(self.slab_bytes, SWIZZLE_PERIOD_BYTES)
@@ -68,11 +75,11 @@ class Arrangement:
         self.store_rows = self.warpgroup_m if self.warpgroup_m <= 64 else math.gcd(self.warpgroup_m, 64)
         self.staging_pitch = config.tile_n + 4  # floats; the 4 spread a warp's transposing stores over all banks
         by_tma = config.store == "tma"
-        buffer_bytes = self.warpgroups * min(self.warpgroup_m, 64) * tma.ROW_BYTES if by_tma else 0
+        buffer_bytes = self.warpgroups * self.piece_bytes if self.persistent else 0
         budget = target.shared_bytes_for(config.blocks_per_sm) - _BARRIER_BYTES
 
         # A short reduction is bound by its stores, and gives them more room; a long one needs it for the rings.
-        self.store_buffers = 3 if self.steps <= 4 else 2
+        self.store_buffers = 3 if by_tma and self.steps <= 4 else 2
         room = budget - self.store_buffers * buffer_bytes
         if config.keep_filters:
             self.filter_stages = self.steps if self.steps <= _MAX_KEPT_STAGES else 0
@@ -82,7 +89,7 @@ class Arrangement:
             self.filter_stages = min((room - 2 * self.slab_pitch) // self.filter_bytes, _MAX_STAGES)
         else:
             self.pixel_stages = self.filter_stages = min(room // (self.slab_pitch + self.filter_bytes), _MAX_STAGES)
-        if not by_tma:  # one tile to a block: stages beyond its loads would stay empty
+        if not self.persistent:  # one tile to a block: stages beyond its loads would stay empty
             slabs = ceil_div(self.slabs, config.split_k)
             self.pixel_stages = min(self.pixel_stages, max(slabs, 2))
             self.filter_stages = min(self.filter_stages, max(slabs * self.slab_steps, 2))
@@ -91,7 +98,7 @@ class Arrangement:
         self.store_buffer = self.filter_ring + self.filter_stages * self.filter_bytes
         if by_tma:
             self.store_buffers = min((budget - self.store_buffer) // buffer_bytes, _MAX_STORE_BUFFERS)
-        staging_bytes = 0 if by_tma else config.tile_m * self.staging_pitch * 4
+        staging_bytes = 0 if self.persistent else config.tile_m * self.staging_pitch * 4
         self.pixel_barriers = max(self.store_buffer + self.store_buffers * buffer_bytes, staging_bytes)
         self.filter_barriers = self.pixel_barriers + 16 * self.pixel_stages
         self.shared_bytes = self.filter_barriers + 16 * self.filter_stages

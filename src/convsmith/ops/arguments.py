@@ -8,12 +8,12 @@ from convsmith.ops.geometry import INTEGER_LIMIT, resolve_axes, whole_number
 from convsmith.ops.layout import Layout
 from convsmith.runtime.arrays.library import ArrayInfo
 from convsmith.runtime.overlap import overlaps_itself
-from convsmith.spec.dtype import DType, as_dtype
+from convsmith.spec.dtype import FLOATS, DType, as_dtype
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
-_PRECISIONS = {"full": tuple(DType), "tf32": (DType.float32,), "tf32x3": (DType.float32,), "half": (DType.float16,)}
+_PRECISIONS = {"full": FLOATS, "tf32": (DType.float32,), "tf32x3": (DType.float32,), "half": (DType.float16,)}
 
 
 class Settings(NamedTuple):
@@ -57,7 +57,7 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
     dtype = x.dtype if settings.out_dtype is None else as_dtype(settings.out_dtype, "out_dtype")
     result = layout.to_caller(TensorSpec.dense(shape, dtype, layout.result_order(x, weight)))
     if "out" in arrays:
-        result = _checked_out(arrays["out"], result, settings.out_dtype)
+        result = checked_out(arrays["out"], result, settings.out_dtype)
 
     operands = [_bias(specs["bias"], shape)] if "bias" in specs else []
     for name, spec in specs.items():
@@ -122,15 +122,15 @@ def _check_types(specs: dict[str, TensorSpec], precision: Any) -> None:
         raise InvalidProblem(f"precision is {precision!r}; for {dtype} it must be one of {fitting}")
 
 
-def _checked_out(out: ArrayInfo, new: TensorSpec, out_dtype: Any) -> TensorSpec:
+def checked_out(out: ArrayInfo, new: TensorSpec, out_dtype: Any, name: str = "out") -> TensorSpec:
     if out.spec.shape != new.shape:
-        raise InvalidProblem(f"out has shape {out.spec.shape}, but the result has {new.shape}")
+        raise InvalidProblem(f"{name} has shape {out.spec.shape}, but the result has {new.shape}")
     if out_dtype is not None and out.spec.dtype is not new.dtype:
         raise InvalidProblem(f"out has type {out.spec.dtype}, but out_dtype is {new.dtype}; leave out_dtype out")
     if not out.writable:
-        raise InvalidProblem(f"out ({out.spec}) is read-only; pass a writable array, or leave it out for a new one")
+        raise InvalidProblem(f"{name} ({out.spec}) is read-only; pass a writable array, or leave it out for a new one")
     if overlaps_itself(out.spec):
-        raise InvalidProblem(f"out ({out.spec}) overlaps itself; each element needs memory of its own")
+        raise InvalidProblem(f"{name} ({out.spec}) overlaps itself; each element needs memory of its own")
     return out.spec
 
 

@@ -8,8 +8,11 @@ from convsmith.errors import InvalidProblem
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
 from convsmith.ops.arguments import Settings
-from convsmith.ops.call import array_names, examine, forget_untuned
+from convsmith.ops.call import array_names, examine
 from convsmith.ops.conv import conv1d, conv2d
+from convsmith.ops.filters.call import report_filter
+from convsmith.ops.filters.functions import RECIPES
+from convsmith.ops.prepared import forget_untuned
 from convsmith.ops.tracing import IDENTITY, trace
 from convsmith.runtime.arrays import library_of
 from convsmith.settings import current_options
@@ -38,8 +41,12 @@ def measure(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
 
 def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timing: Timing) -> Report:
-    if not callable(operator) or operator not in _DIMS:
-        raise InvalidProblem(f"the operator is a {type(operator).__name__}; it must be cs.conv2d or cs.conv1d itself")
+    if not callable(operator) or not (operator in _DIMS or operator in RECIPES):
+        raise InvalidProblem(
+            f"the operator is a {type(operator).__name__}; it must be cs.conv2d, cs.conv1d or a filter of cs.ndimage"
+        )
+    if operator in RECIPES:
+        return report_filter(RECIPES[operator](*args, **kwargs), timing)
     bound = inspect.signature(operator).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments

@@ -87,7 +87,8 @@ class BoundKernel:
         self._bytes = memoryview(self._storage).cast("B")[start : start + len(block.image)]
         self._bytes[:] = block.image
         self._words = self._bytes.cast("Q")
-        self._pointers = [(offset // 8, buffer) for offset, buffer in block.pointers]
+        self._pointers = [(offset // 8, buffer, past) for offset, buffer, past in block.pointers]
+        self._redirected = spec.addresses
         self._maps = [_MapSlot(location + offset, recipe) for offset, recipe in block.tensor_maps]
         self._numbers = block.numbers
         self._known: dict[tuple[int, ...], bytes] = {}
@@ -96,10 +97,11 @@ class BoundKernel:
         self._launch = driver.api().cuLaunchKernelEx
 
     def _point_at(self, addresses: tuple[int, ...]) -> None:
-        for word, buffer in self._pointers:
-            self._words[word] = addresses[buffer]
+        own = self._redirected(addresses)
+        for word, buffer, past in self._pointers:
+            self._words[word] = own[buffer] + past
         for slot in self._maps:
-            slot.point_at(addresses[slot.buffer])
+            slot.point_at(own[slot.buffer])
         if len(self._known) == _MAX_KNOWN_BLOCKS:
             self._known.clear()
         self._known[addresses] = bytes(self._bytes)
@@ -110,7 +112,8 @@ class BoundKernel:
         else:
             self._point_at(key)
         if self._numbers:
-            struct.pack_into(self._numbers[1], self._bytes, self._numbers[0], *numbers)
+            offset, layout, which = self._numbers
+            struct.pack_into(layout, self._bytes, offset, *numbers[which])
         if stream != self._stream:
             self._config.hStream, self._stream = driver.api().CUstream(stream), stream
         if status := self._launch(self._config, self._function, self._arguments_address, 0)[0]:

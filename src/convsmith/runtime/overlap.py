@@ -9,7 +9,15 @@ _MAX_WORK = 1 << 20  # the question is NP-complete; past this effort we assume t
 _ANY_ADDRESS = 1 << 60
 
 
+def _bytes_of(address: int, spec: TensorSpec) -> tuple[int, int]:
+    low = address + spec.reach[0] * spec.dtype.size_bytes
+    return low, low + spec.span_bytes
+
+
 def share_elements(address_a: int, a: TensorSpec, address_b: int, b: TensorSpec) -> bool:
+    (low_a, high_a), (low_b, high_b) = _bytes_of(address_a, a), _bytes_of(address_b, b)
+    if high_a <= low_b or high_b <= low_a:
+        return False
     try:
         return bool(np.shares_memory(view_at(address_a, a), view_at(address_b, b), max_work=_MAX_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -1,5 +1,6 @@
 """The element types."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
@@ -15,6 +16,13 @@ class DType(Enum):
     bfloat16 = ("bf16", 2, 2.0**-8)
     float32 = ("f32", 4, 2.0**-24)
     float64 = ("f64", 8, 2.0**-53)
+    int8 = ("i8", 1, 0.0)
+    uint8 = ("u8", 1, 0.0)
+    int16 = ("i16", 2, 0.0)
+    uint16 = ("u16", 2, 0.0)
+    int32 = ("i32", 4, 0.0)
+    uint32 = ("u32", 4, 0.0)
+    int64 = ("i64", 8, 0.0)
 
     def __init__(self, cuda_name: str, size_bytes: int, unit_roundoff: float) -> None:
         self.cuda_name = cuda_name
@@ -25,6 +33,10 @@ class DType(Enum):
         return self.name
 
     __repr__ = __str__
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.unit_roundoff
 
     @property
     def sum_type(self) -> "DType":
@@ -41,6 +53,8 @@ class DType(Enum):
         return np.dtype(self.name)
 
 
+FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
+ALL_TYPES = tuple(DType)
 _QUANTISED = ("int8", "uint8", "int32", "float8_e4m3fn")
 
 
@@ -54,9 +68,9 @@ def dtype_name(dtype: Any) -> str:
         return repr(dtype)
 
 
-def as_dtype(dtype: Any, argument: str) -> DType:
+def as_dtype(dtype: Any, argument: str, among: Sequence[DType] = FLOATS) -> DType:
     name = dtype_name(dtype)
-    if name in DType.__members__:
+    if DType.__members__.get(name) in among:
         return DType[name]
     error = Unsupported if name in _QUANTISED else InvalidProblem
-    raise error(f"{argument} has type {name}; convert it to one of {', '.join(DType.__members__)}")
+    raise error(f"{argument} has type {name}; convert it to one of {', '.join(map(str, among))}")

@@ -6,7 +6,9 @@ Here, as in the kernels, C and K count the channels of one group.
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
+from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.tensor import TensorSpec
 
@@ -67,13 +69,17 @@ class ConvProblem:
     def tensors(self) -> tuple[TensorSpec, ...]:
         return (self.input, self.weight, self.output, *self.operands)
 
+    @property
+    def sum_type(self) -> DType:
+        return self.input.dtype.sum_type
+
     @cached_property
     def c(self) -> int:
         return self.weight.shape[1]
 
     @cached_property
     def k(self) -> int:
-        return self.weight.shape[0] // self.groups
+        return self.output.shape[1] // self.groups
 
     @cached_property
     def taps(self) -> int:
@@ -105,7 +111,9 @@ class ConvProblem:
         read = images * channels * rows * columns * self.input.dtype.size_bytes
         return read + sum(tensor.distinct_bytes for tensor in self.tensors[WEIGHT:])
 
-    def compacted(self) -> "ConvProblem":
+    def compacted(self) -> Self:
         """The same convolution on gapless copies of its arrays."""
-        input, weight, output, *operands = (tensor.compacted() for tensor in self.tensors)
+        input, weight, output, *operands = (
+            t.compacted() for t in (self.input, self.weight, self.output, *self.operands)
+        )
         return replace(self, input=input, weight=weight, output=output, operands=tuple(operands))

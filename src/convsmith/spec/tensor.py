@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 from convsmith.spec.dtype import DType
@@ -45,13 +46,13 @@ class TensorSpec:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def reach(self) -> tuple[int, int]:
         """The lowest and highest offset of any element from the first."""
         ends = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 
-    @property
+    @cached_property
     def span_bytes(self) -> int:
         low, high = self.reach
         return (high - low + 1) * self.dtype.size_bytes if self.size else 0
@@ -68,6 +69,18 @@ class TensorSpec:
         axes = [(self.shape[axis], self.strides[axis]) for axis in (3, 2, 0) if self.shape[axis] > 1]
         even = all(outer == size * inner for (size, inner), (_, outer) in pairwise(axes))
         return (axes[0][1] if axes else 0) if even else None
+
+    @property
+    def is_planar(self) -> bool:
+        """For N x C x H x W: whether a row's pixels lie closer together than a pixel's channels."""
+        return self.shape[1] == 1 or 0 < abs(self.strides[3] or self.strides[2]) < abs(self.strides[1])
+
+    def flattened(self) -> "TensorSpec":
+        """For N x C x H x W: with each image as one row, if its rows follow each other evenly."""
+        (n, c, h, w), strides = self.shape, self.strides
+        if h == 1 or (w > 1 and strides[2] != w * strides[3]):
+            return self
+        return replace(self, shape=(n, c, 1, h * w), strides=(*strides[:2], 0, strides[3 if w > 1 else 2]))
 
     def permuted(self, axes: Sequence[int]) -> "TensorSpec":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))

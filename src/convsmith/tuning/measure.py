@@ -17,9 +17,11 @@ from convsmith.runtime.device import Launcher
 from convsmith.runtime.driver import call
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.memory import Scratch
+from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import OUTPUT, ConvProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
+from convsmith.tuning.filter_truth import FilterTruth
 from convsmith.tuning.truth import Truth
 
 MAX_OPERAND_SETS = 256
@@ -44,7 +46,7 @@ class Testbed:
         workspace_bytes: int,
     ) -> None:
         self._scratch, self._stream, self._problem, self._numbers = scratch, scratch.stream, problem, numbers
-        self._truth = Truth(problem, numbers)
+        self._truth = (FilterTruth if isinstance(problem, FilterProblem) else Truth)(problem, numbers)
         free_bytes, _ = call("cuMemGetInfo")
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
         count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1)

@@ -10,6 +10,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.kernels.families import FAMILIES
 from convsmith.runtime.store import Store, key_of, write_whole
 from convsmith.settings import Options
+from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 from convsmith.tuning.select import Choice
@@ -54,7 +55,7 @@ class Record:
 def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[str, Any]:
     """Spelled out field by field, so that keys outlive changes to our classes. A new field appears only when set."""
     axes = (problem.height, problem.width)
-    return {
+    subject = {
         "operation": "fprop",
         "gpu": target.model,
         "sm_count": target.sm_count,
@@ -72,6 +73,10 @@ def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[s
         "epilogue": [(step.name, *step.inputs) for step in problem.epilogue.steps],
         "forced": {"family": options.family, "config": dict(options.config)},
     }
+    if isinstance(problem, FilterProblem):
+        own = ("borders", "skips_zeros", "first_axis", "truncates_between")
+        subject |= {"operation": "filter", "sums": problem.sums.name, **{name: getattr(problem, name) for name in own}}
+    return subject
 
 
 def _key(subject: dict[str, Any]) -> str:

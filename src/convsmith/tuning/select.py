@@ -12,11 +12,10 @@ from convsmith.settings import Options, Pin
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
-# effort: (how many candidates at most, how many of them may differ in tile_m alone)
-_BREADTH = {"quick": (6, 1), "full": (48, 2)}
+# effort: (how many candidates at most, how many of one design, how many places each approach is sure of)
+_BREADTH = {"quick": (6, 1, 1), "full": (48, 2, 4)}
 # A config whose estimate is this far behind the best is no candidate: the model errs by much less.
 _HOPELESS = 2.0
-_UNCOMMON_TILE_HANDICAP = 1.12
 
 
 @dataclass(frozen=True)
@@ -39,26 +38,25 @@ class Ranking:
     rejected: dict[str, str]
 
     def untuned(self) -> Choice:
-        """Among near equals, a common tile (2^n or 3 * 2^n pixels) wins: other image sizes will reuse its binary."""
-
-        def handicapped_us(choice: Choice) -> float:
-            odd_factor = choice.config.tile_m // (choice.config.tile_m & -choice.config.tile_m)
-            return choice.estimate_us * (1 if odd_factor <= 3 else _UNCOMMON_TILE_HANDICAP)
-
-        return min(self.choices, key=handicapped_us)
+        return min(
+            self.choices, key=lambda choice: choice.estimate_us * FAMILIES[choice.family].handicap(choice.config)
+        )
 
     def candidates(self, effort: str) -> list[Choice]:
-        """What tuning times. The model ranks tile sizes well, so the count goes to designs that differ otherwise."""
-        count, per_design = _BREADTH[effort]
-        seen: Counter[object] = Counter()
-        chosen = [self.untuned()]
+        """What tuning times, the untuned choice first."""
+        count, per_design, per_approach = _BREADTH[effort]
+        designs: Counter[object] = Counter()
+        approaches: Counter[object] = Counter()
+        sure, others = [self.untuned()], list[Choice]()
         for choice in self.choices:
-            if len(chosen) == count or choice.estimate_us > _HOPELESS * self.choices[0].estimate_us:
+            if choice.estimate_us > _HOPELESS * self.choices[0].estimate_us:
                 break
-            seen[design := (choice.family, choice.config._replace(tile_m=0))] += 1
-            if seen[design] <= per_design and choice != chosen[0]:
-                chosen.append(choice)
-        return chosen
+            family = FAMILIES[choice.family]
+            designs[design := (family.name, family.design(choice.config))] += 1
+            if designs[design] <= per_design and choice != sure[0]:
+                approaches[approach := (family.name, family.approach(choice.config))] += 1
+                (sure if approaches[approach] <= per_approach else others).append(choice)
+        return [*sure, *others][:count]
 
 
 def rank(problem: ConvProblem, target: Target, options: Options) -> Ranking:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.cpu.conv import window_indices
+from convsmith.cpu.windows import window_indices
+from convsmith.spec.dtype import DType
 from convsmith.spec.problem import FIRST_OPERAND, INPUT, WEIGHT, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 PERIOD = 262_139  # a prime, so that no stride of a tensor falls in step with it
-_PIXELS, _FILTERS = 96, 40
+_PIXELS = 96
 
 
 def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
@@ -21,6 +22,13 @@ def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
     )
 
 
+def _pattern(dtype: DType, scale: float, random: np.random.Generator) -> NDArray[Any]:
+    values = (
+        random.integers(100, size=PERIOD) if dtype.is_integer else random.standard_normal(PERIOD, np.float32) * scale
+    )
+    return values.astype(dtype.numpy)
+
+
 def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
     return np.asarray(sum(index * stride for index, stride in zip(indices, tensor.strides, strict=True)), np.int64)
 
@@ -28,23 +36,23 @@ def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
 class Truth:
     """Each tensor's memory repeats its entry of `patterns` from its lowest address on, so the host need not hold it."""
 
+    _MOST_FILTERS = 40
+
     def __init__(self, problem: ConvProblem, numbers: Sequence[float]) -> None:
         self._problem = problem
         random = np.random.default_rng(0)
         self.patterns = [
-            (random.standard_normal(PERIOD, np.float32) * (problem.terms**-0.5 if index == WEIGHT else 1)).astype(
-                t.dtype.numpy
-            )
-            for index, t in enumerate(problem.tensors)
+            _pattern(tensor.dtype, problem.terms**-0.5 if index == WEIGHT else 1, random)
+            for index, tensor in enumerate(problem.tensors)
         ]
         images, filters, rows, columns = problem.output.shape
         n, p, q = (_spread(size, _PIXELS, random) for size in (images, rows, columns))
         n[:2], p[:2], q[:2] = (0, images - 1), (0, rows - 1), (0, columns - 1)
-        k = np.unique([0, filters - 1, *random.integers(filters, size=_FILTERS)])
+        k = np.unique([0, filters - 1, *random.integers(filters, size=self._MOST_FILTERS)])
         self._sites = np.broadcast_arrays(n[:, None], k, p[:, None], q[:, None])
         self.offsets = _offsets(problem.output, *self._sites).ravel()
         with np.errstate(all="ignore"):
-            self._low, self._high = self._bounds(*self._sums(n, k, p, q), numbers)
+            self._low, self._high = self._limits(numbers)
 
     def mismatch(self, values: NDArray[Any]) -> str | None:
         """The first of the outputs at `offsets` that is wrong, in words."""
@@ -60,6 +68,11 @@ class Truth:
         tensor = self._problem.tensors[buffer]
         values: NDArray[Any] = self.patterns[buffer][(_offsets(tensor, *indices) - tensor.reach[0]) % PERIOD]
         return values.astype(np.float64)
+
+    def _limits(self, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The least and the most that each sampled output may be."""
+        n, k, p, q = self._sites
+        return self._bounds(*self._sums(n[:, 0], k[0], p[:, 0], q[:, 0]), numbers)
 
     def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """The exact sums, and the sums of their terms' magnitudes."""

@@ -43,19 +43,44 @@ void multiply(float* __restrict sums, const float (&a)[16][16], const float* __r
   }
 }
 
-// Reads the 16 terms of one row of a K-major wgmma operand, and holds them until the instruction is awaited.
-void read_operand_row(const Thread& thread, u64 descriptor, int row, bool bfloat, Product& product, float* out,
-                      int stride) {
-  const u32 start = (descriptor & 0x3fff) << 4, group_pitch = (descriptor >> 32 & 0x3fff) << 4, mode = descriptor >> 62;
-  if (mode == 0 || (descriptor >> 49 & 7))
-    fault(thread, "uses a wgmma descriptor that is not modelled: 0x%lx", descriptor);
-  const u32 span = 256 >> mode;
-  for (int piece = 0; piece < 2; ++piece) {
-    const u32 address = swizzled(start + row / 8 * group_pitch + row % 8 * span + piece * 16, span);
+// A wgmma operand in shared memory. What is read of it is held until the instruction is awaited.
+struct Descriptor {
+  u32 start, leading_offset, stride_offset, span;
+
+  Descriptor(const Thread& thread, u64 bits)
+      : start((bits & 0x3fff) << 4),
+        leading_offset((bits >> 16 & 0x3fff) << 4),
+        stride_offset((bits >> 32 & 0x3fff) << 4),
+        span(256 >> (bits >> 62)) {
+    if (bits >> 62 == 0 || (bits >> 49 & 7)) fault(thread, "uses a wgmma descriptor that is not modelled: 0x%lx", bits);
+  }
+
+  void read_eight(const Thread& thread, u32 offset, bool bfloat, Product& product, float* out, int stride) const {
+    const u32 address = swizzled(start + offset, span);
     u32 words[4];
     std::memcpy(words, hold(thread, address, 16), 16);
     product.operands.push_back(address);
-    for (int i = 0; i < 8; ++i) out[(piece * 8 + i) * stride] = element(words, i, bfloat);
+    for (int i = 0; i < 8; ++i) out[i * stride] = element(words, i, bfloat);
+  }
+};
+
+// The 16 terms of one row of a K-major operand.
+void read_operand_row(const Thread& thread, u64 bits, int row, bool bfloat, Product& product, float* out, int stride) {
+  const Descriptor operand(thread, bits);
+  for (int piece = 0; piece < 2; ++piece) {
+    const u32 offset = row / 8 * operand.stride_offset + row % 8 * operand.span + piece * 16;
+    operand.read_eight(thread, offset, bfloat, product, out + piece * 8 * stride, stride);
+  }
+}
+
+// The 16 terms of 8 rows of an MN-major operand. There the leading offset leads to the next span of rows, and the
+// stride offset to the next 8 terms.
+void read_turned_rows(const Thread& thread, u64 bits, int row, bool bfloat, Product& product, float* out, int stride) {
+  const Descriptor operand(thread, bits);
+  const u32 along = 2 * row / operand.span * operand.leading_offset + 2 * row % operand.span;
+  for (int term = 0; term < 16; ++term) {
+    const u32 offset = along + term / 8 * operand.stride_offset + term % 8 * operand.span;
+    operand.read_eight(thread, offset, bfloat, product, out + term * stride, 1);
   }
 }
 
@@ -172,7 +197,8 @@ void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bf
 }
 
 // Each warp of the warpgroup does its own 16 rows, at its own pace: one warp's wait says nothing of the others.
-void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat) {
+void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat,
+                    bool b_turned) {
   WgmmaArguments own{d, a, b, accumulate};
   warp_wide("wgmma", own, [=](Warp& warp, auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
@@ -188,7 +214,9 @@ void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b,
     float left[16][16], right[16 * 256];
     const int first_row = thread.index / WARP % 4 * 16;
     for (int row = 0; row < 16; ++row) read_operand_row(thread, a, first_row + row, bfloat, product, left[row], 1);
-    for (int column = 0; column < n; ++column) read_operand_row(thread, b, column, bfloat, product, right + column, n);
+    for (int column = 0; column < n; column += b_turned ? 8 : 1) {
+      (b_turned ? read_turned_rows : read_operand_row)(thread, b, column, bfloat, product, right + column, n);
+    }
     multiply(accumulator.sums.data(), left, right, n, 16);
     warp.products.open.push_back(std::move(product));
   });

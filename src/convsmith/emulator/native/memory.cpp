@@ -167,6 +167,10 @@ void emulated_wait_for_earlier_grids() { current->awaited_earlier_grids = true; 
 
 void emulated_prefetch(const void* source, unsigned bytes) {
   check_alignment(*current, "a bulk prefetch", reinterpret_cast<u64>(source) | bytes, 16);
+  // It reads no value, so it may cross a view's gaps.
+  for (size_t i = 0; i < launch->buffer_count; ++i) {
+    if (within(source, bytes, launch->buffers[i].lowest, launch->buffers[i].span_bytes)) return;
+  }
   check_bounds(*current, source, bytes, false, "prefetches");
 }
 

@@ -12,6 +12,10 @@ inline void barrier_sync(int id, int threads) { emulated_barrier(id, threads, tr
 inline void barrier_arrive(int id, int threads) { emulated_barrier(id, threads, false); }
 template <class T>
 inline void pin_register(T&) {}
+template <class T>
+inline T* pinned_global(T* pointer) {
+  return pointer;
+}
 
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
@@ -28,6 +32,13 @@ LIBM(sqrt, sqrt)
 LIBM(abs, fabs)
 LIBM(round, rint)
 #undef LIBM
+inline i32 truncate(f32 x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : i32(x < -0x1p31f ? -0x1p31f : x); }
+inline i64 truncate(f64 x) { return x >= 0x1p63 ? ~0ull >> 1 : i64(x > -0x1p63 ? x : -0x1p63); }
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= u32(u8((u64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8)) << 8 * i;
+  return result;
+}
 template <class T>
 inline T reciprocal(T x) {
   return 1 / x;
@@ -123,11 +134,11 @@ NEEDS(WGMMA)
 void wgmma_wait() {
   emulated_wgmma_wait(PENDING);
 }
-template <class T, int N>
+template <class T, int N, bool B_TURNED>
 NEEDS(WGMMA)
 void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
-  emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>);
+  emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>, B_TURNED);
 }
 
 #undef NEEDS

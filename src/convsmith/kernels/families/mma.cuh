@@ -34,6 +34,7 @@ struct MmaAtom {
   using PixelTile = SwizzledTile<Config, Config::TILE_M, false>;
   using FilterTile = SwizzledTile<Config, Config::TILE_N, true>;
   static constexpr int SLICES = Config::TILE_K / 16, ROWS = Config::WARP_M / 8, RUN = 8, RUNS = Config::WARP_N / 32;
+  static constexpr int ADJACENT = 1, BATCH = 2;
   static constexpr int TILES_M = Config::WARP_M / 16, TILES_N = Config::WARP_N / 8;
   static constexpr u32 WARPS_N = Config::TILE_N / Config::WARP_N;
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convsmith.kernels import tiled, tiled_costs
+from convsmith.kernels import tensor_cores, tiled, tiled_costs
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
-from convsmith.spec.dtype import DType
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Feature, Target
 
@@ -19,6 +18,7 @@ class MmaConfig(NamedTuple):
     warp_n: int
     stages: int
     split_k: int
+    relayout: str = "none"
 
 
 # (tile_m, tile_n, warp_m, warp_n)
@@ -74,10 +74,6 @@ def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, 
     return able and traits.x_vector > 1, able and traits.f_vector > 1
 
 
-def _mma_k(target: Target) -> int:
-    return 16 if target.has(Feature.MMA_K16) else 8
-
-
 def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Tiling:
     x_async, f_async = _copies_asynchronously(problem, target)
     return tiled.Tiling(
@@ -101,12 +97,7 @@ class Mma(Family[MmaConfig]):
     config_type = MmaConfig
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        dtype = problem.input.dtype
-        if dtype not in (DType.float16, DType.bfloat16):
-            return f"its tensor cores take float16 and bfloat16, and would round {dtype}"
-        if dtype is DType.bfloat16 and not target.has(Feature.MMA_K16):
-            return f"the tensor cores of {target.arch} do not take bfloat16"
-        return None
+        return tensor_cores.obstacle(problem.input.dtype, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[MmaConfig]:
         # A load that waits in registers lands within its step, so more stages would not hide it better.
@@ -130,9 +121,11 @@ class Mma(Family[MmaConfig]):
         tiling = _tiling(problem, target, config)
         multiply = config.tile_m * config.tile_n * config.tile_k / target.rates.tensor_macs
         read_bytes = tiling.threads // 32 * (config.warp_m + config.warp_n) * config.tile_k * 2
-        return tiled_costs.estimate(problem, target, tiling, COSTS[_mma_k(target)], multiply, read_bytes / 512)
+        return tiled_costs.estimate(
+            problem, target, tiling, COSTS[tensor_cores.depth(target)], multiply, read_bytes / 512
+        )
 
     def build(self, problem: ConvProblem, target: Target, config: MmaConfig) -> Plan:
-        constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, "MMA_K": _mma_k(target)}
+        constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, "MMA_K": tensor_cores.depth(target)}
         tiling = _tiling(problem, target, config)
         return tiled.build(problem, target, tiling, family=self.name, config=config._asdict(), constants=constants)

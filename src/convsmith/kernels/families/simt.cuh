@@ -45,6 +45,7 @@ struct FmaAtom {
   using PixelTile = TurnedTile<Config, Config::TILE_M>;
   using FilterTile = TurnedTile<Config, Config::TILE_N>;
   static constexpr int SLICES = Config::TILE_K, ROWS = Config::THREAD_M, RUN = 4, RUNS = Config::THREAD_N / RUN;
+  static constexpr int ADJACENT = 4, BATCH = 2;
   static constexpr int THREADS_M = Config::TILE_M / Config::THREAD_M, THREADS_N = Config::TILE_N / Config::THREAD_N;
   // A warp is 4 threads down by 8 across where it can be: its reads then span at most 128 bytes of either tile.
   static constexpr u32 LANES_N = lesser(THREADS_N, 8);

@@ -18,6 +18,7 @@ class SimtConfig(NamedTuple):
     thread_m: int
     thread_n: int
     split_k: int
+    relayout: str = "none"
 
 
 # (tile_m, tile_n, thread_m, thread_n)

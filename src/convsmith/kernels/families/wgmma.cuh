@@ -7,6 +7,7 @@
 // Filters are the instruction's M and pixels its N. N may be any multiple of 8 where M is fixed at 64, so the host can
 // size the tiles to fill the last wave. A team of one or two warpgroups owns a tile; two teams take turns at the tensor
 // cores, so that one's epilogue hides behind the other's multiplication. With split-K, a cluster shares one tile.
+#include "prefetch.cuh"
 #include "ring.cuh"
 #include "warpgroup_stores.cuh"
 
@@ -15,7 +16,7 @@ struct WarpSpecialisedGemm {
   using Params = typename Config::Params;
   using Work = Tile<Config>;
   using Pixels = typename Work::Pixels;
-  using Store = Choose<Config::TMA_STORE, TmaStore<Config, Epilogue>, StagedStore<Config, Epilogue>>;
+  using Store = Choose<Config::PERSISTENT, PieceStore<Config, Epilogue>, StagedStore<Config, Epilogue>>;
   static constexpr int TEAMS = Config::TEAMS, TEAM_THREADS = Seat<Config>::TEAM_THREADS;
   static constexpr int CONSUMER_WARPS = TEAMS * TEAM_THREADS / 32, FILTER_BYTES = Config::TILE_N * ROW_BYTES;
   static constexpr int SLAB_STEPS = Pixels::SLAB_STEPS;
@@ -79,7 +80,7 @@ struct WarpSpecialisedGemm {
   }
 
   DEVICE void produce_pixels() {
-    each_tile<1, !Config::TMA_STORE>(0, [&](const Work& tile, int) {
+    each_tile<1, !Config::PERSISTENT>(0, [&](const Work& tile, int) {
 #pragma unroll 1
       for (int slab = first_slab; slab < last_slab; ++slab, pixel_ring.advance()) {
         pixel_ring.claim(Pixels::SLAB_BYTES);
@@ -90,7 +91,7 @@ struct WarpSpecialisedGemm {
 
   // With KEEP_FILTERS the ring holds every step, and the grid is sized so that a block's filters never change.
   DEVICE void produce_filters() {
-    each_tile<1, !Config::TMA_STORE || Config::KEEP_FILTERS>(0, [&](const Work& tile, int) {
+    each_tile<1, !Config::PERSISTENT || Config::KEEP_FILTERS>(0, [&](const Work& tile, int) {
 #pragma unroll 1
       for (int step = first_slab * SLAB_STEPS; step < last_slab * SLAB_STEPS; ++step, filter_ring.advance()) {
         filter_ring.claim(FILTER_BYTES);
@@ -103,7 +104,7 @@ struct WarpSpecialisedGemm {
     Store store{params, seat};
     const int team = TEAMS > 1 ? seat.team() : 0;
     if (team == 1) skip_tile();
-    each_tile<TEAMS, !Config::TMA_STORE>(team, [&](const Work& tile, int index) {
+    each_tile<TEAMS, !Config::PERSISTENT>(team, [&](const Work& tile, int index) {
       typename Seat<Config>::Sums sums;
       store.prepare(tile);
       // A barrier's parity tells only two laps apart, so a team stays off the rings until the other is through.
@@ -126,6 +127,8 @@ struct WarpSpecialisedGemm {
   // Keeps one step in flight: each step is issued before the one ahead of it is awaited and its stages released.
   DEVICE void start_multiplying(const Seat<Config> seat, typename Seat<Config>::Sums& sums) {
     constexpr int SLICES = ceil_div(lesser(Config::C, Config::TILE_K), 16), SLICE_OFFSET = 32 >> 4;
+    constexpr bool TURNED = Config::LOAD == Load::planar;
+    constexpr int PIXEL_SLICE_OFFSET = TURNED ? 16 * ROW_BYTES >> 4 : SLICE_OFFSET;
 #pragma unroll 1
     for (int slab = first_slab; slab < last_slab; ++slab, pixel_ring.advance()) {
       pixel_ring.await();
@@ -140,9 +143,9 @@ struct WarpSpecialisedGemm {
         for (int slice = 0; slice < SLICES; ++slice) {
 #pragma unroll
           for (int band = 0; band < Seat<Config>::BANDS; ++band) {
-            ptx::wgmma<typename Config::Element, Config::WARPGROUP_M>(
+            ptx::wgmma<typename Config::Element, Config::WARPGROUP_M, TURNED>(
                 sums[band], filters + band * (64 * ROW_BYTES >> 4) + slice * SLICE_OFFSET,
-                pixels + slice * SLICE_OFFSET, continues || slice > 0);
+                pixels + slice * PIXEL_SLICE_OFFSET, continues || slice > 0);
           }
         }
         ptx::wgmma_commit();

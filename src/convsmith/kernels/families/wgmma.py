@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 
-from convsmith.kernels import gemm, tma, warpgroup_costs
+from convsmith.kernels import conv, prefetch, tma, warpgroup_costs
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
-from convsmith.kernels.source import wgmma_wrapper
+from convsmith.kernels.source import Code, wgmma_wrapper
 from convsmith.kernels.tensor_map import TensorMap
 from convsmith.kernels.warpgroups import SCHEDULES, TILE_K, Arrangement, WgmmaConfig
 from convsmith.spec.dtype import DType
@@ -37,45 +37,37 @@ def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
     axes = (problem.height, problem.width)
     offsets = "the filter spans more than 255 pixels" if any(axis.extent > 255 for axis in axes) else None
     halo = max(tma.patch_sides(problem, tma.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
+    layout = (obstacle := tma.obstacle(problem.input, problem.c)) and f"the input {obstacle}"
     return {
-        "im2col": offsets or tma.im2col_map(problem, 16).violation(),
-        "patch": "a patch needs stride 1" if any(axis.stride > 1 for axis in axes) else halo or None,
+        "im2col": layout or offsets or tma.im2col_map(problem, 16).violation(),
+        "patch": layout or ("a patch needs stride 1" if any(axis.stride > 1 for axis in axes) else halo or None),
+        "planar": tma.plane_obstacle(problem),
     }
 
 
-@lru_cache(maxsize=32)
-def _tma_store_obstacle(problem: ConvProblem, patch: bool) -> str | None:
-    if problem.output.dtype.size_bytes != 2:
-        return "the result is not of a 16-bit type"
-    if any(map(gemm.varies_by_pixel, problem.operands)):
-        return "an epilogue operand varies by pixel"
-    if obstacle := tma.obstacle(problem.output, problem.k):
-        return f"the result {obstacle}"
-    if problem.groups > 1 and problem.k % 64:
-        return "a band of 64 filters would reach into the next group"
-    if not patch and problem.output.pixel_stride is None:
-        return "the result's pixels are not evenly spaced"
-    return None
+@lru_cache(maxsize=64)
+def _store_obstacles(problem: ConvProblem, load: str) -> dict[str, str | None]:
+    """The fastest store first."""
+    result, pieces, by_tma = problem.output, None, None
+    if result.dtype.size_bytes != 2:
+        pieces = "the result is not of a 16-bit type"
+    elif any(map(conv.varies_by_pixel, problem.operands)):
+        pieces = "an epilogue operand varies by pixel"
+    elif result.strides[1] != 1 and not result.is_planar:
+        pieces = "the result is neither channels-last nor planar"
+    if obstacle := tma.obstacle(result, problem.k):
+        by_tma = f"the result {obstacle}"
+    elif problem.groups > 1 and problem.k % 64:
+        by_tma = "a band of 64 filters would reach into the next group"
+    elif load == "planar" or (load == "im2col" and result.pixel_stride is None):
+        by_tma = "a tile's pixels are not one box of the result"
+    return {"tma": pieces or by_tma, "threads": pieces, "staged": None}
 
 
 def _input_map(problem: ConvProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
     if config.load == "patch":
         return tma.patch_map(problem, layout.patch_width, layout.patch_height)
-    return tma.im2col_map(problem, config.tile_m)
-
-
-def _prefetch_bytes(problem: ConvProblem, target: Target, config: WgmmaConfig) -> tuple[int, int]:
-    """Of the input and of the weights: few enough to stay in L2, and no long stretches that will go unread."""
-    skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
-    small = problem.input.span_bytes < target.l2_bytes // 24
-    wanted = {INPUT: config.prefetch == "both" and (small or not skips), WEIGHT: config.prefetch != "none"}
-    x_bytes, f_bytes = (
-        min(tensor.span_bytes, target.l2_bytes // 8)
-        if wanted[index] and tensor.span_bytes == tensor.distinct_bytes
-        else 0
-        for index, tensor in enumerate(problem.tensors[:OUTPUT])
-    )
-    return x_bytes, f_bytes
+    return tma.plane_map(problem) if config.load == "planar" else tma.im2col_map(problem, config.tile_m)
 
 
 def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
@@ -92,15 +84,14 @@ def _ways_to_run(
 ) -> Iterator[tuple[str, int, int, bool, str]]:
     """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
     tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups
-    (prefetch,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
+    (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
+    fastest = next(store for store, obstacle in _store_obstacles(problem, load).items() if not obstacle)
     splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
     for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
-        (store,) = pins.among(
-            "store", ["staged" if split_k > 1 or _tma_store_obstacle(problem, load == "patch") else "tma"]
-        )
-        reused = store == "tma" and tiles > target.sm_count * blocks_per_sm
+        (store,) = pins.among("store", ["staged" if split_k > 1 else fastest])
+        reused = store != "staged" and tiles > target.sm_count * blocks_per_sm
         for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
-            yield store, split_k, blocks_per_sm, keep_filters, prefetch
+            yield store, split_k, blocks_per_sm, keep_filters, prefetched
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -114,12 +105,11 @@ class Wgmma(Family[WgmmaConfig]):
             return f"its tensor cores take float16 and bfloat16, and would round {problem.input.dtype}"
         if problem.padded and problem.padding_mode != "zeros":
             return f"TMA pads with zeros only, not by {problem.padding_mode!r}"
-        for name, tensor in (("input", problem.input), ("weight", problem.weight)):
-            if obstacle := tma.obstacle(tensor, problem.c):
-                return f"the {name} {obstacle}"
+        if obstacle := tma.obstacle(problem.weight, problem.c):
+            return f"the weight {obstacle}"
         if problem.groups > 1 and problem.c % (16 if problem.c < TILE_K else TILE_K):
             return f"with {problem.c} channels to a group, a step would read the next group's"
-        if gemm.needs_wide_counts(problem):
+        if conv.needs_wide_counts(problem):
             return "TMA's coordinates have 32 bits"
         obstacles = _load_obstacles(problem)
         return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
@@ -132,20 +122,24 @@ class Wgmma(Family[WgmmaConfig]):
             widest = 2 * _MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
             if not pins and tile_n > 64 and tile_n >= 2 * problem.k:
                 continue
-            covering = problem.height.outputs * tma.PATCH_STRIP * parts_m if load == "patch" else problem.pixels
+            across = tma.PATCH_STRIP * parts_m if load == "patch" else problem.width.outputs
+            covering = problem.pixels if load == "im2col" else problem.height.outputs * across
             widths = range(16 * parts_m, min(widest + 1, covering + 16 * parts_m), 16 * parts_m)
             for tile_m in pins.among("tile_m", widths):
                 for rest in _ways_to_run(problem, target, pins, tile_m, tile_n, load):
                     yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
-        return [config._replace(prefetch=prefetch) for prefetch in _PREFETCHES if prefetch != config.prefetch]
+        return [config._replace(prefetch=other) for other in _PREFETCHES if other != config.prefetch]
+
+    def approach(self, config: WgmmaConfig) -> object:
+        return config.load
 
     def flaw(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> str | None:
         named: dict[str, Collection[str]] = {
             "schedule": SCHEDULES,
             "load": _load_obstacles(problem),
-            "store": ("tma", "staged"),
+            "store": _store_obstacles(problem, config.load),
             "prefetch": _PREFETCHES,
         }
         for field, names in named.items():
@@ -156,9 +150,9 @@ class Wgmma(Family[WgmmaConfig]):
             return "a warpgroup takes 64 or 128 filters, and a multiple of 16 pixels"
         if obstacle := _load_obstacles(problem)[config.load]:
             return obstacle
-        if config.store == "tma" and (obstacle := _tma_store_obstacle(problem, config.load == "patch")):
-            return f"TMA cannot store the result: {obstacle}"
-        if config.store == "tma" and config.split_k > 1:
+        if obstacle := _store_obstacles(problem, config.load)[config.store]:
+            return f"the {config.store} store cannot be used: {obstacle}"
+        if config.store != "staged" and config.split_k > 1:
             return "split-K needs the staged store"
         if config.store == "staged" and (teams > 1 or config.keep_filters):
             return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
@@ -170,7 +164,7 @@ class Wgmma(Family[WgmmaConfig]):
             return "the tile does not fit the registers"
         if config.split_k > min(layout.slabs, _MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, _MAX_CLUSTER)}"
-        if layout.tiles > gemm.MAX_GRID_X // 2:
+        if layout.tiles > conv.MAX_GRID_X // 2:
             return "there are too many tiles to count in 32 bits"
         if not layout.fits:
             return "the stages do not fit shared memory"
@@ -181,20 +175,20 @@ class Wgmma(Family[WgmmaConfig]):
 
     def build(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> Plan:
         layout = _arrange(problem, target, config)
-        x_bytes, f_bytes = _prefetch_bytes(problem, target, config)
+        prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
             "x_map": fields.mapped(_input_map(problem, config, layout)),
             "f_map": fields.mapped(tma.filter_map(problem, config.tile_n)),
-            "x_prefetch": fields.span(INPUT, x_bytes, layout.blocks * config.split_k),
-            "f_prefetch": fields.span(WEIGHT, f_bytes, layout.blocks * config.split_k),
+            **prefetch.spans(problem, target, prefetched, layout.blocks * config.split_k),
             "tiles": fields.integer(layout.tiles),
         }
         if config.store == "tma":
             parameters["y_map"] = fields.mapped(tma.result_map(problem, layout.store_rows, layout.patch))
-        if layout.patch:
+        if config.load != "im2col":
             parameters["patches_across"] = fields.divisor(layout.patches_across)
+        if layout.patch:
             parameters["patches_down"] = fields.divisor(layout.patches_down)
-        launch = gemm.kernel(
+        launch = conv.kernel(
             problem,
             name=f"wgmma_fprop_{problem.input.dtype.cuda_name}_{config.tile_m}x{config.tile_n}_{config.load}",
             entry="wgmma",
@@ -206,7 +200,9 @@ class Wgmma(Family[WgmmaConfig]):
                 "WARPGROUP_N": layout.warpgroup_n,
                 "TEAMS": layout.teams,
                 "SPLIT_K": config.split_k,
-                "PATCH": layout.patch,
+                "LOAD": Code(f"Load::{config.load}"),
+                "Y_PIXEL_VECTOR": conv.pixel_vector(problem.output if layout.patch else problem.output.flattened()),
+                "PERSISTENT": layout.persistent,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
                 "PIXEL_RING": 0,
@@ -216,6 +212,7 @@ class Wgmma(Family[WgmmaConfig]):
                 "FILTER_STAGES": layout.filter_stages,
                 "STORE_BUFFER": layout.store_buffer,
                 "STORE_BUFFERS": layout.store_buffers,
+                "PIECE_BYTES": layout.piece_bytes,
                 "STORE_ROWS": layout.store_rows,
                 "SUMS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, layout.threads) > 128 else 16,
                 "STAGING_PITCH": layout.staging_pitch,
@@ -225,7 +222,7 @@ class Wgmma(Family[WgmmaConfig]):
             parameters=parameters,
             threads=layout.threads,
             blocks_per_sm=config.blocks_per_sm,
-            wrappers=wgmma_wrapper(problem.input.dtype, layout.warpgroup_m),
+            wrappers=wgmma_wrapper(problem.input.dtype, layout.warpgroup_m, turned=config.load == "planar"),
             family=self.name,
             config=config._asdict(),
             grid=(layout.blocks, config.split_k, 1),

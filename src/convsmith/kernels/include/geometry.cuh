@@ -1,7 +1,8 @@
 // Where a convolution's pixels and taps lie. As a GEMM, its rows (m) are the output pixels N x P x Q, its columns (n)
 // one group's K filters, and its reduction (k) runs over the taps R x S and, fastest, one group's C channels.
 
-enum class Padding { zeros, reflect, replicate, circular };
+// Left of "a b c" come: zeros, or a filter's fill value; "c b"; "a a"; "b c"; "b a".
+enum class Padding { zeros, reflect, replicate, circular, symmetric };
 
 // An output pixel.
 template <class Config>
@@ -39,5 +40,12 @@ DEVICE Count fold_coordinate(Count x, Count size) {
   if constexpr (MODE == Padding::reflect) return x < 0 ? -x : x < size ? x : 2 * (size - 1) - x;
   else if constexpr (MODE == Padding::replicate) return x < 0 ? 0 : x < size ? x : size - 1;
   else if constexpr (MODE == Padding::circular) return x < 0 ? x + size : x < size ? x : x - size;
+  else if constexpr (MODE == Padding::symmetric) return x < 0 ? -1 - x : x < size ? x : 2 * size - 1 - x;
   else return x;
+}
+
+template <class Count>
+DEVICE bool within(Count x, Count size) {
+  using Unsigned = Choose<sizeof(Count) == 4, u32, u64>;
+  return Unsigned(x) < Unsigned(size);
 }

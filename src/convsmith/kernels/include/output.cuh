@@ -43,11 +43,26 @@ struct Output {
 
   static DEVICE void write(const Params& params, Offset pixel_offset, const Filters& run, const Sum (&sums)[RUN]) {
     using Result = typename Config::Result;
-    constexpr int WIDTH = lesser(RUN, Config::Y_VECTOR);
-    Result* const row = static_cast<Result*>(params.y.data) + pixel_offset;
+    constexpr int WIDTH = common_divisor(RUN, Config::Y_VECTOR);
+    Result* const row = static_cast<Result*>(params.y.data) + (pixel_offset + start<Config::Y_VECTOR>(params.y, run));
 #pragma unroll
     for (int i = 0; i < RUN; i += WIDTH) {
-      if (exists(run, i)) Pack<Result, WIDTH>::of(sums + i).store(row + channel<Config::Y_VECTOR>(params.y, run, i));
+      if (exists(run, i)) Pack<Result, WIDTH>::of(sums + i).store(row + i * stride<Config::Y_VECTOR>(params.y));
+    }
+  }
+
+  // For a result whose pixels are contiguous: writes the run at each of WIDTH neighbouring pixels, a filter at a time.
+  template <int WIDTH>
+  static DEVICE void write_across(const Params& params, Offset pixel_offset, const Filters& run,
+                                  const Sum (&sums)[WIDTH][RUN]) {
+    using Result = typename Config::Result;
+    Result* const row = static_cast<Result*>(params.y.data) + (pixel_offset + start<1>(params.y, run));
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      Sum across[WIDTH];
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) across[j] = sums[j][i];
+      if (exists(run, i)) Pack<Result, WIDTH>::of(across).store(row + i * stride<1>(params.y));
     }
   }
 
@@ -58,20 +73,25 @@ struct Output {
 
  private:
   template <int VECTOR>
-  static DEVICE Offset channel(const View& view, const Filters& run, int i) {
-    return Offset(run.group * Config::K + run.first + i) * (VECTOR > 1 ? 1 : Offset(view.c));
+  static DEVICE Offset stride(const View& view) {
+    return VECTOR > 1 ? 1 : Offset(view.c);
+  }
+  template <int VECTOR>
+  static DEVICE Offset start(const View& view, const Filters& run) {
+    return Offset(run.group * Config::K + (exists(run, 0) ? run.first : 0)) * stride<VECTOR>(view);
   }
 
   template <class Array>
   static DEVICE void load(const Params& params, Array, Offset pixel_offset, Filters& run) {
     using Element = typename Array::Element;
-    constexpr int WIDTH = lesser(RUN, Array::VECTOR);
+    constexpr int WIDTH = common_divisor(RUN, Array::VECTOR);
     const View& view = params.operands[Array::INDEX];
-    const Element* const row = static_cast<const Element*>(view.data) + pixel_offset;
+    const Element* const row =
+        static_cast<const Element*>(view.data) + (pixel_offset + start<Array::VECTOR>(view, run));
 #pragma unroll
     for (int i = 0; i < RUN; i += WIDTH) {
       Pack<Element, WIDTH> pack{};
-      if (exists(run, i)) pack = pack.load(row + channel<Array::VECTOR>(view, run, i));
+      if (exists(run, i)) pack = pack.load(row + i * stride<Array::VECTOR>(view));
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) run.operands[i + j][Array::INDEX] = pack.template get<Sum>(j);
     }

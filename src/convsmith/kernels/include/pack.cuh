@@ -1,10 +1,10 @@
 // N neighbouring elements that move in one aligned access, and their conversion to and from the type of the sums.
 
-// 16-bit elements travel as pairs in 32-bit words, which spares the compiler from splitting and rejoining them.
+// 16-bit floats travel as pairs in 32-bit words, which spares the compiler from splitting and rejoining them.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Pack {
   static_assert(sizeof(T) * N <= 16, "no access is wider than 16 bytes");
-  static constexpr bool NARROW = sizeof(T) == 2;
+  static constexpr bool NARROW = is_narrow_float<T>;
   using Word = Choose<NARROW, Choose<N == 1, u16, u32>, T>;
   static constexpr int WORDS = sizeof(T) * N / sizeof(Word);
   Word words[WORDS];
@@ -21,6 +21,7 @@ struct alignas(sizeof(T) * N) Pack {
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
       if constexpr (NARROW) pack.words[i] = ptx::narrow_pair<T>(values[2 * i], N == 1 ? 0 : values[2 * i + 1]);
+      else if constexpr (is_integer<T>) pack.words[i] = T(ptx::truncate(values[i]));
       else pack.words[i] = T(values[i]);
     }
     return pack;
@@ -29,3 +30,15 @@ struct alignas(sizeof(T) * N) Pack {
   static DEVICE Pack load(const void* address) { return *static_cast<const Pack*>(address); }
   DEVICE void store(void* address) const { *static_cast<Pack*>(address) = *this; }
 };
+
+// Reads COUNT neighbours, from an address aligned as their size allows.
+template <class T, class Sum, int COUNT>
+DEVICE void read_run(const void* address, Sum (&values)[COUNT]) {
+  constexpr int WIDTH = common_divisor(COUNT, 16 / sizeof(T));
+#pragma unroll
+  for (int i = 0; i < COUNT; i += WIDTH) {
+    const auto pack = Pack<T, WIDTH>::load(static_cast<const T*>(address) + i);
+#pragma unroll
+    for (int j = 0; j < WIDTH; ++j) values[i + j] = pack.template get<Sum>(j);
+  }
+}

@@ -34,4 +34,10 @@ template <class T>
 DEVICE constexpr T lesser(T a, T b) {
   return a < b ? a : b;
 }
+template <class T>
+DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
+DEVICE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }

@@ -23,6 +23,13 @@ DEVICE void barrier_arrive(int id, int threads) {
 // The compiler moves neither the making of `value` below this call nor a use of it above.
 DEVICE void pin_register(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+// The same address in global memory, with how it was made hidden from the compiler.
+template <class T>
+DEVICE T* pinned_global(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
 
 // ---- Numbers ----
 
@@ -45,6 +52,10 @@ DEVICE f32 abs(f32 x) { return ::fabsf(x); }
 DEVICE f64 abs(f64 x) { return ::fabs(x); }
 DEVICE f32 round(f32 x) { return ::rintf(x); }
 DEVICE f64 round(f64 x) { return ::rint(x); }
+
+// Toward zero. A value that does not fit gives the nearest that does.
+DEVICE i32 truncate(f32 x) { return __float2int_rz(x); }
+DEVICE i64 truncate(f64 x) { return __double2ll_rz(x); }
 
 // Within one unit in the last place, without the subroutine that an exact division calls.
 DEVICE f32 reciprocal(f32 x) {
@@ -72,6 +83,9 @@ DEVICE f32 minimum(f32 a, f32 b) {
   return a;
 }
 #endif
+
+// Byte i of the result is the byte of `high`:`low` that digit i of the selector names.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
 
 DEVICE f32 widen(f16 x) {
   f32 result;
@@ -255,7 +269,8 @@ DEVICE void wgmma_wait() {
 }
 
 // d = a * b, plus d if `accumulate`, for a 64 x N tile. The operand list grows with N, so Python prints each width.
-template <class T, int N>
+// Each operand's terms are contiguous; but if B_TURNED, b's columns are.
+template <class T, int N, bool B_TURNED>
 DEVICE void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate);
 
 }  // namespace ptx

@@ -87,10 +87,6 @@ struct WindowSource {
   }
 
  private:
-  static DEVICE bool within(Count x, Count size) {
-    using Unsigned = Choose<sizeof(Count) == 4, u32, u64>;
-    return Unsigned(x) < Unsigned(size);
-  }
   DEVICE Offset channel_stride() const { return VECTOR > 1 ? 1 : Offset(params.x.c); }
   DEVICE Offset offset(Count h, Count w) const {
     return Offset(h) * Offset(params.x.h) + Offset(w) * Offset(params.x.w);

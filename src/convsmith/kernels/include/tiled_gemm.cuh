@@ -4,9 +4,9 @@
 // keep a ring of STAGES shared tiles ahead of the Atom, which holds the sums in registers. A step is cut into slices;
 // the atom reads the next slice's fragments while it multiplies this one's, across steps too.
 //
-// An Atom names the layouts of its two tiles, and says which pixels and runs of filters a thread's sums belong to.
+// An Atom names the layouts of its two tiles, and is a Fragment that says which pixels and filters it holds.
+#include "fragment.cuh"
 #include "loader.cuh"
-#include "output.cuh"
 
 // Fills stages of the ring: a tile of pixels, then one of filters.
 template <class Config, class Atom>
@@ -48,6 +48,7 @@ DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int fi
   }
   await_stage();
 
+  ptx::pin_register(last);  // given a constant, NVRTC may unroll every step in spite of the pragma, and spill
   int reading = 0, filling = (STAGES - 1) * Config::STAGE_BYTES;
   atom.load(0, ring, ring + Config::FILTER_TILE);
 #pragma unroll 1
@@ -76,37 +77,17 @@ DEVICE void store_sums(const typename Config::Params& params, const Atom& atom, 
                        typename Config::Count first_pixel, int first_filter) {
   using Count = typename Config::Count;
   using Out = Output<Config, Epilogue, Atom::RUN>;
-  // With split-K the result is a workspace that holds one batch of partial sums per share.
-  const auto pixel_at = [&](int row) {
-    auto pixel = Pixel<Config>::of_result(params, lesser<Count>(first_pixel + atom.row(row), params.pixels - 1));
-    if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
-    return pixel;
-  };
-
   typename Out::Filters runs[Atom::RUNS];
 #pragma unroll
   for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::filters(params, group, first_filter + atom.column(j));
 
-  constexpr int BATCH = lesser(Atom::ROWS, 2);  // rows whose operand loads are in flight together
-#pragma unroll
-  for (int batch = 0; batch < Atom::ROWS; batch += BATCH) {
-    typename Config::Sum sums[BATCH][Atom::RUNS][Atom::RUN];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-#pragma unroll
-      for (int j = 0; j < Atom::RUNS; ++j) {
-        atom.read(batch + i, j, sums[i][j]);
-        Out::finish(params, pixel_at(batch + i), runs[j], sums[i][j]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (first_pixel + atom.row(batch + i) >= params.pixels) continue;
-      const auto offset = pixel_at(batch + i).offset_in(params.y);
-#pragma unroll
-      for (int j = 0; j < Atom::RUNS; ++j) Out::write(params, offset, runs[j], sums[i][j]);
-    }
-  }
+  store_fragment<Config, Epilogue>(params, atom, runs, [&](int row) {
+    const Count m = first_pixel + atom.row(row);
+    auto pixel = Pixel<Config>::of_result(params, lesser<Count>(m, params.pixels - 1));
+    // With split-K the result is a workspace that holds one batch of partial sums per share.
+    if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
+    return Site<Config>{pixel, pixel, m < params.pixels};
+  });
 }
 
 template <class Config, class Epilogue, class Atom>

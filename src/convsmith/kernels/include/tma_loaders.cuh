@@ -6,11 +6,14 @@
 
 constexpr int ROW_BYTES = 128;
 
+enum class Load { im2col, patch, planar };
+
 // Describes rows that start at `address` to wgmma; groups of 8 rows lie `pitch` bytes apart. The swizzle follows the
 // absolute address, so the first row may be any row of a tile, and the pitch any whole number of rows.
-DEVICE u64 matrix_descriptor(u32 address, u32 pitch) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62, UNUSED_LEADING_OFFSET = 1 << 16;
-  return SWIZZLE_128 | u64(pitch >> 4) << 32 | UNUSED_LEADING_OFFSET | (address & 0x3ffff) >> 4;
+// Only a turned operand uses `continuation`: the distance to where its rows go on after their 128 bytes.
+DEVICE u64 matrix_descriptor(u32 address, u32 pitch, u32 continuation = 16) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62;
+  return SWIZZLE_128 | u64(pitch >> 4) << 32 | continuation >> 4 << 16 | (address & 0x3ffff) >> 4;
 }
 
 template <class Config>
@@ -93,10 +96,47 @@ struct PixelPatch {
   }
 };
 
+// Consecutive pixels of one image whose channels are planes, for a 1x1 filter. The slab is turned: it is made of boxes
+// in which a row holds 64 pixels of one channel, and wgmma transposes them as it reads.
+template <class Config>
+struct PlaneRun {
+  using Params = typename Config::Params;
+  static constexpr int PARTS = Config::TILE_M / Config::WARPGROUP_M, BOXES = ceil_div(Config::WARPGROUP_M, 64);
+  static constexpr int BOX_BYTES = Config::TILE_K * ROW_BYTES;
+  static constexpr int SLAB_STEPS = 1, SLAB_BYTES = PARTS * BOXES * BOX_BYTES;
+  Pixel<Config> corner;  // its q counts through the whole plane
+
+  static DEVICE PlaneRun at(const Params& params, int index) {
+    const int across = params.patches_across.split(index);
+    return {{index, 0, across * Config::TILE_M}};
+  }
+
+  DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
+#pragma unroll
+    for (int box = 0; box < PARTS * BOXES; ++box) {
+      const int first = corner.q + box / BOXES * Config::WARPGROUP_M + box % BOXES * 64;
+      ptx::tma_load(slab + box * BOX_BYTES, params.x_map, barrier, first, group * Config::C + step.channel, corner.n,
+                    0);
+    }
+  }
+
+  static DEVICE u64 descriptor(u32 slab, int part, int) {
+    return matrix_descriptor(slab + part * BOXES * BOX_BYTES, 8 * ROW_BYTES, BOX_BYTES);
+  }
+
+  DEVICE bool holds(const Params& params, int row) const { return corner.q + row < params.h * params.w; }
+  DEVICE Pixel<Config> pixel(const Params& params, int row) const {
+    int p = corner.q + row;
+    const int q = params.q.split(p);
+    return {corner.n, p, q};
+  }
+};
+
 // The tile scheduler's unit of work. Filters vary fastest, so blocks that run together read the same pixels.
 template <class Config>
 struct Tile {
-  using Pixels = Choose<Config::PATCH, PixelPatch<Config>, PixelRun<Config>>;
+  using Pixels = Choose<Config::LOAD == Load::patch, PixelPatch<Config>,
+                        Choose<Config::LOAD == Load::planar, PlaneRun<Config>, PixelRun<Config>>>;
   static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
   Pixels pixels;
   int group, first_filter;
@@ -111,10 +151,3 @@ struct Tile {
     ptx::tma_load(stage, params.f_map, barrier, step.channel, tap.s, tap.r, group * Config::K + first_filter);
   }
 };
-
-// Asks L2 for this block's share of `span`. L2 is where all writes meet, so this is safe even while an earlier grid is
-// still writing there: it moves data closer and reads no value.
-DEVICE void prefetch_share(const Span& span) {
-  const u32 start = (blockIdx.y * gridDim.x + blockIdx.x) * span.bytes_per_block;
-  if (start < span.bytes) ptx::prefetch_to_l2(span.data + start, lesser(span.bytes_per_block, span.bytes - start));
-}

@@ -6,6 +6,9 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
 using i64 = long long;
 using f32 = float;
 using f64 = double;
@@ -27,6 +30,17 @@ template <class A, class B>
 constexpr bool same_type = false;
 template <class A>
 constexpr bool same_type<A, A> = true;
+
+template <class T>
+constexpr bool is_narrow_float = same_type<T, f16> || same_type<T, bf16>;
+template <class T>
+constexpr bool is_integer = !is_narrow_float<T> && !same_type<T, f32> && !same_type<T, f64>;
+
+// A number that a generic lambda can use as a constant.
+template <int VALUE_>
+struct Constant {
+  static constexpr int VALUE = VALUE_;
+};
 
 template <bool CONDITION, class Yes, class No>
 struct Choice {

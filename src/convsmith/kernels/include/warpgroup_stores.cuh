@@ -21,12 +21,14 @@ struct Seat {
 };
 
 // Named barriers; 0 is the whole block's.
-constexpr int STORE_BARRIER = 1, TURN_BARRIER = 5;
+enum NamedBarrier : int { STORE_BARRIER = 1, TURN_BARRIER = 5 };
 
-// Applies the epilogue in registers, transposes pieces of 64 x 64 into swizzled buffers, and leaves the rest to TMA,
-// which also clips the edges. The warpgroup is free for its next tile as soon as the last piece is in shared memory.
+// Applies the epilogue in registers, and lays pieces of 64 x 64 results in swizzled buffers, in rows that follow the
+// result's contiguous axis. TMA takes them from there if it can, and clips the edges; the warpgroup is then free for
+// its next tile as soon as the last piece is in shared memory. Otherwise the threads copy the rows out themselves.
 template <class Config, class Epilogue>
-struct TmaStore {
+struct PieceStore {
+  using Result = typename Config::Result;
   using Out = Output<Config, Epilogue, 1>;
   static constexpr int BANDS = Seat<Config>::BANDS, BUFFERS = Config::STORE_BUFFERS;
   static constexpr int PIECE = lesser(64, Config::WARPGROUP_M);
@@ -51,47 +53,105 @@ struct TmaStore {
 #pragma unroll
       for (int first = 0; first < Config::WARPGROUP_M; first += PIECE) {
         const int rows = lesser(PIECE, Config::WARPGROUP_M - first);
-        const u32 piece = ptx::shared_address(ptx::shared_memory()) + Config::STORE_BUFFER +
-                          (seat.warpgroup * BUFFERS + buffer) * (PIECE * ROW_BYTES);
+        char* const piece =
+            ptx::shared_memory() + Config::STORE_BUFFER + (seat.warpgroup * BUFFERS + buffer) * Config::PIECE_BYTES;
         buffer = buffer + 1 < BUFFERS ? buffer + 1 : 0;
 #pragma unroll
-        for (int row = 0; row < rows; row += 16)
-          transpose(piece + row * ROW_BYTES, band, sums[band] + (first + row) / 2);
-        ptx::fence_async_proxy();
-
-        // One barrier says both that this buffer is written and that TMA has read the next one.
-        if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
-        ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);
-        if (seat.warp == 0 && ptx::elect_one()) {
-#pragma unroll
-          for (int row = 0; row < rows; row += Config::STORE_ROWS) {
-            tile.pixels.store(params, piece + row * ROW_BYTES, tile.group * Config::K + filter,
-                              seat.part() * Config::WARPGROUP_M + first + row);
-          }
-          ptx::tma_store_commit();
-        }
+        for (int row = 0; row < rows; row += 16) lay(piece, row, band, sums[band] + (first + row) / 2);
+        const int first_row = seat.part() * Config::WARPGROUP_M + first;
+        if constexpr (Config::TMA_STORE) hand_to_tma(tile, piece, filter, first_row, rows);
+        else if constexpr (Config::Y_BY_PIXEL) copy_filter_rows(tile, piece, filter, first_row, rows);
+        else copy_pixel_rows(tile, piece, filter, first_row, rows);
       }
     }
   }
 
   // Shared memory must outlive TMA's reads.
   DEVICE void drain() const {
-    if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<0>();
+    if (Config::TMA_STORE && seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<0>();
   }
   static DEVICE void accompany() {}
 
  private:
+  static DEVICE u32 cell(u32 row, u32 element) { return row * ROW_BYTES + (element * 2 ^ row % 8 * 16); }
+
   // Writes 16 pixels of the warp's 16 filters.
-  DEVICE void transpose(u32 rows, int band, const f32* sums) const {
+  DEVICE void lay(char* piece, int first, int band, const f32* sums) const {
     u32 pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const f32* operands = filters[band][i % 2].operands[0];
-      pairs[i] = ptx::narrow_pair<typename Config::Result>(Epilogue::apply(sums[2 * i], operands, params.numbers),
-                                                           Epilogue::apply(sums[2 * i + 1], operands, params.numbers));
+      pairs[i] = ptx::narrow_pair<Result>(Epilogue::apply(sums[2 * i], operands, params.numbers),
+                                          Epilogue::apply(sums[2 * i + 1], operands, params.numbers));
     }
-    const u32 row = seat.lane / 16 * 8 + seat.lane % 8, column = 2 * seat.warp + seat.lane / 8 % 2;
-    ptx::stmatrix_x4_transposed(rows + row * ROW_BYTES + (column ^ row % 8) * 16, pairs);
+    if constexpr (Config::Y_BY_PIXEL) {
+      char* const rows = piece + seat.warp * 16 * ROW_BYTES;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 place = cell(seat.lane / 4, first + i / 2 * 8 + seat.lane % 4 * 2) + i % 2 * 8 * ROW_BYTES;
+        *reinterpret_cast<u32*>(rows + place) = pairs[i];
+      }
+    } else {
+      const u32 place = cell(seat.lane / 16 * 8 + seat.lane % 8, 16 * seat.warp + (seat.lane & 8));
+      ptx::stmatrix_x4_transposed(ptx::shared_address(piece) + first * ROW_BYTES + place, pairs);
+    }
+  }
+
+  DEVICE void hand_to_tma(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
+    ptx::fence_async_proxy();
+    // One barrier says both that this buffer is written and that TMA has read the next one.
+    if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
+    ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);
+    if (seat.warp == 0 && ptx::elect_one()) {
+#pragma unroll
+      for (int row = 0; row < rows; row += Config::STORE_ROWS) {
+        tile.pixels.store(params, ptx::shared_address(piece) + row * ROW_BYTES, tile.group * Config::K + filter,
+                          first + row);
+      }
+      ptx::tma_store_commit();
+    }
+  }
+
+  // A row is a pixel, and holds filters from all four warps.
+  DEVICE void copy_pixel_rows(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
+    constexpr u32 WIDTH = Config::Y_VECTOR, LANES = lesser(32u, 64 / WIDTH), ROW_STEP = 128 / LANES;
+    const u32 thread = seat.warp * 32 + seat.lane, column = thread % LANES * WIDTH;
+    Result* const y = static_cast<Result*>(params.y.data) + tile.group * Config::K + filter + column;
+    ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);  // this buffer is written, and the next one read
+#pragma unroll 4
+    for (int pass = 0; pass < rows / ROW_STEP; ++pass) {
+      const int row = pass * ROW_STEP + thread / LANES;
+      const bool holds = tile.pixels.holds(params, first + row);
+      Result* const run = y + tile.pixels.pixel(params, holds ? first + row : 0).offset_in(params.y);
+#pragma unroll
+      for (int at = 0; at < 64; at += LANES * WIDTH) {
+        const auto pack = Pack<Result, WIDTH>::load(piece + cell(row, column + at));
+        if (holds && filter + column + at < Config::K) pack.store(run + at);
+      }
+    }
+  }
+
+  // A row is a filter, so each warp copies the 16 that it wrote.
+  DEVICE void copy_filter_rows(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
+    using Offset = typename Config::Offset;
+    constexpr u32 WIDTH = Config::Y_PIXEL_VECTOR, LANES = lesser(32u, 64 / WIDTH), ROW_STEP = 32 / LANES;
+    const int own = seat.warp * 16 + seat.lane / LANES;
+    ptx::sync_warp();  // this buffer is written, and the next one read
+#pragma unroll
+    for (int at = 0; at < rows; at += LANES * WIDTH) {
+      const int column = at + seat.lane % LANES * WIDTH;
+      if (column >= rows || !tile.pixels.holds(params, first + column)) continue;
+      Result* const y =
+          static_cast<Result*>(params.y.data) + tile.pixels.pixel(params, first + column).offset_in(params.y);
+#pragma unroll 4
+      for (int pass = 0; pass < 16 / ROW_STEP; ++pass) {
+        const int row = own + pass * ROW_STEP;
+        const auto pack = Pack<Result, WIDTH>::load(piece + cell(row, column));
+        if (Config::K % 64 == 0 || filter + row < Config::K) {
+          pack.store(y + Offset(tile.group * Config::K + filter + row) * Offset(params.y.c));
+        }
+      }
+    }
   }
 };
 
@@ -112,7 +172,7 @@ struct StagedStore {
   typename Out::Filters filters;
 
   DEVICE void prepare(const Tile<Config>& tile) {
-    filters = Out::filters(params, tile.group, tile.first_filter + threadIdx.x % COLUMNS * RUN);
+    filters = Out::filters(params, tile.group, tile.first_filter + own_filter());
   }
 
   DEVICE void store(const Tile<Config>& tile, const typename Seat<Config>::Sums& sums) const {
@@ -127,9 +187,7 @@ struct StagedStore {
 
 #pragma unroll 1
     for (int pass = 0; pass < PASSES; pass += BATCH) {
-      const auto row = [&](int i) -> int {
-        return ((pass + i) * SPLIT_K + blockIdx.y) * ROW_STEP + threadIdx.x / COLUMNS;
-      };
+      const auto row = [&](int i) -> int { return ((pass + i) * SPLIT_K + blockIdx.y) * ROW_STEP + own_row(); };
       const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
       f32 values[BATCH][RUN];
 #pragma unroll
@@ -162,6 +220,10 @@ struct StagedStore {
   }
 
  private:
+  // Neighbouring threads follow the result's contiguous axis.
+  static DEVICE u32 own_row() { return Config::Y_BY_PIXEL ? threadIdx.x % ROW_STEP : threadIdx.x / COLUMNS; }
+  static DEVICE u32 own_filter() { return (Config::Y_BY_PIXEL ? threadIdx.x / ROW_STEP : threadIdx.x % COLUMNS) * RUN; }
+
   static DEVICE f32* cell(int row, int filter) {
     return reinterpret_cast<f32*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
   }
@@ -180,7 +242,7 @@ struct StagedStore {
   DEVICE void collect(int row, bool wanted, f32 (&total)[RUN]) const {
 #pragma unroll
     for (int first = 0; first < RUN; first += 4) {
-      const f32* const piece = cell(row, threadIdx.x % COLUMNS * RUN + first);
+      const f32* const piece = cell(row, own_filter() + first);
       [[maybe_unused]] const bool stored = wanted && Out::exists(filters, first);
 #pragma unroll
       for (int rank = 0; rank < SPLIT_K; ++rank) {

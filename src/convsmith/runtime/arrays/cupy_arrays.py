@@ -1,11 +1,13 @@
 """CuPy arrays."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import cupy
 
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
+from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
 
@@ -17,7 +19,7 @@ class _StreamHandle:
         return 0, self.handle
 
 
-def _borrowed_stream(handle: int) -> Any:
+def borrowed_stream(handle: int) -> Any:
     if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the class below
         return cupy.cuda.Stream.from_external(_StreamHandle(handle))
     return cupy.cuda.ExternalStream(handle)
@@ -28,16 +30,16 @@ class CuPy(Library):
         memory = array.data
         return (self, array.shape, array.strides, array.dtype, memory.ptr & 15, memory.device_id), memory.ptr
 
-    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+    def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
         _, shape, strides, dtype, low_bits, gpu = signature
-        return ArrayInfo(spec_from_byte_strides(shape, strides, dtype, low_bits, argument), gpu)
+        return ArrayInfo(spec_from_byte_strides(shape, strides, dtype, low_bits, argument, types), gpu)
 
     def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:
         strides = tuple(stride * spec.dtype.size_bytes for stride in spec.strides)
         size_bytes, dtype = spec.span_bytes, spec.dtype.numpy
 
         def allocate(stream: int | None) -> tuple[Any, int]:
-            with cupy.cuda.Device(gpu), nullcontext() if stream is None else _borrowed_stream(stream):
+            with cupy.cuda.Device(gpu), nullcontext() if stream is None else borrowed_stream(stream):
                 memory = cupy.cuda.alloc(size_bytes)
                 return cupy.ndarray(spec.shape, dtype, memory, strides), memory.ptr
 

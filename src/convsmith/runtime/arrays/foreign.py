@@ -1,5 +1,6 @@
 """Arrays that we reach through DLPack or `__cuda_array_interface__`: JAX's, and those of any other library."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Sign
 from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, order_streams
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.runtime.nvrtc import INSTALL_HINT
+from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec, dense_strides
 
 
@@ -34,9 +36,9 @@ class Foreign(Library):
     def _host_view(self, array: Any) -> Any:
         return np.from_dlpack(array)
 
-    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+    def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
         _, shape, strides, dtype, gpu, writable, low_bits = signature
-        return ArrayInfo(spec_from_byte_strides(shape, strides, dtype, low_bits, argument), gpu, writable)
+        return ArrayInfo(spec_from_byte_strides(shape, strides, dtype, low_bits, argument, types), gpu, writable)
 
     def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:
         def allocate(stream: int | None) -> tuple[Any, int]:
@@ -83,8 +85,8 @@ class Jax(Foreign):
     def _host_view(self, array: Any) -> Any:
         return np.asarray(array)  # unlike DLPack, this carries bfloat16
 
-    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
-        info = super().interpret(signature, argument)
+    def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
+        info = super().interpret(signature, argument, types)
         return ArrayInfo(info.spec, info.gpu, writable=False)
 
     def present(self, result: Any) -> Any:

@@ -1,12 +1,12 @@
 """What convsmith needs from an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.spec.dtype import as_dtype
+from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.tensor import TensorSpec, alignment_of
 
 # All that a plan may depend on about an array, in its library's own terms: cheap to make, and hashable.
@@ -34,7 +34,8 @@ class Library(ABC):
         """The signature and the address, ready for use on `stream`. What must outlive the launch joins `held`."""
 
     @abstractmethod
-    def interpret(self, signature: Signature, argument: str) -> ArrayInfo: ...
+    def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
+        """Refuses an array that is not of one of the `types`."""
 
     @abstractmethod
     def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator: ...
@@ -55,9 +56,14 @@ class Library(ABC):
 
 
 def spec_from_byte_strides(
-    shape: tuple[int, ...], strides_bytes: tuple[int, ...], dtype: Any, low_address_bits: int, argument: str
+    shape: tuple[int, ...],
+    strides_bytes: tuple[int, ...],
+    dtype: Any,
+    low_address_bits: int,
+    argument: str,
+    types: Sequence[DType],
 ) -> TensorSpec:
-    element = as_dtype(dtype, argument)
+    element = as_dtype(dtype, argument, types)
     size = element.size_bytes
     if low_address_bits % size or any(stride % size for stride, n in zip(strides_bytes, shape, strict=True) if n > 1):
         raise InvalidProblem(

@@ -7,7 +7,7 @@ from typing import Any
 
 from convsmith.errors import InvalidProblem
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
-from convsmith.spec.dtype import as_dtype
+from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype
 from convsmith.spec.tensor import TensorSpec, dense_strides
 
 
@@ -41,7 +41,7 @@ def symbol(shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = Non
         raise InvalidProblem(f"shape is {shape!r}; no size may be negative")
     if len(steps) != len(sizes):
         raise InvalidProblem(f"strides is {strides!r}; it needs one entry for each of the {len(sizes)} axes")
-    return Symbol(TensorSpec(sizes, steps, as_dtype(dtype, "the symbol")))
+    return Symbol(TensorSpec(sizes, steps, as_dtype(dtype, "the symbol", ALL_TYPES)))
 
 
 def _integers(argument: str, values: Any) -> tuple[int, ...]:
@@ -57,7 +57,8 @@ class Symbols(Library):
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
         return (self, array.spec), 0
 
-    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+    def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
+        as_dtype(signature[1].dtype, argument, types)
         return ArrayInfo(signature[1], None)
 
     def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:

@@ -1,5 +1,6 @@
 """PyTorch tensors. This is the warm path that eager users pay for, so it reads each tensor's fields directly."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch.autograd import forward_ad
 
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
-from convsmith.spec.dtype import as_dtype
+from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.tensor import TensorSpec, alignment_of
 
 # Private, but what PyTorch's own compiler calls: the public equivalents cost several microseconds.
@@ -31,13 +32,13 @@ class Torch(Library):
         except RuntimeError as error:
             raise InvalidProblem(f"a tensor has no plain strided storage ({error}); pass a dense one") from error
 
-    def interpret(self, signature: Signature, argument: str) -> ArrayInfo:
+    def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
         _, shape, strides, dtype, device, low_bits, negated = signature
         if device.type not in ("cpu", "cuda"):
             raise InvalidProblem(f"{argument} is on {device}; move it to the CPU or to a CUDA GPU")
         if negated:
             raise InvalidProblem(f"{argument} is a lazily negated view; pass {argument}.resolve_neg()")
-        spec = TensorSpec(tuple(shape), strides, as_dtype(dtype, argument), alignment_of(low_bits))
+        spec = TensorSpec(tuple(shape), strides, as_dtype(dtype, argument, types), alignment_of(low_bits))
         return ArrayInfo(spec, device.index if device.type == "cuda" else None)
 
     def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:

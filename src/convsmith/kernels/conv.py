@@ -1,4 +1,4 @@
-"""What every implicit-GEMM kernel is told about its problem.
+"""What every convolution kernel is told about its problem.
 
 What repeats is a constant: channels, filter, stride, types, alignment and the epilogue's shape. Batch, height, width,
 padding and strides are parameters, so that a new image size can reuse a binary.
@@ -23,6 +23,11 @@ _NARROW_COUNT_LIMIT = 2**30
 
 def varies_by_pixel(operand: TensorSpec) -> bool:
     return any(operand.strides[axis] for axis in (0, 2, 3))
+
+
+def pixel_vector(tensor: TensorSpec) -> int:
+    """How many pixels of a row one aligned access can move, with none left over."""
+    return tensor.vector_width(3, tensor.shape[3])
 
 
 def needs_wide_counts(problem: ConvProblem) -> bool:
@@ -57,6 +62,7 @@ def kernel(
     threads: int,
     blocks_per_sm: int = 1,
     wrappers: str = "",
+    types: Mapping[str, str] | None = None,
     **launch: Any,
 ) -> KernelSpec:
     """A launch whose Config and Params hold the problem's entries and the given ones, which take precedence."""
@@ -64,7 +70,7 @@ def kernel(
     source = assemble(
         name=name,
         entry=entry,
-        types=_types(problem),
+        types={**_types(problem), **(types or {})},
         constants={**_constants(problem), **constants},
         parameters=block,
         threads=threads,
@@ -78,7 +84,7 @@ def kernel(
 def _types(problem: ConvProblem) -> dict[str, str]:
     return {
         "Element": problem.input.dtype.cuda_name,
-        "Sum": problem.input.dtype.sum_type.cuda_name,
+        "Sum": problem.sum_type.cuda_name,
         "Result": problem.output.dtype.cuda_name,
         "Count": "i64" if needs_wide_counts(problem) else "int",
         "Offset": "i64" if needs_wide_offsets(problem) else "int",
@@ -101,6 +107,8 @@ def _constants(problem: ConvProblem) -> Constants:
         "FLIP": problem.flip,
         "EVEN_RESULT": _has_even_result(problem),
         "Y_VECTOR": problem.output.vector_width(1, problem.k),
+        "Y_BY_PIXEL": problem.output.is_planar,
+        "Y_PIXEL_VECTOR": pixel_vector(problem.output.flattened()),
     }
 
 
@@ -119,7 +127,7 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
         "f": fields.view(WEIGHT, problem.weight.strides),
         "y": fields.view(OUTPUT, result_strides(problem, problem.output)),
         "operands": fields.views(FIRST_OPERAND, [result_strides(problem, operand) for operand in problem.operands]),
-        "numbers": fields.numbers(problem.epilogue.number_count, problem.input.dtype.sum_type),
+        "numbers": fields.numbers(problem.epilogue.number_count, problem.sum_type),
         "p": fields.divisor(problem.height.outputs),
         "q": fields.divisor(problem.width.outputs),
         **{name: fields.integer(count, wide) for name, count in counts.items()},

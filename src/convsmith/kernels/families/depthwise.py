@@ -1,0 +1,205 @@
+"""The depthwise family: depthwise layers and very narrow groups, in any float type, on ordinary multiply-adds."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from convsmith.kernels import conv, rectangles
+from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels.family import Pins
+from convsmith.kernels.patches import PatchFamily, Walk
+from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer
+from convsmith.kernels.source import Constants
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+
+class DepthwiseConfig(NamedTuple):
+    tile_h: int
+    tile_w: int
+    tile_g: int
+    thread_h: int
+    thread_w: int
+    thread_g: int
+    schedule: str  # one of patches.SCHEDULES
+    prefetch: bool  # ask L2 for the input while the grid ahead still runs
+
+
+_MAX_WIDTH = 8  # of a group, in channels and in filters
+_MAX_UNROLLED, _MAX_HELD_WEIGHTS = 2000, 60  # multiply-adds in the code, and registers
+# (thread_h, thread_w). Sides of 7 divide the images of networks that begin at 224.
+_THREAD_SHAPES = ((7, 2), (4, 4), (2, 7), (2, 14), (1, 14), (2, 8), (7, 1), (1, 7), (4, 2), (2, 4), (2, 2), (1, 1))
+_PIXEL_BYTES = (16, 32, 64, 96, 128, 256)
+_COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
+
+
+def _is_unrolled(problem: ConvProblem, config: DepthwiseConfig) -> bool:
+    row_weights = problem.width.taps * problem.c * problem.k * config.thread_g
+    multiply_adds = row_weights * problem.height.taps * config.thread_h * config.thread_w
+    return multiply_adds <= _MAX_UNROLLED and _held_weights(problem, config) <= _MAX_HELD_WEIGHTS
+
+
+def _held_weights(problem: ConvProblem, config: DepthwiseConfig) -> int:
+    """In unrolled code, a row of weights stays in registers until the last row of sums has used it."""
+    rows = min(problem.height.taps, (config.thread_h - 1) * rectangles.lattices(problem)[0].step + 1)
+    return (rows * problem.width.taps * problem.c if config.thread_h > 1 else 1) * problem.k * config.thread_g
+
+
+def _term_bytes(problem: ConvProblem, config: DepthwiseConfig) -> int:
+    """One access longer than its weights, which spreads the stores that turn them over the banks."""
+    size = problem.sum_type.size_bytes
+    return config.tile_g * problem.k * size + math.gcd(config.thread_g * problem.k * size, 16)
+
+
+@lru_cache(maxsize=4096)
+def _banked(least: int, lanes: int, down: int, own_bytes: int, rows_apart: int, bytes_apart: int) -> tuple[int, int]:
+    """The row pitch, in bytes, at which a warp's read of the patch takes fewest wavefronts; and how many."""
+
+    def wavefronts(pitch: int) -> int:
+        places = [(lane % lanes, lane // lanes % down, lane // lanes // down) for lane in range(32)]
+        addresses = (own * own_bytes + row * rows_apart * pitch + column * bytes_apart for own, row, column in places)
+        return rectangles.wavefronts(addresses, math.gcd(own_bytes, 16))
+
+    pitch = min(range(least, least + (128 if lanes * own_bytes % 128 else 16), 16), key=wavefronts)
+    return pitch, wavefronts(pitch)
+
+
+@lru_cache(maxsize=4096)
+def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk:
+    height, width = rectangles.lattices(problem)
+    size, sum_bytes = problem.input.dtype.size_bytes, problem.sum_type.size_bytes
+    lanes, down = config.tile_g // config.thread_g, config.tile_h // config.thread_h
+    threads = round_up(lanes * down * config.tile_w // config.thread_w, 32)
+    channels, inputs, outputs = config.tile_g * problem.c, config.thread_g * problem.c, config.thread_g * problem.k
+    row_bytes, conflicts = _banked(
+        round_up(width.patch(config.tile_w) * channels * size, 16),
+        min(lanes, 32),
+        down,
+        inputs * size,
+        config.thread_h * height.step,
+        config.thread_w * width.step * channels * size,
+    )
+
+    pixels, unrolled, warps = config.thread_h * config.thread_w, _is_unrolled(problem, config), threads // 32
+    held = pixels * outputs + width.patch(config.thread_w) * inputs
+    held += _held_weights(problem, config) if unrolled else 4 * outputs
+    held += outputs * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
+    rows = height.patch(config.thread_h)
+    reads = rows * width.patch(config.thread_w) * inputs * size // math.gcd(inputs * size, 16)
+    conversions = rows * width.patch(config.thread_w) * inputs * (size == 2)
+    weight_bytes = problem.terms * outputs * sum_bytes * (1 if unrolled else config.thread_h)
+    others = reads + conversions + weight_bytes / math.gcd(outputs * sum_bytes, 16)
+    store_bytes = problem.output.dtype.size_bytes * problem.output.vector_width(
+        1, math.gcd(outputs, problem.output.shape[1])
+    )
+    stores = warps * pixels * outputs * problem.output.dtype.size_bytes / store_bytes
+    run_bytes = store_bytes * (1 if problem.output.is_planar or store_bytes < outputs * size else min(lanes, 32))
+    rate = target.rates.float64_macs if sum_bytes == 8 else target.rates.float32_macs
+    return Walk(
+        threads,
+        registers=held * sum_bytes // 4 + 26,
+        slabs=ceil_div(problem.groups, config.tile_g),
+        weight_bytes=problem.terms * _term_bytes(problem, config),
+        rows=height.patch(config.tile_h),
+        columns=width.patch(config.tile_w),
+        runs=1,
+        run_c=channels,
+        run_pitch=channels,
+        pixel_bytes=channels * size,
+        row_bytes=row_bytes,
+        vector=problem.input.vector_width(1, math.gcd(channels, problem.input.shape[1])),
+        weights=Transfer.of(threads, config.tile_g * problem.k, problem.terms, size, 128, size == sum_bytes),
+        multiply_clocks=threads * pixels * outputs * problem.terms / rate,
+        others=warps * (others + (0 if unrolled else rows * (4 + 2 * config.thread_h))),
+        wavefronts=warps * (reads * conflicts + weight_bytes * min(lanes, 32) / 128),
+        stores=stores,
+        stored_sectors=stores * 32 * store_bytes / run_bytes * ceil_div(run_bytes, SECTOR_BYTES),
+    )
+
+
+def _tiles(problem: ConvProblem, lanes: int, thread_h: int, thread_w: int) -> list[tuple[int, int]]:
+    """For blocks of a few sizes, the rectangles that waste least on overhang and halo."""
+    height, width = rectangles.lattices(problem)
+    by_size: dict[int, tuple[float, int, int]] = {}
+    for tile_h, tile_w in product(height.sides(thread_h, _COUNTS), width.sides(thread_w, _COUNTS)):
+        if (threads := round_up(lanes * tile_h * tile_w // (thread_h * thread_w), 32)) <= 512:
+            each = threads * thread_h * thread_w / lanes + height.patch(tile_h) * width.patch(tile_w) / problem.taps
+            entry = (each * height.tiles(tile_h) * width.tiles(tile_w), tile_h, tile_w)
+            size = (threads - 1).bit_length()
+            by_size[size] = min(entry, by_size.get(size, entry))
+    least = min(by_size.values(), default=(0,))[0]
+    return [(tile_h, tile_w) for cost, tile_h, tile_w in by_size.values() if cost <= 1.3 * least]
+
+
+class Depthwise(PatchFamily[DepthwiseConfig]):
+    name = "depthwise"
+    config_type = DepthwiseConfig
+    costs = Costs(
+        launch_us=1.5,
+        multiply=1.05,
+        other=1.1,
+        column=30,
+        cell=7,
+        store=8,
+        tile_per_warp=60,
+        wavefront=1,
+        loaded_sector=0.5,
+        stored_sector=0.7,
+        lone_warp=2,
+        load_latency=1500,
+        wait_latency=700,
+        overlapped_latency=300,
+        block_latency=500,
+        memory=0.95,
+        short_run_bytes=4,
+        unhidden=0.3,
+        unit_sharpness=3,
+        round_sharpness=2,
+        total_sharpness=3,
+    )
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if max(problem.c, problem.k) > _MAX_WIDTH:
+            return f"a group has {problem.c} channels and {problem.k} filters, and a thread holds {_MAX_WIDTH} of each"
+        return super().rejects(problem, target)
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[DepthwiseConfig]:
+        group_bytes, widest = problem.c * problem.input.dtype.size_bytes, max(problem.c, problem.k)
+        owned = [count for count in (1, 2, 4) if count * widest <= 4 and count <= problem.groups]
+        owned = [count for count in owned if count * group_bytes >= 4] or owned[-1:] or [1]
+        height, width = rectangles.lattices(problem)
+        prefetch, rows = rectangles.usually_prefetches(problem, target), []
+        for thread_g in owned:
+            wholes = {round_up(min(ceil_div(size, group_bytes), problem.groups), thread_g) for size in _PIXEL_BYTES}
+            slabs = [count for count in sorted(wholes) if round_up(problem.groups, count) <= 1.15 * problem.groups]
+            shapes = {(min(h, height.outputs), min(w, width.outputs)) for h, w in _THREAD_SHAPES}
+            for tile_g, (thread_h, thread_w) in product(slabs or [min(wholes)], sorted(shapes)):
+                if thread_h * thread_w * thread_g * problem.k <= 64:
+                    for tile in _tiles(problem, tile_g // thread_g, thread_h, thread_w):
+                        config = DepthwiseConfig(*tile, tile_g, thread_h, thread_w, thread_g, "once", prefetch)
+                        rows += self.scheduled(problem, target, config)
+        return map(DepthwiseConfig._make, pins.applied(DepthwiseConfig._fields, rows))
+
+    def flaw(self, problem: ConvProblem, target: Target, config: DepthwiseConfig) -> str | None:
+        if config.tile_h % config.thread_h or config.tile_w % config.thread_w or config.tile_g % config.thread_g:
+            return "thread_h, thread_w and thread_g must divide tile_h, tile_w and tile_g"
+        return super().flaw(problem, target, config)
+
+    def walk(self, problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk:
+        return _walk(problem, target, config._replace(schedule="once"))
+
+    def specialisation(
+        self, problem: ConvProblem, target: Target, config: DepthwiseConfig
+    ) -> tuple[ConvProblem, Constants]:
+        return replace(problem, groups=1), {
+            "GROUP_K": problem.k,
+            "TILE_N": config.tile_g * problem.k,
+            "THREAD_H": config.thread_h,
+            "THREAD_W": config.thread_w,
+            "THREAD_G": config.thread_g,
+            "UNROLLED": _is_unrolled(problem, config),
+            "TERM_BYTES": _term_bytes(problem, config),
+        }

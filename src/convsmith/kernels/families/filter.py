@@ -1,0 +1,248 @@
+"""The filter family: image filters, and convolutions of one channel to a group, plane by plane."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from convsmith.kernels import conv, rectangle_costs, rectangles
+from convsmith.kernels import parameters as fields
+from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.parameters import ParameterBlock
+from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.kernels.planes import NUMBER_BYTES, FilterConfig, Layout
+from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer, Work
+from convsmith.kernels.source import Code, Constants, assemble
+from convsmith.spec.filter import FIRST_WEIGHT, FilterProblem
+from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.target import Feature, Target
+from convsmith.spec.tensor import TensorSpec
+
+_THREAD_SHAPES = ((8, 4), (7, 4), (4, 4), (2, 4), (1, 4), (4, 8), (2, 8))
+_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_BLOCK_THREADS = (64, 128, 256)
+
+_as_filter = lru_cache(maxsize=16)(FilterProblem.of)
+
+
+@lru_cache(maxsize=4096)
+def _lay_out(problem: ConvProblem, target: Target, config: FilterConfig) -> Layout:
+    return Layout(_as_filter(problem), target, config)
+
+
+def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: Layout) -> Work:
+    height, width = rectangles.lattices(problem)
+    x, size, warps = problem.input, problem.sum_type.size_bytes, layout.threads // 32
+    sums, rows = config.thread_h * config.thread_w, (config.thread_h - 1) * height.step + layout.chunk_h
+    multiply_adds, reads = warps * sums * problem.taps, warps * layout.chunks * rows * layout.row_cells * size / 16
+    others = warps * layout.chunks * rows * (0 if layout.unrolled else 4 + config.thread_h * (2 + layout.chunk_w / 2))
+    if layout.separable:
+        parts = ceil_div(config.planes * layout.middle_h * layout.middle_w, 128 * layout.middle_thread_h)
+        first, second = (layout.chunk_h, layout.chunk_w)[:: 1 if layout.vertical_first else -1]
+        multiply_adds = parts * 4 * layout.middle_thread_h * first + warps * sums * second
+        vertical = (
+            (2 * layout.middle_thread_h + first) * parts,
+            (config.thread_h + second) * config.thread_w / 4 * warps,
+        )
+        horizontal = config.thread_h * layout.row_cells / 4 * warps, (1 + layout.row_cells / 4) * parts
+        reads = (vertical[not layout.vertical_first] + horizontal[not layout.vertical_first]) * size / 4
+
+    def run_bytes(tensor: TensorSpec, columns: int, spacing: int) -> int:
+        if not tensor.is_planar:
+            return tensor.dtype.size_bytes * config.planes * (columns if config.planes == tensor.shape[1] else 1)
+        return tensor.dtype.size_bytes * (columns if abs(tensor.strides[3]) * spacing == 1 else 1)
+
+    read_bytes, cells = run_bytes(x, layout.patch_w, width.dilation), config.planes * layout.patch_w // layout.vector
+    able = target.has(Feature.CP_ASYNC) and x.dtype is problem.sum_type
+    patch = Transfer.of(layout.threads, layout.patch_h, cells, layout.vector * x.dtype.size_bytes, read_bytes, able)
+    weights = Transfer.of(layout.threads, config.planes, sum(layout.weight_cells) or 1, x.dtype.size_bytes, 128, able)
+    stores = warps * sums / (problem.output.vector_width(3, 4) if width.spacing == 1 else 1)
+    written = run_bytes(problem.output, 4, width.spacing)
+    sectors = 32 * min(config.thread_w * problem.output.dtype.size_bytes / SECTOR_BYTES, 1)
+    if not problem.output.is_planar or written < 4 * problem.output.dtype.size_bytes:
+        sectors = 32 * problem.output.dtype.size_bytes / min(written, SECTOR_BYTES)
+    return Work(
+        layout.blocks,
+        layout.blocks,
+        layout.threads,
+        (target.carrier or target).resident_blocks(layout.threads, layout.registers, layout.shared_bytes),
+        False,
+        weights if any(layout.weight_cells) else Transfer(0, 0, 0, 0),
+        Transfer(*(layout.chunks * part for part in patch)),
+        32 * multiply_adds / (target.rates.float64_macs if size == 8 else target.rates.float32_macs),
+        others + reads,
+        4 * reads * math.gcd(config.thread_w * width.step * size // 16, 8),
+        stores,
+        stores * sectors,
+        read_bytes,
+    )
+
+
+def _put_numbers(problem: FilterProblem, numbers: range, **labels: Any) -> Iterator[KernelSpec]:
+    """The launches that write these of the call's numbers to the start of the workspace."""
+    dtype, most = problem.sum_type, NUMBER_BYTES // problem.sum_type.size_bytes
+    most = ceil_div(len(numbers), ceil_div(len(numbers), most))
+    for done in range(0, len(numbers), most):
+        done = min(done, len(numbers) - most)  # the last overlaps the one before, and so shares its binary
+        place = fields.view(len(problem.tensors), offset_bytes=done * dtype.size_bytes)
+        block = ParameterBlock.of(
+            {"list": place, "numbers": fields.numbers(most, dtype, numbers[done]), "count": fields.integer(most)}
+        )
+        name, types = f"put_numbers_{dtype.cuda_name}", {"Sum": dtype.cuda_name}
+        source = assemble(name=name, entry="put_numbers", types=types, constants={}, parameters=block, threads=32)
+        yield KernelSpec(name, source=source, parameters=block, grid=(1, 1, 1), threads=32, **labels)
+
+
+def _constants(problem: FilterProblem, config: FilterConfig, layout: Layout, has_fill: bool) -> Constants:
+    firsts = [each.start if taken else -1 for each, taken in zip(problem.weight_numbers, layout.by_value, strict=True)]
+    first_axis = ("height" if layout.vertical_first else "width") if layout.separable else "none"
+    return {
+        # To the output map, each plane is a group of one filter.
+        **dict.fromkeys(("GROUPS", "K", "TILE_N"), 1),
+        "MULTIPLIER": problem.k,
+        "PLANES": config.planes,
+        "THREAD_H": config.thread_h,
+        "THREAD_W": config.thread_w,
+        "CHUNK_H": layout.chunk_h,
+        "CHUNK_W": layout.chunk_w,
+        "UNROLLED": layout.unrolled,
+        "X_VECTOR": layout.vector,
+        "Y_PIXEL_VECTOR": problem.output.vector_width(3, 4),
+        "LEAD": layout.lead,
+        "PATCH_H": layout.patch_h,
+        "PATCH_W": layout.patch_w,
+        "ROW_BYTES": layout.row_bytes,
+        "PLANE_BYTES": layout.plane_bytes,
+        "HAS_FILL": has_fill,
+        "SKIPS_ZEROS": problem.skips_zeros,
+        "FIRST_AXIS": Code(f"FirstAxis::{first_axis}"),
+        "TRUNCATES_BETWEEN": problem.truncates_between,
+        "MIDDLE": layout.middle,
+        "MIDDLE_THREAD_H": layout.middle_thread_h,
+        "MIDDLE_ROW_BYTES": layout.middle_w * problem.sum_type.size_bytes,
+        "MIDDLE_PLANE_BYTES": layout.middle_plane_bytes,
+        "WEIGHTS": layout.weights,
+        "ROW_WEIGHTS": layout.row_weights,
+        "WEIGHT_NUMBER": firsts[0],
+        "ROW_WEIGHT_NUMBER": firsts[-1],
+    }
+
+
+class Filter(Family[FilterConfig]):
+    name = "filter"
+    config_type = FilterConfig
+    takes_filters = True
+    costs = Costs(
+        launch_us=1.5,
+        multiply=1.05,
+        other=1.1,
+        column=30,
+        cell=7,
+        store=8,
+        tile_per_warp=80,
+        wavefront=1,
+        loaded_sector=0.5,
+        stored_sector=0.7,
+        lone_warp=2,
+        load_latency=1500,
+        wait_latency=700,
+        overlapped_latency=300,
+        block_latency=500,
+        memory=0.95,
+        short_run_bytes=8,
+        unhidden=0.3,
+        unit_sharpness=3,
+        round_sharpness=2,
+        total_sharpness=3,
+    )
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if problem.c > 1:
+            return f"it takes one channel to a group, not {problem.c}"
+        return rectangles.obstacle(problem)
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[FilterConfig]:
+        (height, width), (images, channels) = rectangles.lattices(problem), problem.output.shape[:2]
+        prefetch, rows = rectangles.usually_prefetches(problem, target), []
+        interleaved = min(channels, 16) if not (problem.input.is_planar and problem.output.is_planar) else 1
+        for thread_h, thread_w in sorted({(min(h, height.outputs), w) for h, w in _THREAD_SHAPES}):
+            for tile_h, tile_w in product(height.sides(thread_h, _COUNTS), width.sides(thread_w, _COUNTS)):
+                seats = tile_h * tile_w // (thread_h * thread_w)
+                whole = tile_h >= height.outputs and tile_w >= width.outputs
+                counts = {interleaved, *(max(n // seats, 1) for n in _BLOCK_THREADS if whole or interleaved > 4)}
+                for planes in sorted({min(count, images * channels) for count in counts}):
+                    if planes * seats <= 512 and (whole or planes * seats >= 48 or (tile_h, tile_w) == (thread_h, 16)):
+                        rows.append(FilterConfig(tile_h, tile_w, planes, thread_h, thread_w, prefetch))
+        rows.append(FilterConfig(1, 4, 1, 1, 4, prefetch))  # fits any GPU, whatever the filter
+        return map(FilterConfig._make, pins.applied(FilterConfig._fields, rows))
+
+    def flaw(self, problem: ConvProblem, target: Target, config: FilterConfig) -> str | None:
+        if config.thread_w % 4 or config.tile_w % config.thread_w or config.tile_h % config.thread_h:
+            return "thread_w must be a multiple of 4, and thread_h and thread_w must divide tile_h and tile_w"
+        layout = _lay_out(problem, target, config)
+        if layout.threads > 1024 or layout.blocks > conv.MAX_GRID_X:
+            return f"{layout.blocks} blocks of {layout.threads} threads are more than a grid holds"
+        if layout.shared_bytes > target.shared_bytes_per_block:
+            return f"the patches do not fit the shared memory of {target.arch}"
+        return (
+            None
+            if layout.resident and config.thread_h * config.thread_w <= 64
+            else "the tile does not fit the registers"
+        )
+
+    def estimate(self, problem: ConvProblem, target: Target, config: FilterConfig) -> float:
+        work = _work(_as_filter(problem), target, config, _lay_out(problem, target, config))
+        return rectangle_costs.estimate(problem, target, work, self.costs)
+
+    def variants(self, config: FilterConfig) -> list[FilterConfig]:
+        return [config._replace(prefetch=not config.prefetch)]
+
+    def approach(self, config: FilterConfig) -> object:
+        return config.thread_h, config.thread_w
+
+    def build(self, problem: ConvProblem, target: Target, config: FilterConfig) -> Plan:
+        layout, own = _lay_out(problem, target, config), _as_filter(problem)
+        labels: dict[str, Any] = {"family": self.name, "config": config._asdict()}
+        planes = math.prod(own.output.shape[:2])
+        wide = conv.needs_wide_counts(own) or planes >= rectangles.MAX_TILES
+        parameters = {
+            **rectangles.parameters(own, target, config.tile_h, config.tile_w, layout.blocks, config.prefetch),
+            "row_f": fields.view(len(own.tensors) - 1, own.weights[-1].strides),
+            "planes": fields.integer(planes, wide),
+            "channels": fields.divisor(own.output.shape[1]),
+            "plane_tiles": fields.divisor(layout.plane_tiles),
+        }
+        if own is problem:
+            taken = sum(
+                len(each) for each, by_value in zip(own.weight_numbers, layout.by_value, strict=True) if by_value
+            )
+            parameters["numbers"] = fields.numbers(FIRST_WEIGHT + taken, own.sum_type)
+        launches: list[KernelSpec] = []
+        spilled = range(0) if layout.by_value[0] else own.weight_numbers[0]
+        if spilled:
+            launches += _put_numbers(own, spilled, **labels)
+            parameters["f"] = fields.view(WEIGHT, (0, 0, own.width.taps, 1))
+        types = {"Weight": own.weight.dtype.cuda_name, "RowWeight": own.weights[-1].dtype.cuda_name}
+        main = conv.kernel(
+            own,
+            name=f"filter_{own.input.dtype.cuda_name}_{config.tile_h}x{config.tile_w}x{config.planes}",
+            entry="filter",
+            types=types | {"Count": "i64" if wide else "int"},
+            constants={
+                **rectangles.constants(own, target, config.tile_h, config.tile_w, own.borders),
+                **_constants(own, config, layout, has_fill=own is problem),
+            },
+            parameters=parameters,
+            threads=layout.threads,
+            blocks_per_sm=layout.resident,
+            grid=(layout.blocks, 1, 1),
+            shared_bytes=layout.shared_bytes,
+            multiply_adds=own.output.size * (own.height.taps + own.width.taps if layout.separable else own.taps),
+            dependent=target.has(Feature.DEPENDENT_LAUNCH),
+            **labels,
+        )
+        launches.append(replace(main, redirections=((WEIGHT, 0),)) if spilled else main)
+        return Plan(tuple(launches), problem.tensors, OUTPUT, round_up(len(spilled) * own.sum_type.size_bytes, 16))

@@ -1,0 +1,189 @@
+// The stem family: tensor cores for groups of few channels or few filters, whose weights all fit in shared memory.
+//
+// The im2col matrix is never made: a warp reads its fragments straight out of the patch. Each row of the filter is one
+// stretch of S * PITCH_C terms, so a 7x7 filter on 3 channels is 7 stretches of 21, rounded up to 22. The terms are
+// read in units that are contiguous in the patch: 8 by ldmatrix where the channels allow, and otherwise pairs. A term
+// that only fills up a stretch or a step is masked, since a zero weight would not stop a NaN.
+//
+// A warp takes a strip of outputs 16 wide and WARP_H high, for the TILE_N filters of one group.
+#include "patch_walk.cuh"
+
+// Where the terms of a sum lie, from the window's first pixel.
+template <class Config>
+struct Terms {
+  static constexpr int UNIT = Config::PITCH_C % 8 ? 2 : 8;
+  static constexpr int USED = Config::S * Config::PITCH_C, STRETCH = round_up(USED, UNIT);
+  static constexpr int STEPS = ceil_div(Config::R * STRETCH, 16);
+  // If stretches are whole steps, the fragments that one row of outputs reads serve the rows above it too.
+  static constexpr int LAYERS = STRETCH % 16 ? 1 : Config::R, PASSES = STEPS / LAYERS;
+
+  static DEVICE constexpr bool exists(int k) { return k < Config::R * STRETCH && k % STRETCH < USED; }
+  static DEVICE constexpr int offset(int k) {
+    const int r = k / STRETCH, s = k % STRETCH / Config::PITCH_C, c = k % STRETCH % Config::PITCH_C;
+    return exists(k) ? r * Config::ROW_BYTES + s * Config::PIXEL_BYTES + c * 2 : 0;
+  }
+  static DEVICE constexpr u32 mask(int k) { return (exists(k) ? 0xffffu : 0) | (exists(k + 1) ? 0xffff0000u : 0); }
+
+  // `function` of the unit that is `own` units after term k. Mostly that is linear in `own`, and takes no selection.
+  template <int UNITS, class Function>
+  static DEVICE u32 pick(int k, u32 own, Function function) {
+    const u32 first = function(k), rise = function(k + UNIT) - first;
+    u32 value = first + own * rise;
+#pragma unroll
+    for (int unit = 2; unit < UNITS; ++unit) {
+      if (function(k + unit * UNIT) != first + unit * rise && own == unit) value = function(k + unit * UNIT);
+    }
+    return value;
+  }
+};
+
+template <class Config, class Epilogue>
+struct StripProduct {
+  using Element = typename Config::Element;
+  using Sums = Terms<Config>;
+  static constexpr int HEIGHT = Config::WARP_H, TILES_N = Config::TILE_N / 8;
+  static constexpr u32 FILTER_TILES = ceil_div(Config::K, Config::TILE_N);
+  static constexpr u32 ACROSS = Config::TILE_W / 16, DOWN = Config::TILE_H / HEIGHT;
+
+  // mma gives a lane two rows, and two filters of each 8. Rows and filters are assigned so that what it holds is
+  // contiguous in the result: two pixels, or RUN filters.
+  struct Fragment {
+    static constexpr int ADJACENT = lesser(Config::Y_PIXEL_VECTOR, 2), ROWS = 2 * HEIGHT, BATCH = 2;
+    static constexpr int RUN = lesser(greater(Config::Y_VECTOR, 2), 2 * TILES_N), RUNS = 2 * TILES_N / RUN;
+    f32 sums[HEIGHT][TILES_N][4];
+
+    static DEVICE u32 pixel(u32 row) { return ADJACENT == 2 ? row % 8 * 2 + row / 8 : row; }
+    static DEVICE u32 filter(u32 column) {
+      return column / (4 * RUN) * (4 * RUN) + column % 8 / 2 * RUN + column % (4 * RUN) / 8 * 2 + column % 2;
+    }
+    DEVICE void read(int i, int run, f32 (&values)[RUN]) const {
+#pragma unroll
+      for (int k = 0; k < RUN; ++k) values[k] = sums[i / 2][(run * RUN + k) / 2][i % 2 * 2 + k % 2];
+    }
+  };
+
+  const typename Config::Params& params;
+  const u32 slab;
+
+  DEVICE int first_group() const { return slab / FILTER_TILES * Config::TILE_G; }
+  DEVICE int first_filter() const { return slab % FILTER_TILES * Config::TILE_N; }
+  DEVICE int first_channel() const { return first_group() * Config::C; }
+
+  // A filter to a row, in the order of mma's columns.
+  DEVICE void load_weights(char* weights) const {
+    constexpr int WIDTH = Config::F_VECTOR;
+    copy_table<Config, Config::TILE_G * Config::TILE_N, Config::FILTER_BYTES, 16 * Sums::STEPS / WIDTH>(
+        weights, static_cast<const Element*>(params.f.data), Pack<Element, WIDTH>{},
+        [&](u32 i) {
+          const int group = first_group() + i / Config::TILE_N,
+                    k = first_filter() + Fragment::filter(i % Config::TILE_N);
+          return Line<Config>::at(group * Config::K + k, params.f.n,
+                                  group_exists(group) && (Config::K % Config::TILE_N == 0 || k < Config::K));
+        },
+        [&](u32 j) {
+          const u32 k = j * WIDTH, within_row = k % Sums::STRETCH, c = within_row % Config::PITCH_C;
+          const Tap<Config> tap{int(k / Sums::STRETCH), int(within_row / Config::PITCH_C)};
+          return Column<Config>{weight_at(params, tap, c, Sums::exists(k) && c < Config::C), 2 * k};
+        });
+  }
+
+  DEVICE void compute(const char* weights, const char* patch, int n, const Rectangle<Config>& rectangle) const {
+    using Out = Output<Config, Epilogue, Fragment::RUN>;
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (u32 strip = threadIdx.x / 32; strip < Config::TILE_G * ACROSS * DOWN; strip += Config::THREADS / 32) {
+      const int own = strip % Config::TILE_G, group = first_group() + own;
+      const int left = strip / Config::TILE_G % ACROSS * 16, top = strip / (Config::TILE_G * ACROSS) * HEIGHT;
+      if (!group_exists(group) || !rectangle.site(params, n, top, left).exists) continue;
+      typename Out::Filters runs[Fragment::RUNS];
+#pragma unroll
+      for (int j = 0; j < Fragment::RUNS; ++j) {
+        runs[j] = Out::filters(params, group, first_filter() + (4 * j + lane % 4) * Fragment::RUN);
+      }
+
+      Fragment fragment{};
+      multiply(fragment, weights + own * Config::TILE_N * Config::FILTER_BYTES,
+               patch + top * Config::STEP_H * Config::ROW_BYTES + left * PIXEL_STEP + own * Config::PITCH_C * 2);
+      store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
+        return rectangle.site(params, n, top + i / 2, left + Fragment::pixel(lane / 4 + i % 2 * 8));
+      });
+    }
+  }
+
+ private:
+  static constexpr int PIXEL_STEP = Config::STEP_W * Config::PIXEL_BYTES;
+
+  static DEVICE bool group_exists(int group) { return Config::GROUPS % Config::TILE_G == 0 || group < Config::GROUPS; }
+
+  static DEVICE void multiply(Fragment& fragment, const char* weights, const char* windows) {
+    constexpr int LAYERS = Sums::LAYERS, STEP = Config::STEP_H, LINES = (HEIGHT - 1) * STEP + LAYERS;
+#pragma unroll
+    for (int pass = 0; pass < Sums::PASSES; ++pass) {
+      u32 pixels[LINES][4];
+#pragma unroll
+      for (int r = 0; r < LAYERS; ++r) {
+#pragma unroll
+        for (int i = 0; i < HEIGHT; ++i) {
+          const int line = i * STEP + r;
+          if (r < STEP || i == HEIGHT - 1) read_pixels(pixels[line], windows + line * Config::ROW_BYTES, 16 * pass);
+        }
+#pragma unroll
+        for (int j = 0; j < TILES_N; j += 2) {
+          u32 filters[4];
+          read_filters(filters, weights + 8 * j * Config::FILTER_BYTES + 32 * (r * Sums::PASSES + pass));
+#pragma unroll
+          for (int i = 0; i < HEIGHT; ++i) {
+            add_product(fragment.sums[i][j], pixels[i * STEP + r], filters[0], filters[1]);
+            if constexpr (TILES_N > 1)
+              add_product(fragment.sums[i][j + 1], pixels[i * STEP + r], filters[2], filters[3]);
+          }
+        }
+      }
+    }
+  }
+
+  // 16 windows of one row, at the 16 terms from k on.
+  static DEVICE void read_pixels(u32 (&a)[4], const char* windows, int k) {
+    const u32 lane = threadIdx.x % 32;
+    const auto offset = [](int term) { return Sums::offset(term); };
+    if constexpr (Sums::UNIT == 8) {
+      ptx::ldmatrix_x4(a, ptx::shared_address(windows) + Fragment::pixel(lane % 16) * PIXEL_STEP +
+                              Sums::template pick<2>(k, lane / 16, offset));
+      if (!Sums::exists(k + 8)) a[2] = a[3] = 0;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const char* const window = windows + (Fragment::pixel(lane / 4) + Fragment::pixel(i % 2 * 8)) * PIXEL_STEP;
+        const int first = k + i / 2 * 8;
+        a[i] = *reinterpret_cast<const u32*>(window + int(Sums::template pick<4>(first, lane % 4, offset))) &
+               Sums::template pick<4>(first, lane % 4, [](int term) { return Sums::mask(term); });
+      }
+    }
+  }
+
+  // 16 terms of 16 filters, or of the only 8.
+  static DEVICE void read_filters(u32 (&b)[4], const char* corner) {
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (TILES_N > 1) {
+      const u32 row = lane / 16 * 8 + lane % 8;
+      ptx::ldmatrix_x4(b, ptx::shared_address(corner) + row * Config::FILTER_BYTES + lane / 8 % 2 * 16);
+    } else {
+      const u32* const pairs = reinterpret_cast<const u32*>(corner + lane / 4 * Config::FILTER_BYTES) + lane % 4;
+      b[0] = pairs[0], b[1] = pairs[4];
+    }
+  }
+
+  static DEVICE void add_product(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (Config::MMA_K == 16) {
+      ptx::mma_m16n8k16<Element>(sums, a, b0, b1);
+    } else {
+      ptx::mma_m16n8k8(sums, a[0], a[1], b0);
+      ptx::mma_m16n8k8(sums, a[2], a[3], b1);
+    }
+  }
+};
+
+template <class Config, class Epilogue>
+DEVICE void stem(const typename Config::Params& params) {
+  walk_patches<Config, StripProduct<Config, Epilogue>>(params);
+}

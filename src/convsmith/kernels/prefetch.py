@@ -1,0 +1,29 @@
+"""What a kernel asks L2 for while the grid ahead of it still runs: the host side of prefetch.cuh."""
+
+from collections.abc import Collection
+
+from convsmith.kernels import parameters as fields
+from convsmith.kernels.parameters import Field
+from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
+from convsmith.spec.target import Feature, Target
+from convsmith.spec.tensor import TensorSpec
+
+
+def constants(target: Target) -> dict[str, bool]:
+    return {"DEPENDENT": target.has(Feature.DEPENDENT_LAUNCH), "PREFETCH": target.has(Feature.WGMMA)}
+
+
+def span(buffer: int, tensor: TensorSpec, target: Target, blocks: int, wanted: bool = True) -> Field:
+    """The start of an array: little enough to stay in L2, and only if its gaps are small."""
+    suits = tensor.alignment_bytes == 16 and not tensor.reach[0] and 4 * tensor.span_bytes <= 5 * tensor.distinct_bytes
+    return fields.span(buffer, min(tensor.span_bytes, target.l2_bytes // 8) if wanted and suits else 0, blocks)
+
+
+def spans(problem: ConvProblem, target: Target, wanted: Collection[int], blocks: int) -> dict[str, Field]:
+    """Of the wanted buffers. A large input is left alone if the windows skip stretches of it."""
+    skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
+    worthwhile = not skips or problem.input.span_bytes < target.l2_bytes // 24
+    return {
+        "x_prefetch": span(INPUT, problem.input, target, blocks, INPUT in wanted and worthwhile),
+        "f_prefetch": span(WEIGHT, problem.weight, target, blocks, WEIGHT in wanted),
+    }

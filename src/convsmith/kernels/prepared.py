@@ -1,0 +1,127 @@
+"""Lets an implicit-GEMM family have its operands as it likes them: channels-last, in whole vectors of channels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from convsmith.kernels import relayout
+from convsmith.kernels.arithmetic import round_up
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.folding import could_fold, folded
+from convsmith.kernels.plan import Plan
+from convsmith.kernels.relayout import Copy
+from convsmith.spec.problem import INPUT, WEIGHT, Axis, ConvProblem
+from convsmith.spec.target import Target
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
+
+RELAYOUTS = {"none": (), "weight": (WEIGHT,), "input": (INPUT,), "both": (INPUT, WEIGHT)}
+_UNCOMMON_TILE_HANDICAP = 1.12
+_COPY_ALIGNMENT_BYTES = 256
+
+
+class _Form(NamedTuple):
+    problem: ConvProblem  # as the family sees it
+    copies: dict[int, Copy]
+
+
+def _vector(problem: ConvProblem) -> int:
+    return WIDEST_ACCESS_BYTES // problem.input.dtype.size_bytes
+
+
+@lru_cache(maxsize=64)
+def _form(problem: ConvProblem, name: str) -> _Form:
+    pitch = round_up(problem.c, _vector(problem)) if name == "both" and not could_fold(problem) else problem.c
+    copies = {}
+    if WEIGHT in RELAYOUTS[name]:
+        copies[WEIGHT] = Copy(problem.weight, 1, pitch)
+        problem = replace(problem, weight=copies[WEIGHT].result)
+    if INPUT in RELAYOUTS[name]:
+        problem = _without_skipped_pixels(problem)
+        copies[INPUT] = Copy(problem.input, problem.groups, pitch)
+        problem = replace(problem, input=copies[INPUT].result)
+    return _Form(folded(problem), copies)
+
+
+def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
+    axes, x = [problem.height, problem.width], problem.input
+    shape, strides = list(x.shape), list(x.strides)
+    for index, axis in enumerate(axes):
+        if axis.taps == 1 and not axis.before and not axis.after:
+            axes[index], shape[2 + index] = Axis(axis.outputs, 1), axis.outputs
+            strides[2 + index] *= axis.stride
+    read = replace(x, shape=tuple(shape), strides=tuple(strides)).canonical()
+    return replace(problem, input=read, height=axes[0], width=axes[1])
+
+
+@lru_cache(maxsize=16)
+def _usual_relayouts(problem: ConvProblem) -> list[str]:
+    """Those that leave more to read in whole vectors. Zeros may at most double the channels."""
+    vector, as_given = _vector(problem), folded(problem)
+    lacking = {b for b in (INPUT, WEIGHT) if as_given.tensors[b].vector_width(1, as_given.c) < vector}
+    # A border that reflects or wraps is often chosen for the largest images, which should need no temporary.
+    keeps_input = problem.padded and problem.padding_mode != "zeros"
+    if problem.c % vector and not could_fold(problem):
+        return ["none"] if keeps_input or 2 * problem.c <= vector else ["none", "both"]
+    wanted = [set(), lacking - {INPUT}, set() if keeps_input else lacking]
+    return [name for name, buffers in RELAYOUTS.items() if set(buffers) in wanted]
+
+
+class Prepared(Family[Any]):
+    """A family whose configs have a `tile_m`, and a `relayout` that names which operands are copied first."""
+
+    def __init__(self, family: Family[Any]) -> None:
+        self._family, self.name, self.config_type = family, family.name, family.config_type
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        reasons = [self._family.rejects(_form(problem, name).problem, target) for name in _usual_relayouts(problem)]
+        return reasons[-1] if all(reasons) else None
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
+        rest = Pins({field: value for field, value in pins.items() if field != "relayout"})
+        for name in pins.among("relayout", _usual_relayouts(problem)):
+            if name in RELAYOUTS and not self._family.rejects(seen := _form(problem, name).problem, target):
+                for config in self._family.proposals(seen, target, rest):
+                    yield config if name == "none" else config._replace(relayout=name)
+
+    def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
+        return self._family.flaw(_form(problem, config.relayout).problem, target, config)
+
+    def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
+        seen, copies = _form(problem, config.relayout)
+        return self._family.estimate(seen, target, config) + (
+            _relayout_us(problem, target, config.relayout) if copies else 0
+        )
+
+    def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
+        seen, copies = _form(problem, config.relayout)
+        plan = replace(self._family.build(seen, target, config), tensors=problem.tensors)
+        if not copies:
+            return plan
+        offsets, end = {}, plan.workspace_bytes
+        for buffer, copy in copies.items():
+            offsets[buffer] = round_up(end, _COPY_ALIGNMENT_BYTES)
+            end = offsets[buffer] + copy.result.span_bytes
+        first = relayout.launch(
+            copies, offsets, len(problem.tensors), target, family=self.name, config=config._asdict()
+        )
+        rest = (replace(launch, redirections=tuple(offsets.items())) for launch in plan.launches)
+        return replace(plan, launches=(first, *rest), workspace_bytes=round_up(end, WIDEST_ACCESS_BYTES))
+
+    def variants(self, config: Any) -> list[Any]:
+        return self._family.variants(config)
+
+    def approach(self, config: Any) -> object:
+        return config.relayout, self._family.approach(config)
+
+    def design(self, config: Any) -> object:
+        return config._replace(tile_m=0)
+
+    def handicap(self, config: Any) -> float:
+        """Among near equals, a common tile (2^n or 3 * 2^n pixels) wins: other image sizes will reuse its binary."""
+        return 1 if config.tile_m // (config.tile_m & -config.tile_m) <= 3 else _UNCOMMON_TILE_HANDICAP
+
+
+@lru_cache(maxsize=64)
+def _relayout_us(problem: ConvProblem, target: Target, name: str) -> float:
+    return relayout.estimate(_form(problem, name).copies, target)

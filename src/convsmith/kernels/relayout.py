@@ -1,0 +1,103 @@
+"""The host side of relayout.cuh: the launch that copies a convolution's operands into the workspace."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from convsmith.kernels import parameters as fields
+from convsmith.kernels import prefetch
+from convsmith.kernels.arithmetic import ceil_div
+from convsmith.kernels.conv import pixel_vector
+from convsmith.kernels.parameters import Field, ParameterBlock
+from convsmith.kernels.plan import KernelSpec
+from convsmith.kernels.source import assemble
+from convsmith.spec.problem import INPUT, WEIGHT
+from convsmith.spec.target import Target
+from convsmith.spec.tensor import CHANNELS_LAST, WIDEST_ACCESS_BYTES, TensorSpec
+
+_THREADS = 256
+# Fitted to an H100. The copy stays in L2 for the convolution, so it costs less than one to memory and back would.
+_LAUNCH_US, _MEMORY_SHARE, _CLOCKS_PER_LOAD = 1.5, 0.55, 6.0
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The source's channels form `groups` groups, each of which is filled up to `pitch` with zeros."""
+
+    source: TensorSpec
+    groups: int
+    pitch: int
+
+    @property
+    def result(self) -> TensorSpec:
+        n, _, h, w = self.source.shape
+        return TensorSpec.dense((n, self.groups * self.pitch, h, w), self.source.dtype, CHANNELS_LAST).canonical()
+
+    @property
+    def pixels(self) -> int:
+        return self.source.size // self.source.shape[1]
+
+    @property
+    def access(self) -> tuple[int, int, int]:
+        """The pixels and the channels of one read, and how many neighbouring threads lie along the pixels."""
+        if not self.source.is_planar:
+            return 1, self.source.vector_width(1, self.source.shape[1] // self.groups), 1
+        pixels = pixel_vector(self.source.flattened())
+        return pixels, 1, 8 if pixels * self.source.dtype.size_bytes >= 8 else 16
+
+    @property
+    def blocks(self) -> int:
+        pixels, _, lanes = self.access
+        vector = math.gcd(self.pitch, WIDEST_ACCESS_BYTES // self.source.dtype.size_bytes)
+        return ceil_div(ceil_div(self.pixels, pixels * lanes) * lanes * self.groups * self.pitch // vector, _THREADS)
+
+    @property
+    def cuda_type(self) -> str:
+        arguments = (self.groups, self.source.shape[1] // self.groups, self.pitch, *self.access)
+        return f"Copy<{', '.join(map(str, arguments))}>"
+
+
+def estimate(copies: Mapping[int, Copy], target: Target) -> float:
+    """Microseconds."""
+    moved = sum(min(c.source.span_bytes, 2 * c.source.distinct_bytes) + c.result.span_bytes for c in copies.values())
+    loads = sum(copy.source.size / math.prod(copy.access[:2]) / 32 for copy in copies.values())
+    memory_us = _MEMORY_SHARE * moved / (target.rates.memory_gb_per_s * 1e3)
+    return _LAUNCH_US + max(memory_us, _CLOCKS_PER_LOAD * loads / (target.sm_count * target.rates.clock_ghz * 1e3))
+
+
+def launch(
+    copies: Mapping[int, Copy], offsets: Mapping[int, int], workspace: int, target: Target, **labels: Any
+) -> KernelSpec:
+    """Copies each of these buffers to its offset in the workspace."""
+    blocks = sum(copy.blocks for copy in copies.values())
+    wide = max(blocks * _THREADS, *(copy.pixels for copy in copies.values())) >= 2**30
+    types = {"Element": next(iter(copies.values())).source.dtype.cuda_name, "Count": "i64" if wide else "int"}
+    parameters: dict[str, Field] = {"f_blocks": fields.integer(copies[WEIGHT].blocks if WEIGHT in copies else 0)}
+    for wanted, letter, alias in ((INPUT, "x", "InputCopy"), (WEIGHT, "f", "WeightCopy")):
+        buffer = wanted if wanted in copies else next(iter(copies))  # an absent copy has no blocks, so any will do
+        copy, planes = copies[buffer], copies[buffer].source.flattened()
+        types[alias] = copy.cuda_type
+        parameters |= {
+            letter: fields.view(buffer, planes.strides),
+            f"{letter}_copy": fields.view(workspace, offset_bytes=offsets[buffer]),
+            f"{letter}_rows": fields.divisor(planes.shape[2]),
+            f"{letter}_columns": fields.divisor(planes.shape[3]),
+            f"{letter}_pixels": fields.integer(copy.pixels, wide),
+            f"{letter}_prefetch": prefetch.span(
+                buffer, copy.source, target, min(blocks, target.sm_count), buffer == wanted
+            ),
+        }
+    block, constants = ParameterBlock.of(parameters), prefetch.constants(target)
+    what = "_and_".join(name for buffer, name in ((INPUT, "input"), (WEIGHT, "weight")) if buffer in copies)
+    name = f"relayout_{what}_{types['Element']}"
+    source = assemble(name=name, entry="relayout", types=types, constants=constants, parameters=block, threads=_THREADS)
+    return KernelSpec(
+        name,
+        source=source,
+        parameters=block,
+        grid=(blocks, 1, 1),
+        threads=_THREADS,
+        dependent=constants["DEPENDENT"],
+        **labels,
+    )

@@ -1,0 +1,1 @@
+"""Image filters, from SciPy's arguments to a pipeline of passes."""

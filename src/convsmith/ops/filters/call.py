@@ -1,0 +1,102 @@
+"""Carries an image filter from its recipe to its launches. As with convolutions, a warm call only looks them up."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convsmith.errors import InvalidProblem
+from convsmith.execute.report import Report, Timing
+from convsmith.execute.route import Residence, Route, route
+from convsmith.execute.stages import prepare_stages, report_stages
+from convsmith.ops import prepared
+from convsmith.ops.arguments import checked_out
+from convsmith.ops.filters.passes import RESULT, SOURCE, Outline, pipeline_of
+from convsmith.ops.filters.precision import arithmetic
+from convsmith.ops.filters.recipe import Recipe, named_type
+from convsmith.runtime.arrays import library_of
+from convsmith.runtime.arrays.library import Signature
+from convsmith.runtime.overlap import share_elements
+from convsmith.settings import current_options
+from convsmith.spec.dtype import ALL_TYPES, as_dtype
+from convsmith.spec.pipeline import Pipeline
+from convsmith.spec.tensor import TensorSpec
+
+
+class _Arrays(NamedTuple):
+    tensors: tuple[TensorSpec, ...]  # the input, the result, and the weights on a GPU
+    result: TensorSpec  # as the caller sees it
+    residence: Residence
+
+
+class _Call:
+    def __init__(self, recipe: Recipe, stream: int | None) -> None:
+        self.library = library_of(recipe.input, "input")
+        self.stream = self.library.current_stream(recipe.input) if stream is None else stream
+        type_name = named_type(recipe.output)
+        self.out = recipe.output if type_name is None else None
+        named = {"input": recipe.input} | ({} if self.out is None else {"output": self.out})
+        for index, (weights, window) in enumerate(zip(recipe.weights, recipe.windows, strict=True)):
+            if window.on_gpu:
+                named["weights" if len(recipe.windows) == 1 else ("column_weights", "row_weights")[index]] = weights
+
+        self.held: list[Any] = []
+        described = [library_of(array, name).describe(array, self.stream, self.held) for name, array in named.items()]
+        self.signatures = tuple(signature for signature, _ in described)
+        self.addresses = [address for _, address in described]
+        self.arrays = _examine(tuple(named), self.signatures, type_name)
+        source, result = self.arrays.tensors[: RESULT + 1]
+
+        sums, nudge = arithmetic(recipe, source.dtype, result.dtype)
+        known = [w.ravel() for w, window in zip(recipe.weights, recipe.windows, strict=True) if not window.on_gpu]
+        self.numbers = np.concatenate([(recipe.cval, nudge, 1), *known]).tolist()
+        in_place = self.out is not None and self._writes_over_input(tuple(named))
+        self.outline = Outline(tuple(recipe.windows), recipe.summed, recipe.truncates_between, sums, in_place)
+
+    def _writes_over_input(self, names: Sequence[str]) -> bool:
+        tensors, addresses = self.arrays.tensors, self.addresses
+        if self.arrays.residence.symbolic:
+            return False
+        for name, spec, address in list(zip(names, tensors, addresses, strict=True))[RESULT + 1 :]:
+            if share_elements(addresses[RESULT], tensors[RESULT], address, spec):
+                raise InvalidProblem(f"output ({tensors[RESULT]}) shares elements with {name} ({spec}); pass a copy")
+        return share_elements(addresses[RESULT], tensors[RESULT], addresses[SOURCE], tensors[SOURCE])
+
+    def pipeline(self, way: Route) -> Pipeline:
+        if way.copies:
+            return pipeline_of(self.outline._replace(in_place=False), [t.compacted() for t in self.arrays.tensors])
+        return pipeline_of(self.outline, self.arrays.tensors)
+
+
+@lru_cache(maxsize=256)
+def _examine(names: Sequence[str], signatures: Sequence[Signature], type_name: str | None) -> _Arrays:
+    infos, residence = prepared.locate(names, signatures, ALL_TYPES)
+    source = infos.pop("input").spec
+    result = TensorSpec.dense(source.shape, as_dtype(type_name or source.dtype, "output", ALL_TYPES))
+    if "output" in infos:
+        result = checked_out(infos.pop("output"), result, None, "output")
+    tensors = (source, result, *(info.spec for info in infos.values()))
+    return _Arrays(tuple(tensor.canonical() for tensor in tensors), result, residence)
+
+
+def run_filter(recipe: Recipe) -> Any:
+    options, chosen_stream = current_options()
+    call = _Call(recipe, chosen_stream)
+    key = (options, call.outline, call.arrays.result, *call.signatures)
+    if (ready := prepared.find(key)) is None:
+        way = prepared.route_to_run(options, call.arrays.residence)
+        executable = prepare_stages(call.pipeline(way), call.arrays.tensors, way, options, call.numbers, call.stream)
+        ready = prepared.keep(
+            key, executable, call.library, call.arrays.result, call.arrays.residence, way, call.arrays.tensors
+        )
+    return ready.launch(call.addresses, RESULT, call.out, call.numbers, call.stream, chosen_stream, call.held)
+
+
+def report_filter(recipe: Recipe, timing: Timing) -> Report:
+    options, _ = current_options()
+    call = _Call(recipe, 0)
+    way = route(options, call.arrays.residence, runs=timing is not Timing.NOTHING)
+    report = report_stages(call.pipeline(way), way, options, call.numbers, timing)
+    return replace(report, result=str(call.arrays.result))

@@ -1,0 +1,124 @@
+"""The table of calls that are ready to launch.
+
+A call is keyed by its options, and then by everything else that its plan depends on. The first with a key checks,
+selects and compiles; the later ones only read their arrays' addresses, allocate and launch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from convsmith.errors import InvalidProblem
+from convsmith.execute.executable import Executable
+from convsmith.execute.route import Residence, Route, route
+from convsmith.runtime.arrays import LIBRARIES
+from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
+from convsmith.runtime.arrays.lifetimes import hold_until_done
+from convsmith.runtime.arrays.symbol import Symbols
+from convsmith.runtime.device import Launcher
+from convsmith.runtime.gpu import Gpu, current_ordinal
+from convsmith.settings import Options
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
+
+Key = tuple[Any, ...]
+_MAX_PREPARED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    run: Launcher
+    library: Library
+    new_result: Allocator
+    new_workspace: Allocator | None
+    gpu: Gpu | None  # that holds the arrays
+    roaming_from: int | None  # for host arrays that follow the current GPU: the one that was current
+    tensors: tuple[TensorSpec, ...]
+
+    def launch(
+        self,
+        addresses: list[int],
+        result_index: int,
+        out: Any,
+        numbers: Sequence[float],
+        stream: int,
+        chosen_stream: int | None,
+        held: list[Any],
+    ) -> Any:
+        """Without an `out`, `addresses` lacks the result's."""
+        if out is None:
+            result, address = self.new_result(chosen_stream)
+            addresses.insert(result_index, address)
+        if self.new_workspace:
+            workspace, address = self.new_workspace(chosen_stream)  # noqa: RUF059 (it must outlive the launch)
+            addresses.append(address)
+        self.run(addresses, numbers, stream)
+        if held and self.gpu:
+            hold_until_done(self.gpu, stream, held)
+        if out is None:
+            return self.library.present(result)
+        LIBRARIES[type(out)].note_write(out)
+        return out
+
+
+_table: dict[Key, Prepared] = {}
+
+
+def find(key: Key) -> Prepared | None:
+    found = _table.get(key)
+    return None if found and found.roaming_from is not None and found.roaming_from != current_ordinal() else found
+
+
+def locate(
+    names: Sequence[str], signatures: Sequence[Signature], types: Sequence[DType]
+) -> tuple[dict[str, ArrayInfo], Residence]:
+    """A call's arrays, the input first, and where they are."""
+    infos = {name: each[0].interpret(each, name, types) for name, each in zip(names, signatures, strict=True)}
+    real = [name for name, each in zip(names, signatures, strict=True) if not isinstance(each[0], Symbols)]
+    for name in real[1:]:
+        if infos[name].gpu != infos[real[0]].gpu:
+            places = f"{name} is on {infos[name].place}, but {real[0]} is on {infos[real[0]].place}"
+            raise InvalidProblem(f"{places}; all arrays must be on one device")
+    gpu = infos[real[0]].gpu if real else None
+    return infos, Residence(gpu, signatures[0][0].host_arrays_use_gpu, symbolic=len(real) < len(names))
+
+
+def route_to_run(options: Options, residence: Residence) -> Route:
+    if residence.symbolic:
+        raise InvalidProblem("an argument is a symbol, which has no data to convolve; symbols are for explain and tune")
+    return route(options, residence)
+
+
+def keep(
+    key: Key,
+    executable: Executable,
+    library: Library,
+    result: TensorSpec,
+    residence: Residence,
+    way: Route,
+    tensors: tuple[TensorSpec, ...],
+) -> Prepared:
+    workspace = TensorSpec.dense([executable.workspace_bytes // 4], DType.float32)
+    prepared = Prepared(
+        executable.run,
+        library,
+        library.allocator(result, residence.gpu),
+        library.allocator(workspace, residence.gpu) if workspace.size else None,
+        None if residence.gpu is None else way.gpu,
+        way.gpu.ordinal if way.gpu and way.copies and ":" not in key[0].device else None,
+        tensors,
+    )
+    if executable.tuned:
+        forget_untuned()
+    if not executable.provisional:
+        if len(_table) >= _MAX_PREPARED:
+            _table.clear()
+        _table[key] = prepared
+    return prepared
+
+
+def forget_untuned() -> None:
+    """Make calls that take saved results look again."""
+    for key in list(_table):
+        if key[0].tune == "off":
+            _table.pop(key, None)

@@ -1,0 +1,62 @@
+"""An image filter: a convolution in which every plane has the same weights, with SciPy's borders and integers."""
+
+from dataclasses import dataclass, fields
+
+from convsmith.spec.dtype import DType
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.tensor import TensorSpec
+
+HEIGHT, WIDTH = 0, 1
+MAX_SEPARABLE_TAPS = 65  # beyond, the halo that one pass computes twice costs more than a second pass
+# A call's numbers. The weights that are not in an array follow, a row at a time, and a column before a row.
+FILL, NUDGE, FIRST_WEIGHT = range(3)
+
+
+@dataclass(frozen=True)
+class FilterProblem(ConvProblem):
+    """Each channel is a group. A weight tensor with no elements stands for weights that come as numbers.
+
+    A result of an integer type is the sum times (1 + the nudge), truncated and wrapped.
+    """
+
+    borders: tuple[str, str] = ("zeros", "zeros")  # a padding mode or "symmetric"; "zeros" stands for the fill value
+    sums: DType = DType.float32
+    skips_zeros: bool = False  # a weight of zero is no part of the window, and passes on no NaN
+    # For a separable filter, of which `weight` is the column:
+    row_weight: TensorSpec | None = None
+    first_axis: int = HEIGHT
+    truncates_between: bool = False
+
+    __hash__ = ConvProblem.__hash__
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "FilterProblem":
+        """A convolution of one channel to a group, in these terms."""
+        if isinstance(problem, FilterProblem):
+            return problem
+        shared = {field.name: getattr(problem, field.name) for field in fields(ConvProblem)}
+        return cls(**shared, borders=(problem.padding_mode, problem.padding_mode), sums=problem.sum_type)
+
+    def __str__(self) -> str:
+        taps = f"{self.height.taps}{' + ' if self.row_weight else 'x'}{self.width.taps} taps"
+        return f"{'x'.join(map(str, self.input.shape))} {self.input.dtype} under {taps}"
+
+    @property
+    def sum_type(self) -> DType:
+        return self.sums
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return (*super().tensors, *self.weights[1:])
+
+    @property
+    def weights(self) -> tuple[TensorSpec, ...]:
+        return (self.weight, self.row_weight) if self.row_weight else (self.weight,)
+
+    @property
+    def weight_numbers(self) -> list[range]:
+        """For each of the weights, which of the call's numbers they are."""
+        ranges, first = [], FIRST_WEIGHT
+        for weight in self.weights:
+            ranges.append(range(first, first := first + (0 if weight.size else weight.shape[2] * weight.shape[3])))
+        return ranges

@@ -1,0 +1,93 @@
+"""Sizes at which other tools fail or slow down. These need about 20 GB of GPU memory."""
+
+import pytest
+import torch
+
+import convsmith as cs
+from convsmith import ndimage
+from tests.places import GPUS, on
+
+pytestmark = pytest.mark.gpu
+LAYOUTS = pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"])
+
+
+@pytest.fixture(autouse=True)
+def _free_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def ones(*shape, order, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="cuda", memory_format=order).fill_(1)
+
+
+def device_us(call):
+    """The best of several runs, as other tests may share the GPU."""
+    call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for event in events:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return 1e3 * min(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+@LAYOUTS
+def test_over_2_to_the_31_elements_in_one_image(order):
+    x, w = ones(1, 514, 2048, 2048, order=order), ones(1, 514, 3, 3, order=order)
+    expected = torch.full((2048, 2048), 4624, dtype=torch.float16, device="cuda")
+    expected[[0, -1]] = expected[:, [0, -1]] = 3084
+    expected[::2047, ::2047] = 2056
+    assert (cs.conv2d(x, w, padding=1)[0, 0] == expected).all()
+    x[0, -1, -1, -1] = 101  # the last element of all
+    assert cs.conv2d(x, w, padding=1)[0, 0, -1, -1] == 2156
+
+
+@LAYOUTS
+@on(GPUS[1:])
+def test_no_cliff_at_2_to_the_31(place, order):
+    x, w = (ones(*shape, order=order, dtype=torch.bfloat16) for shape in ((64, 128, 513, 513), (128, 128, 3, 3)))
+    with place.options():
+        assert (cs.conv2d(x, w, stride=2) == 1152).all()
+        below, above = (device_us(lambda batch=batch: cs.conv2d(x[:batch], w, stride=2)) for batch in (63, 64))
+    print(f"batch 64 takes {above / below:.3f} times batch 63's {below:.0f} us")
+    assert above < 1.1 * below * 64 / 63
+
+
+@pytest.mark.parametrize(
+    ("family", "channels", "groups", "order"),
+    [
+        ("depthwise", 32, 32, torch.channels_last),
+        ("stem", 32, 2, torch.channels_last),
+        ("filter", 32, 32, torch.contiguous_format),
+    ],
+)
+def test_patches_past_2_to_the_31(family, channels, groups, order):
+    x = ones(1, channels, 8200, 8200, order=order)
+    x[..., -40:, -40:] = torch.randint(-2, 3, (channels, 40, 40), device="cuda")
+    w = torch.randint(-2, 3, (channels, channels // groups, 3, 3), device="cuda").half()
+    with cs.options(family=family):
+        y = cs.conv2d(x, w, groups=groups)
+    assert (y[..., -48:, -48:] == torch.conv2d(x[..., -50:, -50:].float(), w.float(), groups=groups)).all()
+    assert (y[0, :, :-48] == w.sum((1, 2, 3))[:, None, None]).all()
+
+
+def test_a_signal_of_over_2_to_the_31_samples():
+    x = torch.ones(2**31 + 1001, dtype=torch.uint8, device="cuda")
+    x[-2] = 5
+    y = ndimage.correlate1d(x, [1, 2, 1])
+    assert y[-4:].tolist() == [4, 8, 12, 8]
+    assert (y[:-4] == 4).all()
+
+
+def test_groups_have_no_cliff_in_either_layout():
+    expected = torch.full((7, 7), 576, device="cuda")
+    expected[0] = expected[:, 0] = 384
+    expected[0, 0] = 256
+    times = []
+    for order in (torch.contiguous_format, torch.channels_last):
+        x, w = ones(100, 2048, 14, 14, order=order), ones(2048, 64, 3, 3, order=order)
+        assert (cs.conv2d(x, w, None, 2, 1, 1, 32) == expected).all()
+        times.append(device_us(lambda x=x, w=w: cs.conv2d(x, w, None, 2, 1, 1, 32)))
+    print(f"NCHW takes {times[0]:.0f} us, and NHWC {times[1]:.0f}")
+    assert max(times) < 4 * min(times)  # a relayout reads and writes the input once more
