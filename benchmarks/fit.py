@@ -2,7 +2,7 @@
 
 python benchmarks/fit.py TIMINGS.jsonl...
 
-The `others` suite is held out of the fit where a family has timings of other suites too.
+The suites named `other...` are held out of the fit where a family has timings of other suites too.
 """
 
 import json
@@ -18,7 +18,6 @@ import numpy as np
 from scipy.optimize import least_squares
 from sweep import problem_of
 
-from convsmith.bench.layers import read_suite
 from convsmith.kernels import warpgroup_costs
 from convsmith.kernels.families import FAMILIES, mma, simt
 from convsmith.spec.target import TARGETS, Rates, Target
@@ -29,6 +28,7 @@ SLOTS = {
     ("simt", "sm_90"): (vars(simt), "COSTS"),
     ("mma", "sm_75"): (mma.COSTS, 8),
     ("mma", "sm_80"): (mma.COSTS, 16),
+    **{(name, "sm_90"): (vars(FAMILIES[name]), "costs") for name in ("stem", "depthwise", "filter")},
 }
 Layers = dict[tuple[str, Any, Target], dict[Any, float]]  # (suite, problem, target): {config: microseconds}
 
@@ -37,10 +37,9 @@ def read(paths: list[str]) -> dict[tuple[str, str], Layers]:
     """Configs that the model cannot tell apart count as one, at their best time."""
     data: dict[tuple[str, str], Layers] = defaultdict(lambda: defaultdict(dict))
     for entry in (json.loads(line) for path in paths for line in Path(path).read_text().splitlines()):
-        layer = next(layer for layer in read_suite(entry["suite"]) if layer.name == entry["layer"])
         gpu = replace(TARGETS["sm_90"], rates=Rates(**entry["rates"]))
         target = gpu if entry["arch"] == gpu.arch else TARGETS[entry["arch"]].carried_by(gpu)
-        place = (entry["suite"], problem_of(layer, entry["dtype"]), target)
+        place = (entry["suite"], problem_of(entry)[0], target)
         for name, fields, time_us in entry["timings"]:
             config = FAMILIES[name].config_type(**fields)
             times = data[name, entry["arch"]][place]
@@ -51,12 +50,12 @@ def read(paths: list[str]) -> dict[tuple[str, str], Layers]:
 
 def fit(name: str, arch: str, layers: Layers) -> None:
     (holder, key), family = SLOTS[name, arch], FAMILIES[name]
-    start = holder[key]
+    start = holder.get(key) or family.costs
     layers = {
         place: {config: us for config, us in times.items() if not family.flaw(*place[1:], config)}
         for place, times in layers.items()
     }
-    fitted = {place: times for place, times in layers.items() if place[0] != "others"} or layers
+    fitted = {place: times for place, times in layers.items() if not place[0].startswith("other")} or layers
 
     def residuals(logarithms: Any) -> Any:
         """What matters is the order within a layer, most of all among its best configs."""
@@ -66,11 +65,11 @@ def fit(name: str, arch: str, layers: Layers) -> None:
             measured = np.array(list(times.values()))
             errors = np.log([family.estimate(problem, target, config) for config in times] / measured)
             weights = (measured.min() / measured) ** 2
-            parts.append(weights * (errors - 0.6 * np.average(errors, weights=weights)))
+            parts.append(weights * (errors - 0.4 * np.average(errors, weights=weights)))
         return np.concatenate(parts)
 
     bounds = (np.log(start) - 1.5, np.log(start) + 1.5)
-    residuals(least_squares(residuals, np.log(start), bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=25).x)
+    residuals(least_squares(residuals, np.log(start), bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=40).x)
     print(
         f"{name} on {arch}:", ", ".join(f"{field}={float(f'{v:.3g}'):g}" for field, v in holder[key]._asdict().items())
     )

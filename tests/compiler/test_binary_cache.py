@@ -55,4 +55,4 @@ def test_trimming_drops_what_was_used_longest_ago(cache):
 def test_a_report_compiles_each_launch():
     with cs.options(arch="sm_86", config={"split_k": 2}):
         report = cs.explain(cs.conv2d, cs.symbol((1, 64, 8, 8), "float16"), cs.symbol((8, 64, 3, 3), "float16"))
-    assert [cubin[:4] for cubin in report.compile()] == [b"\x7fELF"] * 2
+    assert [cubin[:4] for cubin in report.compile()] == [b"\x7fELF"] * 3  # a relayout, the product and its sum

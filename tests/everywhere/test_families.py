@@ -120,7 +120,7 @@ def test_split_k_through_a_workspace(place, family, split_k):
 
 @pytest.mark.usefixtures("small_gpus")
 @on([EMULATORS[-1], GPUS[-1]])
-@pytest.mark.parametrize("load", ["im2col", "patch"])
+@pytest.mark.parametrize(("load", "channels"), [("im2col", 136), ("patch", 136), ("im2col", 144), ("patch", 160)])
 @pytest.mark.parametrize(
     "config",
     [
@@ -134,9 +134,11 @@ def test_split_k_through_a_workspace(place, family, split_k):
     ],
     ids=lambda config: "-".join(map(str, config.values())),
 )
-def test_each_wgmma_design(place, load, config):
+def test_each_wgmma_design(place, load, channels, config):
     images = 40 if place.device == "cuda" else 2  # several tiles to a block
-    run = Run(Case((images, 136, 13, 18), (136, 2, 2), padding=((1, 0), (0, 1)), bias=True, epilogue="relu"), place)
+    run = Run(
+        Case((images, channels, 13, 18), (136, 2, 2), padding=((1, 0), (0, 1)), bias=True, epilogue="relu"), place
+    )
     run.check(family="wgmma", config=config | {"load": load})
     if "split_k" not in config:
         run.check(family="wgmma", config=config | {"load": load, "store": "threads"})

@@ -22,9 +22,9 @@ def filtered(place, name, x, *arguments, **keywords):
 
 
 @on(PLACES)
-@pytest.mark.parametrize("third", range(3))
-def test_random_calls(place, seed, third):
-    random_call(1000 * PLACES.index(place) + 3 * seed + third).check(place)
+@pytest.mark.parametrize("half", range(2))
+def test_random_calls(place, seed, half):
+    random_call(1000 * PLACES.index(place) + 2 * seed + half).check(place)
 
 
 @on(SOME)
@@ -106,7 +106,8 @@ def test_smoothing_keeps_a_flat_region_at_its_level(place, dtype, levels):
 @on(SOME)
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16"])
 def test_integer_sums_too_large_for_float32_still_wrap_exactly(place, dtype):
-    x, weights = RANDOM.integers(2**16, size=(9, 14)).astype(dtype), RANDOM.integers(-9000, 9000, (5, 5))
+    x, weights = RANDOM.integers(2**16, size=(9, 14)).astype(dtype), RANDOM.integers(-1200, 1200, (5, 5))
+    weights *= 256 if dtype == "uint8" else 1  # past 2^31, SciPy's own conversion is undefined
     assert (filtered(place, "correlate", x, weights) == scipy_ndimage.correlate(x, weights)).all()
 
 

@@ -1,6 +1,7 @@
 """What convsmith.ndimage accepts, refuses and reports."""
 
 import inspect
+import weakref
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +56,19 @@ def test_the_result_is_of_the_input_s_kind(convert):
     result = ndimage.correlate(x, convert(W.astype(np.int32)), convert(X).dtype, axes=(0, 1))
     assert type(result) is type(x)
     np.testing.assert_array_equal(result, scipy_ndimage.correlate(np.asarray(x), W, np.float32, axes=(0, 1)))
+
+
+def test_a_repeated_call_sees_changed_weights_and_keeps_no_array():
+    x, weights = X.copy(), np.array([1.0, 2.0])
+    for change in (0, 1):
+        weights += change
+        np.testing.assert_allclose(ndimage.correlate1d(x, weights), scipy_ndimage.correlate1d(x, weights), rtol=1e-6)
+    ndimage.correlate1d(x, weights, 1)
+    with pytest.raises(cs.InvalidProblem, match=r"axis is 1\.0"):
+        ndimage.correlate1d(x, weights, 1.0)
+    watch = weakref.ref(x)
+    del x
+    assert watch() is None
 
 
 def test_an_output_that_partly_overlaps_the_input():

@@ -30,7 +30,7 @@ def explain(
     ],
 )
 def test_the_fastest_units_are_chosen_and_the_others_explained(arch, dtype, family):
-    report = explain(arch=arch, dtype=dtype)
+    report = explain((8, 28, 28, 256), (256, 3, 3, 256), arch=arch, dtype=dtype)
     assert report.launches[0].family == family
     assert set(report.rejected) == set(FAMILIES) - {family}
     assert all(f"not {name}" in str(report) for name in report.rejected)

@@ -60,7 +60,7 @@ def test_filter_truth_accepts_right_values_and_refuses_wrong_ones(seed):
     filter_planes(problem, arrays, numbers)
     samples = buffers[OUTPUT][truth.offsets]
     assert truth.mismatch(samples) is None
-    assert "not within" in truth.mismatch(samples + 1000.0)
+    assert "not within" in truth.mismatch(samples + (128.0 if samples.itemsize == 1 else 1000.0))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+from convsmith.kernels.arithmetic import round_up
 from convsmith.kernels.plan import Plan
 from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import ConvProblem
@@ -53,6 +54,10 @@ class Family(ABC, Generic[ConfigT]):
     def variants(self, config: ConfigT) -> list[ConfigT]:
         """Configs with the same binary that the model cannot tell from this one. Tuning tries them on its finalists."""
         return []
+
+    def padded_channels(self, c: int, vector: int) -> int:
+        """How many channels a group should have, if both operands are copied anyway."""
+        return round_up(c, vector)
 
     def approach(self, config: ConfigT) -> object:
         """The model may misjudge one approach against another, so full tuning tries each that has a chance."""

@@ -1,12 +1,13 @@
 """The host side of patch_walk.cuh: the limits and the plan that the stem and depthwise families share."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from convsmith.kernels import conv, rectangle_costs, rectangles
 from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import round_up
+from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Family
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.rectangle_costs import Costs, Transfer, Work
@@ -16,6 +17,7 @@ from convsmith.spec.target import Feature, Target
 
 # A block takes one tile; or many, one after another; or many, loading each during the one before.
 SCHEDULES = ("once", "loop", "ahead")
+_SLOTS_PER_CONFLICT = 3
 ConfigT = TypeVar("ConfigT", bound=Any)
 
 
@@ -115,16 +117,21 @@ class PatchFamily(Family[ConfigT]):
         along_row = walk.columns * (1 if problem.input.is_planar else walk.runs * walk.run_c)
         run_bytes = size * (along_row if whole else walk.runs * walk.run_c)
         cells, able = walk.columns * walk.runs * walk.run_pitch // walk.vector, target.has(Feature.CP_ASYNC)
+        tiles, blocks = _rectangles(problem, config) * walk.slabs, _blocks(problem, target, walk, config)
+        patch = Transfer.of(walk.threads, walk.rows, cells, walk.vector * size, run_bytes, able)
+        # From planes, a warp's stores go to one channel of neighbouring pixels, which may share a bank.
+        conflicts = (min(math.gcd(walk.pixel_bytes // 4, 32), walk.columns) - 1) * problem.input.is_planar
         work = Work(
-            _rectangles(problem, config) * walk.slabs,
-            _blocks(problem, target, walk, config),
+            tiles,
+            blocks,
             walk.threads,
             _resident(target.carrier or target, walk, config),
-            config.schedule == "ahead",
+            config.schedule,
+            ceil_div(tiles, blocks),
             walk.weights,
-            Transfer.of(walk.threads, walk.rows, cells, walk.vector * size, run_bytes, able),
+            patch,
             walk.multiply_clocks,
-            walk.others,
+            walk.others + patch.cells * _SLOTS_PER_CONFLICT * conflicts,
             walk.wavefronts,
             walk.stores,
             walk.stored_sectors,
@@ -175,7 +182,7 @@ class PatchFamily(Family[ConfigT]):
             family=self.name,
             config=config._asdict(),
             grid=(blocks, 1, 1),
-            shared_bytes=_shared_bytes(walk, config),
+            shared_bytes=target.shared_bytes_to_spread(blocks, _shared_bytes(walk, config)),
             multiply_adds=problem.flops // 2,
             dependent=target.has(Feature.DEPENDENT_LAUNCH),
         )

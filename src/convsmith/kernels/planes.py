@@ -52,6 +52,10 @@ class Layout:
         self.row_bytes = self.patch_w * size
         self.plane_bytes = self.patch_h * self.row_bytes | 16  # an odd number of vectors spreads planes over the banks
 
+        self.result_vector = problem.output.vector_width(3, 4) if width.spacing == 1 else 1
+        self.deals_columns = self.result_vector < 4 and config.tile_w >= 8 * config.thread_w
+        self.deals_columns |= self.result_vector == 1 and config.tile_w >= 3 * config.thread_w
+
         self.vertical_first = problem.first_axis == HEIGHT
         self.middle_thread_h = math.gcd(config.tile_h, 8) if self.vertical_first else 1
         self.middle_h, self.middle_w = (
@@ -60,26 +64,26 @@ class Layout:
         self.middle_plane_bytes = (self.middle_h * self.middle_w * size | 16) * self.separable
         self.middle = config.planes * self.plane_bytes
 
-        # For each of the weights: whether the kernel takes them as numbers, and their bytes in shared memory if not.
+        # For each of the weights: whether the kernel takes them as numbers, and their cells in shared memory.
         self.by_value = [0 < len(numbers) * size <= NUMBER_BYTES for numbers in problem.weight_numbers]
+        sums = config.thread_h * config.thread_w
+        held_weights = min(self.chunk_h, (config.thread_h - 1) * height.step + 1) * (1 if linear else self.chunk_w)
+        held_weights = 0 if all(self.by_value) else max(held_weights, self.chunk_w * (config.thread_h > 1))
+        small = sums * self.chunk_h * self.chunk_w <= _MAX_UNROLLED and held_weights <= _MAX_HELD_WEIGHTS
+        self.unrolled = linear or small
         chunks = [(self.chunk_h, 1), (1, self.chunk_w)] if self.separable else [(self.chunk_h, self.chunk_w)]
         self.weight_cells = [
-            0 if by_value else round_up(r * (round_up(s, 4) if s > 1 else 1), 4)
+            0 if by_value and self.unrolled else round_up(r * (round_up(s, 4) if s > 1 else 1), 4)
             for by_value, (r, s) in zip(self.by_value, chunks, strict=True)
         ]
         self.weights = self.middle + config.planes * self.middle_plane_bytes
         self.row_weights = self.weights + config.planes * self.weight_cells[0] * size
         self.shared_bytes = self.weights + config.planes * sum(self.weight_cells) * size
 
-        sums = config.thread_h * config.thread_w
-        held_weights = min(self.chunk_h, (config.thread_h - 1) * height.step + 1) * (1 if linear else self.chunk_w)
-        held_weights = max(held_weights, self.chunk_w * (config.thread_h > 1)) * any(self.weight_cells)
-        small = sums * self.chunk_h * self.chunk_w <= _MAX_UNROLLED and held_weights <= _MAX_HELD_WEIGHTS
-        self.unrolled = linear or small
         held = (
             max(sums, 4 * self.middle_thread_h * self.separable)
             + self.row_cells
             + (held_weights if self.unrolled else 8)
         )
-        self.registers = max(held * size // 4 + 8 * len(problem.operands) + 22, 56)
+        self.registers = max(held * size // 4 + 8 * len(problem.operands) + 22, 56 if problem.input.is_planar else 80)
         self.resident = target.resident_blocks(self.threads, self.registers, self.shared_bytes)

@@ -30,8 +30,10 @@ def _vector(problem: ConvProblem) -> int:
 
 
 @lru_cache(maxsize=64)
-def _form(problem: ConvProblem, name: str) -> _Form:
-    pitch = round_up(problem.c, _vector(problem)) if name == "both" and not could_fold(problem) else problem.c
+def _form(family: Family[Any], problem: ConvProblem, name: str) -> _Form:
+    pitch = (
+        family.padded_channels(problem.c, _vector(problem)) if name == "both" and not could_fold(problem) else problem.c
+    )
     copies = {}
     if WEIGHT in RELAYOUTS[name]:
         copies[WEIGHT] = Copy(problem.weight, 1, pitch)
@@ -74,27 +76,32 @@ class Prepared(Family[Any]):
         self._family, self.name, self.config_type = family, family.name, family.config_type
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        reasons = [self._family.rejects(_form(problem, name).problem, target) for name in _usual_relayouts(problem)]
+        reasons = [
+            self._family.rejects(_form(self._family, problem, name).problem, target)
+            for name in _usual_relayouts(problem)
+        ]
         return reasons[-1] if all(reasons) else None
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
         rest = Pins({field: value for field, value in pins.items() if field != "relayout"})
         for name in pins.among("relayout", _usual_relayouts(problem)):
-            if name in RELAYOUTS and not self._family.rejects(seen := _form(problem, name).problem, target):
+            if name in RELAYOUTS and not self._family.rejects(
+                seen := _form(self._family, problem, name).problem, target
+            ):
                 for config in self._family.proposals(seen, target, rest):
                     yield config if name == "none" else config._replace(relayout=name)
 
     def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
-        return self._family.flaw(_form(problem, config.relayout).problem, target, config)
+        return self._family.flaw(_form(self._family, problem, config.relayout).problem, target, config)
 
     def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
-        seen, copies = _form(problem, config.relayout)
+        seen, copies = _form(self._family, problem, config.relayout)
         return self._family.estimate(seen, target, config) + (
-            _relayout_us(problem, target, config.relayout) if copies else 0
+            _relayout_us(self._family, problem, target, config.relayout) if copies else 0
         )
 
     def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
-        seen, copies = _form(problem, config.relayout)
+        seen, copies = _form(self._family, problem, config.relayout)
         plan = replace(self._family.build(seen, target, config), tensors=problem.tensors)
         if not copies:
             return plan
@@ -123,5 +130,5 @@ class Prepared(Family[Any]):
 
 
 @lru_cache(maxsize=64)
-def _relayout_us(problem: ConvProblem, target: Target, name: str) -> float:
-    return relayout.estimate(_form(problem, name).copies, target)
+def _relayout_us(family: Family[Any], problem: ConvProblem, target: Target, name: str) -> float:
+    return relayout.estimate(_form(family, problem, name).copies, target)

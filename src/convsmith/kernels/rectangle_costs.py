@@ -35,7 +35,8 @@ class Work(NamedTuple):
     blocks: int
     threads: int
     resident: int  # blocks that fit an SM
-    overlapped: bool  # a block loads its next patch as it works
+    schedule: str  # one of patches.SCHEDULES
+    rounds: int  # the most tiles that one block takes
     weights: Transfer  # once for each block
     patch: Transfer
     multiply_clocks: float  # at the SM's peak rate
@@ -62,6 +63,7 @@ class Costs(NamedTuple):
     lone_warp: float  # for each instruction of a warp that has a scheduler to itself
     load_latency: float
     wait_latency: float
+    looped_latency: float
     overlapped_latency: float
     block_latency: float
     memory: float  # relative to a plain copy
@@ -84,21 +86,23 @@ def estimate(problem: ConvProblem, target: Target, work: Work, costs: Costs) -> 
     slots += (
         costs.store * work.stores + costs.tile_per_warp * warps + issue(work.patch) + new_blocks * issue(work.weights)
     )
-    busy = soft_max(
-        costs.unit_sharpness,
-        slots / SCHEDULERS_PER_SM,
-        costs.wavefront * (work.wavefronts + work.patch.sectors / 4),
-        costs.loaded_sector * (work.patch.sectors + new_blocks * work.weights.sectors)
-        + costs.stored_sector * work.stored_sectors,
-    )
+    wavefronts = costs.wavefront * (work.wavefronts + work.patch.sectors / 4)
+    sectors = costs.loaded_sector * (work.patch.sectors + new_blocks * work.weights.sectors)
+    sectors += costs.stored_sector * work.stored_sectors
+    latencies = {"once": costs.load_latency, "loop": costs.looped_latency, "ahead": costs.overlapped_latency}
     alone = costs.lone_warp * slots / warps + costs.wait_latency * (work.patch.waits + new_blocks * work.weights.waits)
-    alone += (costs.overlapped_latency if work.overlapped else costs.load_latency) + new_blocks * costs.block_latency
+    alone += latencies[work.schedule] + new_blocks * costs.block_latency
+
+    def busy(blocks: int) -> float:
+        issuing = ceil_div(blocks * work.threads, 32 * SCHEDULERS_PER_SM) * slots / warps  # on the fullest scheduler
+        return soft_max(costs.unit_sharpness, issuing, blocks * wavefronts, blocks * sectors)
 
     def round_of(blocks: int) -> float:
-        return soft_max(costs.round_sharpness, blocks * busy, alone) if blocks else 0
+        return soft_max(costs.round_sharpness, busy(blocks), alone) if blocks else 0
 
     clocks = tiles_on_sm // together * round_of(together) + round_of(tiles_on_sm % together)
+    clocks = max(clocks, (work.rounds - 1) * round_of(together) + round_of(1))
     clocks_per_us, bytes_per_us = target.rates.clock_ghz * 1e3, target.rates.memory_gb_per_s * 1e3
     memory_us = costs.memory * (1 + costs.short_run_bytes / work.run_bytes) * problem.traffic_bytes / bytes_per_us
-    unhidden_us = costs.unhidden * together * busy / clocks_per_us
+    unhidden_us = costs.unhidden * busy(together) / clocks_per_us
     return costs.launch_us + unhidden_us + soft_max(costs.total_sharpness, clocks / clocks_per_us, memory_us)

@@ -17,8 +17,8 @@ from convsmith.spec.target import Target
 from convsmith.spec.tensor import CHANNELS_LAST, WIDEST_ACCESS_BYTES, TensorSpec
 
 _THREADS = 256
-# Fitted to an H100. The copy stays in L2 for the convolution, so it costs less than one to memory and back would.
-_LAUNCH_US, _MEMORY_SHARE, _CLOCKS_PER_LOAD = 1.5, 0.55, 6.0
+# Fitted to an H100. The share is above 1 as the convolution can no longer prefetch its input while the grid ahead runs.
+_LAUNCH_US, _MEMORY_SHARE, _CLOCKS_PER_LOAD = 1.7, 1.35, 6.0
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,7 @@ def build(
         threads=tiling.threads,
         blocks_per_sm=resident_blocks(problem, target, tiling),
         grid=(tiling.tiles(problem), shares, 1),
-        shared_bytes=tiling.stages * tiling.stage_bytes,
+        shared_bytes=target.shared_bytes_to_spread(tiling.tiles(problem) * shares, tiling.stages * tiling.stage_bytes),
         multiply_adds=tiling.tiles(problem) * tiling.steps(problem) * tiling.tile_m * tiling.tile_n * tiling.tile_k,
         **launch,
     )

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from convsmith.kernels import tiled
 from convsmith.kernels.arithmetic import ceil_div, soft_max
+from convsmith.kernels.conv import pixel_vector
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 _SCATTER_COST = 4
+_CLOCKS_PER_LONE_ELEMENT = 0.6  # of a result that takes no vectors: a store then fills only a part of each sector
 
 
 class Costs(NamedTuple):
@@ -63,6 +65,10 @@ def estimate(
     clocks = blocks_on_sm // resident * wave(resident) + wave(blocks_on_sm % resident)
     bytes_per_us = target.rates.memory_gb_per_s * 1e3
     compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
+    result = problem.output.flattened()
+    if shares == 1 and max(result.vector_width(1, problem.k), pixel_vector(result) * (result.dtype.size_bytes > 2)) < 4:
+        scattered_us = _CLOCKS_PER_LONE_ELEMENT * result.size / (target.sm_count * target.rates.clock_ghz * 1e3)
+        memory_us = max(memory_us, scattered_us / (2 if result.is_planar else result.vector_width(1, problem.k)))
     total_us = costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us)
     if shares > 1:
         partial_bytes = shares * problem.output.size * problem.input.dtype.sum_type.size_bytes

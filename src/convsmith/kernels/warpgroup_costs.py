@@ -19,6 +19,8 @@ class Costs(NamedTuple):
     operand_bytes_per_clock: float  # of shared memory, read by wgmma
     load_bytes_per_clock: float  # into one SM
     l2_bytes_per_clock: float  # for each SM, when all load at once
+    split_row: float  # how much longer TMA takes over a row that is not one line of L2
+    partial_row: float  # and longer still, if it fills a part with zeros
     load_latency: float
     step_latency: float  # of a warpgroup's waits and releases
     instruction_latency: float
@@ -43,13 +45,15 @@ COSTS = Costs(
     operand_bytes_per_clock=313,
     load_bytes_per_clock=76.3,
     l2_bytes_per_clock=141,
+    split_row=1.96,
+    partial_row=0.608,
     load_latency=1220,
     step_latency=144,
     instruction_latency=3.53,
     tile_latency=96.8,
     tma_store_per_sum=0.929,
     staged_store_per_sum=39.3,
-    thread_store=30,
+    thread_store=50.1,
     remote_per_sum=13.1,
     cluster_latency=77.1,
     cluster_latency_per_rank=66.8,
@@ -73,13 +77,16 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     blocks_on_sm = min(ceil_div(layout.blocks * split_k, sms), config.blocks_per_sm)
     together = min(tiles_on_sm, blocks_on_sm * layout.teams)
 
-    slices = ceil_div(min(problem.c, TILE_K), 16)
+    chunks, overlaps = ceil_div(problem.c, TILE_K), problem.c > TILE_K and problem.c % 16 == 0
+    slices = ceil_div(problem.c, 16) / chunks if overlaps or chunks == 1 else TILE_K / 16
     instructions = config.tile_n // 64 * layout.parts_m * slices
     multiply = instructions * 64 * layout.warpgroup_m * 16 / target.rates.tensor_macs
     operand_bytes = instructions * (64 + layout.warpgroup_m) * 32
     loaded_bytes = layout.slab_bytes / layout.slab_steps + layout.filter_bytes / (
         tiles_on_sm if config.keep_filters else 1
     )
+    if problem.c % TILE_K:
+        loaded_bytes *= costs.split_row + (not overlaps) * costs.partial_row / chunks
     ahead = (layout.pixel_stages - 1) * layout.slab_steps
     if not config.keep_filters:
         ahead = min(ahead, layout.filter_stages - 1)

@@ -11,7 +11,7 @@ from convsmith.ops.arguments import Settings
 from convsmith.ops.call import array_names, examine
 from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.filters.call import report_filter
-from convsmith.ops.filters.functions import RECIPES
+from convsmith.ops.filters.public import RECIPES
 from convsmith.ops.prepared import forget_untuned
 from convsmith.ops.tracing import IDENTITY, trace
 from convsmith.runtime.arrays import library_of

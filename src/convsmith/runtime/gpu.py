@@ -99,7 +99,7 @@ class Gpu:
             attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 function = call("cuModuleGetFunction", call("cuModuleLoadData", image), spec.name.encode())
-                call("cuFuncSetAttribute", function, attribute, spec.shared_bytes)
+                call("cuFuncSetAttribute", function, attribute, self.target.shared_bytes_per_block)
             self._functions[key] = function
         return self._functions[key]
 

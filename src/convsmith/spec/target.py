@@ -71,6 +71,16 @@ class Target:
         reserved = self.shared_bytes_per_sm - self.shared_bytes_per_block
         return self.shared_bytes_per_sm // blocks // 128 * 128 - reserved
 
+    def shared_bytes_to_spread(self, blocks: int, needed: int) -> int:
+        """What each block of a grid should ask for, so that no SM has room for more than its share of them.
+
+        A dependent launch places its blocks wherever the grid ahead leaves room, which can give one SM twice the work
+        of another.
+        """
+        gpu = self.carrier or self
+        too_many = -(-blocks // self.sm_count) + 1
+        return max(needed, min(gpu.shared_bytes_for(too_many) + 128, self.shared_bytes_per_block))
+
     def registers_for(self, blocks: int, threads: int) -> int:
         """What each thread may use if `blocks` blocks of `threads` are to share one SM."""
         warps_per_scheduler = -(-blocks * threads // (32 * SCHEDULERS_PER_SM))

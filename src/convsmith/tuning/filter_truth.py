@@ -17,6 +17,12 @@ class FilterTruth(Truth):
     _problem: FilterProblem
     _MOST_FILTERS = 2
 
+    def mismatch(self, values: NDArray[Any]) -> str | None:
+        if not self._problem.output.dtype.is_integer:
+            return super().mismatch(values)
+        period = 2.0 ** (8 * self._problem.output.dtype.size_bytes)  # integers wrap
+        return super().mismatch(values + period * np.round(((self._low + self._high).ravel() / 2 - values) / period))
+
     def _limits(self, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
         problem, (n, k, p, q) = self._problem, (index.ravel() for index in self._sites)
         h, outside_h = window_indices(problem.height, p, problem.borders[0])
@@ -32,9 +38,9 @@ class FilterTruth(Truth):
         slack = (32 + 2 * terms**0.5) * problem.sum_type.unit_roundoff * largest
         sums += sum(self._values(FIRST_OPERAND + i, n, k, p, q) for i in range(len(problem.operands)))
         result = problem.output.dtype
-        if result.is_integer:  # each truncation may fall either way; a result that wraps is not judged
+        if result.is_integer:  # each truncation may fall either way
             slack += 1 + problem.truncates_between * gains[-1 - problem.first_axis]
-            judged = (np.iinfo(result.numpy).min - 1 < sums) & (sums + slack < np.iinfo(result.numpy).max)
+            judged = np.abs(sums) < 2**53
         else:
             slack += 2 * result.unit_roundoff * np.abs(sums) + 2.0**-24 * (result.size_bytes == 2)
             judged = np.isfinite((np.abs(sums) + slack).astype(result.numpy).astype(np.float64))

@@ -13,6 +13,10 @@ inline void barrier_arrive(int id, int threads) { emulated_barrier(id, threads, 
 template <class T>
 inline void pin_register(T&) {}
 template <class T>
+inline T* pinned(T* pointer) {
+  return pointer;
+}
+template <class T>
 inline T* pinned_global(T* pointer) {
   return pointer;
 }

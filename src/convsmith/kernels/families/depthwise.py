@@ -86,7 +86,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     pixels, unrolled, warps = config.thread_h * config.thread_w, _is_unrolled(problem, config), threads // 32
     held = pixels * outputs + width.patch(config.thread_w) * inputs
     held += _held_weights(problem, config) if unrolled else 4 * outputs
-    held += outputs * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
+    held += (outputs + 1) * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
     rows = height.patch(config.thread_h)
     reads = rows * width.patch(config.thread_w) * inputs * size // math.gcd(inputs * size, 16)
     conversions = rows * width.patch(config.thread_w) * inputs * (size == 2)
@@ -120,6 +120,10 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     )
 
 
+def _divisors(number: int, most: int) -> list[int]:
+    return [each for each in range(1, most + 1) if number % each == 0]
+
+
 def _tiles(problem: ConvProblem, lanes: int, thread_h: int, thread_w: int) -> list[tuple[int, int]]:
     """For blocks of a few sizes, the rectangles that waste least on overhang and halo."""
     height, width = rectangles.lattices(problem)
@@ -138,27 +142,28 @@ class Depthwise(PatchFamily[DepthwiseConfig]):
     name = "depthwise"
     config_type = DepthwiseConfig
     costs = Costs(
-        launch_us=1.5,
-        multiply=1.05,
-        other=1.1,
-        column=30,
-        cell=7,
-        store=8,
-        tile_per_warp=60,
-        wavefront=1,
-        loaded_sector=0.5,
-        stored_sector=0.7,
-        lone_warp=2,
-        load_latency=1500,
-        wait_latency=700,
-        overlapped_latency=300,
-        block_latency=500,
-        memory=0.95,
-        short_run_bytes=4,
-        unhidden=0.3,
-        unit_sharpness=3,
-        round_sharpness=2,
-        total_sharpness=3,
+        launch_us=0.166,
+        multiply=0.691,
+        other=1.48,
+        column=5.91,
+        cell=3.37,
+        store=4.68,
+        tile_per_warp=11,
+        wavefront=0.147,
+        loaded_sector=0.304,
+        stored_sector=0.373,
+        lone_warp=1.63,
+        load_latency=702,
+        wait_latency=224,
+        looped_latency=2170,
+        overlapped_latency=694,
+        block_latency=1400,
+        memory=0.864,
+        short_run_bytes=7.54,
+        unhidden=0.358,
+        unit_sharpness=0.904,
+        round_sharpness=1.49,
+        total_sharpness=2.14,
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -174,6 +179,11 @@ class Depthwise(PatchFamily[DepthwiseConfig]):
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         for thread_g in owned:
             wholes = {round_up(min(ceil_div(size, group_bytes), problem.groups), thread_g) for size in _PIXEL_BYTES}
+            wholes |= {
+                count
+                for count in _divisors(problem.groups, 512 // group_bytes)
+                if count * group_bytes % 32 == 0 and count % thread_g == 0
+            }
             slabs = [count for count in sorted(wholes) if round_up(problem.groups, count) <= 1.15 * problem.groups]
             shapes = {(min(h, height.outputs), min(w, width.outputs)) for h, w in _THREAD_SHAPES}
             for tile_g, (thread_h, thread_w) in product(slabs or [min(wholes)], sorted(shapes)):

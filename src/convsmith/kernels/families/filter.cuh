@@ -11,9 +11,9 @@
 enum class FirstAxis { none, height, width };
 
 // A thread's sums, in one plane.
-template <class Sum, int HEIGHT, int WIDTH, int ADJACENT_ = 1>
+template <class Sum, int HEIGHT, int WIDTH>
 struct Block {
-  static constexpr int ROWS = HEIGHT * WIDTH, RUNS = 1, RUN = 1, ADJACENT = ADJACENT_, BATCH = WIDTH;
+  static constexpr int ROWS = HEIGHT * WIDTH, RUNS = 1, RUN = 1, ADJACENT = 4, BATCH = WIDTH;
   Sum sums[ROWS];
 
   DEVICE void read(int i, int, Sum (&value)[1]) const { value[0] = sums[i]; }
@@ -44,13 +44,14 @@ struct Block {
   }
 };
 
-// ROWS by COLUMNS weights, of which a chunk is in use at a time. Those that came as numbers, from FIRST_NUMBER on, are
-// used where they are, as constant operands. Those of an array of Element are widened into shared memory at PLACE.
+// ROWS by COLUMNS weights, of which a chunk is in use at a time. They came as numbers, from FIRST_NUMBER on, or else as
+// an array of Element. Unrolled code takes numbers as constant operands; otherwise they go to shared memory, at PLACE.
 template <class Config, class Element, int FIRST_NUMBER, int ROWS, int COLUMNS, int PLACE>
 struct Weights {
   using Sum = typename Config::Sum;
   static constexpr int CHUNK_H = lesser(ROWS, Config::CHUNK_H), CHUNK_W = lesser(COLUMNS, Config::CHUNK_W);
   static constexpr int PITCH = COLUMNS > 1 ? round_up(CHUNK_W, 4) : 1, PLANE = round_up(CHUNK_H * PITCH, 4);
+  static constexpr bool OPERANDS = FIRST_NUMBER >= 0 && Config::UNROLLED;
   const typename Config::Params& params;
   const View& view;
 
@@ -64,18 +65,33 @@ struct Weights {
             const int r = r0 + j / PITCH, s = s0 + j % PITCH;
             return Column<Config>{tap(r, s), u32(j * sizeof(Sum))};
           });
+    } else if constexpr (!OPERANDS) {
+      // Read as ordinary memory, they all arrive together. The constant cache would miss on one line after another.
+      const Sum* const numbers = ptx::pinned(params.numbers + FIRST_NUMBER);
+      Sum held[ceil_div(PLANE, Config::THREADS)];
+#pragma unroll
+      for (int i = 0; i * Config::THREADS < PLANE; ++i) {
+        const u32 j = i * Config::THREADS + threadIdx.x;
+        held[i] = numbers[lesser<int>(r0 + j / PITCH, ROWS - 1) * COLUMNS + lesser<int>(s0 + j % PITCH, COLUMNS - 1)];
+      }
+#pragma unroll
+      for (int i = 0; i * Config::THREADS < PLANE; ++i) {
+        const u32 j = i * Config::THREADS + threadIdx.x;
+        if (j < PLANE) reinterpret_cast<Sum*>(ptx::shared_memory() + PLACE)[j] = held[i];
+      }
     }
   }
 
   // A function of the tap within the chunk.
   DEVICE auto of(int plane, int r0, int s0) const {
     return [=, numbers = params.numbers](int r, int s) {
-      if constexpr (FIRST_NUMBER >= 0) {
+      if constexpr (OPERANDS) {
         return numbers[FIRST_NUMBER + (r0 + r) * COLUMNS + s0 + s];
       } else {
         constexpr int WIDTH = 16 / sizeof(Sum);
         const int at = COLUMNS > 1 ? s : r;  // a constant, so that neighbours share one load
-        const Sum* const line = reinterpret_cast<const Sum*>(ptx::shared_memory() + PLACE) + plane * PLANE;
+        const Sum* const line =
+            reinterpret_cast<const Sum*>(ptx::shared_memory() + PLACE) + (FIRST_NUMBER < 0) * plane * PLANE;
         return Pack<Sum, WIDTH>::load(line + (COLUMNS > 1 ? r * PITCH : 0) + at / WIDTH * WIDTH).words[at % WIDTH];
       }
     };
@@ -104,7 +120,7 @@ struct PlaneFilter {
   static constexpr int LEAD = Config::LEAD, ROW_BYTES = Config::ROW_BYTES;
   static constexpr u32 PLANES = Config::PLANES, ACROSS = Config::TILE_W / WIDTH, DOWN = Config::TILE_H / HEIGHT;
   static constexpr bool SEPARABLE = Config::FIRST_AXIS != FirstAxis::none;
-  using Sums = Block<Sum, HEIGHT, WIDTH, Area::SPACING_W == 1 ? 4 : 1>;
+  using Sums = Block<Sum, HEIGHT, WIDTH>;
   // If the filter is separable, these are its column and its row.
   using Window = Weights<Config, typename Config::Weight, Config::WEIGHT_NUMBER, R, SEPARABLE ? 1 : S, Config::WEIGHTS>;
   using RowWindow = Weights<Config, typename Config::RowWeight, Config::ROW_WEIGHT_NUMBER, 1, S, Config::ROW_WEIGHTS>;
@@ -132,23 +148,24 @@ struct PlaneFilter {
 
   DEVICE void run() const {
     const Plane mine = plane(own);
-    const bool works =
-        threadIdx.x < PLANES * ACROSS * DOWN && mine.exists && area.site(params, mine.n, top, left).exists;
+    const bool works = seated() && mine.exists && area.site(params, mine.n, top, left).exists;
     Sums block{};
     await_earlier_grids<Config>(params);
     const typename Output<Config, Epilogue, 1>::Filters runs[] = {
         Output<Config, Epilogue, 1>::filters(params, mine.channel, 0)};
     if constexpr (SEPARABLE) add_each_axis(block, works);
     else add_each_chunk(block, works);
-    if (!works) return;
-
     if constexpr (Config::SKIPS_ZEROS) mend_nans(block, mine);
+    if constexpr (Config::DEALS_COLUMNS) deal_columns(block);
+    if (Config::DEALS_COLUMNS ? !seated() || !mine.exists : !works) return;
+
     if constexpr (is_integer<typename Config::Result>) {
 #pragma unroll
       for (Sum& sum : block.sums) sum = Epilogue::OPERANDS ? Sum(ptx::truncate(nudged(sum))) : nudged(sum);
     }
-    store_fragment<Config, Epilogue, true>(
-        params, block, runs, [&](int i) { return area.site(params, mine.n, top + i / WIDTH, left + i % WIDTH); });
+    store_fragment<Config, Epilogue, true>(params, block, runs, [&](int i) {
+      return area.site(params, mine.n, top + i / WIDTH, stored_column(i % WIDTH));
+    });
   }
 
  private:
@@ -156,6 +173,9 @@ struct PlaneFilter {
   // number over it, so that truncation leaves a flat region at its level.
   DEVICE Sum fill() const { return Config::HAS_FILL ? params.numbers[0] : Sum(0); }
   DEVICE Sum nudged(Sum sum) const { return ptx::fma(sum, params.numbers[1], sum); }
+
+  static DEVICE bool seated() { return threadIdx.x < PLANES * ACROSS * DOWN; }
+  DEVICE int stored_column(int j) const { return Config::DEALS_COLUMNS ? left / WIDTH + j * ACROSS : left + j; }
 
   DEVICE Plane plane(int index) const {
     Count n = lesser<Count>(first_plane + index, params.planes - 1);
@@ -272,6 +292,25 @@ struct PlaneFilter {
       for (int k = 0; k < 4 * ROWS; k += VECTOR) {
         Pack<Sum, VECTOR>::of(part.sums + k).store(middle(which, i + k / 4, j + k % 4));
       }
+    }
+  }
+
+  // If the result takes no vectors, a thread's neighbouring columns would scatter each of a warp's stores. So the
+  // threads of a row swap sums through the spent patch, and end up with its columns dealt out in turn.
+  DEVICE void deal_columns(Sums& block) const {
+    constexpr int VECTOR = 16 / sizeof(Sum);
+    const auto cell = [&](int i, int j) {
+      return reinterpret_cast<Sum*>(ptx::shared_memory() + own * Config::PLANE_BYTES + (top + i) * ROW_BYTES) + j;
+    };
+    if constexpr (!SEPARABLE) ptx::sync_block();  // no thread still reads the patch
+#pragma unroll
+    for (int i = 0; i < Sums::ROWS; i += VECTOR) {
+      if (seated()) Pack<Sum, VECTOR>::of(block.sums + i).store(cell(i / WIDTH, left + i % WIDTH));
+    }
+    ptx::sync_block();  // all sums are there
+#pragma unroll
+    for (int i = 0; i < Sums::ROWS; ++i) {
+      if (seated()) block.sums[i] = *cell(i / WIDTH, stored_column(i % WIDTH));
     }
   }
 

@@ -38,7 +38,7 @@ def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: 
     x, size, warps = problem.input, problem.sum_type.size_bytes, layout.threads // 32
     sums, rows = config.thread_h * config.thread_w, (config.thread_h - 1) * height.step + layout.chunk_h
     multiply_adds, reads = warps * sums * problem.taps, warps * layout.chunks * rows * layout.row_cells * size / 16
-    others = warps * layout.chunks * rows * (0 if layout.unrolled else 4 + config.thread_h * (2 + layout.chunk_w / 2))
+    others = warps * layout.chunks * rows * (0 if layout.unrolled else 4 + config.thread_h * (3 + layout.chunk_w / 4))
     if layout.separable:
         parts = ceil_div(config.planes * layout.middle_h * layout.middle_w, 128 * layout.middle_thread_h)
         first, second = (layout.chunk_h, layout.chunk_w)[:: 1 if layout.vertical_first else -1]
@@ -59,17 +59,19 @@ def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: 
     able = target.has(Feature.CP_ASYNC) and x.dtype is problem.sum_type
     patch = Transfer.of(layout.threads, layout.patch_h, cells, layout.vector * x.dtype.size_bytes, read_bytes, able)
     weights = Transfer.of(layout.threads, config.planes, sum(layout.weight_cells) or 1, x.dtype.size_bytes, 128, able)
-    stores = warps * sums / (problem.output.vector_width(3, 4) if width.spacing == 1 else 1)
-    written = run_bytes(problem.output, 4, width.spacing)
-    sectors = 32 * min(config.thread_w * problem.output.dtype.size_bytes / SECTOR_BYTES, 1)
-    if not problem.output.is_planar or written < 4 * problem.output.dtype.size_bytes:
-        sectors = 32 * problem.output.dtype.size_bytes / min(written, SECTOR_BYTES)
+    vector, result_bytes = 1 if layout.deals_columns else layout.result_vector, problem.output.dtype.size_bytes
+    together = config.tile_w // config.thread_w if layout.deals_columns else vector  # pixels in one store of a warp
+    together = config.tile_w if vector == config.thread_w else together
+    written = run_bytes(problem.output, together, width.spacing)
+    stores, sectors = warps * sums / vector, 32 * vector * result_bytes / min(written, SECTOR_BYTES)
+    reads += layout.deals_columns * warps * sums / 2
     return Work(
         layout.blocks,
         layout.blocks,
         layout.threads,
         (target.carrier or target).resident_blocks(layout.threads, layout.registers, layout.shared_bytes),
-        False,
+        "once",
+        1,
         weights if any(layout.weight_cells) else Transfer(0, 0, 0, 0),
         Transfer(*(layout.chunks * part for part in patch)),
         32 * multiply_adds / (target.rates.float64_macs if size == 8 else target.rates.float32_macs),
@@ -110,7 +112,8 @@ def _constants(problem: FilterProblem, config: FilterConfig, layout: Layout, has
         "CHUNK_W": layout.chunk_w,
         "UNROLLED": layout.unrolled,
         "X_VECTOR": layout.vector,
-        "Y_PIXEL_VECTOR": problem.output.vector_width(3, 4),
+        "Y_PIXEL_VECTOR": 1 if layout.deals_columns else layout.result_vector,
+        "DEALS_COLUMNS": layout.deals_columns,
         "LEAD": layout.lead,
         "PATCH_H": layout.patch_h,
         "PATCH_W": layout.patch_w,
@@ -136,27 +139,28 @@ class Filter(Family[FilterConfig]):
     config_type = FilterConfig
     takes_filters = True
     costs = Costs(
-        launch_us=1.5,
-        multiply=1.05,
-        other=1.1,
-        column=30,
-        cell=7,
-        store=8,
-        tile_per_warp=80,
-        wavefront=1,
-        loaded_sector=0.5,
-        stored_sector=0.7,
-        lone_warp=2,
-        load_latency=1500,
-        wait_latency=700,
-        overlapped_latency=300,
-        block_latency=500,
-        memory=0.95,
-        short_run_bytes=8,
-        unhidden=0.3,
-        unit_sharpness=3,
-        round_sharpness=2,
-        total_sharpness=3,
+        launch_us=1,
+        multiply=0.661,
+        other=1.22,
+        column=8.14,
+        cell=8.67,
+        store=4.3,
+        tile_per_warp=12.1,
+        wavefront=0.785,
+        loaded_sector=1.17,
+        stored_sector=0.772,
+        lone_warp=3.36,
+        load_latency=154,
+        wait_latency=662,
+        looped_latency=1500,
+        overlapped_latency=400,
+        block_latency=94,
+        memory=0.495,
+        short_run_bytes=6.73,
+        unhidden=0.355,
+        unit_sharpness=2.4,
+        round_sharpness=1.08,
+        total_sharpness=1.07,
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -174,9 +178,10 @@ class Filter(Family[FilterConfig]):
                 whole = tile_h >= height.outputs and tile_w >= width.outputs
                 counts = {interleaved, *(max(n // seats, 1) for n in _BLOCK_THREADS if whole or interleaved > 4)}
                 for planes in sorted({min(count, images * channels) for count in counts}):
-                    if planes * seats <= 512 and (whole or planes * seats >= 48 or (tile_h, tile_w) == (thread_h, 16)):
+                    if (1 if whole else _BLOCK_THREADS[0] * 3 // 4) <= planes * seats <= _BLOCK_THREADS[-1]:
                         rows.append(FilterConfig(tile_h, tile_w, planes, thread_h, thread_w, prefetch))
-        rows.append(FilterConfig(1, 4, 1, 1, 4, prefetch))  # fits any GPU, whatever the filter
+        # For the longest filters on the least shared memory.
+        rows += [FilterConfig(side, 2 * side, 1, 1, 4, prefetch) for side in (8, 2)]
         return map(FilterConfig._make, pins.applied(FilterConfig._fields, rows))
 
     def flaw(self, problem: ConvProblem, target: Target, config: FilterConfig) -> str | None:
@@ -205,6 +210,7 @@ class Filter(Family[FilterConfig]):
 
     def build(self, problem: ConvProblem, target: Target, config: FilterConfig) -> Plan:
         layout, own = _lay_out(problem, target, config), _as_filter(problem)
+        is_image_filter = isinstance(problem, FilterProblem)
         labels: dict[str, Any] = {"family": self.name, "config": config._asdict()}
         planes = math.prod(own.output.shape[:2])
         wide = conv.needs_wide_counts(own) or planes >= rectangles.MAX_TILES
@@ -215,7 +221,7 @@ class Filter(Family[FilterConfig]):
             "channels": fields.divisor(own.output.shape[1]),
             "plane_tiles": fields.divisor(layout.plane_tiles),
         }
-        if own is problem:
+        if is_image_filter:
             taken = sum(
                 len(each) for each, by_value in zip(own.weight_numbers, layout.by_value, strict=True) if by_value
             )
@@ -233,13 +239,13 @@ class Filter(Family[FilterConfig]):
             types=types | {"Count": "i64" if wide else "int"},
             constants={
                 **rectangles.constants(own, target, config.tile_h, config.tile_w, own.borders),
-                **_constants(own, config, layout, has_fill=own is problem),
+                **_constants(own, config, layout, has_fill=is_image_filter),
             },
             parameters=parameters,
             threads=layout.threads,
             blocks_per_sm=layout.resident,
             grid=(layout.blocks, 1, 1),
-            shared_bytes=layout.shared_bytes,
+            shared_bytes=target.shared_bytes_to_spread(layout.blocks, layout.shared_bytes),
             multiply_adds=own.output.size * (own.height.taps + own.width.taps if layout.separable else own.taps),
             dependent=target.has(Feature.DEPENDENT_LAUNCH),
             **labels,

@@ -1,18 +1,17 @@
 // The mma family: the tiled implicit GEMM on tensor cores, through ldmatrix and mma.sync.
 //
 // A warp owns WARP_M pixels by WARP_N filters. The filters are shuffled on their way into shared memory so that each
-// thread ends up with runs of 8 neighbours, which it stores 16 bytes at a time with no trip through shared memory.
+// thread ends up with runs of neighbours, which it stores in vectors with no trip through shared memory.
 #include "tiled_gemm.cuh"
 
 // ROWS rows of TILE_K elements, in 16-byte chunks. The swizzle puts a column of 8 chunks into 8 different bank groups.
-template <class Config, int ROWS_, bool SHUFFLED>
+template <class Config, int ROWS_, int RUN = 2>
 struct SwizzledTile {
   static constexpr int ROWS = ROWS_, CHUNK = 8;
   static constexpr u32 COLUMNS = Config::TILE_K / CHUNK, ROW_BYTES = COLUMNS * 16;
   static constexpr int BYTES = ROWS * ROW_BYTES;
 
-  // mma gives lane t columns 2t and 2t + 1 of each 8; over four such tiles they should be filters 8t to 8t + 7.
-  static DEVICE int source_row(int row) { return SHUFFLED ? (row & ~30) | (row & 6) << 2 | (row & 24) >> 2 : row; }
+  static DEVICE int source_row(int row) { return RUN > 2 ? filter_in_column<RUN>(row) : row; }
   static DEVICE int offset(u32 row, u32 chunk) {
     return row * ROW_BYTES + (chunk ^ row / (8 / COLUMNS) % COLUMNS) * 16;
   }
@@ -31,9 +30,10 @@ struct SwizzledTile {
 
 template <class Config>
 struct MmaAtom {
-  using PixelTile = SwizzledTile<Config, Config::TILE_M, false>;
-  using FilterTile = SwizzledTile<Config, Config::TILE_N, true>;
-  static constexpr int SLICES = Config::TILE_K / 16, ROWS = Config::WARP_M / 8, RUN = 8, RUNS = Config::WARP_N / 32;
+  static constexpr int RUN = greater(Config::Y_VECTOR, 2), RUNS = Config::WARP_N / (4 * RUN);
+  using PixelTile = SwizzledTile<Config, Config::TILE_M>;
+  using FilterTile = SwizzledTile<Config, Config::TILE_N, RUN>;
+  static constexpr int SLICES = Config::TILE_K / 16, ROWS = Config::WARP_M / 8;
   static constexpr int ADJACENT = 1, BATCH = 2;
   static constexpr int TILES_M = Config::WARP_M / 16, TILES_N = Config::WARP_N / 8;
   static constexpr u32 WARPS_N = Config::TILE_N / Config::WARP_N;
@@ -75,10 +75,10 @@ struct MmaAtom {
   }
 
   DEVICE int row(int i) const { return first_row + 8 * i + lane / 4; }
-  DEVICE int column(int run) const { return first_column + 32 * run + lane % 4 * RUN; }
+  DEVICE int column(int run) const { return first_column + (4 * run + lane % 4) * RUN; }
   DEVICE void read(int i, int run, f32 (&values)[RUN]) const {
 #pragma unroll
-    for (int j = 0; j < RUN; ++j) values[j] = sums[i / 2][4 * run + j / 2][i % 2 * 2 + j % 2];
+    for (int j = 0; j < RUN; ++j) values[j] = sums[i / 2][(run * RUN + j) / 2][i % 2 * 2 + j % 2];
   }
 };
 

@@ -53,9 +53,6 @@ struct StripProduct {
     f32 sums[HEIGHT][TILES_N][4];
 
     static DEVICE u32 pixel(u32 row) { return ADJACENT == 2 ? row % 8 * 2 + row / 8 : row; }
-    static DEVICE u32 filter(u32 column) {
-      return column / (4 * RUN) * (4 * RUN) + column % 8 / 2 * RUN + column % (4 * RUN) / 8 * 2 + column % 2;
-    }
     DEVICE void read(int i, int run, f32 (&values)[RUN]) const {
 #pragma unroll
       for (int k = 0; k < RUN; ++k) values[k] = sums[i / 2][(run * RUN + k) / 2][i % 2 * 2 + k % 2];
@@ -76,7 +73,7 @@ struct StripProduct {
         weights, static_cast<const Element*>(params.f.data), Pack<Element, WIDTH>{},
         [&](u32 i) {
           const int group = first_group() + i / Config::TILE_N,
-                    k = first_filter() + Fragment::filter(i % Config::TILE_N);
+                    k = first_filter() + filter_in_column<Fragment::RUN>(i % Config::TILE_N);
           return Line<Config>::at(group * Config::K + k, params.f.n,
                                   group_exists(group) && (Config::K % Config::TILE_N == 0 || k < Config::K));
         },
@@ -111,11 +108,15 @@ struct StripProduct {
   }
 
  private:
+  static constexpr int MAX_HELD_STEPS = 12;
   static constexpr int PIXEL_STEP = Config::STEP_W * Config::PIXEL_BYTES;
 
   static DEVICE bool group_exists(int group) { return Config::GROUPS % Config::TILE_G == 0 || group < Config::GROUPS; }
 
   static DEVICE void multiply(Fragment& fragment, const char* weights, const char* windows) {
+    // With many steps, offsets worked out ahead of the loops would take more registers than there are.
+    int lane = threadIdx.x % 32;
+    if constexpr (Sums::PASSES > MAX_HELD_STEPS || Sums::UNIT == 8) ptx::pin_register(lane);
     constexpr int LAYERS = Sums::LAYERS, STEP = Config::STEP_H, LINES = (HEIGHT - 1) * STEP + LAYERS;
 #pragma unroll
     for (int pass = 0; pass < Sums::PASSES; ++pass) {
@@ -125,7 +126,8 @@ struct StripProduct {
 #pragma unroll
         for (int i = 0; i < HEIGHT; ++i) {
           const int line = i * STEP + r;
-          if (r < STEP || i == HEIGHT - 1) read_pixels(pixels[line], windows + line * Config::ROW_BYTES, 16 * pass);
+          if (r < STEP || i == HEIGHT - 1)
+            read_pixels(pixels[line], windows + line * Config::ROW_BYTES, 16 * pass, lane);
         }
 #pragma unroll
         for (int j = 0; j < TILES_N; j += 2) {
@@ -143,8 +145,7 @@ struct StripProduct {
   }
 
   // 16 windows of one row, at the 16 terms from k on.
-  static DEVICE void read_pixels(u32 (&a)[4], const char* windows, int k) {
-    const u32 lane = threadIdx.x % 32;
+  static DEVICE void read_pixels(u32 (&a)[4], const char* windows, int k, u32 lane) {
     const auto offset = [](int term) { return Sums::offset(term); };
     if constexpr (Sums::UNIT == 8) {
       ptx::ldmatrix_x4(a, ptx::shared_address(windows) + Fragment::pixel(lane % 16) * PIXEL_STEP +

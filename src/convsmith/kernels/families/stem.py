@@ -78,7 +78,10 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     result_bytes = problem.output.dtype.size_bytes
     runs, run_bytes = (4, 8 * pixels * result_bytes) if problem.output.is_planar else (8, 4 * filters * result_bytes)
     f_vector = problem.weight.vector_width(1, problem.c)
-    registers = 4 * config.warp_h * (tiles_n + 2) + (0 if by_ldmatrix else 16)
+    registers = 4 * config.warp_h * (tiles_n + 2) + (
+        0 if by_ldmatrix else 16 + min(terms.steps, 12) * config.warp_h // 2
+    )
+    registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
     turns = round_up(strips, config.warps)
     return Walk(
@@ -115,27 +118,28 @@ class Stem(PatchFamily[StemConfig]):
     name = "stem"
     config_type = StemConfig
     costs = Costs(
-        launch_us=1.5,
-        multiply=1.4,
-        other=0.8,
-        column=30,
-        cell=7,
-        store=8,
-        tile_per_warp=80,
-        wavefront=1,
-        loaded_sector=0.5,
-        stored_sector=0.7,
-        lone_warp=1.5,
-        load_latency=1500,
-        wait_latency=700,
-        overlapped_latency=300,
-        block_latency=500,
-        memory=0.95,
-        short_run_bytes=4,
-        unhidden=0.3,
-        unit_sharpness=3,
-        round_sharpness=2,
-        total_sharpness=3,
+        launch_us=0.761,
+        multiply=1.5,
+        other=0.11,
+        column=12.1,
+        cell=9.28,
+        store=7.82,
+        tile_per_warp=40,
+        wavefront=1.05,
+        loaded_sector=1.12,
+        stored_sector=1.7,
+        lone_warp=0.68,
+        load_latency=346,
+        wait_latency=787,
+        looped_latency=1610,
+        overlapped_latency=247,
+        block_latency=223,
+        memory=0.332,
+        short_run_bytes=13.2,
+        unhidden=0.456,
+        unit_sharpness=12.7,
+        round_sharpness=1.08,
+        total_sharpness=1.13,
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -152,7 +156,7 @@ class Stem(PatchFamily[StemConfig]):
         tiles_g = [
             count for count in (1, 2, 4, 8) if count == 1 or count * problem.c <= min(128, problem.input.shape[1])
         ]
-        heights = sorted({min(rows, height.outputs) for rows in (1, 2, 4, 7)})
+        heights = sorted({min(rows, height.outputs) for rows in (1, 2, 4, 7) if rows < 7 or problem.c > 4})
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         for tile_g, tile_n, warp_h, warps in product(tiles_g, tiles_n, heights, (4, 8)):
             for tile_h, tile_w in product(height.sides(warp_h, (1, 2, 4, 8)), width.sides(_STRIP, (1, 2, 4, 8))):

@@ -124,13 +124,24 @@ struct WarpSpecialisedGemm {
     filter_ring.skip(SLABS * SLAB_STEPS);
   }
 
-  // Keeps one step in flight: each step is issued before the one ahead of it is awaited and its stages released.
   DEVICE void start_multiplying(const Seat<Config> seat, typename Seat<Config>::Sums& sums) {
+    if constexpr (constexpr int OVERLAP = Step<Config>::OVERLAP) {
+      constexpr int WHOLE_SLABS = SLABS - Config::R * Config::S / SLAB_STEPS;
+      multiply_slabs<0>(seat, sums, first_slab, lesser(last_slab, WHOLE_SLABS));
+      multiply_slabs<OVERLAP / 16>(seat, sums, greater(first_slab, WHOLE_SLABS), last_slab);
+    } else {
+      multiply_slabs<0>(seat, sums, first_slab, last_slab);
+    }
+  }
+
+  // Keeps one step in flight: each step is issued before the one ahead of it is awaited and its stages released.
+  template <int FIRST_SLICE>
+  DEVICE void multiply_slabs(const Seat<Config> seat, typename Seat<Config>::Sums& sums, int begin, int end) {
     constexpr int SLICES = ceil_div(lesser(Config::C, Config::TILE_K), 16), SLICE_OFFSET = 32 >> 4;
     constexpr bool TURNED = Config::LOAD == Load::planar;
     constexpr int PIXEL_SLICE_OFFSET = TURNED ? 16 * ROW_BYTES >> 4 : SLICE_OFFSET;
 #pragma unroll 1
-    for (int slab = first_slab; slab < last_slab; ++slab, pixel_ring.advance()) {
+    for (int slab = begin; slab < end; ++slab, pixel_ring.advance()) {
       pixel_ring.await();
 #pragma unroll(SLAB_STEPS <= 9 ? SLAB_STEPS : 1)
       for (int step = 0; step < SLAB_STEPS; ++step, filter_ring.advance()) {
@@ -140,12 +151,12 @@ struct WarpSpecialisedGemm {
         filter_ring.await();
         ptx::wgmma_fence();
 #pragma unroll
-        for (int slice = 0; slice < SLICES; ++slice) {
+        for (int slice = FIRST_SLICE; slice < SLICES; ++slice) {
 #pragma unroll
           for (int band = 0; band < Seat<Config>::BANDS; ++band) {
             ptx::wgmma<typename Config::Element, Config::WARPGROUP_M, TURNED>(
                 sums[band], filters + band * (64 * ROW_BYTES >> 4) + slice * SLICE_OFFSET,
-                pixels + slice * PIXEL_SLICE_OFFSET, continues || slice > 0);
+                pixels + slice * PIXEL_SLICE_OFFSET, continues || slice > FIRST_SLICE);
           }
         }
         ptx::wgmma_commit();

@@ -6,7 +6,7 @@ from itertools import product
 
 from convsmith.kernels import conv, prefetch, tma, warpgroup_costs
 from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div
+from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.source import Code, wgmma_wrapper
@@ -107,7 +107,7 @@ class Wgmma(Family[WgmmaConfig]):
             return f"TMA pads with zeros only, not by {problem.padding_mode!r}"
         if obstacle := tma.obstacle(problem.weight, problem.c):
             return f"the weight {obstacle}"
-        if problem.groups > 1 and problem.c % (16 if problem.c < TILE_K else TILE_K):
+        if problem.groups > 1 and problem.c % 16:
             return f"with {problem.c} channels to a group, a step would read the next group's"
         if conv.needs_wide_counts(problem):
             return "TMA's coordinates have 32 bits"
@@ -131,6 +131,10 @@ class Wgmma(Family[WgmmaConfig]):
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
         return [config._replace(prefetch=other) for other in _PREFETCHES if other != config.prefetch]
+
+    def padded_channels(self, c: int, vector: int) -> int:
+        """Whole rows for TMA, unless that would more than double the copy."""
+        return round_up(c, TILE_K if TILE_K // 2 < c < TILE_K else 16)
 
     def approach(self, config: WgmmaConfig) -> object:
         return config.load
@@ -160,6 +164,7 @@ class Wgmma(Family[WgmmaConfig]):
         sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         layout = _arrange(problem, target, config)
         registers = target.registers_for(config.blocks_per_sm, layout.threads)
+        sums += 8 * (config.store == "threads")  # its addresses
         if sums > next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least):
             return "the tile does not fit the registers"
         if config.split_k > min(layout.slabs, _MAX_CLUSTER):

@@ -1,6 +1,13 @@
 // Sends a thread's sums through the output map, straight from its registers.
 #include "output.cuh"
 
+// mma.sync gives a lane columns 2t and 2t + 1 of each 8. This is the filter to put in each column, so that a lane's
+// columns are runs of RUN neighbouring filters: as long as a vector of the result, and no longer.
+template <int RUN>
+DEVICE u32 filter_in_column(u32 column) {
+  return column / (4 * RUN) * (4 * RUN) + column % 8 / 2 * RUN + column % (4 * RUN) / 8 * 2 + column % 2;
+}
+
 template <class Config>
 struct Site {
   Pixel<Config> pixel, readable;  // the second is inside the result even if the site does not exist

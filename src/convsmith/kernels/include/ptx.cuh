@@ -23,10 +23,15 @@ DEVICE void barrier_arrive(int id, int threads) {
 // The compiler moves neither the making of `value` below this call nor a use of it above.
 DEVICE void pin_register(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-// The same address in global memory, with how it was made hidden from the compiler.
+// The same address, with how it was made hidden from the compiler.
+template <class T>
+DEVICE T* pinned(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
 template <class T>
 DEVICE T* pinned_global(T* pointer) {
-  asm("" : "+l"(pointer));
+  pointer = pinned(pointer);
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }

@@ -19,10 +19,17 @@ DEVICE u64 matrix_descriptor(u32 address, u32 pitch, u32 continuation = 16) {
 template <class Config>
 struct Step {
   static constexpr u32 TAPS = Config::R * Config::S;
+  // TMA is slow on a row that it must partly fill with zeros. So where it can, a last chunk that is not full starts
+  // OVERLAP channels early, and its multiplication skips those.
+  static constexpr int OVERLAP =
+      Config::C > Config::TILE_K&& Config::C % 16 == 0 ? round_up(Config::C, Config::TILE_K) - Config::C : 0;
   Tap<Config> tap;
   int channel;
 
-  static DEVICE Step at(u32 index) { return {Tap<Config>::at(index % TAPS), int(index / TAPS * Config::TILE_K)}; }
+  static DEVICE Step at(u32 index) {
+    const int channel = index / TAPS * Config::TILE_K;
+    return {Tap<Config>::at(index % TAPS), OVERLAP ? lesser(channel, Config::C - Config::TILE_K) : channel};
+  }
 };
 
 // A tile of TILE_M consecutive pixels, which may run across rows and images. Each tap is an im2col load of its own.

@@ -20,7 +20,7 @@ from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.library import Signature
 from convsmith.runtime.overlap import share_elements
 from convsmith.settings import current_options
-from convsmith.spec.dtype import ALL_TYPES, as_dtype
+from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype
 from convsmith.spec.pipeline import Pipeline
 from convsmith.spec.tensor import TensorSpec
 
@@ -32,12 +32,12 @@ class _Arrays(NamedTuple):
 
 
 class _Call:
-    def __init__(self, recipe: Recipe, stream: int | None) -> None:
-        self.library = library_of(recipe.input, "input")
-        self.stream = self.library.current_stream(recipe.input) if stream is None else stream
-        type_name = named_type(recipe.output)
-        self.out = recipe.output if type_name is None else None
-        named = {"input": recipe.input} | ({} if self.out is None else {"output": self.out})
+    def __init__(self, recipe: Recipe, input: Any, output: Any, stream: int | None) -> None:
+        self.library = library_of(input, "input")
+        self.stream = self.library.current_stream(input) if stream is None else stream
+        type_name = named_type(output)
+        self.out = output if type_name is None else None
+        named = {"input": input} | ({} if self.out is None else {"output": self.out})
         for index, (weights, window) in enumerate(zip(recipe.weights, recipe.windows, strict=True)):
             if window.on_gpu:
                 named["weights" if len(recipe.windows) == 1 else ("column_weights", "row_weights")[index]] = weights
@@ -49,9 +49,7 @@ class _Call:
         self.arrays = _examine(tuple(named), self.signatures, type_name)
         source, result = self.arrays.tensors[: RESULT + 1]
 
-        sums, nudge = arithmetic(recipe, source.dtype, result.dtype)
-        known = [w.ravel() for w, window in zip(recipe.weights, recipe.windows, strict=True) if not window.on_gpu]
-        self.numbers = np.concatenate([(recipe.cval, nudge, 1), *known]).tolist()
+        sums, self.numbers = _numbers(recipe, source.dtype, result.dtype)
         in_place = self.out is not None and self._writes_over_input(tuple(named))
         self.outline = Outline(tuple(recipe.windows), recipe.summed, recipe.truncates_between, sums, in_place)
 
@@ -81,9 +79,18 @@ def _examine(names: Sequence[str], signatures: Sequence[Signature], type_name: s
     return _Arrays(tuple(tensor.canonical() for tensor in tensors), result, residence)
 
 
-def run_filter(recipe: Recipe) -> Any:
+def _numbers(recipe: Recipe, source: DType, result: DType) -> tuple[DType, list[float]]:
+    """The type of the sums, and the call's numbers."""
+    if (source, result) not in recipe.numbers:
+        sums, nudge = arithmetic(recipe, source, result)
+        known = [w.ravel() for w, window in zip(recipe.weights, recipe.windows, strict=True) if not window.on_gpu]
+        recipe.numbers[source, result] = sums, np.concatenate([(recipe.cval, nudge, 1), *known]).tolist()
+    return recipe.numbers[source, result]
+
+
+def run_filter(recipe: Recipe, input: Any, output: Any) -> Any:
     options, chosen_stream = current_options()
-    call = _Call(recipe, chosen_stream)
+    call = _Call(recipe, input, output, chosen_stream)
     key = (options, call.outline, call.arrays.result, *call.signatures)
     if (ready := prepared.find(key)) is None:
         way = prepared.route_to_run(options, call.arrays.residence)
@@ -96,7 +103,7 @@ def run_filter(recipe: Recipe) -> Any:
 
 def report_filter(recipe: Recipe, timing: Timing) -> Report:
     options, _ = current_options()
-    call = _Call(recipe, 0)
+    call = _Call(recipe, recipe.input, recipe.output, 0)
     way = route(options, call.arrays.residence, runs=timing is not Timing.NOTHING)
     report = report_stages(call.pipeline(way), way, options, call.numbers, timing)
     return replace(report, result=str(call.arrays.result))

@@ -1,31 +1,18 @@
 """The image filters, with SciPy's signatures. Each is written as the recipe that it makes of its arguments."""
 
 import math
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import hermite_e
 from numpy.typing import NDArray
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.ops.filters.call import run_filter
+from convsmith.ops.filters.public import public
 from convsmith.ops.filters.recipe import MAX_TAPS, Recipe, border_of, per_axis, real, whole
 
-P = ParamSpec("P")
-RECIPES: dict[Callable[..., Any], Callable[..., Recipe]] = {}  # by the public function
 _NO_BLUR = 1e-15  # SciPy leaves an axis alone up to this sigma
 _SECOND_DIFFERENCE, _CROSS = (1, -2, 1), ((0, 1, 0), (1, -4, 1), (0, 1, 0))
-
-
-def _public(describe: Callable[P, Recipe]) -> Callable[P, Any]:
-    @wraps(describe)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
-        return run_filter(describe(*args, **kwargs))
-
-    RECIPES[run] = describe
-    return run
 
 
 def _window(recipe: Recipe, weights: Any, mode: Any, origin: Any, axes: Any, flip: bool) -> Recipe:
@@ -39,7 +26,7 @@ def _window(recipe: Recipe, weights: Any, mode: Any, origin: Any, axes: Any, fli
     return recipe
 
 
-@_public
+@public
 def correlate(
     input: Any,
     weights: Any,
@@ -65,7 +52,7 @@ def correlate(
     return _window(Recipe(input, output, cval), weights, mode, origin, axes, flip=False)
 
 
-@_public
+@public
 def convolve(
     input: Any,
     weights: Any,
@@ -80,7 +67,7 @@ def convolve(
     return _window(Recipe(input, output, cval), weights, mode, origin, axes, flip=True)
 
 
-@_public
+@public
 def correlate1d(
     input: Any,
     weights: Any,
@@ -96,7 +83,7 @@ def correlate1d(
     return recipe
 
 
-@_public
+@public
 def convolve1d(
     input: Any,
     weights: Any,
@@ -121,7 +108,7 @@ def _separable(recipe: Recipe, column_weights: Any, row_weights: Any, mode: Any,
     return recipe
 
 
-@_public
+@public
 def correlate_separable(
     input: Any, column_weights: Any, row_weights: Any, output: Any = None, mode: Any = "reflect", cval: float = 0.0
 ) -> Any:
@@ -129,7 +116,7 @@ def correlate_separable(
     return _separable(Recipe(input, output, cval, truncates_between=False), column_weights, row_weights, mode, False)
 
 
-@_public
+@public
 def convolve_separable(
     input: Any, column_weights: Any, row_weights: Any, output: Any = None, mode: Any = "reflect", cval: float = 0.0
 ) -> Any:
@@ -153,7 +140,7 @@ def _gaussian(sigma: Any, order: Any, truncate: Any, radius: Any) -> NDArray[Any
     return bell * hermite_e.hermeval(x, [0] * order + [deviation**-order]) if order else bell
 
 
-@_public
+@public
 def gaussian_filter1d(
     input: Any,
     sigma: float,
@@ -179,7 +166,7 @@ def _each_axis(axes: list[int], **arguments: Any) -> list[tuple[Any, ...]]:
     return list(zip(axes, *(per_axis(name, value, len(axes)) for name, value in arguments.items()), strict=True))
 
 
-@_public
+@public
 def gaussian_filter(
     input: Any,
     sigma: Any,
@@ -201,7 +188,7 @@ def gaussian_filter(
     return recipe
 
 
-@_public
+@public
 def uniform_filter(
     input: Any,
     size: Any = 3,
@@ -222,7 +209,7 @@ def uniform_filter(
     return recipe
 
 
-@_public
+@public
 def sobel(input: Any, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: float = 0.0) -> Any:
     """The difference along `axis`, smoothed along all the others, as `scipy.ndimage.sobel`."""
     recipe = Recipe(input, output, cval)
@@ -232,7 +219,7 @@ def sobel(input: Any, axis: int = -1, output: Any = None, mode: Any = "reflect",
     return recipe
 
 
-@_public
+@public
 def laplace(input: Any, output: Any = None, mode: Any = "reflect", cval: float = 0.0, *, axes: Any = None) -> Any:
     """The sum of the second differences along the axes, as `scipy.ndimage.laplace`."""
     recipe = Recipe(input, output, cval, summed=True)

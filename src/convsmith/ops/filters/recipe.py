@@ -1,9 +1,9 @@
 """An image filter's arguments, checked: which weights slide along which axes, and in what order."""
 
-import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Window(NamedTuple):
     skips_zeros: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Recipe:
     """Each window filters the result of the one before; or if `summed`, each filters the input and they are added."""
 
@@ -60,9 +60,12 @@ class Recipe:
     truncates_between: bool = True  # to an integer result's type
     windows: list[Window] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)  # each a float64 array, or the caller's array on a GPU
+    numbers: dict[tuple[DType, DType], tuple[DType, list[float]]] = field(
+        default_factory=dict
+    )  # those worked out so far
 
     def __post_init__(self) -> None:
-        if isinstance(self.input, list | tuple | numbers.Number):
+        if isinstance(self.input, list | tuple | Number):
             self.input = _from_list("input", self.input)
         self.cval = real("cval", self.cval)
         self.rank = len(shape_of(self.input, "input"))
@@ -155,7 +158,7 @@ def _located(argument: str, weights: Any) -> Any:
     """Weights in host memory as a float64 array; others as they are."""
     if isinstance(weights, Symbol):
         return weights
-    if type(weights) is np.ndarray or isinstance(weights, list | tuple | range | numbers.Number):
+    if type(weights) is np.ndarray or isinstance(weights, list | tuple | range | Number):
         return _from_list(argument, weights).astype(np.float64)
     library = library_of(weights, argument)
     held: list[Any] = []
