@@ -13,13 +13,15 @@ from statistics import geometric_mean
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
-FIRST_LAYER = "c3k64_7x7s2_224"
 # name: (the label in the tables, the arguments of `convsmith bench`)
 RUNS = {
-    "float16": ("float16", "resnet50-b1 resnet50-b32 large others"),
-    "float32": ("float32", "resnet50-b32 others --dtype float32"),
-    "sm_80": ("float16, built for sm_80", "resnet50-b32 others --arch sm_80"),
-    "sm_75": ("float16, built for sm_75", "resnet50-b32 others --arch sm_75"),
+    "float16": ("float16", "resnet50-b1 resnet50-b32 large awkward depthwise others other-narrow"),
+    "float16-nchw": ("float16 NCHW", "resnet50-b32 depthwise --layout NCHW"),
+    "float32": ("float32", "resnet50-b32 --dtype float32"),
+    "float32-nchw": ("float32 NCHW", "resnet50-b32 --dtype float32 --layout NCHW"),
+    "sm_80": ("float16, built for sm_80", "resnet50-b32 --arch sm_80"),
+    "sm_75": ("float16, built for sm_75", "resnet50-b32 --arch sm_75"),
+    "filters": ("", "filters separable other-filters"),
     "variants": ("", "resnet50-b32 --variants"),
     "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
 }
@@ -50,14 +52,21 @@ def speedup(row: dict[str, Any]) -> float:
 def summary(results: dict[str, dict[str, Rows]]) -> str:
     lines = []
     for name in COMPARISONS:
-        for suite, every in results[name].items():
-            rows = [row for row in every if row["layer"] != FIRST_LAYER]
+        for suite, rows in results[name].items():
             times = [f"{mean(rows, column):.1f}" for column in ("cudnn_us", "convsmith_us", "floor_us")]
             ratios = [f"**{mean(rows, 'cudnn_us', 'convsmith_us'):.2f}x**", f"{min(map(speedup, rows)):.2f}x"]
-            with_first = f"{mean(every, 'cudnn_us', 'convsmith_us'):.2f}x" if len(every) > len(rows) else ""
-            untuned = f"{mean(rows, 'convsmith_us', 'untuned_us'):.0%}"
-            lines.append([suite, RUNS[name][0], *times, *ratios, with_first, untuned])
-    return table("Suite, Mode, cuDNN, convsmith, Floor, Speed-up, Worst layer, With the first layer, Untuned", lines)
+            lines.append([suite, RUNS[name][0], *times, *ratios, f"{mean(rows, 'convsmith_us', 'untuned_us'):.0%}"])
+    return table("Suite, Mode, cuDNN, convsmith, Floor, Speed-up, Worst layer, Untuned", lines)
+
+
+def filters(results: dict[str, dict[str, Rows]]) -> str:
+    lines = []
+    for suite, rows in results["filters"].items():
+        for name, some in [*((row["layer"], [row]) for row in rows), (f"**{suite}**", rows)]:
+            times = [f"{mean(some, f'{column}_us'):.1f}" for column in ("npp", "cupy", "convsmith", "untuned", "floor")]
+            ratio = f"{mean(some, 'npp_us', 'convsmith_us'):.2f}x"
+            lines.append([name, *times, f"**{ratio}**" if some is rows else ratio])
+    return table("Image and taps, NPP, CuPy, convsmith, Untuned, Floor, Against NPP", lines)
 
 
 def layers(results: dict[str, dict[str, Rows]]) -> str:
@@ -90,7 +99,7 @@ def chart(suites: dict[str, Rows], path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "convsmith"})
-    figure, panels = pyplot.subplots(1, len(suites), figsize=(12, 4.6), sharex=True, layout="constrained")
+    figure, panels = pyplot.subplots(1, len(suites), figsize=(3.4 * len(suites), 4.6), layout="constrained")
     for panel, (suite, rows) in zip(panels, suites.items(), strict=True):
         ratios = [speedup(row) for row in rows]
         bars = panel.barh(
@@ -112,11 +121,14 @@ def draw(folder: Path) -> None:
         for name in RUNS
         if name != "variants" or (folder / "variants.json").exists()
     }
-    for page, part in (("performance.md", summary), ("performance.md", extras), ("layers.md", layers)):
+    for page, part in (*(("performance.md", part) for part in (summary, filters, extras)), ("layers.md", layers)):
         start, end = f"<!-- {part.__name__} -->", "<!-- end -->"
         text = re.sub(f"(?s){start}.*?{end}", f"{start}\n{part(results)}\n{end}", (DOCS / page).read_text())
         (DOCS / page).write_text(text)
-    chart(results["float16"], DOCS / "speedup.svg")
+    chart(
+        {suite: rows for suite, rows in results["float16"].items() if not suite.startswith("other")},
+        DOCS / "speedup.svg",
+    )
 
 
 if __name__ == "__main__":

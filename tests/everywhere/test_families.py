@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import convsmith as cs
+from convsmith.kernels import batches
 from convsmith.kernels.families import FAMILIES
 from tests.cases import CASES, accepts, families_of, random_case, random_config
 from tests.harness import Case, Run
@@ -64,6 +65,16 @@ def test_relayout(place, dtype, size, style):
         options = {"family": "simt", "config": {"relayout": relayout, "split_k": 2}}
         assert run.explain(**options).launches[0].name.startswith(f"relayout_{what}_f")
         run.check(**options)
+
+
+@pytest.mark.usefixtures("small_gpus")
+@on([EMULATORS[1], GPUS[1]])
+@pytest.mark.parametrize("config", [{"relayout": "none", "split_k": 1}, {"relayout": "both", "split_k": 2}], ids=str)
+def test_a_batch_in_parts(place, config, monkeypatch):
+    monkeypatch.setattr(batches, "needs_wide_offsets", lambda problem: problem.input.shape[0] > 2)
+    run = Run(Case((5, 11, 5, 7), (9, 3, 3), bias=True, epilogue="broadcast", styles=("nchw",) * 3), place)
+    assert sum("fprop" in launch.name for launch in run.explain(family="mma", config=config).launches) == 3
+    run.check(family="mma", config=config)
 
 
 @pytest.mark.usefixtures("small_gpus")

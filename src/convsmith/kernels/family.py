@@ -30,6 +30,7 @@ class Family(ABC, Generic[ConfigT]):
 
     name: str
     config_type: Any
+    forms_addresses = True  # in its threads, for each load
     takes_filters = False  # image filters, as well as convolutions
 
     @abstractmethod

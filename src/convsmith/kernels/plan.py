@@ -22,13 +22,15 @@ class KernelSpec:
     cluster: tuple[int, int, int] = (1, 1, 1)
     multiply_adds: int = 0  # those of partly empty tiles included
     dependent: bool = False  # may start before the launch ahead of it ends, and waits for that one itself
-    redirections: tuple[tuple[int, int], ...] = ()  # (buffer, the offset in the workspace of what stands in for it)
+    redirections: tuple[
+        tuple[int, int, int], ...
+    ] = ()  # (buffer, the one that holds it instead, bytes past its address)
 
     def addresses(self, of_plan: Sequence[int]) -> list[int]:
         """Of the buffers that this launch's parameters name."""
         own = list(of_plan)
-        for buffer, offset_bytes in self.redirections:
-            own[buffer] = of_plan[-1] + offset_bytes
+        for buffer, holder, past in self.redirections:
+            own[buffer] = of_plan[holder] + past
         return own
 
 

@@ -1,4 +1,4 @@
-"""Lets an implicit-GEMM family have its operands as it likes them: channels-last, in whole vectors of channels."""
+"""Lets an implicit-GEMM family have its operands as it likes them: channels-last, in whole vectors, and small."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from convsmith.kernels import relayout
 from convsmith.kernels.arithmetic import round_up
+from convsmith.kernels.batches import Part, parts_of
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.folding import could_fold, folded
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.relayout import Copy
-from convsmith.spec.problem import INPUT, WEIGHT, Axis, ConvProblem
+from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 
@@ -21,8 +22,12 @@ _COPY_ALIGNMENT_BYTES = 256
 
 
 class _Form(NamedTuple):
-    problem: ConvProblem  # as the family sees it
+    parts: list[Part]  # as the family sees them; the largest first
     copies: dict[int, Copy]
+
+    @property
+    def problem(self) -> ConvProblem:
+        return self.parts[0].problem
 
 
 def _vector(problem: ConvProblem) -> int:
@@ -42,7 +47,7 @@ def _form(family: Family[Any], problem: ConvProblem, name: str) -> _Form:
         problem = _without_skipped_pixels(problem)
         copies[INPUT] = Copy(problem.input, problem.groups, pitch)
         problem = replace(problem, input=copies[INPUT].result)
-    return _Form(folded(problem), copies)
+    return _Form(parts_of(folded(problem)) if family.forms_addresses else [Part(folded(problem), {})], copies)
 
 
 def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
@@ -95,25 +100,32 @@ class Prepared(Family[Any]):
         return self._family.flaw(_form(self._family, problem, config.relayout).problem, target, config)
 
     def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
-        seen, copies = _form(self._family, problem, config.relayout)
-        return self._family.estimate(seen, target, config) + (
-            _relayout_us(self._family, problem, target, config.relayout) if copies else 0
-        )
+        parts, copies = _form(self._family, problem, config.relayout)
+        total_us = sum(self._family.estimate(part.problem, target, config) for part in parts)
+        return total_us + (_relayout_us(self._family, problem, target, config.relayout) if copies else 0)
 
     def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
-        seen, copies = _form(self._family, problem, config.relayout)
-        plan = replace(self._family.build(seen, target, config), tensors=problem.tensors)
-        if not copies:
-            return plan
-        offsets, end = {}, plan.workspace_bytes
+        """The workspace holds the family's own, and then the copies."""
+        parts, copies = _form(self._family, problem, config.relayout)
+        plans, workspace = [self._family.build(part.problem, target, config) for part in parts], len(problem.tensors)
+        offsets, end = {}, max(plan.workspace_bytes for plan in plans)
         for buffer, copy in copies.items():
             offsets[buffer] = round_up(end, _COPY_ALIGNMENT_BYTES)
             end = offsets[buffer] + copy.result.span_bytes
-        first = relayout.launch(
-            copies, offsets, len(problem.tensors), target, family=self.name, config=config._asdict()
-        )
-        rest = (replace(launch, redirections=tuple(offsets.items())) for launch in plan.launches)
-        return replace(plan, launches=(first, *rest), workspace_bytes=round_up(end, WIDEST_ACCESS_BYTES))
+
+        labels = {"family": self.name, "config": config._asdict()}
+        launches = [relayout.launch(copies, offsets, workspace, target, **labels)] if copies else []
+        for part, plan in zip(parts, plans, strict=True):
+            moved = tuple(
+                (
+                    buffer,
+                    workspace if buffer in copies else buffer,
+                    offsets.get(buffer, 0) + part.offsets_bytes.get(buffer, 0),
+                )
+                for buffer in {*copies, *part.offsets_bytes}
+            )
+            launches += (replace(launch, redirections=moved) for launch in plan.launches)
+        return Plan(tuple(launches), problem.tensors, OUTPUT, round_up(end, WIDEST_ACCESS_BYTES))
 
     def variants(self, config: Any) -> list[Any]:
         return self._family.variants(config)

@@ -7,7 +7,7 @@ from typing import Any
 
 from convsmith.kernels import parameters as fields
 from convsmith.kernels import prefetch
-from convsmith.kernels.arithmetic import ceil_div
+from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.conv import pixel_vector
 from convsmith.kernels.parameters import Field, ParameterBlock
 from convsmith.kernels.plan import KernelSpec
@@ -39,29 +39,39 @@ class Copy:
         return self.source.size // self.source.shape[1]
 
     @property
-    def access(self) -> tuple[int, int, int]:
-        """The pixels and the channels of one read, and how many neighbouring threads lie along the pixels."""
+    def access(self) -> tuple[int, int]:
+        """The pixels and the channels of one read."""
+        if self.source.is_planar:
+            return pixel_vector(self.source.flattened()), 1
+        return 1, self.source.vector_width(1, self.source.shape[1] // self.groups)
+
+    @property
+    def vectors(self) -> int:
+        """In a pixel of the result."""
+        return self.groups * self.pitch // math.gcd(self.pitch, WIDEST_ACCESS_BYTES // self.source.dtype.size_bytes)
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """The LANES, BREADTH and ROUNDS of relayout.cuh. Of 28 orders, 8, 4, 4 was the nearest to a plain copy."""
         if not self.source.is_planar:
-            return 1, self.source.vector_width(1, self.source.shape[1] // self.groups), 1
-        pixels = pixel_vector(self.source.flattened())
-        return pixels, 1, 8 if pixels * self.source.dtype.size_bytes >= 8 else 16
+            return 1, self.vectors, 1
+        return (8, self.vectors, 1) if self.vectors % 4 else (8, 4, 4)
 
     @property
     def blocks(self) -> int:
-        pixels, _, lanes = self.access
-        vector = math.gcd(self.pitch, WIDEST_ACCESS_BYTES // self.source.dtype.size_bytes)
-        return ceil_div(ceil_div(self.pixels, pixels * lanes) * lanes * self.groups * self.pitch // vector, _THREADS)
+        lanes, _, rounds = self.order
+        return ceil_div(round_up(self.pixels // self.access[0], lanes * rounds) * self.vectors, _THREADS)
 
     @property
     def cuda_type(self) -> str:
-        arguments = (self.groups, self.source.shape[1] // self.groups, self.pitch, *self.access)
+        arguments = (self.groups, self.source.shape[1] // self.groups, self.pitch, *self.access, *self.order)
         return f"Copy<{', '.join(map(str, arguments))}>"
 
 
 def estimate(copies: Mapping[int, Copy], target: Target) -> float:
     """Microseconds."""
     moved = sum(min(c.source.span_bytes, 2 * c.source.distinct_bytes) + c.result.span_bytes for c in copies.values())
-    loads = sum(copy.source.size / math.prod(copy.access[:2]) / 32 for copy in copies.values())
+    loads = sum(copy.source.size / math.prod(copy.access) / 32 for copy in copies.values())
     memory_us = _MEMORY_SHARE * moved / (target.rates.memory_gb_per_s * 1e3)
     return _LAUNCH_US + max(memory_us, _CLOCKS_PER_LOAD * loads / (target.sm_count * target.rates.clock_ghz * 1e3))
 

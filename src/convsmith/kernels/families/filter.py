@@ -250,5 +250,5 @@ class Filter(Family[FilterConfig]):
             dependent=target.has(Feature.DEPENDENT_LAUNCH),
             **labels,
         )
-        launches.append(replace(main, redirections=((WEIGHT, 0),)) if spilled else main)
+        launches.append(replace(main, redirections=((WEIGHT, len(own.tensors), 0),)) if spilled else main)
         return Plan(tuple(launches), problem.tensors, OUTPUT, round_up(len(spilled) * own.sum_type.size_bytes, 16))

@@ -97,6 +97,7 @@ def _ways_to_run(
 class Wgmma(Family[WgmmaConfig]):
     name = "wgmma"
     config_type = WgmmaConfig
+    forms_addresses = False
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
         if not target.has(Feature.WGMMA):

@@ -1,16 +1,18 @@
 // Copies the input, the weights or both into gapless channels-last arrays, with zeros up to whole vectors of channels.
 //
 // A thread moves one 16-byte vector of channels at each of PIXELS neighbouring pixels. From planes, it reads a vector
-// of pixels from each and turns the square in its registers; LANES threads lie along the pixels and the next ones along
-// the channels, so that both the reads and the writes of a warp fill whole sectors. No shared memory is needed.
+// of pixels from each and turns the square in its registers, so no shared memory is needed. Threads go LANES along the
+// pixels and then BREADTH along the channels, so that a warp's reads and its writes both fill whole sectors; they take
+// ROUNDS such steps along the pixels before the next channels, so that a block reads long runs.
 #include "pack.cuh"
 #include "prefetch.cuh"
 
 // One array's copy. The source's GROUPS groups of C channels each become PITCH. Its accesses cover PIXELS pixels or
 // WIDTH channels; one of the two is 1.
-template <int GROUPS_, int C_, int PITCH_, int PIXELS_, int WIDTH_, int LANES_>
+template <int GROUPS_, int C_, int PITCH_, int PIXELS_, int WIDTH_, int LANES_, int BREADTH_, int ROUNDS_>
 struct Copy {
-  static constexpr u32 GROUPS = GROUPS_, C = C_, PITCH = PITCH_, PIXELS = PIXELS_, WIDTH = WIDTH_, LANES = LANES_;
+  static constexpr u32 GROUPS = GROUPS_, C = C_, PITCH = PITCH_, PIXELS = PIXELS_, WIDTH = WIDTH_, LANES = LANES_,
+                       BREADTH = BREADTH_, ROUNDS = ROUNDS_;
 };
 
 template <class Config, class Job>
@@ -20,10 +22,17 @@ DEVICE void copy_array(u32 block, const View& from, void* to, const Divisor& row
   using Count = typename Config::Count;
   using Index = Choose<sizeof(Count) == 4, u32, u64>;
   constexpr u32 VECTOR = common_divisor(Job::PITCH, 16 / sizeof(Element)), VECTORS = Job::GROUPS * Job::PITCH / VECTOR;
-  const Index index = Index(block) * Config::THREADS + threadIdx.x;
-  const Count first = (index / (Job::LANES * VECTORS) * Job::LANES + index % Job::LANES) * Job::PIXELS;
+  Index index = Index(block) * Config::THREADS + threadIdx.x;
+  const auto take = [&](u32 count) {
+    const u32 digit = index % count;
+    index /= count;
+    return digit;
+  };
+  const u32 lane = take(Job::LANES), near = take(Job::BREADTH), round = take(Job::ROUNDS),
+            far = take(VECTORS / Job::BREADTH);
+  const Count first = ((index * Job::ROUNDS + round) * Job::LANES + lane) * Job::PIXELS;
   if (first >= pixels) return;
-  const u32 element = index / Job::LANES % VECTORS * VECTOR, c = element % Job::PITCH;
+  const u32 element = (far * Job::BREADTH + near) * VECTOR, c = element % Job::PITCH;
 
   Count n = first;
   const Count w = columns.split(n), h = rows.split(n);

@@ -1,0 +1,33 @@
+"""Cuts a batch whose offsets need 64 bits into parts that need only 32, which take fewer registers and instructions."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from convsmith.kernels.arithmetic import ceil_div
+from convsmith.kernels.conv import needs_wide_offsets
+from convsmith.spec.problem import WEIGHT, ConvProblem
+
+_MAX_PARTS = 64
+
+
+class Part(NamedTuple):
+    problem: ConvProblem
+    offsets_bytes: dict[int, int]  # of its first image, in each buffer that it does not share with the other parts
+
+
+def _images(problem: ConvProblem, first: int, count: int) -> Part:
+    x, y, *operands = (
+        replace(t, shape=(count, *t.shape[1:])) for t in (problem.input, problem.output, *problem.operands)
+    )
+    offsets = {i: first * t.strides[0] * t.dtype.size_bytes for i, t in enumerate(problem.tensors) if i != WEIGHT}
+    return Part(replace(problem, input=x, output=y, operands=tuple(operands)), offsets)
+
+
+def parts_of(problem: ConvProblem) -> list[Part]:
+    """The problem as one part, if it needs no cutting or a single image is too large."""
+    images = problem.input.shape[0]
+    if needs_wide_offsets(problem):
+        for size in (ceil_div(images, parts) for parts in range(2, min(images, _MAX_PARTS) + 1)):
+            if not needs_wide_offsets(_images(problem, 0, size).problem):
+                return [_images(problem, first, min(size, images - first)) for first in range(0, images, size)]
+    return [Part(problem, {})]
