@@ -118,3 +118,9 @@ def test_suites(tmp_path):
     file.write_text(f"{HEADER}\na,1,8,9,9,4,3,3,1,1,0,2,1,1,1\n")
     with pytest.raises(cs.InvalidProblem, match=r"line 2 .* '0' for stride_h"):
         read_suite(str(file))
+
+
+def test_source_passes_over_a_relayout(convsmith):
+    line = "source 8x256x14x14 256x256x3x3 --dtype float16 --arch sm_90"
+    assert convsmith(line).startswith("// wgmma")
+    assert convsmith(f"{line} --launch 1").startswith("// relayout")

@@ -205,6 +205,8 @@ def test_rows_columns_and_pairs(tmp_path, text, table):
         ("1 1/0", "line 1 .* '1/0'"),
         ("1.000,5;2", "line 1 .* '1.000,5'"),
         ("1 2; 3 4", "line 1 .* '1 2'"),
+        ("#DIV/0!,1\n1,2.5", "line 1 .* spreadsheet error '#DIV/0!'"),
+        ("#### note\n1;#N/A", "line 2 .* spreadsheet error '#N/A'"),
         ("# nothing\n", "holds no weights"),
     ],
 )

@@ -58,7 +58,7 @@ def explain(flags: LayerFlags, json: Json = False) -> None:
 def source(
     flags: LayerFlags,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")] = None,
-    launch: Annotated[int, typer.Option(min=1, help="Which launch, where the plan has several.")] = 1,
+    launch: Annotated[int | None, typer.Option(min=1, help="Which launch; by default the convolution's own.")] = None,
 ) -> None:
     """Print the CUDA C++ of a convolution's kernel."""
     report = _explained(flags)
@@ -66,6 +66,7 @@ def source(
         raise cs.InvalidProblem(
             "this convolution would run on the CPU, which has no source; pass --arch, such as sm_80"
         )
+    launch = launch or 1 + sum(each.name.startswith("relayout") for each in report.launches)
     if launch > len(report.launches):
         raise cs.InvalidProblem(f"--launch is {launch}, but the plan has {len(report.launches)} launches")
     if len(report.launches) > 1:

@@ -15,6 +15,8 @@ from convsmith.errors import InvalidProblem
 
 _DECIMAL = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _NUMBER = re.compile(rf"([-+]?{_DECIMAL})(?:/({_DECIMAL}))?")
+# Such a cell, like #DIV/0! or #N/A, would pass for a comment.
+_SPREADSHEET_ERROR = re.compile(r'^[-+0-9.eE\s,;"]*(#[A-Z]+(/0)?[!?]|#N/?[AV]\b|#{3,}(?="?[,;\t]))')
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-"})
 Lines = Sequence[tuple[int, str]]  # each with its number
 
@@ -47,6 +49,8 @@ def _filled_lines(text: str) -> Lines:
     """Without comments, a spreadsheet's "sep=" line, or the brackets of a printed array."""
     lines = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text.translate(_TYPOGRAPHY)), 1):
+        if failed := _SPREADSHEET_ERROR.search(line):
+            raise _FaultyLine(number, f"has the spreadsheet error {failed[1]!r} where a number should be")
         line = re.sub(r'^\s*(%|"#|sep=.\s*$).*|(#|//).*', "", line)
         line = re.sub(r"^\s*\[[\s\[]*|\][\s\],]*$|;\s*$", "", line)
         if re.search(r"[^\s,;]", line):

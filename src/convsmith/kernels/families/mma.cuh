@@ -11,7 +11,7 @@ struct SwizzledTile {
   static constexpr u32 COLUMNS = Config::TILE_K / CHUNK, ROW_BYTES = COLUMNS * 16;
   static constexpr int BYTES = ROWS * ROW_BYTES;
 
-  static DEVICE int source_row(int row) { return RUN > 2 ? filter_in_column<RUN>(row) : row; }
+  static DEVICE int source_row(int row) { return filter_in_column<RUN>(row); }
   static DEVICE int offset(u32 row, u32 chunk) {
     return row * ROW_BYTES + (chunk ^ row / (8 / COLUMNS) % COLUMNS) * 16;
   }

@@ -117,6 +117,9 @@ struct StripProduct {
     // With many steps, offsets worked out ahead of the loops would take more registers than there are.
     int lane = threadIdx.x % 32;
     if constexpr (Sums::PASSES > MAX_HELD_STEPS || Sums::UNIT == 8) ptx::pin_register(lane);
+    int own = filter_place(threadIdx.x % 32);
+    ptx::pin_register(own);
+    weights += own;
     constexpr int LAYERS = Sums::LAYERS, STEP = Config::STEP_H, LINES = (HEIGHT - 1) * STEP + LAYERS;
 #pragma unroll
     for (int pass = 0; pass < Sums::PASSES; ++pass) {
@@ -132,7 +135,7 @@ struct StripProduct {
 #pragma unroll
         for (int j = 0; j < TILES_N; j += 2) {
           u32 filters[4];
-          read_filters(filters, weights + 8 * j * Config::FILTER_BYTES + 32 * (r * Sums::PASSES + pass));
+          read_filters(filters, weights, 8 * j * Config::FILTER_BYTES + 32 * (r * Sums::PASSES + pass));
 #pragma unroll
           for (int i = 0; i < HEIGHT; ++i) {
             add_product(fragment.sums[i][j], pixels[i * STEP + r], filters[0], filters[1]);
@@ -162,16 +165,18 @@ struct StripProduct {
     }
   }
 
-  // 16 terms of 16 filters, or of the only 8.
-  static DEVICE void read_filters(u32 (&b)[4], const char* corner) {
-    const u32 lane = threadIdx.x % 32;
+  // 16 terms of 16 filters, or of the only 8. `own` is already at this lane's place among them.
+  static DEVICE void read_filters(u32 (&b)[4], const char* own, int offset) {
     if constexpr (TILES_N > 1) {
-      const u32 row = lane / 16 * 8 + lane % 8;
-      ptx::ldmatrix_x4(b, ptx::shared_address(corner) + row * Config::FILTER_BYTES + lane / 8 % 2 * 16);
+      ptx::ldmatrix_x4(b, ptx::shared_address(own) + offset);
     } else {
-      const u32* const pairs = reinterpret_cast<const u32*>(corner + lane / 4 * Config::FILTER_BYTES) + lane % 4;
+      const u32* const pairs = reinterpret_cast<const u32*>(own + offset);
       b[0] = pairs[0], b[1] = pairs[4];
     }
+  }
+  static DEVICE int filter_place(u32 lane) {
+    if constexpr (TILES_N > 1) return (lane / 16 * 8 + lane % 8) * Config::FILTER_BYTES + lane / 8 % 2 * 16;
+    else return lane / 4 * Config::FILTER_BYTES + lane % 4 * 4;
   }
 
   static DEVICE void add_product(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {

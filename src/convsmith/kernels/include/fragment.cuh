@@ -4,8 +4,9 @@
 // mma.sync gives a lane columns 2t and 2t + 1 of each 8. This is the filter to put in each column, so that a lane's
 // columns are runs of RUN neighbouring filters: as long as a vector of the result, and no longer.
 template <int RUN>
-DEVICE u32 filter_in_column(u32 column) {
-  return column / (4 * RUN) * (4 * RUN) + column % 8 / 2 * RUN + column % (4 * RUN) / 8 * 2 + column % 2;
+DEVICE int filter_in_column(int column) {
+  constexpr int LANE_BITS = 6, TILE_BITS = 4 * RUN - 8;  // the two fields change places
+  return (column & ~(LANE_BITS | TILE_BITS)) | (column & LANE_BITS) * (RUN / 2) | (column & TILE_BITS) >> 2;
 }
 
 template <class Config>

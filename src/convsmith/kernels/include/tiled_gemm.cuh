@@ -48,7 +48,7 @@ DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int fi
   }
   await_stage();
 
-  ptx::pin_register(last);  // given a constant, NVRTC may unroll every step in spite of the pragma, and spill
+  ptx::pin_register(first);  // given their count, NVRTC may unroll all the steps in spite of the pragma, and spill
   int reading = 0, filling = (STAGES - 1) * Config::STAGE_BYTES;
   atom.load(0, ring, ring + Config::FILTER_TILE);
 #pragma unroll 1
