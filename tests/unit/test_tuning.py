@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,8 +14,10 @@ from convsmith.cpu.filter import filter_planes
 from convsmith.execute import stages
 from convsmith.runtime.memory import view_at
 from convsmith.settings import Options
-from convsmith.spec.problem import OUTPUT
+from convsmith.spec.dtype import DType
+from convsmith.spec.problem import OUTPUT, Axis, ConvProblem
 from convsmith.spec.target import TARGETS
+from convsmith.spec.tensor import TensorSpec
 from convsmith.tuning import saved
 from convsmith.tuning.filter_truth import FilterTruth
 from convsmith.tuning.select import rank
@@ -129,3 +132,17 @@ def test_quick_candidates_are_the_most_promising_of_the_full_set(run):
     quick, full = ranking.candidates("quick"), ranking.candidates("full")
     assert quick[0] == full[0] == ranking.untuned()
     assert 1 < len(quick) < len(full)
+
+
+def test_results_saved_before_a_config_gained_a_field_are_still_used(cache):
+    file = Path(__file__).with_name("tuning-format-1.json")
+    saved.import_from(file)
+    for result in json.loads(file.read_text())["results"]:
+        subject = result["subject"]
+        x, w, y = (TensorSpec(tuple(t["shape"]), tuple(t["strides"]), DType[t["dtype"]]) for t in subject["tensors"])
+        axes = zip(x.shape[2:], w.shape[2:], subject["stride"], subject["dilation"], subject["padding"], strict=True)
+        problem = ConvProblem(x, w, y, *(Axis(*sizes, *padding) for *sizes, padding in axes))
+        gpu = replace(HOPPER, model=subject["gpu"])
+        target = gpu if subject["arch"] == gpu.arch else TARGETS[subject["arch"]].carried_by(gpu)
+        choice, _ = saved.look_up(problem, target, Options())
+        assert choice.config._asdict() == result["config"] | {"relayout": "none"}

@@ -12,7 +12,7 @@ from convsmith.kernels.plan import KernelSpec, Plan
 from convsmith.kernels.source import Constants
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.problem import OUTPUT, ConvProblem
-from convsmith.spec.target import Feature, Target
+from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 
 MAX_SPLIT_K = 1024
@@ -101,8 +101,16 @@ def registers(problem: ConvProblem, tiling: Tiling) -> int:
     return total
 
 
+def further_registers(problem: ConvProblem, tiling: Tiling) -> int:
+    """For finding a tap of its own, or for holding a vector of pixels. A tile that lacks only these still runs."""
+    own_tap = problem.taps > 1 and problem.c % tiling.tile_k != 0
+    return 6 * (own_tap or (problem.output.is_planar and tiling.atom_registers <= 32))
+
+
 def resident_blocks(problem: ConvProblem, target: Target, tiling: Tiling) -> int:
-    return target.resident_blocks(tiling.threads, registers(problem, tiling), tiling.stages * tiling.stage_bytes)
+    needed = registers(problem, tiling)
+    needed = max(needed, min(needed + further_registers(problem, tiling), MAX_REGISTERS_PER_THREAD))
+    return target.resident_blocks(tiling.threads, needed, tiling.stages * tiling.stage_bytes)
 
 
 def flaw(problem: ConvProblem, target: Target, tiling: Tiling) -> str | None:

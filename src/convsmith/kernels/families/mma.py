@@ -7,7 +7,7 @@ from convsmith.kernels import tensor_cores, tiled, tiled_costs
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.spec.problem import ConvProblem
-from convsmith.spec.target import Feature, Target
+from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
 
 
 class MmaConfig(NamedTuple):
@@ -92,6 +92,10 @@ def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Ti
     )
 
 
+def _would_spill(problem: ConvProblem, tiling: tiled.Tiling) -> bool:
+    return tiled.registers(problem, tiling) + tiled.further_registers(problem, tiling) > MAX_REGISTERS_PER_THREAD
+
+
 class Mma(Family[MmaConfig]):
     name = "mma"
     config_type = MmaConfig
@@ -106,7 +110,9 @@ class Mma(Family[MmaConfig]):
             for tile_k in pins.among("tile_k", (64, 32)):
                 for stages in pins.among("stages", depths):
                     for split_k in pins.among("split_k", tiled.usual_splits(problem, target, tile_m, tile_n, tile_k)):
-                        yield MmaConfig(tile_m, tile_n, tile_k, warp_m, warp_n, stages, split_k)
+                        config = MmaConfig(tile_m, tile_n, tile_k, warp_m, warp_n, stages, split_k)
+                        if pins or not _would_spill(problem, _tiling(problem, target, config)):
+                            yield config
 
     def flaw(self, problem: ConvProblem, target: Target, config: MmaConfig) -> str | None:
         if config.tile_k not in (32, 64):
