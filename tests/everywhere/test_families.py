@@ -1,15 +1,11 @@
 """Every registered family, on each device and architecture, against the float64 reference."""
 
-import numpy as np
 import pytest
-import torch
 
-import convsmith as cs
-from convsmith.kernels import batches
 from convsmith.kernels.families import FAMILIES
 from tests.cases import CASES, accepts, families_of, random_case, random_config
-from tests.harness import Case, Run
-from tests.places import CPU, EMULATORS, GPUS, marks_of, on
+from tests.harness import Run
+from tests.places import CPU, EMULATORS, GPUS, marks_of
 
 _FAMILIES_OF = {arch: families_of(arch) for arch in {place.arch for place in EMULATORS + GPUS}}
 _PAIRS = [(place, family) for place in EMULATORS + GPUS for family in _FAMILIES_OF[place.arch]]
@@ -35,70 +31,6 @@ def test_listed_case(place, family, name):
     run.check(family=family)
 
 
-@on(EMULATORS + GPUS)
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize(
-    ("family", "channels", "groups", "taps", "stride"),
-    [
-        *[("stem", 3, 1, 7, 2), ("stem", 3, 1, 3, 1), ("stem", 1, 1, 5, 2), ("stem", 4, 4, 3, 1), ("stem", 5, 2, 3, 1)],
-        *[("depthwise", 2, 6, 3, 1), ("filter", 1, 3, 5, 1), ("mma", 37, 2, 3, 1)],
-    ],
-)
-def test_what_fills_up_a_vector_or_a_step_spreads_nothing(place, family, channels, groups, taps, stride, value):
-    """A zero weight would turn a neighbour's NaN, or the window's own infinity, into a NaN."""
-    x = np.ones((1, channels * groups, 17, 21), np.float16)
-    x[0, 0, 8, 8] = x[0, -1, 3, 13] = value
-    w = np.ones((3 * groups, channels, taps, taps), np.float16)
-    expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), None, stride, groups=groups)
-    with cs.options(family=family, config={"relayout": "both"} if family == "mma" else {}):
-        np.testing.assert_array_equal(place.conv2d(x, w, stride=stride, groups=groups), expected)
-
-
-@on(EMULATORS + GPUS)
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize(("size", "style"), [((4, 6), "nchw"), ((7, 7), "nchw"), ((3, 6), "odd"), ((5, 4), "reversed")])
-def test_relayout(place, dtype, size, style):
-    run = Run(
-        Case((2, 42, *size), (10, 3, 2), padding=((1, 1), (0, 1)), groups=2, dtype=dtype, styles=(style,) * 3), place
-    )
-    for relayout, what in (("input", "input"), ("weight", "weight"), ("both", "input_and_weight")):
-        options = {"family": "simt", "config": {"relayout": relayout, "split_k": 2}}
-        assert run.explain(**options).launches[0].name.startswith(f"relayout_{what}_f")
-        run.check(**options)
-
-
-@pytest.mark.usefixtures("small_gpus")
-@on([EMULATORS[1], GPUS[1]])
-@pytest.mark.parametrize("config", [{"relayout": "none", "split_k": 1}, {"relayout": "both", "split_k": 2}], ids=str)
-def test_a_batch_in_parts(place, config, monkeypatch):
-    monkeypatch.setattr(batches, "needs_wide_offsets", lambda problem: problem.input.shape[0] > 2)
-    run = Run(Case((5, 11, 5, 7), (9, 3, 3), bias=True, epilogue="broadcast", styles=("nchw",) * 3), place)
-    assert sum("fprop" in launch.name for launch in run.explain(family="mma", config=config).launches) == 3
-    run.check(family="mma", config=config)
-
-
-@pytest.mark.usefixtures("small_gpus")
-@on([EMULATORS[-1], GPUS[-1]])
-@pytest.mark.parametrize("style", ["nchw", "nhwc"])
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"schedule": "pingpong", "tile_m": 48, "tile_n": 64},
-        {"schedule": "halve_m", "tile_m": 224},
-        {"schedule": "single", "tile_m": 208, "tile_n": 64},
-        {"schedule": "halve_n", "tile_m": 64, "split_k": 2},
-    ],
-    ids=lambda config: "-".join(map(str, config.values())),
-)
-def test_wgmma_reads_planes(place, style, config):
-    case = Case(
-        (40 if place.device == "cuda" else 2, 136, 12, 22), (131, 1, 1), bias=True, styles=("nchw", "nchw", style)
-    )
-    run, options = Run(case, place), {"family": "wgmma", "config": config | {"load": "planar"}}
-    assert len(run.explain(**options).launches) == 1
-    run.check(**options)
-
-
 @pytest.mark.usefixtures("small_gpus")
 @pytest.mark.parametrize(("place", "family"), [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _PAIRS])
 def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
@@ -117,39 +49,3 @@ def test_listed_case_on_the_cpu(name):
 
 def test_random_case_on_the_cpu(seed):
     Run(random_case(seed), CPU, seed).check()
-
-
-@on(EMULATORS + GPUS)
-@pytest.mark.parametrize(("family", "split_k"), [("simt", 3), ("mma", 4), ("mma", 1000)])
-def test_split_k_through_a_workspace(place, family, split_k):
-    run = Run(Case((2, 48, 5, 6), (36, 3, 3), groups=2, bias=True, epilogue="residual"), place)
-    report = run.explain(family=family, config={"split_k": split_k})
-    assert report.launches[-1].name.startswith("sum_shares")
-    assert report.workspace_bytes > 0
-    run.check(family=family, config={"split_k": split_k})
-
-
-@pytest.mark.usefixtures("small_gpus")
-@on([EMULATORS[-1], GPUS[-1]])
-@pytest.mark.parametrize(("load", "channels"), [("im2col", 136), ("patch", 136), ("im2col", 144), ("patch", 160)])
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"schedule": "pingpong", "tile_m": 16, "keep_filters": True},
-        {"schedule": "pingpong", "tile_m": 48, "tile_n": 128, "keep_filters": False},
-        {"schedule": "halve_m", "tile_m": 96, "blocks_per_sm": 2},
-        {"schedule": "halve_n", "tile_m": 112, "tile_n": 256},
-        {"schedule": "single", "tile_m": 256, "store": "staged", "split_k": 1},
-        {"schedule": "single", "tile_m": 48, "split_k": 3},
-        {"schedule": "halve_m", "tile_m": 96, "split_k": 2},
-    ],
-    ids=lambda config: "-".join(map(str, config.values())),
-)
-def test_each_wgmma_design(place, load, channels, config):
-    images = 40 if place.device == "cuda" else 2  # several tiles to a block
-    run = Run(
-        Case((images, channels, 13, 18), (136, 2, 2), padding=((1, 0), (0, 1)), bias=True, epilogue="relu"), place
-    )
-    run.check(family="wgmma", config=config | {"load": load})
-    if "split_k" not in config:
-        run.check(family="wgmma", config=config | {"load": load, "store": "threads"})

@@ -47,7 +47,8 @@ def _library(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
-        raise Unsupported(f"this picture needs {name.partition('.')[0]}; install convsmith's 'images' extra") from None
+        package = "Pillow" if name.startswith("PIL") else name
+        raise Unsupported(f"this picture needs {package}; install convsmith's 'images' extra") from None
 
 
 def format_of(path: Path) -> str:
