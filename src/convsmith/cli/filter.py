@@ -14,9 +14,9 @@ from convsmith.cli.output import Json, print_json
 from convsmith.cli.pictures import Picture, encoded, format_of, read_picture
 from convsmith.cli.weights import read_weights
 from convsmith.runtime.store import write_whole
-from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype
+from convsmith.spec.dtype import IMAGE_TYPES, DType, as_dtype
 
-_TYPES = [dtype for dtype in ALL_TYPES if dtype is not DType.bfloat16]
+_TYPES = [dtype for dtype in IMAGE_TYPES if dtype is not DType.bfloat16]
 _HOLDS = {"PNG": ("uint8", "uint16"), "JPEG": ("uint8",)}  # the other formats hold every type
 
 
@@ -44,7 +44,7 @@ def filter(
     picture = read_picture(source)
     result_type = _result_type(picture, kind, dtype)
 
-    x = picture.colour if picture.colour.dtype.name in DType.__members__ else picture.colour.astype(np.float64)
+    x = picture.colour if picture.colour.dtype.name in map(str, IMAGE_TYPES) else picture.colour.astype(np.float64)
     common: dict[str, Any] = {"output": np.result_type(x, result_type, np.float32), "mode": mode, "cval": cval}
     chosen: dict[str, Any] = {"device": device, "arch": arch, "tune": tune}
     with cs.options(**{name: value for name, value in chosen.items() if value}):

@@ -28,7 +28,7 @@ _one_at_a_time = threading.Lock()
 
 # These mirror the structures of native/machine.hpp.
 class _Buffer(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint64) for name in ("lowest", "span_bytes", "mask", "writable"))
+    _fields_ = tuple((name, ctypes.c_uint64) for name in ("lowest", "span_bytes", "mask", "writable", "fixed"))
 
 
 class _Launch(ctypes.Structure):
@@ -59,6 +59,7 @@ class Emulator:
                     tensor.span_bytes,
                     0 if mask is None else mask.ctypes.data,
                     index == plan.written,
+                    any(index in spec.early_reads for spec in plan.launches),
                 )
                 for index, (address, tensor, mask) in enumerate(zip(addresses, plan.tensors, masks, strict=False))
             ]

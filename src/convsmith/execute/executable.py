@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from convsmith.cpu.conv import convolve
-from convsmith.cpu.filter import filter_planes
 from convsmith.execute.copies import run_through_copies
+from convsmith.execute.on_cpu import run_on_cpu
 from convsmith.execute.route import Route
 from convsmith.runtime.device import Launcher
-from convsmith.runtime.memory import view_at
 from convsmith.settings import Options
-from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import ConvProblem
 from convsmith.tuning import decide
 
@@ -31,7 +28,7 @@ def prepare(problem: ConvProblem, route: Route, options: Options, numbers: Seque
         return Executable(lambda addresses, numbers, stream: None)
     target, gpu = route.target, route.gpu
     if target is None:
-        return Executable(partial(_run_on_cpu, problem))
+        return Executable(partial(run_on_cpu, problem))
     if gpu is None:
         from convsmith.emulator.device import Emulator
 
@@ -50,11 +47,3 @@ def prepare(problem: ConvProblem, route: Route, options: Options, numbers: Seque
         )
         return Executable(copying, 0, provisional, tuned)
     return Executable(launch, plan.workspace_bytes, provisional, tuned)
-
-
-def _run_on_cpu(problem: ConvProblem, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-    arrays = [view_at(*each) for each in zip(addresses, problem.tensors, strict=False)]
-    if isinstance(problem, FilterProblem):
-        filter_planes(problem, arrays, numbers)
-    else:
-        convolve(problem, arrays, numbers)

@@ -10,9 +10,7 @@ from typing import Any
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.parameters import Field, ParameterBlock
 from convsmith.kernels.plan import KernelSpec
-from convsmith.kernels.source import Code, Constants, assemble
-from convsmith.spec.epilogue import NUMBER, OPERAND, SUM
-from convsmith.spec.functions import FUNCTIONS
+from convsmith.kernels.source import Code, Constants, assemble, statements
 from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
@@ -23,6 +21,10 @@ _NARROW_COUNT_LIMIT = 2**30
 
 def varies_by_pixel(operand: TensorSpec) -> bool:
     return any(operand.strides[axis] for axis in (0, 2, 3))
+
+
+def pixel_operands(problem: ConvProblem) -> list[int]:
+    return [index for index, operand in enumerate(problem.operands) if varies_by_pixel(operand)]
 
 
 def pixel_vector(tensor: TensorSpec) -> int:
@@ -140,13 +142,6 @@ def _epilogue_functor(problem: ConvProblem) -> str:
         f"{str(varies_by_pixel(operand)).lower()}>{{}});\n"
         for index, operand in enumerate(problem.operands)
     )
-    leaves = {SUM: "sum", OPERAND: "operands[{0}]", NUMBER: "numbers[{0}]"}
-    lines = ""
-    for index, (name, inputs) in enumerate(problem.epilogue.steps):
-        if name in leaves:
-            lines += f"    const Sum v{index} = {leaves[name].format(*inputs)};\n"
-        else:
-            lines += f"    const Sum v{index} = {FUNCTIONS[name].cuda.format(*(f'v{i}' for i in inputs))};\n"
     return f"""struct Epilogue {{
   using Sum = Config::Sum;
   static constexpr int OPERANDS = {len(problem.operands)};
@@ -156,8 +151,7 @@ def _epilogue_functor(problem: ConvProblem) -> str:
 {visits}  }}
 
   static DEVICE Sum apply(Sum sum, const Sum* operands, const Sum* numbers) {{
-{lines}    return v{len(problem.epilogue.steps) - 1};
-  }}
+{statements(problem.epilogue, len(problem.epilogue.steps) - 1)}  }}
 }};
 
 """

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convsmith.kernels.arithmetic import round_up
 from convsmith.kernels.tensor_map import TensorMap
@@ -40,12 +40,20 @@ def view(buffer: int, strides: Sequence[int] = (0, 0, 0, 0), offset_bytes: int =
     return Field("View", struct.pack("Q4q", offset_bytes, *strides), 8, pointers=((0, buffer),))
 
 
+def pointer(buffer: int) -> Field:
+    return Field("void*", bytes(8), 8, pointers=((0, buffer),))
+
+
+def array(items: Sequence[Field]) -> Field:
+    size = len(items[0].image)
+    pointers = tuple((size * i + at, buffer) for i, item in enumerate(items) for at, buffer in item.pointers)
+    image = b"".join(item.image for item in items)
+    return Field(items[0].cuda_type, image, items[0].alignment_bytes, len(items), pointers)
+
+
 def views(first_buffer: int, strides: Sequence[Sequence[int]]) -> Field:
     """C++ has no empty array, so there is always at least one entry."""
-    size = len(view(0).image)
-    image = b"".join(view(0, each).image for each in strides) or bytes(size)
-    pointers = tuple((size * i, first_buffer + i) for i in range(len(strides)))
-    return Field("View", image, 8, len(image) // size, pointers)
+    return array([view(first_buffer + i, each) for i, each in enumerate(strides)] or [replace(view(0), pointers=())])
 
 
 def span(buffer: int, size_bytes: int, blocks: int) -> Field:

@@ -22,9 +22,9 @@ class KernelSpec:
     cluster: tuple[int, int, int] = (1, 1, 1)
     multiply_adds: int = 0  # those of partly empty tiles included
     dependent: bool = False  # may start before the launch ahead of it ends, and waits for that one itself
-    redirections: tuple[
-        tuple[int, int, int], ...
-    ] = ()  # (buffer, the one that holds it instead, bytes past its address)
+    early_reads: tuple[int, ...] = ()  # the buffers that it may read before it waits, since no launch writes them
+    # (buffer, the one that holds it instead, bytes past its address)
+    redirections: tuple[tuple[int, int, int], ...] = ()
 
     def addresses(self, of_plan: Sequence[int]) -> list[int]:
         """Of the buffers that this launch's parameters name."""

@@ -42,7 +42,7 @@ def _form(family: Family[Any], problem: ConvProblem, name: str) -> _Form:
     copies = {}
     if WEIGHT in RELAYOUTS[name]:
         copies[WEIGHT] = Copy(problem.weight, 1, pitch)
-        problem = replace(problem, weight=copies[WEIGHT].result)
+        problem = replace(problem, weight=copies[WEIGHT].result, fixed_weight=False)
     if INPUT in RELAYOUTS[name]:
         problem = _without_skipped_pixels(problem)
         copies[INPUT] = Copy(problem.input, problem.groups, pitch)

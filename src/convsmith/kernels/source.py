@@ -8,6 +8,8 @@ from pathlib import Path
 
 from convsmith.kernels.parameters import ParameterBlock
 from convsmith.spec.dtype import DType
+from convsmith.spec.epilogue import NUMBER, OPERAND, SUM, Epilogue
+from convsmith.spec.functions import FUNCTIONS, TOTALS
 
 PTX_BEGIN, PTX_END = "// ==== PTX layer ====\n", "// ==== end of the PTX layer ====\n"
 
@@ -87,6 +89,25 @@ def assemble(
             f"  {entry}<Config{', Epilogue' if epilogue else ''}>(params);\n}}\n",
         ]
     )
+
+
+def statements(program: Epilogue, last: int) -> str:
+    """The body of a function that returns one step of a program. The n-th total is read from `totals[n]`."""
+    leaves = {SUM: "sum", OPERAND: "operands[{0}]", NUMBER: "numbers[{0}]"}
+    totals = [index for index, step in enumerate(program.steps) if step.name in TOTALS]
+    needed, lines = {last}, [f"    return v{last};\n"]
+    for index in range(last, -1, -1):
+        if index in needed:
+            name, inputs = program.steps[index]
+            if name in leaves:
+                value = leaves[name].format(*inputs)
+            elif name in TOTALS:
+                value = f"totals[{totals.index(index)}]"
+            else:
+                value = FUNCTIONS[name].cuda.format(*(f"v{i}" for i in inputs))
+                needed.update(inputs)
+            lines.append(f"    const Sum v{index} = {value};\n")
+    return "".join(reversed(lines))
 
 
 def wgmma_wrapper(dtype: DType, width: int, turned: bool) -> str:

@@ -60,12 +60,13 @@ def filter_map(problem: ConvProblem, filters: int) -> TensorMap:
     return _image_map(WEIGHT, problem.weight, [_chunk(problem.weight), 1, 1, filters])
 
 
-def result_map(problem: ConvProblem, pixels: int, strips: bool) -> TensorMap:
-    result = problem.output
+def result_map(problem: ConvProblem, pixels: int, strips: bool, buffer: int = OUTPUT) -> TensorMap:
+    """Of the result, or of an operand that is shaped like it."""
+    result = problem.tensors[buffer]
     if strips:
-        return _image_map(OUTPUT, result, [_chunk(result), PATCH_STRIP, pixels // PATCH_STRIP])
+        return _image_map(buffer, result, [_chunk(result), PATCH_STRIP, pixels // PATCH_STRIP])
     axes = [(result.shape[1], 1), (problem.pixels, result.pixel_stride or 0)]
-    return TensorMap.of(OUTPUT, result.dtype.size_bytes, axes, [_chunk(result), pixels])
+    return TensorMap.of(buffer, result.dtype.size_bytes, axes, [_chunk(result), pixels])
 
 
 def _chunk(tensor: TensorSpec) -> int:

@@ -109,6 +109,8 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
             costs.thread_store * (1 / width - (not layout.persistent) / 8) * (1 + layout.patch * result.is_planar)
         )
     finish = costs.tile_latency + sums * per_sum
+    if layout.residual is not None:  # it is asked for when the tile begins
+        finish += sums * per_sum + max(costs.load_latency - steps * step, 0) * (tiles_on_sm > together)
     if split_k > 1:
         remote_sums = config.tile_m * config.tile_n / 128
         finish += costs.cluster_latency_per_part * layout.parts_m

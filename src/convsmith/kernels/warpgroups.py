@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from convsmith.kernels import tma
 from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels.conv import pixel_operands
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
 TILE_K = 64
 PRODUCER_THREADS = 64
 SWIZZLE_PERIOD_BYTES = 1024
-_BARRIER_BYTES = 1024  # two barriers of 8 bytes for each of up to 64 stages
+_BARRIER_BYTES = 1024  # two barriers of 8 bytes for each of up to 60 stages, and one for each warpgroup
 _MAX_STAGES, _MAX_KEPT_STAGES, _MAX_STORE_BUFFERS = 12, 48, 4
 
 # schedule: (teams, parts along the pixels, parts along the filters). Each part of a team is a warpgroup.
@@ -41,6 +42,8 @@ class Arrangement:
         self.warpgroup_m, self.warpgroup_n = config.tile_m // self.parts_m, config.tile_n // parts_n
         self.steps = ceil_div(problem.c, TILE_K) * problem.taps
         self.persistent = config.store != "staged"
+        # The epilogue operand that TMA brings into the store buffers, if any.
+        self.residual = next(iter(pixel_operands(problem)), None) if config.store == "tma" else None
         self.piece_bytes = (64 if problem.output.is_planar else min(self.warpgroup_m, 64)) * tma.ROW_BYTES
         self._cut_into_tiles(problem, target, config)
         self._divide_shared_memory(target, config)
@@ -80,6 +83,8 @@ class Arrangement:
 
         # A short reduction is bound by its stores, and gives them more room; a long one needs it for the rings.
         self.store_buffers = 3 if by_tma and self.steps <= 4 else 2
+        if self.residual is not None:
+            self.store_buffers = self.warpgroup_n // 64 * ceil_div(self.warpgroup_m, 64)
         room = budget - self.store_buffers * buffer_bytes
         if config.keep_filters:
             self.filter_stages = self.steps if self.steps <= _MAX_KEPT_STAGES else 0
@@ -96,12 +101,13 @@ class Arrangement:
 
         self.filter_ring = self.pixel_stages * self.slab_pitch
         self.store_buffer = self.filter_ring + self.filter_stages * self.filter_bytes
-        if by_tma:
+        if by_tma and self.residual is None:
             self.store_buffers = min((budget - self.store_buffer) // buffer_bytes, _MAX_STORE_BUFFERS)
         staging_bytes = 0 if self.persistent else config.tile_m * self.staging_pitch * 4
         self.pixel_barriers = max(self.store_buffer + self.store_buffers * buffer_bytes, staging_bytes)
         self.filter_barriers = self.pixel_barriers + 16 * self.pixel_stages
-        self.shared_bytes = self.filter_barriers + 16 * self.filter_stages
+        self.residual_barriers = self.filter_barriers + 16 * self.filter_stages
+        self.shared_bytes = self.residual_barriers + 8 * self.warpgroups * (self.residual is not None)
         # A stage is released only once the next is in use, so a ring that turns needs two.
         self.fits = (
             self.pixel_barriers <= budget

@@ -1,6 +1,7 @@
 """The element types."""
 
-from collections.abc import Sequence
+import builtins
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -23,6 +24,8 @@ class DType(Enum):
     int32 = ("i32", 4, 0.0)
     uint32 = ("u32", 4, 0.0)
     int64 = ("i64", 8, 0.0)
+    uint64 = ("u64", 8, 0.0)
+    bool = ("bool", 1, 0.0)
 
     def __init__(self, cuda_name: str, size_bytes: int, unit_roundoff: float) -> None:
         self.cuda_name = cuda_name
@@ -35,7 +38,7 @@ class DType(Enum):
     __repr__ = __str__
 
     @property
-    def is_integer(self) -> bool:
+    def is_integer(self) -> builtins.bool:
         return not self.unit_roundoff
 
     @property
@@ -55,6 +58,7 @@ class DType(Enum):
 
 FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
 ALL_TYPES = tuple(DType)
+IMAGE_TYPES = tuple(dtype for dtype in DType if dtype not in (DType.uint64, DType.bool))
 _QUANTISED = ("int8", "uint8", "int32", "float8_e4m3fn")
 
 
@@ -74,3 +78,11 @@ def as_dtype(dtype: Any, argument: str, among: Sequence[DType] = FLOATS) -> DTyp
         return DType[name]
     error = Unsupported if name in _QUANTISED else InvalidProblem
     raise error(f"{argument} has type {name}; convert it to one of {', '.join(map(str, among))}")
+
+
+def working_type(dtypes: Iterable[DType]) -> DType:
+    """The one type in which a kernel computes with arrays of all these."""
+    given = set(dtypes)
+    if given.isdisjoint(FLOATS) and given != {DType.bool}:
+        return DType.uint64 if DType.uint64 in given else DType.int64
+    return DType.float64 if DType.float64 in given else DType.float32

@@ -1,11 +1,14 @@
-"""An epilogue as a straight-line program. Its arrays and numbers arrive with each call; only their slots are here."""
+"""An epilogue as a straight-line program. Its arrays and numbers arrive with each call; only their slots are here.
+
+The same programs, without a convolution's sum and perhaps with totals along axes, describe a network's other arithmetic.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from convsmith.spec.functions import FUNCTIONS
 
-SUM, OPERAND, NUMBER = "sum", "operand", "number"
+SUM, OPERAND, NUMBER = LEAVES = "sum", "operand", "number"
 
 
 class Step(NamedTuple):

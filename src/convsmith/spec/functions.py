@@ -1,4 +1,4 @@
-"""The table of functions that an epilogue may use, each in CUDA C++ and in NumPy. None swallows a NaN."""
+"""The functions that a kernel's program may use, each in CUDA C++ and in NumPy. No activation swallows a NaN."""
 
 import math
 from collections.abc import Callable
@@ -23,6 +23,14 @@ def _erf(x: Any) -> Any:
 
 def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _test(compare: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b: compare(a, b).astype(a.dtype)
 
 
 def _hardsigmoid(x: Any) -> Any:
@@ -68,4 +76,23 @@ FUNCTIONS = {
         lambda x: x * 0.5 * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))),
         (),
     ),
+    # Networks use the rest. A truth value is 0 or 1.
+    "erf": Function("ptx::erf({0})", _erf),
+    "log": Function("ptx::log({0})", np.log),
+    "sin": Function("ptx::sin({0})", np.sin),
+    "cos": Function("ptx::cos({0})", np.cos),
+    "floor": Function("ptx::floor({0})", np.floor),
+    "rsqrt": Function("ptx::rsqrt({0})", lambda x: 1 / np.sqrt(x)),
+    "power": Function("ptx::pow({0}, {1})", np.power),
+    "fmod": Function("ptx::fmod({0}, {1})", np.fmod),
+    "softplus": Function(
+        "ptx::maximum({0}, Sum(0)) + ptx::log1p(ptx::exp(-ptx::abs({0})))", lambda x: np.logaddexp(x, x.dtype.type(0))
+    ),
+    "quotient": Function("{1} ? {0} / {1} : 0", _quotient),  # of integers, toward zero
+    "less": Function("{0} < {1}", _test(np.less)),
+    "equal": Function("{0} == {1}", _test(np.equal)),
+    "where": Function("{0} != 0 ? {1} : {2}", lambda test, yes, no: np.where(test != 0, yes, no)),
 }
+
+# How values are totalled along axes: each name's function of two.
+TOTALS = {"total_sum": "add", "total_maximum": "maximum", "total_minimum": "minimum"}

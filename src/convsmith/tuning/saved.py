@@ -73,6 +73,8 @@ def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[s
         "epilogue": [(step.name, *step.inputs) for step in problem.epilogue.steps],
         "forced": {"family": options.family, "config": dict(options.config)},
     }
+    if problem.fixed_weight:
+        subject["fixed_weight"] = True
     if isinstance(problem, FilterProblem):
         own = ("borders", "skips_zeros", "first_axis", "truncates_between")
         subject |= {"operation": "filter", "sums": problem.sums.name, **{name: getattr(problem, name) for name in own}}

@@ -44,7 +44,7 @@ void emulated_tma_store_wait(int pending);
 // matrices.cpp
 float emulated_widen(unsigned short bits, bool bfloat);
 unsigned short emulated_narrow(float value, bool bfloat);
-void emulated_ldmatrix(unsigned* registers, unsigned row);
+void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed);
 void emulated_stmatrix_transposed(unsigned row, const unsigned* registers);
 void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bfloat);
 void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat,

@@ -135,19 +135,22 @@ unsigned short emulated_narrow(float value, bool bfloat) {
   return sign | std::min<i64>((i64(exponent + format.bias - 1) << format.fraction_bits) + units, format.infinity());
 }
 
-// Lane 8m + r names row r of matrix m; each lane receives elements 2 * member and the next, of row `group`.
-void emulated_ldmatrix(unsigned* registers, unsigned row) {
+// Lane 8m + r names row r of matrix m; each lane receives elements 2 * member and the next, of row `group`, or if
+// `transposed` of that column.
+void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed) {
   struct {
     u32* registers;
     u32 row;
   } own{registers, row};
-  warp_wide("ldmatrix", own, [](Warp& warp, auto lanes) {
+  warp_wide("ldmatrix", own, [=](Warp& warp, auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
       const Thread& thread = warp.lanes[lane];
       check_alignment(thread, "ldmatrix", lanes[lane]->row, 16);
       const u8* const data = read_shared(thread, *thread.block, lanes[lane]->row, 16);
-      for (int member = 0; member < 4; ++member) {
-        std::memcpy(&lanes[lane % 8 * 4 + member]->registers[lane / 8], data + 4 * member, 4);
+      for (int column = 0; column < 8; ++column) {
+        const int group = transposed ? column : lane % 8, element = transposed ? lane % 8 : column;
+        u32* const pair = &lanes[4 * group + element / 2]->registers[lane / 8];
+        std::memcpy(reinterpret_cast<u16*>(pair) + element % 2, data + 2 * column, 2);
       }
     }
   });

@@ -69,9 +69,11 @@ void check_alignment(const Thread& thread, const char* what, u64 address, u64 by
 
 void check_global(const Thread& thread, const void* address, size_t bytes, bool write) {
   check_bounds(thread, address, bytes, write, write ? "writes" : "reads");
-  if (launch->dependent && !thread.awaited_earlier_grids && !is_kernel_constant(address)) {
-    fault(thread, "touches global memory before it has waited for earlier grids");
+  if (!launch->dependent || thread.awaited_earlier_grids || is_kernel_constant(address)) return;
+  for (size_t i = 0; i < launch->buffer_count; ++i) {
+    if (launch->buffers[i].fixed && covers(launch->buffers[i], address, bytes)) return;
   }
+  fault(thread, "touches global memory before it has waited for earlier grids");
 }
 
 Cell* cells_at(const Thread& thread, Block& block, u32 address, size_t bytes) {

@@ -35,7 +35,19 @@ LIBM(erf, erf)
 LIBM(sqrt, sqrt)
 LIBM(abs, fabs)
 LIBM(round, rint)
+LIBM(floor, floor)
+LIBM(log, log)
+LIBM(sin, sin)
+LIBM(cos, cos)
 #undef LIBM
+inline f32 pow(f32 x, f32 y) { return __builtin_powf(x, y); }
+inline f64 pow(f64 x, f64 y) { return __builtin_pow(x, y); }
+inline f32 fmod(f32 x, f32 y) { return __builtin_fmodf(x, y); }
+inline f64 fmod(f64 x, f64 y) { return __builtin_fmod(x, y); }
+template <class T>
+inline T rsqrt(T x) {
+  return 1 / sqrt(x);
+}
 inline i32 truncate(f32 x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : i32(x < -0x1p31f ? -0x1p31f : x); }
 inline i64 truncate(f64 x) { return x >= 0x1p63 ? ~0ull >> 1 : i64(x > -0x1p63 ? x : -0x1p63); }
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
@@ -65,7 +77,8 @@ inline u32 narrow_pair(f32 low, f32 high) {
 
 #define NEEDS(FEATURE) HAS_##FEATURE inline
 
-NEEDS(MMA) void ldmatrix_x4(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row); }
+NEEDS(MMA) void ldmatrix_x4(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row, false); }
+NEEDS(MMA) void ldmatrix_x4_transposed(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row, true); }
 NEEDS(MMA) void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
   const u32 a[] = {a0, a1};
   emulated_mma(d, a, &b, 8, false);

@@ -39,7 +39,7 @@ struct WarpSpecialisedGemm {
     if (warp == CONSUMER_WARPS) set_up(pixel_ring, params.x_map, params.x_prefetch);
     if (warp == CONSUMER_WARPS + 1) set_up(filter_ring, params.f_map, params.f_prefetch);
     if constexpr (Config::TMA_STORE) {
-      if (warp == 0 && ptx::elect_one()) ptx::prefetch_map(params.y_map);
+      if (warp == 0 && ptx::elect_one()) Store::set_up(params);
     }
     ptx::sync_block();  // the rings' barriers are ready
 
@@ -64,14 +64,14 @@ struct WarpSpecialisedGemm {
   }
 
   // Visits every STRIDE-th of this block's tiles, from the `first`. The first is located while earlier grids still run.
-  template <int STRIDE, bool ONLY_ONE, class Visit>
+  template <int STRIDE, bool ONLY_ONE, bool WAITS = true, class Visit>
   DEVICE void each_tile(int first, Visit visit) const {
     int index = blockIdx.x + first * gridDim.x;
     Work tile = Work::at(params, index);
     ptx::pin_register(tile.pixels.corner.n);
     ptx::pin_register(tile.pixels.corner.p);
     ptx::pin_register(tile.pixels.corner.q);
-    ptx::wait_for_earlier_grids();
+    if constexpr (WAITS) ptx::wait_for_earlier_grids();
     if constexpr (ONLY_ONE) {
       visit(tile, index);
     } else {
@@ -90,8 +90,9 @@ struct WarpSpecialisedGemm {
   }
 
   // With KEEP_FILTERS the ring holds every step, and the grid is sized so that a block's filters never change.
+  // Filters that no launch writes fill the ring while earlier grids still run.
   DEVICE void produce_filters() {
-    each_tile<1, !Config::PERSISTENT || Config::KEEP_FILTERS>(0, [&](const Work& tile, int) {
+    each_tile<1, !Config::PERSISTENT || Config::KEEP_FILTERS, !Config::FIXED_WEIGHT>(0, [&](const Work& tile, int) {
 #pragma unroll 1
       for (int step = first_slab * SLAB_STEPS; step < last_slab * SLAB_STEPS; ++step, filter_ring.advance()) {
         filter_ring.claim(FILTER_BYTES);

@@ -13,7 +13,7 @@ from convsmith.kernels.source import Code, wgmma_wrapper
 from convsmith.kernels.tensor_map import TensorMap
 from convsmith.kernels.warpgroups import SCHEDULES, TILE_K, Arrangement, WgmmaConfig
 from convsmith.spec.dtype import DType
-from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Feature, Target
 
 _MAX_CLUSTER = 8
@@ -48,20 +48,23 @@ def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
 @lru_cache(maxsize=64)
 def _store_obstacles(problem: ConvProblem, load: str) -> dict[str, str | None]:
     """The fastest store first."""
-    result, pieces, by_tma = problem.output, None, None
+    result, varying = problem.output, [problem.operands[index] for index in conv.pixel_operands(problem)]
+    pieces = by_tma = None
     if result.dtype.size_bytes != 2:
         pieces = "the result is not of a 16-bit type"
-    elif any(map(conv.varies_by_pixel, problem.operands)):
-        pieces = "an epilogue operand varies by pixel"
     elif result.strides[1] != 1 and not result.is_planar:
         pieces = "the result is neither channels-last nor planar"
-    if obstacle := tma.obstacle(result, problem.k):
-        by_tma = f"the result {obstacle}"
+    if len(varying) > 1 or any(operand.dtype is not result.dtype for operand in varying):
+        by_tma = "only one epilogue operand may vary by pixel, and it must have the result's type"
     elif problem.groups > 1 and problem.k % 64:
         by_tma = "a band of 64 filters would reach into the next group"
-    elif load == "planar" or (load == "im2col" and result.pixel_stride is None):
-        by_tma = "a tile's pixels are not one box of the result"
-    return {"tma": pieces or by_tma, "threads": pieces, "staged": None}
+    for name, tensor in zip(("the result", "an epilogue operand"), (result, *varying), strict=False):
+        if obstacle := tma.obstacle(tensor, problem.k):
+            by_tma = by_tma or f"{name} {obstacle}"
+        elif load == "planar" or (load == "im2col" and tensor.pixel_stride is None):
+            by_tma = by_tma or f"a tile's pixels are not one box of {name}"
+    by_threads = "an epilogue operand varies by pixel" if varying else None
+    return {"tma": pieces or by_tma, "threads": pieces or by_threads, "staged": None}
 
 
 def _input_map(problem: ConvProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
@@ -165,7 +168,7 @@ class Wgmma(Family[WgmmaConfig]):
         sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         layout = _arrange(problem, target, config)
         registers = target.registers_for(config.blocks_per_sm, layout.threads)
-        sums += 8 * (config.store == "threads")  # its addresses
+        sums += 8 * (config.store == "threads" or layout.residual is not None)  # its addresses, or its values
         if sums > next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least):
             return "the tile does not fit the registers"
         if config.split_k > min(layout.slabs, _MAX_CLUSTER):
@@ -190,6 +193,9 @@ class Wgmma(Family[WgmmaConfig]):
         }
         if config.store == "tma":
             parameters["y_map"] = fields.mapped(tma.result_map(problem, layout.store_rows, layout.patch))
+        if layout.residual is not None:
+            recipe = tma.result_map(problem, layout.store_rows, layout.patch, FIRST_OPERAND + layout.residual)
+            parameters["residual_map"] = fields.mapped(recipe)
         if config.load != "im2col":
             parameters["patches_across"] = fields.divisor(layout.patches_across)
         if layout.patch:
@@ -211,6 +217,8 @@ class Wgmma(Family[WgmmaConfig]):
                 "PERSISTENT": layout.persistent,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
+                "RESIDUAL": -1 if layout.residual is None else layout.residual,
+                "FIXED_WEIGHT": problem.fixed_weight,
                 "PIXEL_RING": 0,
                 "PIXEL_STAGES": layout.pixel_stages,
                 "SLAB_PITCH": layout.slab_pitch,
@@ -224,6 +232,7 @@ class Wgmma(Family[WgmmaConfig]):
                 "STAGING_PITCH": layout.staging_pitch,
                 "PIXEL_BARRIERS": layout.pixel_barriers,
                 "FILTER_BARRIERS": layout.filter_barriers,
+                "RESIDUAL_BARRIERS": layout.residual_barriers,
             },
             parameters=parameters,
             threads=layout.threads,
@@ -236,5 +245,6 @@ class Wgmma(Family[WgmmaConfig]):
             shared_bytes=layout.shared_bytes,
             multiply_adds=layout.tiles * layout.steps * config.tile_m * config.tile_n * TILE_K,
             dependent=True,
+            early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )
         return Plan((launch,), problem.tensors, OUTPUT)

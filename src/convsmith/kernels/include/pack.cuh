@@ -21,8 +21,9 @@ struct alignas(sizeof(T) * N) Pack {
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
       if constexpr (NARROW) pack.words[i] = ptx::narrow_pair<T>(values[2 * i], N == 1 ? 0 : values[2 * i + 1]);
-      else if constexpr (is_integer<T>) pack.words[i] = T(ptx::truncate(values[i]));
-      else pack.words[i] = T(values[i]);
+      else if constexpr (!is_integer<T> || is_integer<Sum> || same_type<T, bool>) pack.words[i] = T(values[i]);
+      else if constexpr (sizeof(T) == 8 || same_type<T, u32>) pack.words[i] = T(ptx::truncate(f64(values[i])));
+      else pack.words[i] = T(ptx::truncate(values[i]));
     }
     return pack;
   }

@@ -57,6 +57,20 @@ DEVICE f32 abs(f32 x) { return ::fabsf(x); }
 DEVICE f64 abs(f64 x) { return ::fabs(x); }
 DEVICE f32 round(f32 x) { return ::rintf(x); }
 DEVICE f64 round(f64 x) { return ::rint(x); }
+DEVICE f32 floor(f32 x) { return ::floorf(x); }
+DEVICE f64 floor(f64 x) { return ::floor(x); }
+DEVICE f32 log(f32 x) { return ::logf(x); }
+DEVICE f64 log(f64 x) { return ::log(x); }
+DEVICE f32 sin(f32 x) { return ::sinf(x); }
+DEVICE f64 sin(f64 x) { return ::sin(x); }
+DEVICE f32 cos(f32 x) { return ::cosf(x); }
+DEVICE f64 cos(f64 x) { return ::cos(x); }
+DEVICE f32 rsqrt(f32 x) { return ::rsqrtf(x); }
+DEVICE f64 rsqrt(f64 x) { return 1 / ::sqrt(x); }
+DEVICE f32 pow(f32 x, f32 y) { return ::powf(x, y); }
+DEVICE f64 pow(f64 x, f64 y) { return ::pow(x, y); }
+DEVICE f32 fmod(f32 x, f32 y) { return ::fmodf(x, y); }
+DEVICE f64 fmod(f64 x, f64 y) { return ::fmod(x, y); }
 
 // Toward zero. A value that does not fit gives the nearest that does.
 DEVICE i32 truncate(f32 x) { return __float2int_rz(x); }
@@ -126,6 +140,13 @@ DEVICE u32 narrow_pair(f32 low, f32 high) {
 
 DEVICE void ldmatrix_x4(u32 (&r)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(row)
+               : "memory");
+}
+
+DEVICE void ldmatrix_x4_transposed(u32 (&r)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(row)
                : "memory");

@@ -8,6 +8,11 @@ constexpr int ROW_BYTES = 128;
 
 enum class Load { im2col, patch, planar };
 
+// Where some rows of a tile begin, in the tensor map of the result or of an operand shaped like it.
+struct Box {
+  int c, w, h, n;
+};
+
 // Describes rows that start at `address` to wgmma; groups of 8 rows lie `pitch` bytes apart. The swizzle follows the
 // absolute address, so the first row may be any row of a tile, and the pitch any whole number of rows.
 // Only a turned operand uses `continuation`: the distance to where its rows go on after their 128 bytes.
@@ -58,9 +63,7 @@ struct PixelRun {
   DEVICE Pixel<Config> pixel(const Params& params, int row) const {
     return Pixel<Config>::of_result(params, first + row);
   }
-  DEVICE void store(const Params& params, u32 rows, int filter, int row) const {
-    ptx::tma_store(rows, params.y_map, filter, first + row, 0, 0);
-  }
+  DEVICE Box box(const Params&, int filter, int row) const { return {filter, first + row, 0, 0}; }
 };
 
 // A rectangle of one image, for stride 1: a strip 8 pixels wide for each part of the tile. It is loaded once per
@@ -97,9 +100,9 @@ struct PixelPatch {
   DEVICE Pixel<Config> pixel(const Params&, u32 row) const {
     return {corner.n, corner.p + int(row / 8 % HEIGHT), corner.q + int(row / Config::WARPGROUP_M * 8 + row % 8)};
   }
-  DEVICE void store(const Params& params, u32 rows, int filter, int row) const {
+  DEVICE Box box(const Params& params, int filter, int row) const {
     const auto at = pixel(params, row);
-    ptx::tma_store(rows, params.y_map, filter, at.q, at.p, at.n);
+    return {filter, at.q, at.p, at.n};
   }
 };
 

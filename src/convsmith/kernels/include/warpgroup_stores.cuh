@@ -26,16 +26,31 @@ enum NamedBarrier : int { STORE_BARRIER = 1, TURN_BARRIER = 5 };
 // Applies the epilogue in registers, and lays pieces of 64 x 64 results in swizzled buffers, in rows that follow the
 // result's contiguous axis. TMA takes them from there if it can, and clips the edges; the warpgroup is then free for
 // its next tile as soon as the last piece is in shared memory. Otherwise the threads copy the rows out themselves.
+//
+// One operand may vary by pixel, as a RESIDUAL does. Each piece then has a buffer of its own, into which TMA brings that
+// operand during the multiplication; a warp reads its part and lays the results over it.
 template <class Config, class Epilogue>
 struct PieceStore {
   using Result = typename Config::Result;
   using Out = Output<Config, Epilogue, 1>;
   static constexpr int BANDS = Seat<Config>::BANDS, BUFFERS = Config::STORE_BUFFERS;
-  static constexpr int PIECE = lesser(64, Config::WARPGROUP_M);
+  static constexpr int PIECE = lesser(64, Config::WARPGROUP_M), PIECES = ceil_div(Config::WARPGROUP_M, PIECE);
+  static constexpr bool HAS_RESIDUAL = Config::RESIDUAL >= 0;
+  static_assert(!HAS_RESIDUAL || (Config::TMA_STORE && BUFFERS == BANDS * PIECES), "each piece needs its buffer");
   const typename Config::Params& params;
   const Seat<Config> seat;
-  u32 buffer = 0;
+  u32 buffer = 0, residual_lap = 0;
   typename Out::Filters filters[BANDS][2];
+
+  // For the TMA store: by one thread, ahead of a barrier of the whole block.
+  static DEVICE void set_up(const typename Config::Params& params) {
+    ptx::prefetch_map(params.y_map);
+    if constexpr (HAS_RESIDUAL) {
+      ptx::prefetch_map(params.residual_map);
+      for (int warpgroup = 0; warpgroup < Config::THREADS / 128; ++warpgroup) ptx::mbarrier_init(landed(warpgroup), 1);
+      ptx::fence_async_proxy();
+    }
+  }
 
   // Called before the multiplication, which hides these loads.
   DEVICE void prepare(const Tile<Config>& tile) {
@@ -43,18 +58,26 @@ struct PieceStore {
     for (int i = 0; i < 2 * BANDS; ++i) {
       filters[i / 2][i % 2] = Out::filters(params, tile.group, tile.first_filter + seat.filter(i / 2, i % 2));
     }
+    if constexpr (HAS_RESIDUAL) {
+      if (seat.warp == 0 && has_band(tile, 0) && ptx::elect_one()) fetch_residual(tile);
+    }
   }
 
   DEVICE void store(const Tile<Config>& tile, const typename Seat<Config>::Sums& sums) {
+    if constexpr (HAS_RESIDUAL) {
+      if (!has_band(tile, 0)) return;
+      ptx::mbarrier_wait(landed(seat.warpgroup), residual_lap);
+      residual_lap ^= 1;
+      buffer = 0;
+    }
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
       const int filter = tile.first_filter + seat.band_filter(band);
-      if (Config::K % Config::TILE_N && filter >= Config::K) break;
+      if (!has_band(tile, band)) break;
 #pragma unroll
       for (int first = 0; first < Config::WARPGROUP_M; first += PIECE) {
         const int rows = lesser(PIECE, Config::WARPGROUP_M - first);
-        char* const piece =
-            ptx::shared_memory() + Config::STORE_BUFFER + (seat.warpgroup * BUFFERS + buffer) * Config::PIECE_BYTES;
+        char* const piece = buffer_at(buffer);
         buffer = buffer + 1 < BUFFERS ? buffer + 1 : 0;
 #pragma unroll
         for (int row = 0; row < rows; row += 16) lay(piece, row, band, sums[band] + (first + row) / 2);
@@ -74,15 +97,47 @@ struct PieceStore {
 
  private:
   static DEVICE u32 cell(u32 row, u32 element) { return row * ROW_BYTES + (element * 2 ^ row % 8 * 16); }
+  static DEVICE u32 landed(u32 warpgroup) {
+    return ptx::shared_address(ptx::shared_memory()) + Config::RESIDUAL_BARRIERS + 8 * warpgroup;
+  }
+  DEVICE char* buffer_at(u32 index) const {
+    return ptx::shared_memory() + Config::STORE_BUFFER + (seat.warpgroup * BUFFERS + index) * Config::PIECE_BYTES;
+  }
+  DEVICE bool has_band(const Tile<Config>& tile, int band) const {
+    return Config::K % Config::TILE_N == 0 || tile.first_filter + seat.band_filter(band) < Config::K;
+  }
+
+  DEVICE void fetch_residual(const Tile<Config>& tile) const {
+    const int bands = BANDS > 1 && has_band(tile, 1) ? 2 : 1;
+    ptx::tma_store_wait<0>();  // the last tile has left the buffers
+    ptx::mbarrier_arrive_expecting(landed(seat.warpgroup), bands * Config::WARPGROUP_M * ROW_BYTES);
+    for (int band = 0; band < bands; ++band) {
+      const int filter = tile.group * Config::K + tile.first_filter + seat.band_filter(band);
+#pragma unroll
+      for (int row = 0; row < Config::WARPGROUP_M; row += Config::STORE_ROWS) {
+        const Box at = tile.pixels.box(params, filter, seat.part() * Config::WARPGROUP_M + row);
+        ptx::tma_load(ptx::shared_address(buffer_at(band * PIECES)) + row * ROW_BYTES, params.residual_map,
+                      landed(seat.warpgroup), at.c, at.w, at.h, at.n);
+      }
+    }
+  }
 
   // Writes 16 pixels of the warp's 16 filters.
   DEVICE void lay(char* piece, int first, int band, const f32* sums) const {
+    const u32 own_row = ptx::shared_address(piece) + first * ROW_BYTES +
+                        cell(seat.lane / 16 * 8 + seat.lane % 8, 16 * seat.warp + (seat.lane & 8));
     u32 pairs[4];
+    if constexpr (HAS_RESIDUAL) ptx::ldmatrix_x4_transposed(pairs, own_row);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const f32* operands = filters[band][i % 2].operands[0];
-      pairs[i] = ptx::narrow_pair<Result>(Epilogue::apply(sums[2 * i], operands, params.numbers),
-                                          Epilogue::apply(sums[2 * i + 1], operands, params.numbers));
+      f32 values[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        auto run = filters[band][i % 2];
+        if constexpr (HAS_RESIDUAL) run.operands[0][Config::RESIDUAL] = ptx::widen(Result{u16(pairs[i] >> 16 * j)});
+        values[j] = Epilogue::apply(sums[2 * i + j], run.operands[0], params.numbers);
+      }
+      pairs[i] = ptx::narrow_pair<Result>(values[0], values[1]);
     }
     if constexpr (Config::Y_BY_PIXEL) {
       char* const rows = piece + seat.warp * 16 * ROW_BYTES;
@@ -92,21 +147,22 @@ struct PieceStore {
         *reinterpret_cast<u32*>(rows + place) = pairs[i];
       }
     } else {
-      const u32 place = cell(seat.lane / 16 * 8 + seat.lane % 8, 16 * seat.warp + (seat.lane & 8));
-      ptx::stmatrix_x4_transposed(ptx::shared_address(piece) + first * ROW_BYTES + place, pairs);
+      ptx::stmatrix_x4_transposed(own_row, pairs);
     }
   }
 
   DEVICE void hand_to_tma(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
     ptx::fence_async_proxy();
     // One barrier says both that this buffer is written and that TMA has read the next one.
-    if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
+    if constexpr (!HAS_RESIDUAL) {
+      if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
+    }
     ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);
     if (seat.warp == 0 && ptx::elect_one()) {
 #pragma unroll
       for (int row = 0; row < rows; row += Config::STORE_ROWS) {
-        tile.pixels.store(params, ptx::shared_address(piece) + row * ROW_BYTES, tile.group * Config::K + filter,
-                          first + row);
+        const Box at = tile.pixels.box(params, tile.group * Config::K + filter, first + row);
+        ptx::tma_store(ptx::shared_address(piece) + row * ROW_BYTES, params.y_map, at.c, at.w, at.h, at.n);
       }
       ptx::tma_store_commit();
     }

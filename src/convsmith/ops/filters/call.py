@@ -20,7 +20,7 @@ from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.library import Signature
 from convsmith.runtime.overlap import share_elements
 from convsmith.settings import current_options
-from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype
+from convsmith.spec.dtype import IMAGE_TYPES, DType, as_dtype
 from convsmith.spec.pipeline import Pipeline
 from convsmith.spec.tensor import TensorSpec
 
@@ -70,9 +70,9 @@ class _Call:
 
 @lru_cache(maxsize=256)
 def _examine(names: Sequence[str], signatures: Sequence[Signature], type_name: str | None) -> _Arrays:
-    infos, residence = prepared.locate(names, signatures, ALL_TYPES)
+    infos, residence = prepared.locate(names, signatures, IMAGE_TYPES)
     source = infos.pop("input").spec
-    result = TensorSpec.dense(source.shape, as_dtype(type_name or source.dtype, "output", ALL_TYPES))
+    result = TensorSpec.dense(source.shape, as_dtype(type_name or source.dtype, "output", IMAGE_TYPES))
     if "output" in infos:
         result = checked_out(infos.pop("output"), result, None, "output")
     tensors = (source, result, *(info.spec for info in infos.values()))

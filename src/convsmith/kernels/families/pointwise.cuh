@@ -1,0 +1,43 @@
+// The pointwise family: a program at each point, and so also every copy, cast and change of layout.
+//
+// A thread takes RUN neighbours along the result's contiguous axis. Where an operand is contiguous along another, it
+// takes ROWS such runs along that one, and turns the tile in its registers; the host then orders the threads so that a
+// warp's reads and its writes both fill whole sectors. All loads come first, so the result may replace an operand.
+#include "strided.cuh"
+
+template <class Config, class Program>
+DEVICE void pointwise(const typename Config::Params& params) {
+  using Sum = typename Config::Sum;
+  using Result = typename Program::Result;
+  constexpr int RUN = Config::RUN, ROWS = Config::ROWS;
+  const auto index = typename Config::Count(blockIdx.x) * Config::THREADS + threadIdx.x;
+  const auto point = Point<Config>{}.template moved<0, Config::RANK>(params, lesser<typename Config::Count>(index, params.tiles - 1));
+  const auto *const along = params.tile_strides, *const across = along + Config::ARRAYS;
+  take_turn<Config>();
+  if (index >= params.tiles) return;
+
+  Sum operands[ROWS][RUN][Program::OPERANDS];
+  Program::each_operand([&](auto array) {
+    constexpr int A = decltype(array)::INDEX;
+    if constexpr (decltype(array)::TURNED) {
+#pragma unroll
+      for (int j = 0; j < RUN; ++j) {
+        load_run<ROWS, Sum>(array, point.in(params, array) + j * along[A], across[A],
+                            [&](int i, Sum value) { operands[i][j][A - 1] = value; });
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i) {
+        load_run<RUN, Sum>(array, point.in(params, array) + i * across[A], along[A],
+                           [&](int j, Sum value) { operands[i][j][A - 1] = value; });
+      }
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) {
+    Sum values[RUN];
+#pragma unroll
+    for (int j = 0; j < RUN; ++j) values[j] = Program::apply(Constant<0>{}, operands[i][j], nullptr, params.numbers);
+    store_run(Result{}, point.in(params, Result{}) + i * across[0], along[0], values);
+  }
+}
