@@ -1,8 +1,13 @@
 """convsmith generates, compiles, tunes and runs convolution kernels on NVIDIA GPUs."""
 
+from importlib import import_module
+from typing import Any
+
 from convsmith import ndimage
+from convsmith.engine.engine import Engine, load
 from convsmith.errors import CompileError, DeviceError, Error, InvalidProblem, ModelError, Unsupported
 from convsmith.execute.report import Report
+from convsmith.frontends.compiler import compile
 from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.functions import (
     abs,
@@ -24,6 +29,19 @@ from convsmith.ops.functions import (
     sqrt,
     tanh,
 )
+from convsmith.ops.layers import (
+    adaptive_avg_pool2d,
+    avg_pool2d,
+    batch_norm,
+    concat,
+    group_norm,
+    interpolate,
+    layer_norm,
+    linear,
+    max_pool2d,
+    pad,
+    softmax,
+)
 from convsmith.ops.reports import explain, tune
 from convsmith.runtime.arrays.array import Array
 from convsmith.runtime.arrays.symbol import symbol
@@ -35,34 +53,55 @@ __all__ = [
     "Array",
     "CompileError",
     "DeviceError",
+    "Engine",
     "Error",
     "InvalidProblem",
     "ModelError",
     "Report",
     "Unsupported",
     "abs",
+    "adaptive_avg_pool2d",
+    "avg_pool2d",
+    "batch_norm",
     "clip",
+    "compile",
+    "concat",
     "conv1d",
     "conv2d",
     "elu",
     "exp",
     "explain",
     "gelu",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
+    "interpolate",
+    "layer_norm",
     "leaky_relu",
+    "linear",
+    "load",
+    "max_pool2d",
     "maximum",
     "minimum",
     "mish",
     "ndimage",
     "options",
+    "pad",
     "relu",
     "relu6",
     "round",
     "sigmoid",
     "silu",
+    "softmax",
     "sqrt",
     "symbol",
     "tanh",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These two need their libraries, and so are imported at first use."""
+    if name in ("onnx", "torch"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

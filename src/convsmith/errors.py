@@ -23,3 +23,7 @@ class DeviceError(Error):
 
 class ModelError(Error):
     """A model or engine file cannot be read or converted."""
+
+
+class MissingOperators(Unsupported, ModelError):
+    """A model uses operators that convsmith lacks. The message lists them all."""

@@ -108,3 +108,21 @@ def test_each_wgmma_design(place, load, channels, config):
     run.check(family="wgmma", config=config | {"load": load})
     if "split_k" not in config:
         run.check(family="wgmma", config=config | {"load": load, "store": "threads"})
+
+
+@pytest.mark.usefixtures("small_gpus")
+@on([EMULATORS[-1], GPUS[-1]])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"schedule": "pingpong", "tile_m": 48, "tile_n": 128, "load": "im2col"},
+        {"schedule": "halve_m", "tile_m": 160, "tile_n": 64, "load": "patch"},
+        {"schedule": "single", "tile_m": 208, "tile_n": 64, "load": "im2col"},
+        {"schedule": "halve_n", "tile_m": 80, "tile_n": 256, "load": "im2col"},
+    ],
+    ids=lambda config: "-".join(map(str, config.values())),
+)
+def test_wgmma_loads_a_residual_by_tma(place, config):
+    shape = (90 if place.device == "cuda" else 2, 16, 13, 21)
+    case = Case(shape, (264, 2, 1), bias=True, epilogue="residual")
+    Run(case, place).check(family="wgmma", config={**config, "store": "tma"})

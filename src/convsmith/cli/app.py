@@ -6,11 +6,21 @@ from typing import Annotated
 import typer
 
 from convsmith import __version__
-from convsmith.cli import bench, cache, demo, doctor, filter, layer
+from convsmith.cli import bench, cache, demo, doctor, filter, layer, network
 from convsmith.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo.demo, layer.conv, layer.explain, layer.source, filter.filter, bench.bench, doctor.doctor):
+for command in (
+    demo.demo,
+    layer.conv,
+    layer.explain,
+    layer.source,
+    network.run,
+    network.build,
+    filter.filter,
+    bench.bench,
+    doctor.doctor,
+):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -69,6 +69,8 @@ def resample(x: NDArray[Any], tables: Sequence[Taps], combine: str, start: float
                 if weights is not None:
                     taken *= weights[:, tap].reshape(along)
                 taken[(*[slice(None)] * axis, outside[:, tap])] = start
-                total = taken if total is None else (np.add if combine == "sum" else np.maximum)(total, taken, total)
+                total = (
+                    taken if total is None else (np.add if combine == "sum" else np.maximum)(total, taken, out=total)
+                )
         values = np.asarray(total)
     return values.transpose(back)

@@ -1,8 +1,10 @@
 """Runs GPU launches on arrays in host memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convsmith.runtime.device import Launcher
 from convsmith.runtime.gpu import Gpu
@@ -14,7 +16,7 @@ def run_through_copies(
     gpu: Gpu,
     on_host: Sequence[TensorSpec],
     on_gpu: Sequence[TensorSpec],
-    written: int,
+    written: Collection[int],
     workspace_bytes: int,
     launch: Launcher,
     addresses: Sequence[int],
@@ -30,11 +32,23 @@ def run_through_copies(
     with gpu.current(), Scratch(stream) as scratch:
         buffers = [scratch.allocate(tensor.span_bytes) for tensor in on_gpu]
         for index, (view, twin) in enumerate(zip(views, twins, strict=True)):
-            if index != written:
+            if index not in written:
                 if twin is not view:
                     np.copyto(twin, view)
                 scratch.upload(buffers[index], twin.ctypes.data, on_gpu[index].span_bytes)
         launch([*buffers, scratch.allocate(workspace_bytes)], numbers, stream)
-        scratch.download(twins[written].ctypes.data, buffers[written], on_gpu[written].span_bytes)
-    if twins[written] is not views[written]:
-        np.copyto(views[written], twins[written])
+        for index in written:
+            scratch.download(twins[index].ctypes.data, buffers[index], on_gpu[index].span_bytes)
+    for index in written:
+        if twins[index] is not views[index]:
+            np.copyto(views[index], twins[index])
+
+
+def fetched(address: int, spec: TensorSpec, gpu: Gpu | None, stream: int) -> NDArray[Any]:
+    """A copy of the array in host memory, once the stream has got this far."""
+    if gpu is None or not spec.size:
+        return np.array(view_at(address, spec)) if spec.size else host_empty(TensorSpec.dense(spec.shape, spec.dtype))
+    below, span = -spec.reach[0] * spec.dtype.size_bytes, np.empty(spec.span_bytes, np.uint8)
+    with gpu.current():
+        Scratch(stream).download(span.ctypes.data, address - below, spec.span_bytes)
+    return np.array(view_at(span.ctypes.data + below, spec))

@@ -43,7 +43,7 @@ def prepare(problem: ConvProblem, route: Route, options: Options, numbers: Seque
     launch, provisional, tuned = gpu.load(plan, target), not decision.satisfies(options.tune), bool(decision.timings)
     if route.copies:
         copying = partial(
-            run_through_copies, gpu, problem.tensors, plan.tensors, plan.written, plan.workspace_bytes, launch
+            run_through_copies, gpu, problem.tensors, plan.tensors, [plan.written], plan.workspace_bytes, launch
         )
         return Executable(copying, 0, provisional, tuned)
     return Executable(launch, plan.workspace_bytes, provisional, tuned)

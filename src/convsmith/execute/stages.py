@@ -41,7 +41,7 @@ def prepare_stages(
 
     if route.copies and route.gpu and steps:
         copying = partial(
-            run_through_copies, route.gpu, given, pipeline.tensors, pipeline.written, workspace_bytes, run
+            run_through_copies, route.gpu, given, pipeline.tensors, [pipeline.written], workspace_bytes, run
         )
         return Executable(copying, 0, **state)
     return Executable(run, workspace_bytes, **state)

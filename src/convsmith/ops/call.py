@@ -8,7 +8,9 @@ from convsmith.execute.executable import prepare
 from convsmith.execute.route import Residence
 from convsmith.ops import prepared
 from convsmith.ops.arguments import Settings, Statement, state
-from convsmith.ops.tracing import IDENTITY, trace
+from convsmith.ops.layers import record_convolution
+from convsmith.ops.recording import current_trace
+from convsmith.ops.tracing import IDENTITY, as_function, trace
 from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.runtime.arrays.library import Signature
 from convsmith.runtime.overlap import share_elements
@@ -27,6 +29,11 @@ def array_names(count: int, has_bias: bool, has_out: bool) -> list[str]:
 
 def convolve(settings: tuple[Any, ...], input: Any, weight: Any, bias: Any, epilogue: Any, out: Any) -> Any:
     """`settings` has the fields of Settings."""
+    if (recording := current_trace.get()) is not None:
+        if out is not None:
+            raise InvalidProblem("out is given inside a traced function; return the result, and give out to the engine")
+        given = {"input": input, "weight": weight, **({} if bias is None else {"bias": bias})}
+        return record_convolution(recording, Settings(*frozen(settings)), given, as_function(epilogue))
     options, chosen_stream = current_options()
     program, operands, numbers = IDENTITY if epilogue is None else trace(epilogue)
     library = LIBRARIES.get(type(input)) or library_of(input, "input")

@@ -85,7 +85,9 @@ def locate(
 
 def route_to_run(options: Options, residence: Residence) -> Route:
     if residence.symbolic:
-        raise InvalidProblem("an argument is a symbol, which has no data to convolve; symbols are for explain and tune")
+        raise InvalidProblem(
+            "an argument is a symbol, which has no data to convolve; symbols are for compile, explain and tune"
+        )
     return route(options, residence)
 
 

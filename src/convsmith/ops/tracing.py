@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from convsmith.errors import InvalidProblem
+from convsmith.ops.recording import current_trace
 from convsmith.runtime.arrays import library_of
 from convsmith.spec.epilogue import NUMBER, OPERAND, SUM, Epilogue, Step
 from convsmith.spec.functions import FUNCTIONS
@@ -56,10 +57,15 @@ class _Tape:
 _tape: ContextVar[_Tape | None] = ContextVar("convsmith_tape", default=None)
 
 
-def apply(name: str, *arguments: Any) -> "Value":
-    """Add one function of the table to the epilogue that is being traced."""
+def apply(name: str, *arguments: Any) -> Any:
+    """Add one function of the table to the epilogue or the network that is being traced."""
     if (tape := _tape.get()) is None:
-        raise InvalidProblem(f"{name} is for use inside an epilogue, as in epilogue=lambda y: cs.relu(y + skip)")
+        if (network := current_trace.get()) is not None:
+            return network.arithmetic("Apply", name, *arguments, function=name)
+        raise InvalidProblem(
+            f"{name} is for use inside an epilogue, as in epilogue=lambda y: cs.relu(y + skip), "
+            "or in a function given to cs.compile"
+        )
     return Value(tape, tape.record(Step(name, tuple(map(tape.step_of, arguments)))))
 
 
@@ -81,10 +87,10 @@ class Value:
     __mul__, __rmul__ = _operator("multiply")
     __truediv__, __rtruediv__ = _operator("divide")
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Any:
         return apply("negative", self)
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Any:
         return apply("abs", self)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -98,11 +104,9 @@ class Value:
 def trace(epilogue: Any) -> Traced:
     if isinstance(epilogue, str):
         return _named(epilogue)
-    if not callable(epilogue):
-        raise InvalidProblem(f"epilogue is {epilogue!r}; it must be an activation's name or a function")
-    token = _tape.set(tape := _Tape())
+    function, token = as_function(epilogue), _tape.set(tape := _Tape())
     try:
-        result = epilogue(Value(tape, 0))
+        result = function(Value(tape, 0))
     except (TypeError, AttributeError) as error:
         raise InvalidProblem(f"epilogue could not be traced ({error}); {_ALLOWED}") from error
     finally:
@@ -119,6 +123,15 @@ def trace(epilogue: Any) -> Traced:
 
 @cache
 def _named(name: str) -> Traced:
-    if name not in ACTIVATIONS:
-        raise InvalidProblem(f"epilogue is {name!r}; it must be a function, or one of {', '.join(ACTIVATIONS)}")
-    return trace(lambda y: apply(name, y, *FUNCTIONS[name].defaults or ()))
+    return trace(as_function(name))
+
+
+def as_function(epilogue: Any) -> Any:
+    """None stays None."""
+    if isinstance(epilogue, str):
+        if epilogue not in ACTIVATIONS:
+            raise InvalidProblem(f"epilogue is {epilogue!r}; it must be a function, or one of {', '.join(ACTIVATIONS)}")
+        return lambda y: apply(epilogue, y, *FUNCTIONS[epilogue].defaults or ())
+    if epilogue is not None and not callable(epilogue):
+        raise InvalidProblem(f"epilogue is {epilogue!r}; it must be an activation's name or a function")
+    return epilogue

@@ -85,17 +85,18 @@ class Gpu:
             return bool(call("cuStreamIsCapturing", stream))
 
     def load(self, plan: Plan, target: Target) -> Launcher:
-        return launcher(self.context, [BoundKernel(spec, self._function(spec, target)) for spec in plan.launches])
+        return launcher(self.context, [BoundKernel(spec, self.function(spec, target)) for spec in plan.launches])
 
-    def _function(self, spec: KernelSpec, target: Target) -> Any:
-        native = target.carrier is None
-        architecture = binaries.cubin_architecture(target) if native else f"compute_{target.capability}"
-        key = key_of(spec.source, architecture)
+    def function(self, spec: KernelSpec, target: Target, cubin: bytes | None = None) -> Any:
+        """Given its `cubin`, a kernel needs no NVRTC."""
+        key = key_of(spec.source, target.arch)
         if key not in self._functions:
-            image = binaries.binary(spec.source, architecture)
-            if not native:
-                finished = key_of(image.decode(), self.target.arch, str(driver.version()))
-                image = binaries.cached(finished, partial(self._finish_ptx, image))
+            if target.carrier is None:
+                image = cubin or binaries.binary(spec.source, binaries.cubin_architecture(target))
+            else:
+                ptx = binaries.binary(spec.source, f"compute_{target.capability}")
+                finished = key_of(ptx.decode(), self.target.arch, str(driver.version()))
+                image = binaries.cached(finished, partial(self._finish_ptx, ptx))
             attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 function = call("cuModuleGetFunction", call("cuModuleLoadData", image), spec.name.encode())

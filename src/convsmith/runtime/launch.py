@@ -106,7 +106,7 @@ class BoundKernel:
             self._known.clear()
         self._known[addresses] = bytes(self._bytes)
 
-    def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+    def _fill(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
         if (known := self._known.get(key := tuple(addresses))) is not None:
             self._bytes[:] = known
         else:
@@ -114,6 +114,18 @@ class BoundKernel:
         if self._numbers:
             offset, layout, which = self._numbers
             struct.pack_into(layout, self._bytes, offset, *numbers[which])
+
+    def redirect(self, replay: Any, node: Any, addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        """Give this kernel's node of a graph other arguments, for the launches from now on."""
+        self._fill(addresses, numbers)
+        parameters = driver.api().CUDA_KERNEL_NODE_PARAMS()
+        for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
+            setattr(parameters, name, getattr(self._config, name))
+        parameters.func, parameters.kernelParams = self._function, self._arguments_address
+        call("cuGraphExecKernelNodeSetParams", replay, node, parameters)
+
+    def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        self._fill(addresses, numbers)
         if stream != self._stream:
             self._config.hStream, self._stream = driver.api().CUstream(stream), stream
         if status := self._launch(self._config, self._function, self._arguments_address, 0)[0]:

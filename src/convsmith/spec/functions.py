@@ -16,6 +16,10 @@ class Function:
     numpy: Callable[..., Any]
     defaults: tuple[float, ...] | None = None  # for an activation that may be named: its further arguments
 
+    @property
+    def arity(self) -> int:
+        return sum(f"{{{index}}}" in self.cuda for index in range(3))
+
 
 def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
@@ -95,4 +99,4 @@ FUNCTIONS = {
 }
 
 # How values are totalled along axes: each name's function of two.
-TOTALS = {"total_sum": "add", "total_maximum": "maximum", "total_minimum": "minimum"}
+TOTALS = {"total_sum": "add", "total_product": "multiply", "total_maximum": "maximum", "total_minimum": "minimum"}

@@ -61,8 +61,8 @@ class ResampleProblem:
 
 
 def neutral(function: str, dtype: DType) -> Any:
-    """The value that "add", "maximum" or "minimum" ignores."""
-    if function == "add":
-        return 0
+    """The value that "add", "multiply", "maximum" or "minimum" ignores."""
+    if function in ("add", "multiply"):
+        return int(function == "multiply")
     low, high = (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max) if dtype.is_integer else (-np.inf, np.inf)
     return low if function == "maximum" else high

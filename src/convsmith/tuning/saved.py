@@ -96,11 +96,15 @@ def _read(key: str) -> Record | None:
 def look_up(problem: ConvProblem, target: Target, options: Options) -> tuple[Choice, Record] | None:
     """The saved result, unless it is damaged or its config can no longer run the problem."""
     record = _read(_key(subject_of(problem, target, options)))
-    if record is None or (family := FAMILIES.get(record.family)) is None:
+    choice = record and restored(problem, target, record.family, record.config)
+    return (choice, record) if record and choice else None
+
+
+def restored(problem: ConvProblem, target: Target, name: str, config: dict[str, Any]) -> Choice | None:
+    """A stored choice, if it can still run the problem. A field that it lacks gets the family's first proposal."""
+    if (family := FAMILIES.get(name)) is None or isinstance(configs := family.configs(problem, target, config), str):
         return None
-    if isinstance(configs := family.configs(problem, target, record.config), str):
-        return None
-    return Choice(family.name, configs[0], family.estimate(problem, target, configs[0])), record
+    return Choice(name, configs[0], family.estimate(problem, target, configs[0]))
 
 
 def save(record: Record) -> None:

@@ -28,6 +28,7 @@ class ArrayInfo:
 
 class Library(ABC):
     host_arrays_use_gpu = False  # under device="auto"
+    reserves_for_graphs = False  # what it allocates during a capture, it gives to nothing else while the graph lives
 
     @abstractmethod
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:

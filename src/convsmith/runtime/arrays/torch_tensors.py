@@ -19,6 +19,8 @@ _any_autocast: Any = torch._C._is_any_autocast_enabled
 
 
 class Torch(Library):
+    reserves_for_graphs = True
+
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
         backward = array.requires_grad and torch.is_grad_enabled()
         if backward or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None):

@@ -1,0 +1,169 @@
+"""The public face of a compiled network."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convsmith.engine import files
+from convsmith.engine.build import Build, Request
+from convsmith.engine.builds import Builds
+from convsmith.engine.calls import Caller, in_order
+from convsmith.engine.drift import Drift, first_drift
+from convsmith.engine.network import nested
+from convsmith.engine.report import EngineReport, Profile, StepReport
+from convsmith.errors import InvalidProblem, ModelError
+from convsmith.execute.route import Residence, Route, route
+from convsmith.graph.model import Port
+from convsmith.graph.placement import layout_name
+from convsmith.settings import Options, current_options
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
+
+
+class Engine:
+    """A network that is ready to run; `compile` and `load` make one. Any number of threads may call it.
+
+    Attributes:
+        inputs: each with a `name`, a `shape` and a `dtype`. An open size is None or a name.
+        outputs: likewise.
+        device: "cpu", "emulator" or "cuda:N"; "cuda" if it is built for a GPU that is not at hand.
+    """
+
+    def __init__(self, builds: Builds) -> None:
+        def at_the_edge(port: Port) -> Port:
+            return port._replace(dtype=builds.types.at_the_edge(DType[port.dtype]).name)
+
+        self.device = builds.route.device
+        self.inputs = [at_the_edge(port) for port in builds.network.inputs]
+        self.outputs = [at_the_edge(port) for port in builds.network.outputs]
+        self._builds, self._caller = builds, Caller(builds, self.inputs, self.outputs)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
+        return f"<convsmith.Engine on {self.device}: ({inputs}) -> ({outputs})>"
+
+    def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        """Run on inputs given by position, by name, or as one mapping of names.
+
+        One output comes back as an array, and several as a tuple, or as the original module nests them. They are new
+        arrays of the first input's kind, unless `out` gives an array, a sequence or a mapping of names to fill.
+        """
+        outs: Sequence[Any] = ()
+        if isinstance(out, Mapping):
+            outs = in_order(self.outputs, (), out, "output")
+        elif out is not None:
+            outs = in_order(self.outputs, out if isinstance(out, list | tuple) else [out], {}, "output")
+        build, results = self._caller.call(self._arrays(inputs, named), outs)
+        if build.structure is None:
+            return results[0] if len(results) == 1 else tuple(results)
+        return nest(results) if (nest := self._builds.network.nest) else nested(build.structure, results)
+
+    def flat_outputs(self, /, *inputs: Any, **named: Any) -> list[Any]:
+        """Run, and return one array for each of `outputs`, however the model nests them."""
+        return self._caller.call(self._arrays(inputs, named), ())[1]
+
+    @property
+    def shapes(self) -> list[list[tuple[int, ...]]]:
+        """Those of the inputs, for each build so far."""
+        return [[spec.shape for spec in request.inputs] for request in list(self._builds.requests)]
+
+    def _arrays(self, given: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        if len(given) == 1 and isinstance(given[0], dict):
+            given, named = (), {**given[0], **named}
+        if named or len(given) != len(self.inputs):
+            given = in_order(self.inputs, given, named, "input")
+        for port, array in zip(self.inputs, given, strict=True):
+            if array is None:
+                raise InvalidProblem(
+                    f"input {port.name!r} is missing; the engine takes {'; '.join(map(str, self.inputs))}"
+                )
+        return [np.asarray(array) if isinstance(array, np.generic) else array for array in given]
+
+    def prepare(self, /, *inputs: Any, **named: Any) -> None:
+        """Build for these inputs, which may be symbols, ahead of the first call with them or of `save`."""
+        self._build_for(inputs, named)
+
+    def _build_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Build:
+        if not inputs and not named and self._builds.latest:
+            return self._builds.latest
+        return self._builds.get(self._caller.request(self._arrays(inputs, named)))[0]
+
+    def explain(self, /, *inputs: Any, **named: Any) -> EngineReport:
+        """Every step and launch for these inputs, which may be symbols; by default, for those built for last."""
+        build, types = self._build_for(inputs, named), self._builds.types
+
+        def described(ports: Sequence[Port], specs: Sequence[TensorSpec]) -> list[str]:
+            pairs = zip(ports, specs, strict=True)
+            return [f"{port.name}: {'x'.join(map(str, s.shape)) or 'scalar'} {layout_name(s)}" for port, s in pairs]
+
+        unused = f"precision={types.precision!r} permits less, but the sums are computed in full"
+        return EngineReport(
+            self._place(),
+            described(self.inputs, build.inputs),
+            described(self.outputs, build.outputs),
+            [StepReport.of(task) for task in build.tasks],
+            build.arena_bytes,
+            build.alive_bytes,
+            build.constant_bytes,
+            [unused] * (types.precision != "full"),
+        )
+
+    def _place(self) -> str:
+        target = self._builds.route.target
+        return f"{self.device}, {target.arch} ({target.model})" if target else self.device
+
+    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
+        """Time each step on these inputs. The result prints as a table, and its `save` writes a Chrome trace."""
+        profiles = []
+
+        def measure(build: Build, ports: Sequence[int], stream: int) -> None:
+            if runner := self._builds.runner:
+                profiles.append(Profile.of(self._place(), build, *runner.time(build, ports, stream)))
+
+        self._caller.call(self._arrays(inputs, named), (), measure)
+        return profiles[0]
+
+    def check(self, /, *inputs: Any, **named: Any) -> Drift:
+        """Compare each step with the CPU's in float32. The result names the first node that overflows or drifts."""
+        return first_drift(self._builds, self._caller, self.inputs, self._arrays(inputs, named))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model, and the choices and GPU code for the inputs that it has met, whole or not at all."""
+        builds = self._builds
+        with builds.lock:
+            if builds.planner:
+                launches = [launch for each in list(builds.requests) for launch in builds.get(each)[0].launches]
+                builds.planner.compile(launches, None)
+            files.write(Path(path), files.Contents(builds.network, builds.types, list(builds.requests), builds.kit))
+
+
+def engine_route(options: Options, residence: Residence) -> Route:
+    """With an arch and no GPU that can run it, an engine is still built, to be explained and saved."""
+    return route(options, residence, runs=options.arch is None)
+
+
+def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
+    """Open an engine that `Engine.save` or `convsmith build` wrote, under the options in force.
+
+    The file holds GPU code: trust it as you would a program. On the architecture and release that wrote it, its saved
+    shapes need no compiler. Anywhere else it compiles what it lacks, or with `rebuild=False` raises a ModelError.
+    """
+    options, _ = current_options()
+    contents, way = files.read(Path(path)), engine_route(options, Residence(wants_gpu=True, symbolic=True))
+    built_for = contents.kit.arch if contents.kit else "the CPU"
+    if not rebuild and way.device.startswith("cuda") and way.target and way.target.arch != built_for:
+        raise ModelError(
+            f"{path} was built for {built_for}, and this GPU is {way.target.arch}; "
+            f"pass rebuild=True to compile it here, or build it with --arch {way.target.arch}"
+        )
+    builds = Builds(contents.network, contents.types, way, options, contents.kit, rebuild)
+    builds.requests = dict[Request, Build | None].fromkeys(contents.requests)
+    try:
+        for request in contents.requests[:1]:
+            builds.get(request)
+    except (InvalidProblem, ModelError) as error:
+        raise ModelError(f"{path}: {error}") from None
+    return Engine(builds)

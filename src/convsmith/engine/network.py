@@ -1,0 +1,114 @@
+"""What an engine is made from: a model, or one for each shape that it was traced with, and the types to run it in."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from convsmith.errors import InvalidProblem
+from convsmith.graph.model import Model, Port
+from convsmith.graph.views import Shape
+from convsmith.spec.dtype import DType, as_dtype
+
+PRECISIONS = ("full", "tf32", "tf32x3", "half")
+
+
+class Types(NamedTuple):
+    dtype: DType | None = None
+    io_dtype: DType | None = None
+    precision: str = "full"
+    keep_float32: tuple[str, ...] = ()
+
+    @classmethod
+    def checked(cls, dtype: Any, io_dtype: Any, precision: Any, keep_float32: Any) -> "Types":
+        if precision not in PRECISIONS:
+            raise InvalidProblem(f"precision is {precision!r}; it must be one of {', '.join(map(repr, PRECISIONS))}")
+        names = (
+            tuple(keep_float32)
+            if isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
+            else (keep_float32,)
+        )
+        if not all(isinstance(name, str) for name in names):
+            raise InvalidProblem(f"keep_float32 is {keep_float32!r}; it must hold the names of nodes")
+        inner, outer = (
+            None if t is None else as_dtype(t, name) for name, t in (("dtype", dtype), ("io_dtype", io_dtype))
+        )
+        return cls(inner, outer, precision, names)
+
+    def at_the_edge(self, dtype: DType) -> DType:
+        """The type in which the caller gives or gets a value of the model."""
+        return dtype if dtype.is_integer else self.io_dtype or dtype
+
+    def kept(self, model: Model) -> set[str]:
+        """A name stands for the node of that name or result, and for all in a module or scope of that name."""
+        kept: set[str] = set()
+        for name in self.keep_float32:
+            scopes = (f"{name}.", f"{name.rstrip('/')}/")
+            found = {
+                o.name for o in model.operations if name == o.name or name in o.outputs or o.name.startswith(scopes)
+            }
+            if not name or not found:
+                near = get_close_matches(name, {o.name for o in model.operations}, 3, 0)
+                raise InvalidProblem(
+                    f"keep_float32 names {name!r}, which is no node of the model; the nearest are {near}, "
+                    "and explain() lists them all"
+                )
+            kept |= found
+        return kept
+
+
+def misfit(ports: Sequence[Port], shapes: Sequence[Shape]) -> str | None:
+    """Why inputs of these shapes do not suit the ports, if they do not."""
+    named: dict[str, int] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        if port.shape is None:
+            continue
+        if len(shape) != len(port.shape) or any(
+            isinstance(a, int) and a != b for a, b in zip(port.shape, shape, strict=True)
+        ):
+            return f"input {port.name!r} has shape {shape}, but the model takes {port}"
+        for label, size in zip(port.shape, shape, strict=True):
+            if isinstance(label, str) and named.setdefault(label, size) != size:
+                return f"input {port.name!r} has shape {shape}, but {label!r} is already {named[label]} ({port})"
+    return None
+
+
+@dataclass
+class Network:
+    inputs: list[Port]
+    models: list[Model]  # never empty
+    trace: Callable[[Sequence[Shape]], Model] | None = None  # for further shapes
+    nest: Callable[[list[Any]], Any] | None = field(default=None, repr=False)  # the outputs, as the original does
+
+    @property
+    def outputs(self) -> list[Port]:
+        """A traced model knows its sizes, which hold only while no input is open."""
+        model = self.models[0]
+        if model.inputs == self.inputs:
+            return model.outputs
+        return [port._replace(shape=port.shape and (None,) * len(port.shape)) for port in model.outputs]
+
+    def model_for(self, shapes: Sequence[Shape]) -> Model:
+        if reason := misfit(self.inputs, shapes):
+            raise InvalidProblem(reason)
+        for model in self.models:
+            if not misfit(model.inputs, shapes):
+                return model
+        if self.trace is None:
+            known = "; ".join(", ".join(map(str, model.inputs)) for model in self.models)
+            raise InvalidProblem(
+                f"the inputs have shapes {list(shapes)}, but this engine was saved after it was traced for {known}. "
+                "Call it with each shape before saving it, or compile it from ONNX"
+            )
+        self.models.append(self.trace(shapes))
+        return self.models[-1]
+
+
+def nested(structure: Any, outputs: list[Any]) -> Any:
+    """A structure is an output's index, or a pair: "tuple", "list" or "dict" and its members, or "value" and that."""
+    if isinstance(structure, int):
+        return outputs[structure]
+    kind, content = structure
+    if kind == "dict":
+        return {key: nested(member, outputs) for key, member in content}
+    return content if kind == "value" else {"tuple": tuple, "list": list}[kind](nested(m, outputs) for m in content)

@@ -1,0 +1,143 @@
+"""Runs builds as CUDA graphs."""
+
+import statistics
+import threading
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from numpy.typing import NDArray
+
+from convsmith.engine.build import ARENA, FIRST_PORT, Build, Task
+from convsmith.engine.kit import Planner
+from convsmith.engine.runner import Runner, result_of
+from convsmith.runtime.driver import api, call
+from convsmith.runtime.gpu import Gpu
+from convsmith.runtime.graphs import Graph, Holdings, beside_any_capture, last_node
+from convsmith.runtime.launch import BoundKernel
+from convsmith.runtime.memory import Scratch
+from convsmith.spec.target import Target
+
+_LAPS = 9
+
+
+class _Replay:
+    """A build's kernels, and their graph. New input and output addresses change only the nodes that use them."""
+
+    def __init__(self, gpu: Gpu, target: Target, build: Build) -> None:
+        self._gpu, self._bases = gpu, list[int]()
+        self._graph: Graph | None = None
+        self.kernels = [
+            (task, [BoundKernel(launch, gpu.function(launch, target)) for launch in task.plan.launches])
+            for task in build.tasks
+            if task.plan
+        ]
+        self._edges: list[tuple[set[int], Task, BoundKernel, Any]] = []
+
+    def enqueue(self, bases: Sequence[int], stream: int) -> Iterator[Task]:
+        for task, kernels in self.kernels:
+            for kernel in kernels:
+                kernel.launch(task.addresses(bases), task.step.numbers, stream)
+            yield task
+
+    def _capture(self, bases: Sequence[int], stream: int) -> None:
+        self._edges.clear()
+        for task, kernels in self.kernels:
+            ports = {base for base, _ in task.buffers if base >= FIRST_PORT}
+            for kernel in kernels:
+                kernel.launch(task.addresses(bases), task.step.numbers, stream)
+                if ports:
+                    self._edges.append((ports, task, kernel, last_node(stream)))
+
+    def launch(self, bases: list[int], stream: int, own_stream: int) -> None:
+        known, self._bases = self._bases, []  # if anything fails, the next call starts afresh
+        if self._graph is None or not known or bases[ARENA] != known[ARENA]:
+            with beside_any_capture():
+                self._graph = Graph(self._gpu, own_stream, partial(self._capture, bases, own_stream))
+        elif bases != known:
+            moved = {base for base, (new, old) in enumerate(zip(bases, known, strict=True)) if new != old}
+            for ports, task, kernel, node in self._edges:
+                if not ports.isdisjoint(moved):
+                    kernel.redirect(self._graph.replay, node, task.addresses(bases), task.step.numbers)
+        call("cuGraphLaunch", self._graph.replay, stream)
+        self._bases = bases
+
+
+class GpuRunner(Runner):
+    """All builds share one arena, so calls take turns on the GPU, whichever thread or stream they come from."""
+
+    def __init__(self, gpu: Gpu, planner: Planner) -> None:
+        super().__init__()
+        self._gpu, self._planner, self._lock = gpu, planner, threading.Lock()
+        self._arena, self._arena_bytes = 0, 0
+        self._replays = WeakKeyDictionary[Build, _Replay]()
+        with gpu.current(), beside_any_capture():
+            self._holdings = Holdings(gpu)
+
+    def _keep(self, blocks: Sequence[NDArray[Any]]) -> list[int]:
+        with self._lock, self._gpu.current(), beside_any_capture():
+            addresses = [self._holdings.allocate(block.nbytes) for block in blocks]
+            for address, block in zip(addresses, blocks, strict=True):
+                Scratch(self._holdings.stream).upload(address, block.ctypes.data, block.nbytes)
+            self._holdings.settle()
+        return addresses
+
+    def load(self, build: Build) -> None:
+        self._planner.compile(build.launches, self._gpu)
+        self._replays[build] = _Replay(self._gpu, self._planner.target, build)
+
+    def _bases(self, build: Build, ports: Sequence[int], stream: int) -> list[int]:
+        """Also makes the stream wait for the arena."""
+        if build.arena_bytes > self._arena_bytes:
+            with beside_any_capture():
+                if self._arena:
+                    self._holdings.free(self._arena)
+                    self._arena, self._arena_bytes = 0, 0
+                self._arena, self._arena_bytes = self._holdings.allocate(build.arena_bytes), build.arena_bytes
+                self._holdings.settle()
+        call("cuStreamWaitEvent", stream, self._holdings.last_use, 0)
+        return [0, self._arena, *ports]
+
+    def run(self, build: Build, ports: Sequence[int], stream: int) -> None:
+        with self._lock, self._gpu.current():
+            self._replays[build].launch(self._bases(build, ports, stream), stream, self._holdings.stream)
+            call("cuEventRecord", self._holdings.last_use, stream)
+
+    def capture(self, build: Build, ports: Sequence[int], stream: int, arena: int) -> None:
+        """Into the caller's graph, which may be replayed beside our own, and so has its own arena."""
+        with self._lock, self._gpu.current():
+            list(self._replays[build].enqueue([0, arena, *ports], stream))
+
+    def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:
+        """An event between two tasks keeps them from overlapping, so their times add up to more than the whole's."""
+        replay, own = self._replays[build], self._holdings.stream
+        with self._lock, self._gpu.current(), Scratch(stream) as scratch:
+            bases = self._bases(build, ports, stream)
+            *events, start, end = [call("cuEventCreate", 0) for _ in range(len(build.tasks) + 3)]
+            for event in (*events, start, end):
+                scratch.finally_call("cuEventDestroy", event)
+
+            def with_events() -> None:
+                tasks = replay.enqueue(bases, own)
+                for event in events:
+                    call("cuEventRecordWithFlags", event, own, api().CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+                    next(tasks, None)
+
+            marked, laps = Graph(self._gpu, own, with_events), []
+            for _ in range(_LAPS):
+                call("cuGraphLaunch", marked.replay, stream)
+                for event in (start, end):  # the first replay keeps the GPU busy while the timed one is submitted
+                    replay.launch(bases, stream, own)
+                    call("cuEventRecord", event, stream)
+                call("cuStreamSynchronize", stream)
+                laps.append([1e3 * call("cuEventElapsedTime", *pair) for pair in (*pairwise(events), (start, end))])
+        *each, whole = map(statistics.median, zip(*laps, strict=True))
+        return each, whole
+
+    def results(self, build: Build, ports: Sequence[int], stream: int) -> Iterator[tuple[Task, NDArray[Any]]]:
+        with self._lock, self._gpu.current():
+            bases = self._bases(build, ports, stream)
+            for task in self._replays[build].enqueue(bases, stream):
+                yield task, result_of(task, bases, self._gpu, stream)

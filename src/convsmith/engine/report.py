@@ -1,0 +1,128 @@
+"""What `explain` and `profile` return."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from convsmith.engine.build import Build, Task
+from convsmith.graph.placement import layout_name
+from convsmith.kernels.plan import KernelSpec
+from convsmith.runtime.store import write_whole
+
+
+def printable(name: str) -> str:
+    """A name from a model, without anything that a terminal would act on."""
+    return name if name.isprintable() else ascii(name)[1:-1]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(printable(cell).ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def _megabytes(size_bytes: int) -> str:
+    return f"{size_bytes / 1e6:.3g} MB" if size_bytes < 1e9 else f"{size_bytes / 1e6:.0f} MB"
+
+
+@dataclass(frozen=True)
+class StepReport:
+    kind: str  # "conv", "pointwise", "reduce", "resample", "concat" or "bridge"
+    nodes: tuple[str, ...]  # of the model
+    bridges: tuple[str, ...]  # the changes of type or layout that it makes, in words
+    result: str
+    launches: tuple[KernelSpec, ...]  # none on the CPU
+    time_us: float | None = None
+
+    @classmethod
+    def of(cls, task: Task, time_us: float | None = None) -> "StepReport":
+        step = task.step
+        spec = step.problem.tensors[step.written]
+        result = f"{'x'.join(map(str, spec.shape)) or 'scalar'} {layout_name(spec)}"
+        return cls(step.kind, step.nodes, step.bridges, result, task.plan.launches if task.plan else (), time_us)
+
+    @property
+    def name(self) -> str:
+        if self.kind == "bridge":
+            return f"bridge: {self.bridges[0]}"
+        return " + ".join(self.nodes) + "".join(f" (fused bridge: {each})" for each in self.bridges)
+
+    @property
+    def kernels(self) -> str:
+        return " + ".join(launch.name for launch in self.launches) or "NumPy"
+
+    def as_dict(self) -> dict[str, Any]:
+        shown = ("name", "family", "config", "grid", "cluster", "threads", "shared_bytes")
+        launches = [{name: getattr(launch, name) for name in shown} for launch in self.launches]
+        return {"name": self.name, **vars(self), "launches": launches}
+
+
+@dataclass(frozen=True, repr=False)
+class EngineReport:
+    """Prints as a table. `alive_bytes` is the most that the activations need at once, and so the least arena."""
+
+    device: str
+    inputs: list[str]
+    outputs: list[str]
+    steps: list[StepReport]
+    arena_bytes: int
+    alive_bytes: int
+    constant_bytes: int
+    notes: list[str]
+
+    @property
+    def launches(self) -> list[KernelSpec]:
+        return [launch for step in self.steps for launch in step.launches]
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"steps": [step.as_dict() for step in self.steps]}
+
+    def __repr__(self) -> str:
+        memory = f"{_megabytes(self.arena_bytes)} of activations ({_megabytes(self.alive_bytes)} alive at once)"
+        facts = [("device", self.device), *(("input", each) for each in self.inputs)]
+        facts += [*(("output", each) for each in self.outputs), *(("note", each) for each in self.notes)]
+        facts.append(("memory", f"{memory}, {_megabytes(self.constant_bytes)} of weights"))
+        rows = [(str(n), step.kind, step.result, step.kernels, step.name) for n, step in enumerate(self.steps, 1)]
+        return "\n".join([*_table(facts), "", *_table([("", "step", "result", "kernel", "nodes"), *rows])])
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Prints as a table. On a GPU each step is timed apart, and `time_us`, in which they overlap, is less than their sum."""
+
+    device: str
+    steps: list[StepReport]
+    time_us: float
+
+    @classmethod
+    def of(cls, device: str, build: Build, times_us: Sequence[float], time_us: float) -> "Profile":
+        return cls(device, [StepReport.of(*each) for each in zip(build.tasks, times_us, strict=True)], time_us)
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"steps": [step.as_dict() for step in self.steps]}
+
+    def chrome_trace(self) -> dict[str, Any]:
+        """For Perfetto and chrome://tracing, with the steps end to end."""
+        events, now = [], 0.0
+        for step in self.steps:
+            event = {"name": step.name, "cat": step.kind, "ph": "X", "ts": now, "dur": step.time_us, "pid": 0, "tid": 0}
+            events.append(event | {"args": {"kernel": step.kernels, "result": step.result}})
+            now += step.time_us or 0
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the Chrome trace."""
+        write_whole(Path(path), json.dumps(self.chrome_trace()).encode())
+
+    def __repr__(self) -> str:
+        times = [step.time_us or 0 for step in self.steps]
+        rows = [
+            (str(n), f"{us:9.1f}", f"{us / (sum(times) or 1):6.1%}", step.result, step.kernels, step.name)
+            for n, (step, us) in enumerate(zip(self.steps, times, strict=True), 1)
+        ]
+        total = f"A call takes {self.time_us:.1f} us on {self.device}; its steps, timed apart, take {sum(times):.1f}."
+        return "\n".join(
+            [*_table([("", "us".rjust(9), "share".rjust(6), "result", "kernel", "nodes"), *rows]), "", total]
+        )

@@ -1,0 +1,159 @@
+"""`compile`: picks the front end, and builds the engine for the inputs that are known."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from convsmith.engine import files
+from convsmith.engine.builds import Builds
+from convsmith.engine.calls import in_order, info_of
+from convsmith.engine.engine import Engine, engine_route
+from convsmith.engine.network import Network, Types
+from convsmith.errors import InvalidProblem, ModelError, Unsupported
+from convsmith.execute.route import Residence
+from convsmith.frontends.functions import FunctionTracer, parameter_names
+from convsmith.frontends.onnx_models import read_onnx
+from convsmith.graph.model import Port
+from convsmith.ops.geometry import whole_number
+from convsmith.runtime.arrays import library_of
+from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.settings import current_options
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
+
+Sizes = tuple[int | str | None, ...]
+
+
+def compile(
+    model: Any,
+    *examples: Any,
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    dtype: Any = None,
+    precision: str = "full",
+    io_dtype: Any = None,
+    keep_float32: Sequence[str] = (),
+    calibration: Any = None,
+) -> Engine:
+    """Turn a network into an engine, on the device that the options in force choose.
+
+    Args:
+        model: an ONNX model (its path, its bytes or a ModelProto), a PyTorch module in eval mode, or a function of
+            convsmith's operators. Its weights are copied.
+        examples: an array or a `cs.symbol` for each input. An ONNX model needs none.
+        shapes: sizes by input name. For ONNX, the values of open sizes to build for first. For a module or a function,
+            None or a name opens a size. An open size is built for at the first sight of each value.
+        dtype: the float type to compute in; None keeps the model's. Sums are float32 at least.
+        precision: "full", or a permission to compute in less, as for `conv2d`.
+        io_dtype: the type of the engine's float inputs and outputs; None keeps the model's.
+        keep_float32: the nodes, or modules, that a lower `dtype` leaves alone.
+        calibration: for 8-bit types, which convsmith does not have.
+
+    Raises:
+        ModelError: the model is damaged, or uses operators that convsmith lacks; the message lists them all.
+        InvalidProblem: the arguments do not fit the model.
+    """
+    types = Types.checked(dtype, io_dtype, precision, keep_float32)
+    if calibration is not None:
+        raise Unsupported("calibration is given, but it serves 8-bit types, which convsmith does not have")
+    given = _checked_shapes(shapes)
+    examples = tuple(each.detach() if hasattr(each, "detach") else each for each in examples)
+    infos = [info_of(each, f"example {number}") for number, each in enumerate(examples, 1)]
+    specs, torch = [info.spec for info in infos], sys.modules.get("torch")
+    gpu = next((info.gpu for info in infos if info.gpu is not None), None)
+    wants_gpu = all(library_of(each, "an example").host_arrays_use_gpu for each in examples)
+
+    if torch and isinstance(model, torch.nn.Module):
+        from convsmith.frontends.torch_modules import ModuleTracer, module_ports
+
+        ports = _opened(module_ports(model, specs, types.io_dtype), given)
+        tracer = ModuleTracer(model, ports)
+        first = tracer([spec.shape for spec in specs])
+        network = Network(ports, [first], tracer, tracer.nest)
+        if all(isinstance(each, Symbol) for each in examples):
+            gpu = tracer.gpu
+    elif callable(model):
+        names = parameter_names(model, len(specs))
+        ports = _opened([Port(name, s.shape, s.dtype.name) for name, s in zip(names, specs, strict=True)], given)
+        trace = FunctionTracer(model, ports)
+        network = Network(ports, [trace([spec.shape for spec in specs])], trace)
+    else:
+        read = read_onnx(_onnx_source(model))
+        network = Network(read.inputs, [read])
+    types.kept(network.models[0])
+
+    options, _ = current_options()
+    symbolic = not examples or any(isinstance(each, Symbol) for each in examples)
+    engine = Engine(Builds(network, types, engine_route(options, Residence(gpu, wants_gpu, symbolic)), options))
+    if (inputs := _first_inputs(engine, network, examples, given)) is not None:
+        engine.prepare(*inputs)
+    return engine
+
+
+def unbuilt(path: Path, types: Types) -> Engine:
+    """An engine of an ONNX file that is not yet built for any inputs."""
+    options, model = current_options()[0], read_onnx(path)
+    types.kept(model)
+    return Engine(
+        Builds(Network(model.inputs, [model]), types, engine_route(options, Residence(None, True, True)), options)
+    )
+
+
+def _onnx_source(model: Any) -> Any:
+    if isinstance(model, str | PathLike):
+        if (path := Path(model)).is_file() and files.is_engine(path):
+            raise ModelError(
+                f"{path} is a zip file, and so no ONNX model. Open an engine with cs.load; "
+                "for a PyTorch checkpoint, load it into its module and compile that"
+            )
+        return path
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if type(model).__name__ != "ModelProto":
+        raise InvalidProblem(
+            f"model is a {type(model).__name__}; it must be an ONNX model, a PyTorch module or a function"
+        )
+    return model
+
+
+def _checked_shapes(shapes: Any) -> dict[str, Sizes]:
+    def size(entry: Any) -> int | str | None:
+        if entry is None or isinstance(entry, str):
+            return entry
+        if (number := whole_number(entry, -1)) is None:
+            raise TypeError
+        return None if number < 0 else number
+
+    try:
+        if any(isinstance(each, str) for each in (shapes or {}).values()):
+            raise TypeError
+        return {name: tuple(map(size, each)) for name, each in (shapes or {}).items()}
+    except (AttributeError, TypeError):
+        raise InvalidProblem(
+            f"shapes is {shapes!r}; it must map input names to sizes, as {{'x': (1, 3, 224, 224)}}"
+        ) from None
+
+
+def _opened(ports: list[Port], shapes: Mapping[str, Sizes]) -> list[Port]:
+    pairs = zip(ports, in_order(ports, (), shapes, "input"), strict=True)
+    return [port if shape is None else port._replace(shape=shape) for port, shape in pairs]
+
+
+def _first_inputs(engine: Engine, network: Network, examples: Sequence[Any], shapes: Mapping[str, Sizes]) -> Any:
+    """Arrays or symbols in the engine's types; None while a size or a needed value is unknown."""
+    inputs, shaping = [], network.models[0].shaping_inputs()
+    ports = _opened(engine.inputs, shapes)
+    for port, model_port, example in zip(ports, network.inputs, in_order(ports, examples, {}, "input"), strict=True):
+        if example is None:
+            known = port.shape is not None and all(isinstance(size, int) for size in port.shape)
+            example = Symbol(TensorSpec.dense(port.shape, DType[port.dtype])) if known else None  # type: ignore[arg-type]
+        elif (info := info_of(example, "an example")).spec.dtype.name == model_port.dtype != port.dtype:
+            # It has the model's type, where the engine has io_dtype. What is on the host is copied row-major.
+            copied = info.gpu is None and engine.device.startswith("cuda") and not isinstance(example, Symbol)
+            spec = TensorSpec.dense(info.spec.shape, DType[port.dtype])
+            example = Symbol(spec if copied else TensorSpec(spec.shape, info.spec.strides, spec.dtype))
+        if example is None or (port.name in shaping and isinstance(example, Symbol)):
+            return None
+        inputs.append(example)
+    return inputs

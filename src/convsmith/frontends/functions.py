@@ -1,0 +1,78 @@
+"""Traces a Python function of symbols into a model."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from convsmith.errors import InvalidProblem
+from convsmith.graph.model import Model, Port
+from convsmith.graph.views import Shape
+from convsmith.ops.recording import Snapshots, Trace, Traced, current_trace
+from convsmith.spec.dtype import DType
+
+
+def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    """Of the first `count` arguments."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return [f"input_{index}" for index in range(count)]
+    try:
+        bound = signature.bind(*range(count)).arguments
+    except TypeError as error:
+        raise InvalidProblem(f"the model takes {signature}, and {count} examples do not fit that: {error}") from None
+    spread = (
+        [f"{name}_{i}" for i in range(len(got))] if isinstance(got, tuple) else [name] for name, got in bound.items()
+    )
+    return [name for names in spread for name in names]
+
+
+def structure_of(result: Any, is_leaf: Callable[[Any], bool], leaves: dict[str, Any], name: str = "") -> Any:
+    """As `engine.network.nested` reads it. The leaves get names from the keys that lead to them."""
+    if is_leaf(result):
+        leaves[name if name and name not in leaves else f"output_{len(leaves)}"] = result
+        return len(leaves) - 1
+    if hasattr(result, "__dataclass_fields__") and not isinstance(result, Mapping):
+        result = vars(result)
+    if isinstance(result, Mapping):
+        return ["dict", [[key, structure_of(member, is_leaf, leaves, str(key))] for key, member in result.items()]]
+    if isinstance(result, list | tuple):
+        return [
+            "list" if isinstance(result, list) else "tuple",
+            [structure_of(each, is_leaf, leaves) for each in result],
+        ]
+    if result is None or isinstance(result, int | float | str):
+        return ["value", result]
+    raise InvalidProblem(
+        f"the model returns a {type(result).__name__}; it must return what it computes from its inputs"
+    )
+
+
+class FunctionTracer:
+    """The arrays that the function closes over become constants, with the values that they have when first met."""
+
+    def __init__(self, function: Callable[..., Any], ports: Sequence[Port]) -> None:
+        self._function, self._ports = function, ports
+        self._snapshots: Snapshots = {}
+
+    def __call__(self, shapes: Sequence[Shape]) -> Model:
+        trace, leaves = Trace(self._snapshots), dict[str, Traced]()
+        recorder = trace.recorder
+        names = [recorder.input(p.name, shape, DType[p.dtype]) for p, shape in zip(self._ports, shapes, strict=True)]
+        token = current_trace.set(trace)
+        try:
+            result = self._function(*map(trace.traced, names))
+        except (TypeError, AttributeError) as error:
+            raise InvalidProblem(
+                f"the function could not be traced ({error}); it may use arithmetic and convsmith's functions. "
+                "For PyTorch's, compile an nn.Module"
+            ) from error
+        finally:
+            current_trace.reset(token)
+        structure = structure_of(result, lambda each: isinstance(each, Traced), leaves)
+        for name, leaf in leaves.items():
+            recorder.output(trace.value(leaf).name, name)
+        flat = structure in (0, ["tuple", list(range(len(leaves)))], ["list", list(range(len(leaves)))])
+        recorder.model.structure = None if flat else structure
+        recorder.model.check()
+        return recorder.model

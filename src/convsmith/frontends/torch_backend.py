@@ -1,0 +1,227 @@
+"""The backend for `torch.compile`: each run of operators that we have becomes an engine, and the rest stays PyTorch's.
+
+Weights are inputs of those engines, read where they lie at each call. So a change to one is always seen, even through
+`.data`, and one compiled graph can serve many modules.
+"""
+
+import logging
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from convsmith import settings
+from convsmith.engine.builds import Builds
+from convsmith.engine.engine import Engine
+from convsmith.engine.network import Network, Types
+from convsmith.errors import InvalidProblem
+from convsmith.execute.route import Residence, route
+from convsmith.frontends.torch_graphs import (
+    attempt,
+    is_check,
+    is_translated,
+    name_of,
+    record_output,
+    stand_in,
+    translate,
+)
+from convsmith.frontends.torch_operators import Scope
+
+log = logging.getLogger("convsmith")
+_OPTIONS, _TYPES = ("device", "arch", "tune", "family", "config"), ("dtype", "precision", "keep_float32")
+
+
+def backend(
+    module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Any:
+    """`options` takes those of `cs.options`, and `dtype`, `precision` and `keep_float32`. Mode "max-autotune" tunes."""
+    given = {**({"tune": "full"} if mode and mode.startswith("max-autotune") else {}), **(options or {})}
+    if unknown := sorted(given.keys() - {*_OPTIONS, *_TYPES}):
+        raise InvalidProblem(
+            f"the convsmith backend has no option {unknown[0]!r}; it has {', '.join(_OPTIONS + _TYPES)}"
+        )
+    types = Types.checked(given.get("dtype"), None, given.get("precision", "full"), given.get("keep_float32", ()))
+    with settings.options(**{name: given[name] for name in _OPTIONS if name in given}):
+        split = partial(_split, types=types, options=settings.current_options()[0])
+    return aot_autograd(
+        fw_compiler=lambda graph, _: _Specialised(graph, split),
+        bw_compiler=lambda graph, _: _left_to_pytorch(graph),
+        decompositions={op: rule for op, rule in core_aten_decompositions().items() if not is_translated(op)},
+    )(module, examples)
+
+
+def _left_to_pytorch(graph: GraphModule) -> Callable[[list[Any]], Any]:
+    log.warning("convsmith leaves the backward pass to PyTorch")
+    return _Specialised(graph, lambda graph: graph)
+
+
+class _Specialised:
+    """A graph with symbolic sizes is traced again for each value of them."""
+
+    _boxed_call = True  # its arguments come as one list
+
+    def __init__(self, graph: GraphModule, split: Callable[[GraphModule], GraphModule]) -> None:
+        examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        self._graph, self._split = graph, split
+        self._open = [
+            index
+            for index, each in enumerate(examples)
+            if not isinstance(each, torch.Tensor) or not all(type(n) is int for n in (*each.shape, *each.stride()))
+        ]
+        self._ready: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        key = tuple((a.shape, a.stride()) if isinstance(a := arguments[i], torch.Tensor) else a for i in self._open)
+        if key not in self._ready:
+            self._ready[key] = self._split(self._traced(arguments) if self._open else self._graph).forward
+        return self._ready[key](*arguments)
+
+    def _traced(self, arguments: list[Any]) -> GraphModule:
+        def with_constant_sizes(*given: Any) -> Any:
+            return self._graph(
+                *(new if isinstance(old, torch.Tensor) else old for new, old in zip(given, arguments, strict=True))
+            )
+
+        return make_fx(with_constant_sizes, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+
+
+def _device_of(node: Node) -> Any:
+    example = node.meta.get("val")
+    return getattr(example[0] if isinstance(example, list | tuple) and example else example, "device", None)
+
+
+def _costs_nothing(node: Node) -> bool:
+    """A view, one of several results, or a constant: whichever side needs it makes it for itself."""
+    aliases = getattr(node.target, "is_view", False) or name_of(node.target) == "_unsafe_view"
+    return bool(
+        aliases
+        or not node.all_input_nodes
+        or (node.target is operator.getitem and _costs_nothing(node.all_input_nodes[0]))
+    )
+
+
+def _ours(graph: Graph) -> set[Node]:
+    scope, values, ours, lacking = Scope({}), dict[Node, Any](), set[Node](), Counter[str]()
+    for node in graph.nodes:
+        devices = {_device_of(each) for each in (node, *node.all_input_nodes)}
+        if node.op != "call_function" or is_check(node):
+            values[node] = stand_in(scope, node)
+        elif node.target is operator.getitem:
+            values[node] = (
+                translate(scope, node, values.__getitem__) if values[node.all_input_nodes[0]] is not None else None
+            )
+            ours |= {node} if node.all_input_nodes[0] in ours else set()
+        elif len(devices) > 1 or getattr(_device_of(node), "type", None) not in ("cpu", "cuda"):
+            values[node] = stand_in(scope, node)
+            lacking[f"{node.target} (it is not on one CPU or GPU)"] += 1
+        elif what := attempt(scope, node, values):
+            lacking[what] += 1
+        else:
+            ours.add(node)
+    if lacking:
+        log.warning(
+            "convsmith leaves to PyTorch: %s", "; ".join(f"{count} x {what}" for what, count in lacking.items())
+        )
+    return ours
+
+
+@cache
+def _warn_of_tf32() -> None:
+    warnings.warn(
+        "PyTorch rounds float32 convolutions to TF32 on this GPU, and convsmith computes them in full, which may be "
+        "slower. Use autocast, or options={'dtype': 'float16'}",
+        stacklevel=1,
+    )
+
+
+def _uses_tf32(node: Node) -> bool:
+    example = node.meta["val"]
+    if name_of(node.target) != "convolution" or not example.is_cuda or example.dtype != torch.float32:
+        return False
+    return bool(torch.backends.cudnn.allow_tf32 and torch.cuda.get_device_capability(example.device) >= (8, 0))
+
+
+class _Splitter:
+    """Copies a graph, with a call of an engine in the place of each run of our nodes."""
+
+    def __init__(self, graph: Graph, types: Types, options: settings.Options) -> None:
+        self._types, self._options, self._ours = types, options, _ours(graph)
+        self._free = {node for node in self._ours if _costs_nothing(node)}
+        self.graph, self._copies = Graph(), dict[Node, Node]()
+        run: list[Node] = []
+        for node in graph.nodes:
+            if node in self._free or is_check(node):
+                continue
+            if run and (node not in self._ours or _device_of(node) != _device_of(run[0])):
+                self._add_engine(run)
+                run = []
+            if node in self._ours:
+                run.append(node)
+            else:
+                self._copy(node)
+
+    def _copy(self, node: Node) -> Node:
+        if node not in self._copies:
+            self._copies[node] = self.graph.node_copy(node, self._copy)
+        return self._copies[node]
+
+    def _leaves(self, node: Node, run: set[Node]) -> bool:
+        return any(
+            self._leaves(user, run) if user in self._free else user not in run and not is_check(user)
+            for user in node.users
+        )
+
+    def _add_engine(self, run: list[Node]) -> None:
+        scope, values, inputs = Scope({}), dict[Node, Any](), list[Node]()
+
+        def value_of(node: Node) -> Any:
+            if node not in values and node in self._free:
+                known = {each: value_of(each) for each in node.all_input_nodes}
+                values[node] = translate(scope, node, known.__getitem__)
+            elif node not in values:
+                values[node] = stand_in(scope, node)
+                inputs.append(node)
+            return values[node]
+
+        for node in run:
+            values[node] = translate(scope, node, {each: value_of(each) for each in node.all_input_nodes}.__getitem__)
+        members = set(run)
+        outputs = [node for node in run if self._leaves(node, members)]
+        if not inputs or not outputs:  # nothing but constants
+            self._copies |= {node: self._copy(node) for node in run}
+            return
+        for node in outputs:
+            record_output(scope, values[node], f"{node.name} out", node.meta["val"])
+        model, device = scope.recorder.model, _device_of(run[0])
+        model.structure = ["tuple", list(range(len(outputs)))]
+        if self._types.dtype is None and any(map(_uses_tf32, run)):
+            _warn_of_tf32()
+        names = {operation.name for operation in model.operations}
+        here = tuple(k for k in self._types.keep_float32 if any(f"{name}.".startswith(f"{k}.") for name in names))
+        way = route(self._options, Residence(device.index if device.type == "cuda" else None))
+        engine = Engine(
+            Builds(Network(model.inputs, [model]), self._types._replace(keep_float32=here), way, self._options)
+        )
+
+        def convsmith_engine(*tensors: torch.Tensor) -> Any:
+            nonlocal explained
+            results = engine(*tensors)
+            if not explained and (explained := True):
+                log.info("convsmith built an engine:\n%s", engine.explain())
+            return results
+
+        explained = not log.isEnabledFor(logging.INFO)
+        call = self.graph.call_function(convsmith_engine, tuple(map(self._copy, inputs)))
+        self._copies |= {node: self.graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(outputs)}
+
+
+def _split(module: GraphModule, types: Types, options: settings.Options) -> GraphModule:
+    return GraphModule(module, _Splitter(module.graph, types, options).graph)

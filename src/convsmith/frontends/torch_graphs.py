@@ -1,0 +1,165 @@
+"""Walks a functional ATen graph, node by node."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch.fx import Node
+
+from convsmith.errors import Error, Unsupported
+from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
+from convsmith.graph.views import order_of
+from convsmith.ops.recording import Traced
+from convsmith.spec.dtype import ALL_TYPES, DType, dtype_name
+
+_CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
+
+
+def name_of(target: Any) -> str:
+    """Such as "add" for each of its overloads; for what is not ATen's, a name that none of those has."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.overloadpacket).removeprefix("aten.")
+    return f"{getattr(target, '__name__', target)}()"
+
+
+def is_translated(target: Any) -> bool:
+    return name_of(target) in TRANSLATIONS
+
+
+def is_check(node: Node) -> bool:
+    """Of what tracing has already settled."""
+    return name_of(node.target) in _CHECKS
+
+
+def dtype_of(tensor: Any) -> DType:
+    if (dtype := DType.__members__.get(dtype_name(tensor.dtype))) not in ALL_TYPES or tensor.layout != torch.strided:
+        raise Unsupported(f"it has a tensor of type {tensor.dtype}, {tensor.layout}")
+    return DType(dtype)
+
+
+def label_of(node: Node) -> str:
+    """The path of the layer that the node is; or that of the module that it is in, and its function."""
+    path, kind = next(reversed((node.meta.get("nn_module_stack") or {"": ("", "")}).values()))
+    path = path.removeprefix("L['self']").lstrip(".")
+    is_layer = "torch.nn.modules" in str(kind) and "container" not in str(kind)
+    return str(path if path and is_layer else f"{path}.{node.name}".lstrip("."))
+
+
+def record_output(scope: Scope, value: Traced, name: str, example: torch.Tensor) -> None:
+    """It lies in memory as PyTorch's own would."""
+    name, order = scope.recorder.output(value.name, name), order_of(example.stride())
+    if not example.is_contiguous():
+        scope.recorder.model.orders[name] = order
+
+
+def _as_tensor(scope: Scope, value: Traced) -> torch.Tensor | None:
+    if (data := scope.recorder.tensors[value.name].value.data) is None:
+        return None
+    if data.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(np.array(data, np.float32)).bfloat16()
+    return torch.from_numpy(np.array(data))
+
+
+def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """An operator that we lack needs no kernel if it reads only constants, as `arange` and `zeros_like` do."""
+    target: Any = node.target
+    shape_only = name_of(target).endswith("_like") or name_of(target).startswith("new_")
+    known = {
+        each: torch.empty(value_of(each).shape, dtype=each.meta["val"].dtype)
+        if shape_only
+        else _as_tensor(scope, value_of(each))
+        for each in node.all_input_nodes
+    }
+    if not isinstance(target, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
+        return None
+    if target.namespace != "aten" or any(each is None for each in known.values()):
+        return None
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+    result = target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
+    if name_of(target).startswith(("empty", "new_empty")):
+        result = torch.zeros_like(result)
+    return [scope.value(each) for each in result] if isinstance(result, list | tuple) else scope.value(result)
+
+
+def _restrides_nothing(node: Node) -> bool:
+    """PyTorch marks a pooled 1x1 image as channels-last with `as_strided`."""
+    if name_of(node.target) != "as_strided":
+        return False
+    new, old = (
+        (t.storage_offset(), [(size, stride * (size > 1)) for size, stride in zip(t.shape, t.stride(), strict=True)])
+        for t in (node.meta["val"], node.all_input_nodes[0].meta["val"])
+    )
+    return bool(new == old)
+
+
+def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """The node's value, or a list of them. Raises Unsupported, with the reason if it has one."""
+    if node.target is operator.getitem:
+        return value_of(node.all_input_nodes[0])[node.args[1]]
+    examples = node.meta.get("val")
+    several = isinstance(examples, list | tuple)
+    examples = list(examples) if several else [examples]  # type: ignore[arg-type]
+    if not examples or not isinstance(examples[0], torch.Tensor) or not all(type(n) is int for n in examples[0].shape):
+        raise Unsupported("its result is no tensor of a known shape")
+    scope.node, scope.shape, scope.dtype = label_of(node), list(examples[0].shape), dtype_of(examples[0])
+    try:
+        if _restrides_nothing(node):
+            return value_of(node.all_input_nodes[0])
+        if is_translated(target := node.target):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
+            rest = target._schema.arguments[len(args) :]  # type: ignore[union-attr]
+            results = TRANSLATIONS[name_of(target)](
+                scope, *args, *(kwargs.get(each.name, each.default_value) for each in rest)
+            )
+        else:
+            results = _evaluated(scope, node, value_of)
+    except Error as error:
+        raise Unsupported(str(error).rpartition("): ")[2]) from None
+    if results is None:
+        raise Unsupported("with these arguments" if is_translated(target) else "")
+
+    results = list(results) if several else [results]
+    if several and any(user.users and user.args[1] not in range(len(results)) for user in node.users):
+        raise Unsupported("with its further results in use")
+    if any(result.shape != tuple(example.shape) for result, example in zip(results, examples, strict=False)):
+        raise Unsupported("with these arguments")
+    results = [scope.converted(result, dtype_of(example)) for result, example in zip(results, examples, strict=False)]
+    return results + [None] * (len(examples) - len(results)) if several else results[0]
+
+
+def missing(node: Node, error: Unsupported) -> str:
+    return f"{node.target}" + (f" ({error})" if str(error) else "")
+
+
+def stand_in(scope: Scope, node: Node) -> Any:
+    """An input in the place of a node's value, so that the nodes after it can still be tried."""
+
+    def of(example: Any) -> Traced | None:
+        if not isinstance(example, torch.Tensor) or not all(type(n) is int for n in example.shape):
+            return None
+        try:
+            return scope.traced(
+                scope.recorder.input(
+                    f"{node.name} {len(scope.recorder.tensors)}", tuple(example.shape), dtype_of(example)
+                )
+            )
+        except Unsupported:
+            return None
+
+    examples = node.meta.get("val")
+    return list(map(of, examples)) if isinstance(examples, list | tuple) else of(examples)
+
+
+def attempt(scope: Scope, node: Node, values: dict[Node, Any]) -> str | None:
+    """Translate the node into `values`; or put a stand-in there, and say what is missing."""
+    try:
+        if any(values[each] is None for each in node.all_input_nodes):
+            raise Unsupported("it reads what is no tensor of a known shape and type")
+        values[node] = translate(scope, node, values.__getitem__)
+    except Unsupported as error:
+        values[node] = stand_in(scope, node)
+        return missing(node, error)
+    return None

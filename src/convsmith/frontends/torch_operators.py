@@ -1,0 +1,339 @@
+"""ATen's operators in terms of ours. A translation gets its arguments in the order of the schema, defaults included."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from convsmith.errors import Unsupported
+from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
+from convsmith.ops.recording import Snapshots, Trace, Traced
+from convsmith.spec.dtype import DType
+
+
+class Scope(Trace):
+    """The trace of a PyTorch graph, with what is known of the node that is being translated."""
+
+    def __init__(self, snapshots: Snapshots) -> None:
+        super().__init__(snapshots)
+        self.node = ""
+        self.shape: list[int] = []  # of its first result
+        self.dtype = DType.float32
+
+    def label(self, stem: str) -> str:
+        return self.node
+
+    def __call__(self, operator: str, *arguments: Any, **attributes: Any) -> Traced:
+        return self.call(operator, self.node, *arguments, **attributes)
+
+    def promoted(self, operator: str, *arguments: Any, **attributes: Any) -> Traced:
+        """With integer tensors made float where PyTorch would, and numbers in a type that keeps them."""
+        values = [each for each in arguments if isinstance(each, Traced)]
+        floats = [each.spec.dtype for each in values if not each.spec.dtype.is_integer]
+        floats += [self.dtype] * (not self.dtype.is_integer) + [
+            DType.float32 for each in arguments if isinstance(each, float)
+        ]
+        like = floats[0] if floats else DType.int64
+        converted = [
+            self.converted(each, like.sum_type)
+            if floats and isinstance(each, Traced) and each.spec.dtype.is_integer
+            else each
+            for each in arguments
+        ]
+        if not floats and self.dtype is not DType.bool:
+            converted = [self.converted(each, self.dtype) if isinstance(each, Traced) else each for each in converted]
+        return self(operator, *(each if each is None else self.value(each, like) for each in converted), **attributes)
+
+    def converted(self, value: Traced, dtype: DType) -> Traced:
+        return value if value.spec.dtype is dtype else self("Narrow", value, to=dtype.name)
+
+
+Translation = Callable[..., Traced | Sequence[Traced | None] | None]
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*names: str) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(names, translation))
+        return translation
+
+    return register
+
+
+def _as(operator: str, count: int, **attributes: Any) -> Translation:
+    """Of the first `count` arguments; the rest say where and how the result is stored."""
+    return lambda s, *arguments: s.promoted(operator, *arguments[:count], **attributes)
+
+
+def _scaled(s: Scope, value: Any, factor: Any) -> Any:
+    if factor == 1:
+        return value
+    return s.promoted("Mul", value, factor) if isinstance(value, Traced) else value * factor
+
+
+_UNARY = "Relu Sigmoid Tanh Exp Log Sqrt Erf Sin Cos Abs Neg Floor Ceil Reciprocal Sign Mish HardSwish"
+_BINARY = {"mul": "Mul", "pow": "Pow", "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min"}
+_BINARY |= {"eq": "Equal", "lt": "Less", "gt": "Greater", "le": "LessOrEqual", "ge": "GreaterOrEqual"}
+TRANSLATIONS |= {name.lower(): _as(name, 1) for name in _UNARY.split()}
+TRANSLATIONS |= {name: _as(operator, 2) for name, operator in _BINARY.items()}
+TRANSLATIONS |= {name: _as("Apply", 1, function=name) for name in ("silu", "hardsigmoid", "rsqrt")}
+TRANSLATIONS |= {
+    "add": lambda s, a, b, alpha: s.promoted("Add", a, _scaled(s, b, alpha)),
+    "sub": lambda s, a, b, alpha: s.promoted("Sub", a, _scaled(s, b, alpha)),
+    "rsub": lambda s, a, b, alpha: s.promoted("Sub", b, _scaled(s, a, alpha)),
+    "remainder": _as("Mod", 2),
+    "fmod": _as("Mod", 2, fmod=1),
+    "ne": lambda s, a, b: s("Not", s.promoted("Equal", a, b)),
+    "logical_not": lambda s, x: s("Not", x),
+    "where": lambda s, test, yes, no: s.promoted("Where", test, yes, no),
+    "clamp": _as("Clip", 3),
+    "hardtanh": _as("Clip", 3),
+    "leaky_relu": lambda s, x, slope: s("LeakyRelu", x, alpha=slope),
+    "_prelu_kernel": _as("PRelu", 2),
+    "gelu": lambda s, x, approximate: s("Gelu", x, approximate=approximate),
+    "elu": lambda s, x, alpha, scale, input_scale: (
+        _scaled(s, s("Elu", x, alpha=alpha), scale)
+        if input_scale == 1
+        else s("Celu", x, alpha=alpha)
+        if (scale, input_scale) == (1, 1 / alpha)
+        else None
+    ),
+    "softplus": lambda s, x, beta, threshold: s.promoted(
+        "Where",
+        s.promoted("Greater", scaled := _scaled(s, x, beta), threshold),
+        x,
+        _scaled(s, s("Softplus", scaled), 1 / beta),
+    ),
+    "_softmax": lambda s, x, dim, _: s("Softmax", x, axis=dim),
+    "_log_softmax": lambda s, x, dim, _: s("LogSoftmax", x, axis=dim),
+    "mm": _as("MatMul", 2),
+    "bmm": _as("MatMul", 2),
+    "linear": lambda s, x, weight, bias: s("Linear", x, weight, bias),
+    "addmm": lambda s, c, a, b, beta, alpha: s("Gemm", a, b, c, alpha=alpha, beta=beta),
+    "_to_copy": lambda s, x, *_: s("Cast", x, to=s.dtype.name),
+    "copy": lambda s, _, x, *__: s("Expand", s("Cast", x, to=s.dtype.name), shape=s.shape),
+    "expand": lambda s, x, *_: s("Expand", x, shape=s.shape),
+    "repeat": lambda s, x, counts: s("Tile", x.reshape([1] * (len(counts) - x.ndim) + [*x.shape]), repeats=counts),
+    "permute": lambda s, x, dims: s("Transpose", x, perm=dims),
+    "slice": lambda s, x, dim, start, end, step: x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))],
+    "select": lambda s, x, dim, index: x[(*[slice(None)] * (dim % x.ndim), index)],
+    "flip": lambda s, x, dims: x[
+        tuple(slice(None, None, -1 if a in dims or a - x.ndim in dims else 1) for a in range(x.ndim))
+    ],
+    "index_select": lambda s, x, dim, index: s("Gather", x, index.reshape(-1), axis=dim),
+    "embedding": lambda s, table, indices, *_: s("Gather", table, indices),
+    "cat": lambda s, parts, dim: s(
+        "Concat", *(s.converted(p, s.dtype) for p in parts if p.ndim == len(s.shape)), axis=dim
+    ),
+    "constant_pad_nd": lambda s, x, sides, value: s("Pad", x, **padding_of(sides, "constant", value)),
+    "pad": lambda s, x, sides, mode, value: s("Pad", x, **padding_of(sides, mode, value)),
+    "native_layer_norm": lambda s, x, shape, weight, bias, eps: [
+        s("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=eps)
+    ],
+    "native_group_norm": lambda s, x, weight, bias, n, c, hw, groups, eps: [
+        s("GroupNormalization", x, weight, bias, num_groups=groups, epsilon=eps)
+    ],
+    "_native_batch_norm_legit_no_training": lambda s, x, weight, bias, mean, variance, momentum, eps: [
+        s("BatchNormalization", x, weight, bias, mean, variance, epsilon=eps)
+    ],
+}
+for _name in ("alias", "clone", "detach", "lift_fresh_copy"):
+    TRANSLATIONS[_name] = lambda s, x, *_: x
+for _name in ("view", "_unsafe_view", "squeeze", "unsqueeze"):
+    TRANSLATIONS[_name] = lambda s, x, *_: x.reshape(s.shape) if x.spec.dtype is s.dtype else None
+for _name, _operator in (("and", "And"), ("or", "Or"), ("xor", "Xor")):
+
+    @translates(f"logical_{_name}", f"bitwise_{_name}")
+    def _logical(s: Scope, a: Any, b: Any, operator: str = _operator) -> Traced | None:
+        truths = [s("Cast", s.value(each), to="bool") for each in (a, b)]
+        return s(operator, *truths) if s.dtype is DType.bool else None
+
+
+@translates("bitwise_not")
+def _bitwise_not(s: Scope, x: Traced) -> Traced | None:
+    return s("Not", x) if s.dtype is DType.bool else None
+
+
+@translates("round")
+def _round(s: Scope, x: Traced, decimals: int = 0) -> Traced | None:
+    return None if decimals else s("Round", x)
+
+
+@translates("div")
+def _divide(s: Scope, a: Any, b: Any, rounding: str | None = None) -> Traced | None:
+    if rounding is not None and not s.dtype.is_integer:
+        return None
+    if rounding == "floor":
+        a = s.promoted("Sub", a, s.promoted("Mod", a, b))
+    return s.promoted("Div", a, b)
+
+
+@translates("convolution")
+def _convolution(
+    s: Scope,
+    x: Traced,
+    weight: Traced,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Traced:
+    if transposed:
+        raise Unsupported("convsmith has no transposed convolution")
+    steps = pool_attributes(x.ndim - 2, weight.shape[2:], stride, padding, dilation, False)
+    del steps["ceil_mode"]
+    return s("Conv", x, weight, bias, group=groups, **steps)
+
+
+@translates("instance_norm")
+def _instance_norm(
+    s: Scope, x: Traced, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float, *__: Any
+) -> Traced:
+    if own:
+        return s("InstanceNormalization", x, weight, bias, epsilon=eps)
+    return s("BatchNormalization", x, weight, bias, mean, variance, epsilon=eps)
+
+
+@translates("_native_batch_norm_legit", "native_batch_norm")
+def _batch_norm(s: Scope, x: Traced, weight: Any, bias: Any, *rest: Any) -> list[Traced] | None:
+    """Without running statistics, and on one image, it is an instance norm."""
+    *statistics, training, _, eps = rest
+    if not training:
+        return [s("BatchNormalization", x, weight, bias, *statistics, epsilon=eps)]
+    alone = x.shape[0] == 1 and all(each is None for each in statistics)
+    return [s("InstanceNormalization", x, weight, bias, epsilon=eps)] if alone else None
+
+
+def _batched(s: Scope, dims: int, x: Traced, operator: str, **attributes: Any) -> Traced:
+    return s(operator, x if x.ndim == dims + 2 else x[None], **attributes).reshape(s.shape)
+
+
+def _register_for(dims: int) -> None:
+    @translates(f"max_pool{dims}d_with_indices")
+    def max_pool(s: Scope, x: Traced, *window: Any) -> list[Traced]:
+        return [_batched(s, dims, x, "MaxPool", **pool_attributes(dims, *window))]
+
+    @translates(f"avg_pool{dims}d")
+    def average_pool(
+        s: Scope, x: Traced, size: Any, stride: Any, padding: Any, ceil: bool, padded: bool, divisor: Any = None
+    ) -> Traced:
+        windows = pool_attributes(dims, size, stride, padding, 1, ceil)
+        return _batched(s, dims, x, "AveragePool", **windows, count_include_pad=int(padded), divisor=divisor)
+
+    TRANSLATIONS.update(
+        {
+            f"_adaptive_avg_pool{dims}d": lambda s, x, _: s("AdaptivePool", x, sizes=s.shape[-dims:], average=1),
+            f"adaptive_avg_pool{dims}d": lambda s, x, _: s("AdaptivePool", x, sizes=s.shape[-dims:], average=1),
+            f"adaptive_max_pool{dims}d": lambda s, x, _: [s("AdaptivePool", x, sizes=s.shape[-dims:], average=0)],
+            f"reflection_pad{dims}d": lambda s, x, sides: s("Pad", x, **padding_of(sides, "reflect")),
+            f"replication_pad{dims}d": lambda s, x, sides: s("Pad", x, **padding_of(sides, "replicate")),
+            f"upsample_nearest{dims}d": _upsample("nearest"),
+            f"_upsample_nearest_exact{dims}d": _upsample("nearest-exact"),
+        }
+    )
+
+
+def _upsample(mode: str, antialias: bool = False) -> Translation:
+    def translation(s: Scope, x: Traced, _: Any, *rest: Any) -> Traced:
+        """The scales come last, as one list or one by one."""
+        aligned, *scales = (False, *rest) if mode.startswith("nearest") else rest
+        scales = scales[0] if isinstance(scales[0], list) else scales
+        operator, attributes = interpolation(
+            x.shape[2:], s.shape[2:], scales if all(scales) else None, mode, aligned, antialias
+        )
+        return s(operator, x, **attributes)
+
+    return translation
+
+
+for _dims in (1, 2, 3):
+    _register_for(_dims)
+for _name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
+    TRANSLATIONS[f"upsample_{_name}"] = _upsample(_name[:-2])
+    TRANSLATIONS[f"_upsample_{_name}_aa"] = _upsample(_name[:-2], antialias=True)
+
+
+def _reduced(s: Scope, operator: str, x: Traced, dims: Any) -> Traced:
+    """No axes mean all of them."""
+    axes = [dims] if isinstance(dims, int) else dims if isinstance(dims, list) else None
+    return s(operator, x, axes=axes if x.ndim else None).reshape(s.shape)
+
+
+def _reduction(operator: str) -> Translation:
+    def translation(s: Scope, x: Traced, dims: Any = None, *_: Any) -> Traced:
+        return _reduced(
+            s, operator, s.converted(x, s.dtype) if x.spec.dtype.is_integer or s.dtype.is_integer else x, dims
+        )
+
+    return translation
+
+
+def _position(s: Scope, operator: str, x: Traced, dim: int | None) -> Traced:
+    return s(operator, x.reshape(-1) if dim is None else x, axis=dim or 0).reshape(s.shape)
+
+
+def _extreme(kind: str) -> Translation:
+    def translation(s: Scope, x: Traced, other: Any = None, *_: Any) -> Traced | list[Traced]:
+        if isinstance(other, Traced):
+            return s.promoted(kind, x, other)
+        values = _reduced(s, f"Reduce{kind}", x, other)
+        return values if other is None else [values, _position(s, f"Arg{kind}", x, other)]
+
+    return translation
+
+
+_REDUCTIONS = {"mean": "Mean", "sum": "Sum", "prod": "Prod", "amax": "Max", "amin": "Min", "any": "Max"}
+TRANSLATIONS |= {name: _reduction(f"Reduce{kind}") for name, kind in _REDUCTIONS.items()}
+TRANSLATIONS |= {
+    "max": _extreme("Max"),
+    "min": _extreme("Min"),
+    "argmax": lambda s, x, dim, _: _position(s, "ArgMax", x, dim),
+    "argmin": lambda s, x, dim, _: _position(s, "ArgMin", x, dim),
+    "linalg_vector_norm": lambda s, x, order, dims, *_: (
+        _reduced(s, f"ReduceL{int(order)}", x, dims) if order in (1, 2) else None
+    ),
+}
+
+
+@translates("var")
+def _variance(s: Scope, x: Traced, *rest: Any) -> Traced | None:
+    if len(rest) != 3 or isinstance(rest[1], bool):
+        return None
+    dims, correction = rest[0], 1 if rest[1] is None else rest[1]
+    terms = math.prod(x.shape) // max(math.prod(s.shape), 1)
+    return s("Variance", x, axes=dims or list(range(x.ndim)), divisor=max(terms - correction, 0)).reshape(s.shape)
+
+
+@translates("split_with_sizes")
+def _split(s: Scope, x: Traced, sizes: list[int], dim: int) -> list[Traced]:
+    starts = [sum(sizes[:index]) for index in range(len(sizes))]
+    return [s("Slice", x, starts=[at], ends=[at + size], axes=[dim]) for at, size in zip(starts, sizes, strict=True)]
+
+
+@translates("slice_scatter")
+def _slice_scatter(s: Scope, x: Traced, part: Traced, dim: int, start: Any, end: Any, step: int) -> Traced | None:
+    taken, before = range(x.shape[dim])[start:end], [slice(None)] * (dim % x.ndim)
+    pieces = (
+        x[(*before, slice(taken.start))],
+        s.converted(part, s.dtype),
+        x[(*before, slice(taken.start + len(taken), None))],
+    )
+    return s("Concat", *pieces, axis=dim) if step == 1 else None
+
+
+@translates("select_scatter")
+def _select_scatter(s: Scope, x: Traced, part: Traced, dim: int, index: int) -> Any:
+    at = index % x.shape[dim]
+    return _slice_scatter(s, x, s("Unsqueeze", part, axes=[dim]), dim, at, at + 1, 1)
+
+
+@translates("index")
+def _index(s: Scope, x: Traced, indices: list[Traced | None]) -> Traced | None:
+    given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
+    return (
+        s("Gather", x, given[0][1], axis=given[0][0])
+        if len(given) == 1 and given[0][1].dtype in ("int32", "int64")
+        else None
+    )

@@ -1,0 +1,144 @@
+"""The typed graph: values of known shape and type, made by four kinds of work and four kinds of view."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from convsmith.graph.formulas import COPY, Formula
+from convsmith.graph.views import Invertible, Shape, View
+from convsmith.spec.dtype import DType, working_type
+from convsmith.spec.problem import Axis
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
+
+
+class Home(NamedTuple):
+    """A value that is stored as a view of another, though it is not computed from it."""
+
+    owner: "Value"
+    views: tuple[View, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A constant has `data`; an input has neither that nor a `producer`."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    producer: "Node | None" = None
+    data: NDArray[Any] | None = None
+    wide: bool = False  # a total, or made from totals, which a lower type for the network leaves alone
+    # Where it lies, once layouts are chosen. A view has none of these.
+    strides: Shape | None = None
+    alignment_bytes: int = WIDEST_ACCESS_BYTES
+    home: Home | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """Its inputs are the image, the weight, and the formula's operands."""
+
+    height: Axis
+    width: Axis
+    groups: int
+    sum_type: DType
+    padding_mode: str = "zeros"
+    formula: Formula = field(default_factory=Formula)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """A formula at each point of a space, with totals along `axes`. Its inputs broadcast to the space."""
+
+    formula: Formula
+    sum_type: DType
+    space: Shape
+    axes: Shape = ()
+    rounds: bool = False  # the model asks for the result's rounding, so no later formula may skip it
+
+
+@dataclass(frozen=True)
+class Resample:
+    """Its inputs are the source, and for each axis its indices and, for a sum, its weights."""
+
+    axes: Shape
+    combine: str
+    start: float
+    sum_type: DType
+    padding: tuple[str, tuple[tuple[int, int], ...]] | None = None  # if it only pads: the mode, and each axis's sides
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Convolve | Compute | Resample | Concat | View
+    inputs: list[Value]
+    result: Value
+    origins: tuple[str, ...]  # the model's nodes that it does the work of
+    is_bridge: bool = False  # a copy that the model does not ask for
+    bridges: tuple[str, ...] = ()  # in words, the changes of type or layout that it makes in passing
+
+    def __post_init__(self) -> None:
+        self.result.producer = self
+
+
+def bridge(source: Value, dtype: DType, purpose: str) -> Node:
+    result = Value(f"{source.name} for {purpose}", source.shape, dtype)
+    return Node(Compute(COPY, working_type([source.dtype, dtype]), source.shape), [source], result, (), is_bridge=True)
+
+
+def viewed(source: Value, view: View) -> Node:
+    name = f"a view of {source.name.removeprefix('a view of ')}"
+    return Node(view, [source], Value(name, view.shape_from(source.shape), source.dtype), ())
+
+
+def behind_views(value: Value) -> list[Value]:
+    """The value, then each that it is a reshape or permutation of."""
+    chain = [value]
+    while (node := chain[-1].producer) and isinstance(node.op, Invertible):
+        chain.append(node.inputs[0])
+    return chain
+
+
+def undoing(chain: Sequence[Value]) -> tuple[Invertible, ...]:
+    """The views that lead from the first of such a chain back to the last."""
+    nodes = (value.producer for value in chain[:-1])
+    return tuple(n.op.inverse(n.inputs[0].shape) for n in nodes if n and isinstance(n.op, Invertible))
+
+
+@dataclass
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # in an order in which they can run
+    outputs: list[Value] = field(default_factory=list)
+
+    def users(self) -> dict[Value, set[Node | None]]:
+        """None stands for the caller, who uses the outputs."""
+        users: dict[Value, set[Node | None]] = defaultdict(set)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].add(node)
+        for value in self.outputs:
+            users[value].add(None)
+        return users
+
+    def prune(self) -> None:
+        """Drop the nodes that no output depends on."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if node.result in needed:
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]

@@ -1,0 +1,152 @@
+"""A model as its front end read it: named operators, with sizes that may be open. Engine files store this."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from convsmith.errors import Error, MissingOperators, ModelError, Unsupported
+from convsmith.graph.ir import Graph
+from convsmith.graph.operators import OPERATORS
+from convsmith.graph.tensor import Builder, Tensor
+from convsmith.graph.views import Shape
+from convsmith.spec.dtype import DType
+
+MAX_OPERATIONS = 100_000
+
+
+class Port(NamedTuple):
+    """An input or an output. An open size is None, or a name that all its uses share."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None  # None if even the rank is open
+    dtype: str
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
+        return f"{self.name}: {'x'.join(sizes) or 'scalar'} {self.dtype}"
+
+
+class Operation(NamedTuple):
+    operator: str  # a key of OPERATORS
+    name: str
+    inputs: Sequence[str]  # "" for one that is left out; likewise the outputs
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]  # numbers, strings, and lists of them
+
+
+@dataclass
+class Model:
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    constants: dict[str, NDArray[Any]] = field(default_factory=dict)
+    orders: dict[str, Shape] = field(default_factory=dict)  # in memory, of the outputs that are not row-major
+    structure: Any = None  # how the outputs are nested, if not as a flat tuple
+
+    def check(self) -> None:
+        """Also puts the operations in an order in which they can run."""
+        if len(self.operations) > MAX_OPERATIONS:
+            raise ModelError(f"the model has {len(self.operations)} nodes; the limit is {MAX_OPERATIONS}")
+        if not self.outputs:
+            raise ModelError("the model has no outputs")
+        self.operations = _sorted(self)
+        refuse_missing([(each.operator, each.name) for each in self.operations if each.operator not in OPERATORS])
+
+    def shaping_inputs(self) -> set[str]:
+        """The inputs whose values decide a shape or a table, such as a Reshape's sizes."""
+        wanted: set[str] = set()
+        for operation in reversed(self.operations):
+            operator = OPERATORS[operation.operator]
+            if operator.reads_values and not wanted.isdisjoint(operation.outputs):
+                wanted.update(operation.inputs)
+            wanted.update(name for index, name in enumerate(operation.inputs) if operator.is_static(index))
+            wanted.discard("")
+        return wanted & {port.name for port in self.inputs}
+
+    def graph(self, shapes: Sequence[Shape], values: Mapping[str, NDArray[Any]]) -> Graph:
+        """For inputs of these shapes, and these `values` of the shaping ones."""
+        builder = Builder()
+        tensors = {name: builder.constant(data) for name, data in self.constants.items()}
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            tensors[port.name] = builder.input(port.name, shape, DType[port.dtype])
+        tensors |= {name: builder.constant(data) for name, data in values.items()}
+        for operation in self.operations:
+            lower(operation, builder, tensors)
+        builder.graph.outputs = [tensors[port.name].value for port in self.outputs]
+        builder.graph.prune()
+        return builder.graph
+
+
+def refuse_missing(uses: Sequence[tuple[str, str]]) -> None:
+    """Each use is what is missing, and the node that needs it."""
+    nodes = defaultdict(list)
+    for operator, name in uses:
+        nodes[operator].append(name)
+    if nodes:
+        lines = "".join(
+            f"\n  {operator}, at node {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
+            for operator, names in nodes.items()
+        )
+        raise MissingOperators(
+            f"the model needs what convsmith lacks:{lines}\n"
+            'Cut these out of it; or, for a PyTorch model, torch.compile(backend="convsmith") leaves them to PyTorch.'
+        )
+
+
+def lower(operation: Operation, builder: Builder, tensors: dict[str, Tensor]) -> None:
+    """Add the operation's nodes to the graph, and its results to `tensors`."""
+    builder.origin, where = operation.name, f"node {operation.name!r} ({operation.operator})"
+    inputs = [tensors[name] if name else None for name in operation.inputs]
+    try:
+        results = OPERATORS[operation.operator].lower(builder, inputs, operation.attributes, len(operation.outputs))
+        if any(operation.outputs[len(results) :]):
+            raise Unsupported(f"convsmith computes only its first {len(results)} outputs")
+    except Error as error:
+        raise type(error)(f"{where}: {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+        raise ModelError(f"{where} is malformed: {error}") from error
+    for name, result in zip(operation.outputs, results, strict=False):
+        tensors[name] = result
+        if result.value.producer and result.value.producer.origins == (operation.name,):
+            result.value.name = name
+
+
+def _sorted(model: Model) -> list[Operation]:
+    """As near to the given order as can be."""
+    operations, given = model.operations, {"", *model.constants, *(port.name for port in model.inputs)}
+    if len(given) != 1 + len(model.constants) + len(model.inputs):
+        raise ModelError("two of the model's inputs and constants have one name")
+    makers: dict[str, int] = {}
+    for index, operation in enumerate(operations):
+        for name in filter(None, operation.outputs):
+            if name in given or name in makers:
+                raise ModelError(f"node {operation.name!r} makes {name!r}, which already exists")
+            makers[name] = index
+    for port in model.outputs:
+        if not port.name or (port.name not in given and port.name not in makers):
+            raise ModelError(f"the output {port.name!r} is made by no node")
+
+    lacking, followers = [], defaultdict(list)
+    for index, operation in enumerate(operations):
+        if unknown := [name for name in operation.inputs if name not in given and name not in makers]:
+            raise ModelError(f"node {operation.name!r} reads {unknown[0]!r}, which is no input, constant or result")
+        lacking.append({makers[name] for name in operation.inputs if name in makers})
+        for maker in lacking[-1]:
+            followers[maker].append(index)
+    ready, order = [index for index, needs in enumerate(lacking) if not needs], []
+    while ready:
+        order.append(done := heapq.heappop(ready))
+        for follower in followers[done]:
+            lacking[follower].remove(done)
+            if not lacking[follower]:
+                heapq.heappush(ready, follower)
+    if len(order) < len(operations):
+        stuck = next(index for index, needs in enumerate(lacking) if needs)
+        for _ in operations:  # far enough back to be on the cycle, and not merely after it
+            stuck = min(lacking[stuck])
+        raise ModelError(f"the graph has a cycle: node {operations[stuck].name!r} depends on its own result")
+    return [operations[index] for index in order]

@@ -1,0 +1,88 @@
+"""Convolution, and matrix products as 1x1 convolutions."""
+
+import math
+
+from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.graph.operators.table import operator
+from convsmith.graph.operators.windows import Sizes, window_axes
+from convsmith.graph.tensor import Tensor, broadcast, convolve
+from convsmith.spec.problem import Axis
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    if x.rank > 4:
+        raise Unsupported(f"its input has shape {x.shape}; convsmith has 1-D and 2-D convolution, not {x.rank - 2}-D")
+    if weight.rank != x.rank or tuple(kernel_shape or weight.shape[2:]) != weight.shape[2:]:
+        raise InvalidProblem(
+            f"its weight of shape {weight.shape} does not suit its kernel_shape or an input of {x.shape}"
+        )
+    axes = window_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    if x.rank == 4:
+        return convolve(x, weight, bias, axes[0], axes[1], group)
+    x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
+    y = convolve(x, weight, bias, Axis(1, 1), axes[0], group)
+    return y.reshape(*y.shape[:2], y.shape[3])
+
+
+def _rows_times(rows: Tensor, filters: Tensor, groups: int = 1) -> Tensor:
+    """Each row, along the last axis, by each filter. Up to three leading axes keep their own strides."""
+    leading = rows.shape[:-1]
+    n, h, w = (math.prod(leading[:-2]), *leading[-2:]) if len(leading) > 2 else (*leading, 1, 1)[:3]
+    if len(leading) == 2:
+        h, w = w, h
+    x = rows.reshape(n, h, w, rows.shape[-1]).permute(0, 3, 1, 2)
+    y = convolve(x, filters.reshape(*filters.shape, 1, 1), None, Axis(h, 1), Axis(w, 1), groups)
+    return y.permute(0, 2, 3, 1).reshape(*leading, filters.shape[0])
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
+        raise InvalidProblem(f"shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
+    batch, columns = broadcast(a.shape[:-2], b.shape[:-2]), b.shape[-1:] * (b.rank > 1)
+    shape = (*batch, *a.shape[-2:-1], *columns)
+    a, b = a.with_rank(max(a.rank, 2)), b if b.rank > 1 else b.reshape(b.shape[0], 1)
+    (m, k), n, count = a.shape[-2:], b.shape[-1], math.prod(batch)
+    if not count:
+        return a.builder.constant(0, a.dtype).expand(*shape)
+    if math.prod(b.shape[:-2]) == 1:
+        return _rows_times(a, b.reshape(k, n).permute(1, 0)).reshape(*shape)
+    # Each pair of matrices is a group.
+    rows = a.expand(*batch, m, k).permute(-2, *range(len(batch)), -1).reshape(m, count * k)
+    filters = b.expand(*batch, k, n).permute(*range(len(batch)), -1, -2).reshape(count * n, k)
+    return _rows_times(rows, filters, count).reshape(m, count, n).permute(1, 0, 2).reshape(*shape)
+
+
+@operator("Linear")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Our own: the weight has a row for each output."""
+    y = matmul(x, weight.permute(1, 0) if weight.rank > 1 else weight)
+    return y if bias is None else (y + bias).cast(y.dtype)
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,  # noqa: N803
+    transB: int = 0,  # noqa: N803
+) -> Tensor:
+    if (a.rank, b.rank) != (2, 2):
+        raise InvalidProblem(f"its inputs have shapes {a.shape} and {b.shape}; both must be matrices")
+    y = matmul(a.permute(1, 0) if transA else a, b.permute(1, 0) if transB else b)
+    y = y if alpha == 1 else y * alpha
+    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)

@@ -1,0 +1,70 @@
+"""PyTorch's arguments as the attributes of our operators, for modules and for traced functions alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convsmith.errors import InvalidProblem
+from convsmith.graph.operators.table import chosen
+
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_INTERPOLATIONS = {
+    "nearest": 0,
+    "nearest-exact": 0.5,
+    "linear": None,
+    "bilinear": None,
+    "trilinear": None,
+    "bicubic": None,
+}
+
+
+def per_axis(argument: str, value: Any, dims: int) -> list[int]:
+    entries = np.atleast_1d(value)
+    if entries.dtype.kind not in "iu" or entries.shape not in ((1,), (dims,)):
+        raise InvalidProblem(f"{argument} is {value!r}; it must be an integer, or {dims} of them")
+    return [int(entry) for entry in np.resize(entries, dims)]
+
+
+def pool_attributes(dims: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any) -> dict[str, Any]:
+    return {
+        "kernel_shape": per_axis("kernel_size", size, dims),
+        "strides": per_axis("stride", size if stride is None or not np.size(stride) else stride, dims),
+        "pads": per_axis("padding", padding, dims) * 2,
+        "dilations": per_axis("dilation", dilation, dims),
+        "ceil_mode": int(ceil_mode),
+    }
+
+
+def padding_of(sides: Sequence[int], mode: str, value: float | None = None) -> dict[str, Any]:
+    return {
+        "pads": [int(side) for side in (*sides[::2], *sides[1::2])],
+        "axes": [-1 - axis for axis in range(len(sides) // 2)],
+        "value": float(value or 0),
+        "mode": chosen("mode", mode, _PADDINGS),
+    }
+
+
+def interpolation(
+    shape: Sequence[int], sizes: list[int], scales: list[float] | None, mode: str, align_corners: bool, antialias: bool
+) -> tuple[str, dict[str, Any]]:
+    """The operator and its attributes, for the last axes."""
+    if (offset := chosen("mode", mode, _INTERPOLATIONS)) is not None:
+        indices = []
+        for axis, (old, new) in enumerate(zip(shape, sizes, strict=True)):
+            # In float32, as PyTorch does: that decides which input a borderline output takes.
+            step = np.float32(1 / scales[axis]) if scales else np.float32(old) / np.float32(new)
+            if not offset and new in (old, 2 * old):
+                step = np.float32(old / new)
+            indices.append(np.minimum((np.arange(new, dtype=np.float32) + np.float32(offset)) * step, old - 1))
+        return "Take", {"indices": [each.astype(int).tolist() for each in indices]}
+    if scales and (antialias or mode != "bicubic"):  # an axis that keeps its length is copied, whatever its scale
+        scales = [1.0 if old == new else scale for old, new, scale in zip(shape, sizes, scales, strict=True)]
+    return "Resize", {
+        "axes": list(range(-len(sizes), 0)),
+        "sizes": sizes,
+        "scales": None if align_corners else scales,
+        "mode": "cubic" if mode == "bicubic" else "linear",
+        "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel",
+        **({"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}),
+    }

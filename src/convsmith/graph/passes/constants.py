@@ -1,0 +1,38 @@
+"""Folds a node whose inputs are all known. It runs as each node is added, since later shapes may depend on the result."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convsmith.cpu import strided
+from convsmith.graph.ir import Compute, Concat, Convolve, Node, Resample
+from convsmith.graph.views import Reshape
+
+MAX_FOLDED_BYTES = 1 << 31
+
+
+def fold(node: Node) -> NDArray[Any] | None:
+    op, result, arrays = node.op, node.result, [value.data for value in node.inputs if value.data is not None]
+    if not result.size:
+        return np.empty(result.shape, result.dtype.numpy)
+    if isinstance(op, Resample) and not node.inputs[0].size:
+        return np.broadcast_to(strided.narrowed(op.start, result.dtype), result.shape)
+    if len(arrays) < len(node.inputs) or isinstance(op, Convolve):
+        return None
+    # A broadcast constant takes no room, but what is computed from it may; that is then left to the device.
+    copies = isinstance(op, Compute | Resample | Concat) or (isinstance(op, Reshape) and 0 in arrays[0].strides)
+    if copies and arrays and max(value.size for value in (result, *node.inputs)) * 4 > MAX_FOLDED_BYTES:
+        return None
+
+    if isinstance(op, Compute):
+        values = strided.evaluate(op.formula.program, arrays, op.formula.numbers, op.sum_type, op.space, op.axes)
+    elif isinstance(op, Resample):
+        rest = iter(arrays[1:])
+        tables = [(axis, next(rest), next(rest) if op.combine == "sum" else None) for axis in op.axes]
+        values = strided.resample(arrays[0], tables, op.combine, op.start, op.sum_type)
+    elif isinstance(op, Concat):
+        values = np.concatenate(arrays, op.axis)
+    else:
+        return op.of(arrays[0])
+    return np.broadcast_to(strided.narrowed(values, result.dtype), result.shape)

@@ -1,0 +1,18 @@
+"""Moves biases, activations, residuals and gates into the convolution that they follow."""
+
+from convsmith.graph.ir import Compute, Convolve, Graph
+from convsmith.graph.passes.merging import merge
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    """The convolution then runs where its last step stood, by when every operand is ready."""
+    users, places = graph.users(), {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        op = node.op
+        if not isinstance(op, Compute) or op.axes or op.rounds or node.result.dtype.is_integer:
+            continue
+        feeders = [v.producer for v in node.inputs if v.producer and v.shape == op.space and users[v] == {node}]
+        for feeder in sorted(feeders, key=places.__getitem__, reverse=True):
+            if isinstance(feeder.op, Convolve) and merge(node, feeder, feeder.op, users):
+                break
+    graph.prune()

@@ -1,0 +1,67 @@
+"""Moves arithmetic above the reshapes and transposes that part it from a convolution or other arithmetic."""
+
+from dataclasses import replace
+
+from convsmith.graph.ir import Compute, Convolve, Graph, Node, Value, behind_views, undoing, viewed
+from convsmith.graph.passes.merging import Users
+from convsmith.graph.views import Invertible, Permute, Reshape
+from convsmith.spec.tensor import TensorSpec
+
+
+def hoist_arithmetic(graph: Graph) -> None:
+    users, nodes = graph.users(), []
+    for node in graph.nodes:
+        chains = [behind_views(value) for value in node.inputs]
+        hoisted = (_hoisted(node, chain, users) for chain in chains if _is_worthwhile(node, chain, users))
+        nodes += next(filter(None, hoisted), [node])
+    graph.nodes = nodes
+    graph.prune()
+
+
+def _is_worthwhile(node: Node, chain: list[Value], users: Users) -> bool:
+    source = chain[-1].producer
+    return (
+        isinstance(node.op, Compute)
+        and not (node.op.axes or node.is_bridge)
+        and len(chain) > 1
+        and chain[0].shape == node.op.space
+        and all(len(users[value]) == 1 for value in chain)
+        and source is not None
+        and isinstance(source.op, Convolve | Compute)
+    )
+
+
+def _for_operand(view: Invertible, operand: Value, space: tuple[int, ...]) -> Invertible | None:
+    """What the view of a whole space does to an operand that broadcasts to it, if that is a view too."""
+    if isinstance(view, Permute):
+        return view
+    moved = view.move(space, TensorSpec.dense(operand.shape, operand.dtype).canonical().strides)
+    return moved and Reshape(tuple(size if stride else 1 for size, stride in zip(view.shape, moved[1], strict=True)))
+
+
+def _hoisted(node: Node, chain: list[Value], users: Users) -> list[Node] | None:
+    """The node on the chain's source, with the views undone on its other operands before it and redone after."""
+    nodes, operands = [], []
+    for operand in node.inputs:
+        if operand is not chain[0]:
+            for view, value in zip(undoing(chain), chain, strict=False):
+                if (own := _for_operand(view, operand, value.shape)) is None:
+                    return None
+                if operand.data is None:
+                    nodes.append(viewed(operand, own))
+                    operand = nodes[-1].result
+                else:
+                    operand = replace(operand, shape=own.shape_from(operand.shape), data=own.of(operand.data))
+        operands.append(chain[-1] if operand is chain[0] else operand)
+    result = replace(node.result, shape=chain[-1].shape)
+    nodes.append(Node(replace(node.op, space=result.shape), operands, result, node.origins))  # type: ignore[call-arg]
+    for value in reversed(chain[:-1]):
+        if value.producer and isinstance(value.producer.op, Invertible):
+            nodes.append(viewed(nodes[-1].result, value.producer.op))
+    nodes[-1] = Node(nodes[-1].op, nodes[-1].inputs, node.result, ())
+    for each in nodes:
+        for value in each.inputs:
+            users[value].add(each)
+    for value in node.inputs:
+        users[value].discard(node)
+    return nodes

@@ -1,0 +1,85 @@
+"""Gives each result its strides, and adds a bridge wherever a reshape or a convolution needs other ones.
+
+A convolution writes channels-last, and everything else follows its main input.
+"""
+
+import math
+from collections.abc import Sequence
+
+from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value, bridge
+from convsmith.graph.placement import layout_name, place_of, try_place
+from convsmith.graph.problems import Advisor, conv_problem
+from convsmith.graph.views import Reshape, Shape, View, order_of
+from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+
+_FEW_CHANNELS = 8  # below this, a convolution reads planes about as fast
+
+
+def choose_layouts(graph: Graph, advisor: Advisor | None) -> None:
+    """The inputs, the outputs and the constants have their strides already."""
+    nodes: list[Node] = []
+    turned: dict[Value, Value] = {}
+    for node in graph.nodes:
+        result = node.result
+        if not isinstance(node.op, View):
+            if result.strides is None:
+                result.strides = dense_strides(result.shape, _order(node))
+        elif try_place(result) is None:
+            nodes.append(_bridged(node, 0, _strides_to_reshape(node.inputs[0], result.shape)))
+
+        if isinstance(node.op, Convolve):
+            x = node.inputs[0]
+            if x not in turned and _wants_channels_last(node, advisor):
+                nodes.append(_bridged(node, 0, dense_strides(x.shape, CHANNELS_LAST)))
+                turned[x] = node.inputs[0]
+            node.inputs[0] = turned.get(x, x)
+            if _reads_planes(node):
+                node.bridges += (f"reads {x.name} as {layout_name(place_of(x).spec)}",)
+        nodes.append(node)
+    graph.nodes = nodes
+
+
+def _bridged(node: Node, index: int, strides: Shape) -> Node:
+    copy = bridge(node.inputs[index], node.inputs[index].dtype, node.origins[-1] if node.origins else "a reshape")
+    copy.result.strides, node.inputs[index] = strides, copy.result
+    return copy
+
+
+def _order(node: Node) -> Shape | None:
+    shape = node.result.shape
+    if isinstance(node.op, Convolve) or (
+        node.is_bridge and shape[1] >= _FEW_CHANNELS
+    ):  # a convolution reads that bridge
+        return CHANNELS_LAST
+    sources = node.inputs[:1] if isinstance(node.op, Resample) else node.inputs
+    specs = [(value.data is None, place_of(value).spec, value.producer is not None) for value in sources]
+    _, main, _ = max(specs, key=lambda each: (each[0], each[1].distinct_bytes // each[1].dtype.size_bytes, each[2]))
+    return order_of(main.strides)
+
+
+def _reads_planes(node: Node) -> bool:
+    x = place_of(node.inputs[0]).spec
+    return x.shape[1] > 1 and x.size > x.shape[0] * x.shape[1] and x.strides[1] != 1
+
+
+def _wants_channels_last(node: Node, advisor: Advisor | None) -> bool:
+    """Whether the best plan would copy the input anyway. As a bridge the copy may be shared, or fused."""
+    return bool(advisor and _reads_planes(node) and advisor.copies_input(conv_problem(node)))
+
+
+def _strides_to_reshape(source: Value, shape: Shape) -> Shape:
+    """Strides from which the reshape is a view, and that keep the source's innermost axis innermost if they can."""
+
+    def spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+        return [(step, step * size) for size, step in zip(sizes, dense_strides(sizes), strict=True)]
+
+    old = list(zip(spans(source.shape), place_of(source).spec.strides, strict=True))
+    nearest = [
+        min(
+            (abs(stride) or math.inf for (low, high), stride in old if max(low, first) < min(high, end)),
+            default=math.inf,
+        )
+        for first, end in spans(shape)
+    ]
+    moved = Reshape(source.shape).move(shape, dense_strides(shape, order_of(nearest)))
+    return moved[1] if moved else dense_strides(source.shape)

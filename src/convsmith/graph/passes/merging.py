@@ -1,0 +1,48 @@
+"""What the fusing passes share: a node takes over the formula of one that feeds it."""
+
+from dataclasses import replace
+
+from convsmith.graph.formulas import Writer
+from convsmith.graph.ir import Compute, Convolve, Node, Value
+
+MAX_STEPS, MAX_OPERANDS = 96, 8
+Users = dict[Value, set[Node | None]]
+
+
+def operands_of(node: Node) -> list[Value]:
+    return node.inputs[2:] if isinstance(node.op, Convolve) else node.inputs
+
+
+def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> bool:
+    """Make `node` do the work of both, as `op` with their joint formula, if that is exact and not too long.
+
+    The feeder stays in the graph until it is pruned.
+    """
+    own, other = node.op, feeder.op
+    if not (isinstance(own, Compute | Convolve) and isinstance(other, Compute | Convolve)):
+        return False
+    rounded = (
+        feeder.result.dtype.is_integer
+        and feeder.result.dtype.name != "bool"
+        and feeder.result.dtype is not own.sum_type
+    )
+    if own.sum_type is not other.sum_type or rounded or node.is_bridge or feeder.is_bridge:
+        return False
+    if isinstance(other, Compute) and other.rounds:
+        return False
+    writer = Writer[Value]()
+    fed = writer.inline(other.formula, [writer.operand(value) for value in operands_of(feeder)])
+    read = [fed if value is feeder.result else writer.operand(value) for value in operands_of(node)]
+    formula, operands = writer.finish(writer.inline(own.formula, read))
+    if len(formula.program.steps) > MAX_STEPS or len(operands) > MAX_OPERANDS:
+        return False
+
+    convolution = next((each for each in (node, feeder) if isinstance(each.op, Convolve)), None)
+    for each in (node, feeder):
+        for value in each.inputs:
+            users[value].discard(each)
+    node.op, node.inputs = replace(op, formula=formula), [*(convolution.inputs[:2] if convolution else ()), *operands]
+    node.origins = tuple(dict.fromkeys(feeder.origins + node.origins))
+    for value in node.inputs:
+        users[value].add(node)
+    return True

@@ -1,0 +1,55 @@
+"""Gives each constant the type and the layout in which its kernel reads it, once and for all."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from convsmith.cpu.strided import unbroadcast
+from convsmith.errors import InvalidProblem
+from convsmith.graph.ir import Compute, Convolve, Graph, Node, Value
+from convsmith.graph.views import Permute, Shape
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+
+
+def pack_constants(graph: Graph) -> None:
+    places = [(node, i) for node in graph.nodes for i, value in enumerate(node.inputs) if value.data is not None]
+    with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it converts
+        for (node, index), packed in zip(places, list(pool.map(_packed, places)), strict=True):
+            node.inputs[index] = packed
+
+
+def _packed(place: tuple[Node, int]) -> Value:
+    node, index = place
+    value = node.inputs[index]
+    data: Any = value.data
+    dtype, order = value.dtype, tuple(range(len(value.shape)))
+    is_factor = isinstance(node.op, Convolve) and index < 2
+    if isinstance(node.op, Convolve):
+        order = CHANNELS_LAST
+    if isinstance(node.op, Compute) or (isinstance(node.op, Convolve) and not is_factor):
+        data = unbroadcast(data)
+        if not dtype.is_integer and node.op.sum_type is not DType.float64:
+            dtype = DType.float32 if dtype is DType.float64 else dtype
+    stored = _stored(data, dtype, order)
+    if is_factor and dtype.size_bytes < data.itemsize and _overflows(stored, data, dtype):
+        names = ", ".join(map(repr, node.origins))
+        raise InvalidProblem(
+            f"the weight of {names} overflows {dtype}: it reaches {np.nanmax(np.abs(data)):.3g}; "
+            "name the convolution in keep_float32, or use bfloat16"
+        )
+    return Value(value.name, stored.shape, dtype, data=stored, strides=dense_strides(stored.shape, order))
+
+
+def _stored(data: Any, dtype: DType, order: Shape) -> Any:
+    with np.errstate(over="ignore"):
+        ordered = np.asarray(data.astype(dtype.numpy, copy=False).transpose(order), order="C")
+    return Permute(order).inverse(data.shape).of(ordered)
+
+
+def _overflows(stored: Any, data: Any, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        if np.isfinite(np.array([data.min(), data.max()]).astype(dtype.numpy).astype(np.float64)).all():
+            return False
+    return bool((np.isinf(stored.astype(np.float32)) & np.isfinite(data)).any())

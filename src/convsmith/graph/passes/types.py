@@ -1,0 +1,50 @@
+"""Gives each float value the network's type, and adds a bridge wherever a convolution or the caller needs another."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value, bridge
+from convsmith.graph.views import View
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
+
+
+def choose_types(
+    graph: Graph, dtype: DType | None, kept: Collection[str], outputs: Sequence[tuple[str, TensorSpec]]
+) -> None:
+    """The nodes that are `kept` work in float32 at least. Every output gets a bridge; most vanish later."""
+    nodes: list[Node] = []
+    converted: dict[tuple[Value, DType], Value] = {}
+    for node in graph.nodes:
+        wanted = dtype
+        if node.origins[-1] in kept and (dtype or node.result.dtype) is not DType.float64:
+            wanted = DType.float32
+        _retype(node, wanted)
+        if isinstance(node.op, Convolve):
+            for index, value in enumerate(node.inputs[:2]):
+                key = (value, node.result.dtype)
+                if value.data is not None:  # packing rounds it, after all else is folded into it
+                    node.inputs[index] = replace(value, dtype=node.result.dtype)
+                elif value.dtype is not node.result.dtype:
+                    if key not in converted:
+                        nodes.append(bridge(*key, node.origins[-1]))
+                        converted[key] = nodes[-1].result
+                    node.inputs[index] = converted[key]
+        nodes.append(node)
+    for index, (name, spec) in enumerate(outputs):
+        nodes.append(bridge(graph.outputs[index], spec.dtype, "the caller"))
+        result = graph.outputs[index] = nodes[-1].result
+        result.name, result.strides, result.alignment_bytes = name, spec.strides, spec.alignment_bytes
+    graph.nodes = nodes
+
+
+def _retype(node: Node, dtype: DType | None) -> None:
+    op, result = node.op, node.result
+    if isinstance(op, View):
+        result.dtype = node.inputs[0].dtype
+    elif dtype is not None:
+        if not result.dtype.is_integer:
+            result.dtype = dtype.sum_type if result.wide else dtype
+        if isinstance(op, Convolve | Compute | Resample) and not op.sum_type.is_integer:
+            exact = result.dtype.is_integer and op.sum_type is DType.float64
+            node.op = replace(op, sum_type=op.sum_type if exact else dtype.sum_type)

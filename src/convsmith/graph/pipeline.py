@@ -1,0 +1,46 @@
+"""The passes, in their order."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+from convsmith.graph.ir import Graph
+from convsmith.graph.passes.batch_norms import fold_batch_norms
+from convsmith.graph.passes.bridges import fuse_bridges
+from convsmith.graph.passes.chains import fuse_chains
+from convsmith.graph.passes.concats import place_concats, rejoin_splits
+from convsmith.graph.passes.epilogues import fuse_epilogues
+from convsmith.graph.passes.hoisting import hoist_arithmetic
+from convsmith.graph.passes.layouts import choose_layouts
+from convsmith.graph.passes.packing import pack_constants
+from convsmith.graph.passes.pads import fold_pads
+from convsmith.graph.passes.types import choose_types
+from convsmith.graph.problems import Advisor
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
+
+
+def passes(
+    dtype: DType | None,
+    kept: Collection[str],
+    outputs: Sequence[tuple[str, TensorSpec]],
+    advisor: Advisor | None,
+) -> list[Callable[[Graph], None]]:
+    """Types, packing and layouts are needed; the rest only gain speed."""
+    # Totals join last, so that they take no arithmetic that a convolution could do for nothing.
+    pointwise_chains = partial(fuse_chains, with_totals=False)
+    return [
+        fold_pads,
+        rejoin_splits,
+        partial(choose_types, dtype=dtype, kept=kept, outputs=outputs),
+        fuse_epilogues,  # first one step at a time, so that two branches of a sum each keep their own batch norm
+        pointwise_chains,
+        hoist_arithmetic,
+        pointwise_chains,
+        fuse_epilogues,
+        fold_batch_norms,
+        fuse_chains,
+        pack_constants,
+        partial(choose_layouts, advisor=advisor),
+        partial(fuse_bridges, advisor=advisor),
+        place_concats,
+    ]

@@ -1,0 +1,44 @@
+"""Writes a model one operation at a time, and works out each result's shape and type on the way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from convsmith.graph.model import Model, Operation, Port, lower
+from convsmith.graph.tensor import Builder, Tensor
+from convsmith.graph.views import Shape
+from convsmith.spec.dtype import DType
+
+
+class Recorder:
+    """Values go by their names."""
+
+    def __init__(self) -> None:
+        self.model = Model()
+        self.tensors: dict[str, Tensor] = {}
+        self._builder = Builder()
+
+    def _fresh(self, stem: str) -> str:
+        return stem if stem not in self.tensors else f"{stem}:{len(self.tensors)}"
+
+    def input(self, name: str, shape: Shape, dtype: DType) -> str:
+        self.model.inputs.append(Port(name, shape, dtype.name))
+        self.tensors[name] = self._builder.input(name, shape, dtype)
+        return name
+
+    def constant(self, data: NDArray[Any], name: str = "constant") -> str:
+        self.model.constants[name := self._fresh(name)] = data
+        self.tensors[name] = self._builder.constant(data)
+        return name
+
+    def call(self, operator: str, name: str, inputs: Sequence[str | None], **attributes: Any) -> str:
+        operation = Operation(operator, name, [each or "" for each in inputs], [self._fresh(name)], attributes)
+        lower(operation, self._builder, self.tensors)
+        self.model.operations.append(operation)
+        return operation.outputs[0]
+
+    def output(self, value: str, name: str) -> str:
+        name = self.call("Identity", name, [value])
+        self.model.outputs.append(Port(name, self.tensors[name].shape, self.tensors[name].dtype.name))
+        return name

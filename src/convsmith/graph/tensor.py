@@ -1,0 +1,252 @@
+"""What operators are written in: array-like handles, whose methods check their arguments and add nodes to a graph."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convsmith.cpu.strided import unbroadcast
+from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.graph.formulas import COPY, Formula, Writer
+from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
+from convsmith.graph.passes.constants import fold
+from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, replaced
+from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype, working_type
+from convsmith.spec.epilogue import Epilogue
+from convsmith.spec.functions import TOTALS
+from convsmith.spec.problem import Axis
+from convsmith.spec.strided import neutral
+
+MAX_RANK, MAX_ELEMENTS = 12, 2**40
+# A total of more terms than these, over several axes or along one, is taken in two steps unless it has many rows.
+_LONG_PLANE, _LONG_LINE, _MANY_ROWS = 1024, 16384, 16384
+
+
+@dataclass
+class Builder:
+    graph: Graph = field(default_factory=Graph)
+    origin: str = ""  # the model's node that is being lowered
+    count: int = 0
+
+    def input(self, name: str, shape: Shape, dtype: DType) -> "Tensor":
+        self.graph.inputs.append(Value(name, shape, dtype))
+        return Tensor(self, self.graph.inputs[-1])
+
+    def constant(self, data: Any, dtype: DType | None = None) -> "Tensor":
+        with np.errstate(over="ignore"):
+            array = np.asarray(data, dtype and dtype.numpy)
+        return Tensor(self, Value("constant", array.shape, as_dtype(array.dtype, "a constant", ALL_TYPES), data=array))
+
+    def add(self, op: Any, inputs: Sequence[Value], shape: Shape, dtype: DType, wide: bool = False) -> "Tensor":
+        if len(shape) > MAX_RANK or math.prod(shape) > MAX_ELEMENTS:
+            raise Unsupported(f"a result has shape {shape}; the limits are {MAX_RANK} axes and 2^40 elements")
+        self.count += 1
+        node = Node(op, list(inputs), Value(f"{self.origin} #{self.count}", shape, dtype, wide=wide), (self.origin,))
+        if (data := fold(node)) is not None:
+            return self.constant(data)
+        self.graph.nodes.append(node)
+        return Tensor(self, node.result)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    builder: Builder
+    value: Value
+    __array_ufunc__ = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """Counted from the front, among this tensor's axes and `extra` more."""
+        if not -self.rank - extra <= axis < self.rank + extra:
+            raise InvalidProblem(f"axis {axis} does not exist in shape {self.shape}")
+        return axis % (self.rank + extra)
+
+    def axes(self, axes: Iterable[int], extra: int = 0) -> Shape:
+        found = tuple(self.axis(axis, extra) for axis in axes)
+        if len(set(found)) < len(found):
+            raise InvalidProblem(f"axes {found} name one twice")
+        return found
+
+    # ---- Views ----
+
+    def _view(self, view: View) -> "Tensor":
+        return self.builder.add(view, [self.value], view.shape_from(self.shape), self.dtype, self.value.wide)
+
+    def reshape(self, *sizes: int) -> "Tensor":
+        """One size may be -1."""
+        rest = math.prod(size for size in sizes if size != -1)
+        shape = tuple(self.value.size // max(rest, 1) if size == -1 else size for size in sizes)
+        if sizes.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != self.value.size:
+            raise InvalidProblem(f"shape {self.shape} cannot be reshaped to {sizes}")
+        return self if shape == self.shape else self._view(Reshape(shape))
+
+    def permute(self, *axes: int) -> "Tensor":
+        if len(order := self.axes(axes)) != self.rank:
+            raise InvalidProblem(f"{axes} is no order of the axes of shape {self.shape}")
+        return self if order == tuple(range(self.rank)) else self._view(Permute(order))
+
+    def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Tensor":
+        whole = range(self.shape[axis := self.axis(axis)])
+        taken = whole[start:stop:step]
+        if len(taken) == 1:
+            taken = range(taken.start, taken.start + 1)
+        return self if taken == whole else self._view(Slice(axis, taken))
+
+    def with_rank(self, rank: int) -> "Tensor":
+        return self.reshape(*[1] * (rank - self.rank), *self.shape)
+
+    def expand(self, *sizes: int) -> "Tensor":
+        shape = broadcast(self.shape, sizes)
+        source = self.with_rank(len(shape))
+        return source if shape == source.shape else source._view(Expand(shape))
+
+    # ---- Arithmetic ----
+
+    def __add__(self, other: Any) -> "Tensor":
+        return apply("add", self, other)
+
+    def __sub__(self, other: Any) -> "Tensor":
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: Any) -> "Tensor":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: Any) -> "Tensor":
+        return apply("quotient" if self.dtype.is_integer else "divide", self, other)
+
+    def __neg__(self) -> "Tensor":
+        return apply("negative", self)
+
+    def cast(self, dtype: DType, rounds: bool = False) -> "Tensor":
+        """Unless it `rounds`, a later formula may go on from the exact value."""
+        if dtype is self.dtype and not self.value.wide:
+            return self
+        if dtype is DType.bool:
+            return apply("equal", apply("equal", self, 0), 0, dtype=dtype)
+        op = Compute(COPY, working_type([self.dtype, dtype]), self.shape, rounds=rounds)
+        return self.builder.add(op, [self.value], self.shape, dtype)
+
+    def widened(self) -> "Tensor":
+        """In the type of sums, which it keeps under a lower type for the network."""
+        dtype = working_type([self.dtype])
+        return self.builder.add(Compute(COPY, dtype, self.shape), [self.value], self.shape, dtype, wide=True)
+
+    def total(self, kind: str, axes: Iterable[int]) -> "Tensor":
+        """A wide "sum", "product", "maximum" or "minimum". The axes stay, with length one."""
+        along = tuple(sorted(axis for axis in self.axes(axes) if self.shape[axis] != 1))
+        shape = tuple(1 if axis in along else size for axis, size in enumerate(self.shape))
+        dtype, terms = working_type([self.dtype]), math.prod(self.shape[axis] for axis in along)
+        if not along:
+            return self.widened()
+        if not terms:
+            return self.builder.constant(np.full(shape, neutral(TOTALS[f"total_{kind}"], dtype), dtype.numpy))
+        if math.prod(shape) < _MANY_ROWS:
+            longest = max(reversed(along), key=self.shape.__getitem__)
+            if len(along) > 1 and terms > _LONG_PLANE:
+                return self.total(kind, [longest]).total(kind, along)
+            if terms > _LONG_LINE and (parts := next((n for n in range(256, 1, -1) if terms % n == 0), 0)):
+                cut = self.reshape(*self.shape[:longest], parts, -1, *self.shape[longest + 1 :])
+                return cut.total(kind, [longest + 1]).total(kind, [longest]).reshape(*shape)
+        writer = Writer[Value]()
+        formula, _ = writer.finish(writer.step(f"total_{kind}", writer.operand(self.value)))
+        return self.builder.add(Compute(formula, dtype, self.shape, along), [self.value], shape, dtype, wide=True)
+
+    def mean(self, axes: Sequence[int]) -> "Tensor":
+        terms, total = math.prod(self.shape[axis] for axis in axes), self.total("sum", axes)
+        return total / terms if self.dtype.is_integer or not terms else total * (1 / terms)
+
+
+def broadcast(*shapes: Sequence[int]) -> Shape:
+    try:
+        return np.broadcast_shapes(*map(tuple, shapes))
+    except ValueError:
+        raise InvalidProblem(f"shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast") from None
+
+
+def apply(name: str, *arguments: Tensor | float, dtype: DType | None = None) -> Tensor:
+    """A function of the table. The result has the widest float type among the arguments, or else the first's type."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    typed = tensors[1:] if name == "where" and len(tensors) > 1 else tensors
+    floats = [tensor.dtype for tensor in typed if not tensor.dtype.is_integer]
+    dtype = dtype or max(floats, key=lambda each: each.size_bytes, default=typed[0].dtype)
+    builder, shape = tensors[0].builder, broadcast(*(tensor.shape for tensor in tensors))
+    sum_type, writer = working_type([dtype, *(tensor.dtype for tensor in tensors)]), Writer[Value]()
+
+    def leaf(argument: Tensor | float) -> int:
+        tensor = argument if isinstance(argument, Tensor) else builder.constant(argument, sum_type)
+        data = tensor.value.data
+        if data is not None and not sum_type.is_integer and unbroadcast(data).size == 1:
+            return writer.number(data.flat[0])
+        return writer.operand(tensor.with_rank(len(shape)).value)
+
+    formula, operands = writer.finish(writer.step(name, *map(leaf, arguments)))
+    wide = all(operand.wide for operand in operands if operand.data is None)
+    return builder.add(Compute(formula, sum_type, shape), operands, shape, dtype, wide)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first, axis = parts[0], parts[0].axis(axis)
+    if any(replaced(p.shape, axis, 0) != replaced(first.shape, axis, 0) or p.dtype is not first.dtype for p in parts):
+        given = ", ".join(f"{part.shape} {part.dtype}" for part in parts)
+        raise InvalidProblem(f"{given} cannot be joined along axis {axis}; the other sizes and the types must agree")
+    if len(kept := [part for part in parts if part.shape[axis]] or [first]) == 1:
+        return kept[0]
+    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in kept))
+    return first.builder.add(Concat(axis), [part.value for part in kept], shape, first.dtype)
+
+
+Table = tuple[int, Tensor | NDArray[Any], NDArray[Any] | None]
+
+
+def resample(x: Tensor, tables: Sequence[Table], combine: str, start: float = 0, padding: Any = None) -> Tensor:
+    """A table is an axis, its indices (outputs x taps), and for a sum their weights. A node takes two."""
+    builder, sum_type = x.builder, working_type([x.dtype])
+    if combine == "maximum":
+        start = neutral(combine, sum_type)
+    for first in range(0, len(tables), 2):
+        pair, shape, inputs = tables[first : first + 2], x.shape, [x.value]
+        for axis, indices, weights in pair:
+            index_type = DType.int32 if max(x.shape) < 2**31 else DType.int64
+            inputs.append((indices if isinstance(indices, Tensor) else builder.constant(indices, index_type)).value)
+            inputs += [] if weights is None else [builder.constant(weights, sum_type).value]
+            shape = replaced(shape, axis, indices.shape[0])
+        op = Resample(tuple(table[0] for table in pair), combine, start, sum_type)
+        if padding:
+            op = replace(op, padding=(padding[0], tuple(padding[1][axis] for axis in op.axes)))
+        x = builder.add(op, inputs, shape, x.dtype, x.value.wide)
+    return x
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, height: Axis, width: Axis, groups: int) -> Tensor:
+    """N x C x H x W by K x C/groups x R x S."""
+    filters = weight.shape[0]
+    if x.dtype.is_integer:
+        raise Unsupported(f"its input has type {x.dtype}; convolutions and matrix products take float types")
+    if weight.dtype is not x.dtype:
+        raise InvalidProblem(f"its weight has type {weight.dtype}, but its input has {x.dtype}")
+    if groups < 1 or x.shape[1] != weight.shape[1] * groups or filters % groups:
+        raise InvalidProblem(f"a weight of shape {weight.shape} in {groups} groups does not fit an input of {x.shape}")
+    if bias is not None and bias.shape != (filters,):
+        raise InvalidProblem(f"its bias has shape {bias.shape}; it must be ({filters},)")
+    shape = (x.shape[0], filters, height.outputs, width.outputs)
+    biases = [] if bias is None else [bias.reshape(1, filters, 1, 1)]
+    if not x.value.size:
+        return sum(biases, x.builder.constant(0, x.dtype).expand(*shape))
+    op = Convolve(
+        height, width, groups, x.dtype.sum_type, formula=Formula(Epilogue().after_bias() if biases else Epilogue())
+    )
+    return x.builder.add(op, [each.value for each in (x, weight, *biases)], shape, x.dtype)

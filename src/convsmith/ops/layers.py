@@ -1,0 +1,152 @@
+"""The layers of a traced function, with PyTorch's parameters and defaults. Images are N x C x H x W."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convsmith.engine.calls import info_of
+from convsmith.errors import InvalidProblem
+from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
+from convsmith.ops.arguments import Settings, state
+from convsmith.ops.layout import Layout
+from convsmith.ops.recording import Trace, Traced, trace_for
+from convsmith.spec.epilogue import Epilogue
+from convsmith.spec.tensor import TensorSpec
+
+Steps = int | Sequence[int]
+
+
+def _record(function: str, operator: str, *arguments: Any, **attributes: Any) -> Traced:
+    trace = trace_for(function)
+    return trace.call(operator, trace.label(function), *arguments, **attributes)
+
+
+def record_convolution(trace: Trace, settings: Settings, arrays: dict[str, Any], epilogue: Any) -> Traced:
+    """`arrays` has "input", "weight" and perhaps "bias"; `epilogue` is a function or None."""
+    values = {name: trace.value(array) for name, array in arrays.items()}
+    problem = state(settings, {name: info_of(value, name) for name, value in values.items()}, Epilogue()).problem
+    label, layout = trace.label(f"conv{settings.dims}d"), Layout.named(settings.layout, settings.dims)
+    own = layout if values["input"].ndim == len(layout.axes) else layout.unbatched()
+
+    def as_stated(value: Traced, given: Layout, spec: TensorSpec) -> Traced:
+        ordered = trace.call("Transpose", label, value, perm=np.argsort(given.axes).tolist())
+        return trace.call("Reshape", label, ordered, shape=list(spec.shape), allowzero=1)
+
+    x, weight = as_stated(values["input"], own, problem.input), as_stated(values["weight"], layout, problem.weight)
+    axes = (problem.height, problem.width)
+    pads = [axis.before for axis in axes] + [axis.after for axis in axes]
+    if problem.flip:
+        weight = weight[..., ::-1, ::-1]
+    if problem.padding_mode != "zeros":
+        mode = padding_of([], problem.padding_mode)["mode"]
+        x, pads = trace.call("Pad", label, x, pads=pads, axes=[2, 3], mode=mode), [0] * 4
+    steps = {"strides": [axis.stride for axis in axes], "dilations": [axis.dilation for axis in axes]}
+    y = trace.call("Conv", label, x, weight, values.get("bias"), group=problem.groups, pads=pads, **steps)
+    y = trace.call("Reshape", label, y, shape=[y.shape[axis] for axis in sorted(own.axes)], allowzero=1)
+    y = trace.call("Transpose", label, y, perm=[sorted(own.axes).index(axis) for axis in own.axes])
+    y = trace.call("Narrow", label, y, to=problem.output.dtype.name)
+    return trace.value(epilogue(y)) if epilogue else y
+
+
+def max_pool2d(
+    input: Any,
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    ceil_mode: bool = False,
+) -> Traced:
+    """The maximum of each window, or NaN if it holds one."""
+    return _record(
+        "max_pool2d", "MaxPool", input, **pool_attributes(2, kernel_size, stride, padding, dilation, ceil_mode)
+    )
+
+
+def avg_pool2d(
+    input: Any,
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Traced:
+    """The mean of each window."""
+    windows = pool_attributes(2, kernel_size, stride, padding, 1, ceil_mode)
+    return _record(
+        "avg_pool2d",
+        "AveragePool",
+        input,
+        **windows,
+        count_include_pad=int(count_include_pad),
+        divisor=divisor_override,
+    )
+
+
+def adaptive_avg_pool2d(input: Any, output_size: Steps) -> Traced:
+    """The means of windows that cover the image evenly. A size of 1 is global pooling."""
+    return _record("adaptive_avg_pool2d", "AdaptivePool", input, sizes=np.resize(output_size, 2).tolist(), average=1)
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Traced:
+    """input @ weight.T + bias."""
+    return _record("linear", "Linear", input, weight, bias)
+
+
+def concat(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Traced:
+    """Join along an axis, which may be named either way."""
+    return _record("concat", "Concat", *tensors, axis=int(dim if axis is None else axis))
+
+
+def softmax(input: Any, dim: int = -1, *, axis: int | None = None) -> Traced:
+    """Along an axis, which may be named either way."""
+    return _record("softmax", "Softmax", input, axis=int(dim if axis is None else axis))
+
+
+def batch_norm(
+    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5
+) -> Traced:
+    """As in inference."""
+    return _record(
+        "batch_norm", "BatchNormalization", input, weight, bias, running_mean, running_var, epsilon=float(eps)
+    )
+
+
+def layer_norm(input: Any, normalized_shape: Steps, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Traced:
+    """Over the last axes, which must have this shape."""
+    shape, given = tuple(np.atleast_1d(normalized_shape).tolist()), trace_for("layer_norm").value(input).shape
+    if not shape or given[-len(shape) :] != shape:
+        raise InvalidProblem(f"normalized_shape is {normalized_shape!r}; it must be the end of the input's, {given}")
+    return _record("layer_norm", "LayerNormalization", input, weight, bias, axis=-len(shape), epsilon=float(eps))
+
+
+def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Traced:
+    """Over each group of channels, and all pixels."""
+    return _record(
+        "group_norm", "GroupNormalization", input, weight, bias, num_groups=int(num_groups), epsilon=float(eps)
+    )
+
+
+def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Traced:
+    """`pad` holds two sides for each of the last axes, from the last back."""
+    return _record("pad", "Pad", input, **padding_of(pad, mode, value))
+
+
+def interpolate(
+    input: Any,
+    size: Steps | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    *,
+    antialias: bool = False,
+) -> Traced:
+    """Resize by "nearest", "nearest-exact", "linear", "bilinear" or "bicubic"."""
+    shape = trace_for("interpolate").value(input).shape[2:]
+    if (size is None) == (scale_factor is None):
+        raise InvalidProblem("interpolate needs either a size or a scale_factor")
+    scales = None if scale_factor is None else np.resize(scale_factor, len(shape)).astype(float).tolist()
+    sizes = np.resize(np.multiply(shape, scales) if scales else np.asarray(size), len(shape)).astype(int).tolist()
+    operator, attributes = interpolation(shape, sizes, scales, mode, bool(align_corners), antialias)
+    return _record("interpolate", operator, input, **attributes)

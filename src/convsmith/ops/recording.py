@@ -1,0 +1,177 @@
+"""While `cs.compile` traces a function, the operators add nodes to a model and compute nothing."""
+
+import numbers
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from convsmith.engine.calls import on_the_host
+from convsmith.errors import InvalidProblem
+from convsmith.graph.recorder import Recorder
+from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype, working_type
+from convsmith.spec.tensor import TensorSpec
+
+# By an array's id: the array, which keeps that id its own, and its values when it was first met.
+Snapshots = dict[int, tuple[Any, Any]]
+
+
+class Trace:
+    def __init__(self, snapshots: Snapshots) -> None:
+        self.recorder, self._snapshots = Recorder(), snapshots
+        self._names: dict[int, str] = {}
+        self._counts = Counter[str]()
+
+    def label(self, stem: str) -> str:
+        """A new node's name, such as conv2d_3."""
+        self._counts[stem] += 1
+        return f"{stem}_{self._counts[stem]}"
+
+    def traced(self, name: str) -> "Traced":
+        tensor = self.recorder.tensors[name]
+        return Traced(TensorSpec.dense(tensor.shape, tensor.dtype), self, name)
+
+    def value(self, argument: Any, like: DType = DType.float32) -> "Traced":
+        """An array becomes a constant, and so does a number, of a type that suits `like`."""
+        if isinstance(argument, Traced):
+            if argument.trace is not self:
+                raise InvalidProblem("the function uses a value that was kept from another trace")
+            return argument
+        if isinstance(argument, numbers.Real) or type(argument).__module__ == "ml_dtypes":
+            if like.is_integer and not isinstance(argument, numbers.Integral):
+                raise InvalidProblem(f"{argument!r} meets a value of type {like}; convert that with .astype first")
+            return self.traced(self.recorder.constant(np.array(argument, working_type([like]).numpy)))
+        if isinstance(argument, Symbol):
+            raise InvalidProblem(f"the function uses {argument}, which has no data; pass it to cs.compile as an input")
+        if id(argument) not in self._names:
+            if id(argument) not in self._snapshots:
+                array = argument.detach() if hasattr(argument, "detach") else argument
+                self._snapshots[id(argument)] = (argument, on_the_host(array, "a value in the function"))
+            self._names[id(argument)] = self.recorder.constant(self._snapshots[id(argument)][1])
+        return self.traced(self._names[id(argument)])
+
+    def call(self, operator: str, label: str, *arguments: Any, **attributes: Any) -> "Traced":
+        inputs = [None if each is None else self.value(each).name for each in arguments]
+        return self.traced(self.recorder.call(operator, label, inputs, **attributes))
+
+    def arithmetic(self, operator: str, stem: str, *arguments: Any, **attributes: Any) -> "Traced":
+        """The result has the type of the first argument that is traced, as an epilogue's has that of the sum."""
+        lead = self.value(next((each for each in arguments if isinstance(each, Traced)), arguments[0]))
+        values, label = [self.value(each, lead.spec.dtype) for each in arguments], self.label(stem)
+        if lead.spec.dtype.is_integer and (floats := [each for each in values if not each.spec.dtype.is_integer]):
+            lead = floats[0]
+        result = self.call(operator, label, *values, **attributes)
+        return result if result.dtype == lead.dtype else self.call("Narrow", label, result, to=lead.dtype)
+
+
+current_trace: ContextVar[Trace | None] = ContextVar("convsmith_trace", default=None)
+
+
+def trace_for(function: str) -> Trace:
+    if (trace := current_trace.get()) is None:
+        raise InvalidProblem(
+            f"{function} builds a network, and is for use in a function given to cs.compile, "
+            f"as in cs.compile(lambda x: cs.{function}(x, ...), x)"
+        )
+    return trace
+
+
+def _operator(name: str) -> tuple[Callable[..., "Traced"], Callable[..., "Traced"]]:
+    def forward(self: "Traced", other: Any) -> "Traced":
+        return self.trace.arithmetic(name, name.lower(), self, other)
+
+    def backward(self: "Traced", other: Any) -> "Traced":
+        return self.trace.arithmetic(name, name.lower(), other, self)
+
+    return forward, backward
+
+
+def _spread(sizes: tuple[Any, ...]) -> list[int]:
+    """Given one by one, or as one sequence."""
+    return [int(size) for size in (sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Traced(Symbol):
+    """What a traced function receives and returns. Its methods are NumPy's, with PyTorch's `permute` and `flatten`."""
+
+    trace: Trace
+    name: str
+    __array_ufunc__ = None  # so that `array + value` comes to us
+
+    __add__, __radd__ = _operator("Add")
+    __sub__, __rsub__ = _operator("Sub")
+    __mul__, __rmul__ = _operator("Mul")
+    __truediv__, __rtruediv__ = _operator("Div")
+    __pow__, __rpow__ = _operator("Pow")
+    __matmul__, __rmatmul__ = _operator("MatMul")
+
+    def _then(self, operator: str, **attributes: Any) -> "Traced":
+        return self.trace.call(operator, self.trace.label(operator.lower()), self, **attributes)
+
+    def __neg__(self) -> "Traced":
+        return self._then("Neg")
+
+    def __abs__(self) -> "Traced":
+        return self._then("Abs")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def astype(self, dtype: Any) -> "Traced":
+        return self._then("Cast", to=as_dtype(dtype, "dtype", ALL_TYPES).name)
+
+    def reshape(self, *shape: Any) -> "Traced":
+        return self._then("Reshape", shape=_spread(shape), allowzero=1)
+
+    def transpose(self, *axes: Any) -> "Traced":
+        return self._then("Transpose", perm=_spread(axes) or None)
+
+    permute = transpose
+
+    def flatten(self, start_dim: int = 0) -> "Traced":
+        return self.reshape(*self.shape[:start_dim], int(np.prod(self.shape[start_dim:])))
+
+    def _reduced(self, operator: str, axis: Any, keepdims: bool) -> "Traced":
+        return self._then(operator, axes=None if axis is None else _spread((axis,)), keepdims=int(keepdims))
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self._reduced("ReduceMean", axis, keepdims)
+
+    def sum(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self._reduced("ReduceSum", axis, keepdims)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self._reduced("ReduceMax", axis, keepdims)
+
+    def argmax(self, axis: int, keepdims: bool = False) -> "Traced":
+        return self._then("ArgMax", axis=int(axis), keepdims=int(keepdims))
+
+    def __getitem__(self, key: Any) -> "Traced":
+        """By integers, slices, None and an ellipsis."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        if not all(each is None or each is ... or isinstance(each, slice | numbers.Integral) for each in keys):
+            raise InvalidProblem(f"a traced value is indexed by {key!r}; it takes integers, slices, None and ...")
+        shape = np.broadcast_to(0, self.shape)[key].shape
+        keys = [each for each in keys if each is not None]
+        if ... in keys:
+            keys[keys.index(...) : keys.index(...) + 1] = [slice(None)] * (self.ndim + 1 - len(keys))
+        picks = [range(size)[each] for size, each in zip(self.shape, keys, strict=False)]
+        ranges = [range(pick, pick + 1) if isinstance(pick, int) else pick or range(0) for pick in picks]
+        ends = [each.stop if each.stop >= 0 else -size - 1 for each, size in zip(ranges, self.shape, strict=False)]
+        return self._then("Slice", starts=[r.start for r in ranges], ends=ends, steps=[r.step for r in ranges]).reshape(
+            shape
+        )
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidProblem(
+            "the function compares, branches on or converts a traced value, which has no data; "
+            "use arithmetic and convsmith's functions, such as cs.relu"
+        )
+
+    __bool__ = __float__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

@@ -1,0 +1,84 @@
+"""ONNX's own backend cases, for every operator that convsmith has."""
+
+import re
+import warnings
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test import loader
+
+import convsmith as cs
+from convsmith.graph.operators import OPERATORS
+from convsmith.onnx import Backend
+from tests.places import CPU, EMULATORS, GPUS, on
+
+CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample"])
+# docs/networks.md gives the reasons.
+LEFT_OUT = re.compile(
+    r"FLOAT8|FLOAT4|INT4|INT2|string|sequence|_opt$|training_mode|training_dropout(?!_zero)|with_argmax|Conv3d"
+)
+
+
+def as_array(given):
+    return onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
+
+
+def stored_case(folder):
+    inputs, outputs = (
+        [onnx.load_tensor(path) for path in sorted(folder.glob(f"test_data_set_0/{kind}_*.pb"))]
+        for kind in ("input", "output")
+    )
+    return onnx.load(folder / "model.onnx"), [(inputs, outputs)]
+
+
+@cache
+def cases():
+    """By the last operator of each. Those that only spell out another operator are left to that one."""
+    found = defaultdict(list)
+    with warnings.catch_warnings(action="ignore"):
+        every = [
+            each
+            for kind in ("node", "pytorch-converted", "pytorch-operator")
+            for each in loader.load_model_tests(kind=kind)
+        ]
+    for case in every:
+        model, data = stored_case(Path(case.model_dir)) if case.model is None else (case.model, case.data_sets)
+        operators = [node.op_type for node in model.graph.node]
+        if set(operators) <= set(CLAIMED) and "expanded" not in case.name:
+            found[operators[-1]].append((case, model, data))
+    return found
+
+
+def run(case, model, data, device):
+    prepared = Backend.prepare(model, device)
+    for inputs, outputs in data:
+        for got, wanted in zip(prepared.run(list(map(as_array, inputs))), map(as_array, outputs), strict=True):
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), case.name
+            rtol = max(case.rtol, 2**-6 * (got.dtype.name == "bfloat16"))  # as ONNX's own runner has it
+            if got.dtype.kind in "iub":
+                np.testing.assert_array_equal(got, wanted, case.name)
+            else:
+                np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol, err_msg=case.name)
+
+
+@on([CPU, EMULATORS[-1], GPUS[0], GPUS[-1]])
+@pytest.mark.parametrize("operator", CLAIMED)
+def test_backend_cases(place, operator):
+    assert cases()[operator]
+    device = "CPU" if place is CPU else "CUDA"
+    with place.options():
+        for case, model, data in cases()[operator]:
+            if LEFT_OUT.search(case.name):
+                with pytest.raises(cs.Unsupported):
+                    run(case, model, data, device)
+            else:
+                run(case, model, data, device)
+
+
+def test_the_docs_list_every_operator():
+    page = (Path(__file__).parents[2] / "docs" / "networks.md").read_text()
+    assert [operator for operator in CLAIMED if not re.search(rf"\b{operator}\b", page)] == []
