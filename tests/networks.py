@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from convsmith.bench.networks import enliven
+
 
 def block(inputs, outputs, size=1, stride=1, groups=1, activation=nn.SiLU):
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
@@ -140,28 +142,9 @@ NETWORKS = {
 
 
 def network(name, side=None):
-    """Freshly made networks hide errors: their batch norms do nothing, their branches are scaled away, or they fade."""
     make, usual = NETWORKS[name]
     torch.manual_seed(0)
-    model = make().eval()
-    with torch.no_grad():
-        for part in model.modules():
-            if isinstance(part, nn.Conv2d | nn.Linear):
-                part.weight.normal_(0, part.weight[0].numel() ** -0.5)
-                if part.bias is not None:
-                    part.bias.normal_(0, 0.1)
-            elif isinstance(part, nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm):
-                part.weight.uniform_(0.5, 1)
-                part.bias.uniform_(0.3, 1)
-            if hasattr(part, "layer_scale"):
-                part.layer_scale.uniform_(0.1, 0.5)
-            if isinstance(part, nn.BatchNorm2d):
-                part.train().momentum = 1.0
-        model(torch.randn(4, 3, side or usual, side or usual))
-        for part in model.modules():
-            if isinstance(part, nn.BatchNorm2d):
-                part.running_var += 0.05  # a few images leave some channels almost constant
-    return model.eval()
+    return enliven(make(), torch.randn(4, 3, side or usual, side or usual))
 
 
 def exported(model, *examples, **keywords):

@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict
 from importlib.util import find_spec
 from statistics import geometric_mean
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -16,7 +16,19 @@ from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import current_options
 from convsmith.spec.dtype import as_dtype
 
-_SUITES = ", ".join([*suite_names(), *FILTER_SUITES])
+
+class _Network(NamedTuple):
+    name: str
+    model: str  # torchvision's name
+    batch: int
+
+
+_NETWORKS = "networks"
+_OWN_SUITES = {
+    **FILTER_SUITES,
+    _NETWORKS: [_Network(f"{m}-b{n}", m, n) for m in ("resnet50", "mobilenet_v2", "convnext_tiny") for n in (1, 32)],
+}
+_SUITES = ", ".join([*suite_names(), *_OWN_SUITES])
 _DEFAULT_SUITES = ["resnet50-b1", "resnet50-b32", "large"]
 
 
@@ -31,20 +43,23 @@ def bench(
     host: Annotated[bool, typer.Option("--host", help="Time the host instead: a first call and a warm one.")] = False,
     json: Json = False,
 ) -> None:
-    """Time layers against cuDNN, and image filters against NPP and CuPy. Needs a GPU and PyTorch."""
+    """Time layers against cuDNN, filters against NPP and CuPy, and networks against PyTorch. Needs a GPU and PyTorch."""
     element, layout = as_dtype(dtype, "--dtype"), layout.upper()
     if layout not in ("NHWC", "NCHW"):
         raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW")
     chosen = {
-        name: _matching(FILTER_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
+        name: _matching(_OWN_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
     }
-    if (host or variants) and chosen.keys() & FILTER_SUITES:
-        raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters")
+    if (host or variants) and chosen.keys() & _OWN_SUITES:
+        raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters or networks")
+    if _NETWORKS in chosen and (dtype, layout) != ("float16", "NHWC"):
+        raise cs.InvalidProblem("networks are timed in float16 and channels-last; leave out --dtype and --layout")
     with cs.options(device="cuda", tune=tune, arch=arch or current_options()[0].arch):
         versions = _versions()
         from convsmith.bench.compare import Mode, compare
         from convsmith.bench.compare_filters import compare_filter
         from convsmith.bench.host import first_call_s, warm_call_us
+        from convsmith.bench.networks import compare_network
 
         results: dict[str, Any] = {}
         for suite, its_layers in chosen.items():
@@ -59,6 +74,8 @@ def bench(
                         for layer in its_layers
                     ]
                 results[suite] = {"layers": rows}
+            elif suite == _NETWORKS:
+                results[suite] = {"networks": [asdict(compare_network(n.model, n.batch, tune)) for n in its_layers]}
             elif suite in FILTER_SUITES:
                 rows = [asdict(compare_filter(case, tune)) for case in its_layers]
                 results[suite] = {"layers": rows, **_summary(rows)}
@@ -68,7 +85,7 @@ def bench(
             if not json:
                 mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout}"
                 print(f"\n{suite}, {mode}, on {versions['gpu']}; times in us\n")
-                (_print_host if host else _print_device)(results[suite])
+                (_print_host if host else _print_networks if suite == _NETWORKS else _print_device)(results[suite])
     if json:
         print_json({**versions, "dtype": dtype, "layout": layout, "arch": arch, "tune": tune, "suites": results})
 
@@ -146,5 +163,25 @@ def _print_host(suite: dict[str, Any]) -> None:
                 *(f"{s:.2f} s" for s in r["first_call_s"].values()),
             )
             for r in suite["layers"]
+        ),
+    )
+
+
+def _print_networks(suite: dict[str, Any]) -> None:
+    rows = suite["networks"]
+    peers = list(dict.fromkeys(peer for row in rows for peer in row["peers_us"]))
+    print_table(
+        ("network", "batch", *peers, "convsmith", "untuned", "over the best"),
+        (
+            (
+                row["network"],
+                str(row["batch"]),
+                *(
+                    f"{us:.0f}" if us else ""
+                    for us in (*map(row["peers_us"].get, peers), row["convsmith_us"], row["untuned_us"])
+                ),
+                f"{min(row['peers_us'].values()) / row['convsmith_us']:.2f}x",
+            )
+            for row in rows
         ),
     )

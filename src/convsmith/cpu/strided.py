@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import NUMBER, OPERAND, Epilogue
+from convsmith.spec.epilogue import LEAVES, NUMBER, OPERAND, SUM, Epilogue
 from convsmith.spec.functions import FUNCTIONS, TOTALS
 
 Taps = tuple[int, NDArray[Any], NDArray[Any] | None]  # a table's axis, indices and weights
@@ -34,12 +34,16 @@ def evaluate(
     sum_type: DType,
     space: Sequence[int] = (),
     axes: tuple[int, ...] = (),
+    sums: Any = None,
 ) -> Any:
-    """The result in the sum type, which broadcasts to its shape."""
+    """The result in the sum type, which broadcasts to its shape. A convolution's `sums` may be overwritten."""
     values: list[Any] = []
+    last_use = {each: i for i, (name, inputs) in enumerate(program.steps) if name not in LEAVES for each in inputs}
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
-        for name, inputs in program.steps:
-            if name == OPERAND:
+        for index, (name, inputs) in enumerate(program.steps):
+            if name == SUM:
+                values.append(sums)
+            elif name == OPERAND:
                 values.append(unbroadcast(operands[inputs[0]]).astype(sum_type.numpy, copy=False))
             elif name == NUMBER:
                 values.append(sum_type.numpy.type(numbers[inputs[0]]))
@@ -50,7 +54,13 @@ def evaluate(
                 total = join.reduce(np.broadcast_to(values[inputs[0]], space), axes, exact, keepdims=True)
                 values.append(total.astype(sum_type.numpy))
             else:
-                values.append(FUNCTIONS[name].numpy(*(values[index] for index in inputs)))
+                arguments, function = [values[each] for each in inputs], FUNCTIONS[name].numpy
+                if name == "relu":
+                    arguments, function = [*arguments, 0], np.maximum
+                spent = any(values[each] is sums and last_use[each] == index for each in inputs)
+                values.append(
+                    function(*arguments, out=sums) if spent and isinstance(function, np.ufunc) else function(*arguments)
+                )
     return values[-1]
 
 

@@ -68,6 +68,19 @@ def _output_specs(
     return specs
 
 
+def _back_and_forth(plans: Sequence[Plan | None]) -> list[Plan | None]:
+    """Each launch that can goes through its tiles against the one ahead, and so begins with what is still in L2."""
+    turned: list[Plan | None] = []
+    backwards = True
+    for plan in plans:
+        launches = []
+        for launch in plan.launches if plan else ():
+            backwards = launch.can_turn and not backwards
+            launches.append(launch.turned() if backwards else launch)
+        turned.append(plan and replace(plan, launches=tuple(launches)))
+    return turned
+
+
 def build(
     model: Model,
     types: Types,
@@ -89,7 +102,7 @@ def build(
 
     tune({step.problem: step.numbers for step in steps if isinstance(step.problem, ConvProblem)})
     plan_of = cache(planner.plan) if planner else lambda problem: None
-    plans: list[Plan | None] = [plan_of(step.problem) for step in steps]
+    plans = _back_and_forth([plan_of(step.problem) for step in steps])
     ports = {value: FIRST_PORT + index for index, value in enumerate(graph.inputs + graph.outputs)}
     arena = plan_memory(steps, [plan.workspace_bytes if plan else 0 for plan in plans], ports)
     constants = {p.buffer: p.buffer.data for step in steps for p in step.places if p.buffer.data is not None}

@@ -33,6 +33,7 @@ from convsmith.frontends.torch_graphs import (
     stand_in,
     translate,
 )
+from convsmith.frontends.torch_interpolation import keep_interpolations
 from convsmith.frontends.torch_operators import Scope
 
 log = logging.getLogger("convsmith")
@@ -51,6 +52,7 @@ def backend(
     types = Types.checked(given.get("dtype"), None, given.get("precision", "full"), given.get("keep_float32", ()))
     with settings.options(**{name: given[name] for name in _OPTIONS if name in given}):
         split = partial(_split, types=types, options=settings.current_options()[0])
+    keep_interpolations(module)
     return aot_autograd(
         fw_compiler=lambda graph, _: _Specialised(graph, split),
         bw_compiler=lambda graph, _: _left_to_pytorch(graph),

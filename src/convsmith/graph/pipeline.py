@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from convsmith.graph.ir import Graph
+from convsmith.graph.passes.activations import simplify_activations
 from convsmith.graph.passes.batch_norms import fold_batch_norms
 from convsmith.graph.passes.bridges import fuse_bridges
 from convsmith.graph.passes.chains import fuse_chains
@@ -13,6 +14,7 @@ from convsmith.graph.passes.hoisting import hoist_arithmetic
 from convsmith.graph.passes.layouts import choose_layouts
 from convsmith.graph.passes.packing import pack_constants
 from convsmith.graph.passes.pads import fold_pads
+from convsmith.graph.passes.shortcuts import merge_shortcuts
 from convsmith.graph.passes.types import choose_types
 from convsmith.graph.problems import Advisor
 from convsmith.spec.dtype import DType
@@ -37,8 +39,11 @@ def passes(
         hoist_arithmetic,
         pointwise_chains,
         fuse_epilogues,
-        fold_batch_norms,
         fuse_chains,
+        simplify_activations,
+        fold_batch_norms,
+        merge_shortcuts,
+        fold_batch_norms,  # the two biases of a merged shortcut
         pack_constants,
         partial(choose_layouts, advisor=advisor),
         partial(fuse_bridges, advisor=advisor),

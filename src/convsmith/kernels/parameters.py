@@ -79,13 +79,21 @@ class ParameterBlock:
     pointers: tuple[tuple[int, int, int], ...]  # (offset, buffer, bytes past its address)
     tensor_maps: tuple[tuple[int, TensorMap], ...]  # (offset, recipe)
     numbers: tuple[int, str, slice] | None  # (offset, struct format, which of the call's numbers)
+    offsets: Mapping[str, int]
+
+    def with_integer(self, name: str, value: int) -> "ParameterBlock":
+        image = bytearray(self.image)
+        struct.pack_into("i", image, self.offsets[name], value)
+        return replace(self, image=bytes(image))
 
     @classmethod
     def of(cls, fields: Mapping[str, Field]) -> "ParameterBlock":
         """The most aligned fields go first, which leaves no padding between any two."""
         ordered = sorted(fields.items(), key=lambda item: -item[1].alignment_bytes)
         declarations, image, pointers, tensor_maps, number_slot = [], b"", [], [], None
+        offsets = {}
         for name, field in ordered:
+            offsets[name] = len(image)
             declarations.append(f"{field.cuda_type} {name}{f'[{field.length}]' if field.length else ''};")
             pointers += [
                 (len(image) + at, buffer, struct.unpack_from("Q", field.image, at)[0]) for at, buffer in field.pointers
@@ -96,4 +104,4 @@ class ParameterBlock:
                 number_slot = (len(image), *field.numbers)
             image += field.image
         image = image.ljust(round_up(len(image), ordered[0][1].alignment_bytes), b"\0")
-        return cls(tuple(declarations), image, tuple(pointers), tuple(tensor_maps), number_slot)
+        return cls(tuple(declarations), image, tuple(pointers), tuple(tensor_maps), number_slot, offsets)

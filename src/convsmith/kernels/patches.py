@@ -12,7 +12,7 @@ from convsmith.kernels.family import Family
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.rectangle_costs import Costs, Transfer, Work
 from convsmith.kernels.source import Constants
-from convsmith.spec.problem import OUTPUT, ConvProblem
+from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Feature, Target
 
 # A block takes one tile; or many, one after another; or many, loading each during the one before.
@@ -121,6 +121,7 @@ class PatchFamily(Family[ConfigT]):
         patch = Transfer.of(walk.threads, walk.rows, cells, walk.vector * size, run_bytes, able)
         # From planes, a warp's stores go to one channel of neighbouring pixels, which may share a bank.
         conflicts = (min(math.gcd(walk.pixel_bytes // 4, 32), walk.columns) - 1) * problem.input.is_planar
+        passes = 1 + len(conv.pixel_operands(problem))  # an operand is read as the result is written
         work = Work(
             tiles,
             blocks,
@@ -133,8 +134,8 @@ class PatchFamily(Family[ConfigT]):
             walk.multiply_clocks,
             walk.others + patch.cells * _SLOTS_PER_CONFLICT * conflicts,
             walk.wavefronts,
-            walk.stores,
-            walk.stored_sectors,
+            walk.stores * passes,
+            walk.stored_sectors * passes,
             run_bytes,
         )
         return rectangle_costs.estimate(problem, target, work, self.costs)
@@ -159,6 +160,7 @@ class PatchFamily(Family[ConfigT]):
                 **rectangles.constants(problem, target, config.tile_h, config.tile_w, [problem.padding_mode] * 2),
                 **constants,
                 "TILE_G": config.tile_g,
+                "FIXED_WEIGHT": problem.fixed_weight,
                 "SLABS": walk.slabs,
                 "CHANNELS": problem.input.shape[1],
                 "PATCH_H": walk.rows,
@@ -176,6 +178,7 @@ class PatchFamily(Family[ConfigT]):
             parameters={
                 **rectangles.parameters(problem, target, config.tile_h, config.tile_w, blocks, config.prefetch),
                 "tiles": fields.integer(count),
+                "backwards": fields.integer(0),
             },
             threads=walk.threads,
             blocks_per_sm=_resident(target, walk, config),
@@ -185,5 +188,6 @@ class PatchFamily(Family[ConfigT]):
             shared_bytes=target.shared_bytes_to_spread(blocks, _shared_bytes(walk, config)),
             multiply_adds=problem.flops // 2,
             dependent=target.has(Feature.DEPENDENT_LAUNCH),
+            early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )
         return Plan((launch,), problem.tensors, OUTPUT)

@@ -1,7 +1,7 @@
 """What a device runs, as plain data. A device binds it and knows no family."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from convsmith.kernels.parameters import ParameterBlock
 from convsmith.spec.tensor import TensorSpec
@@ -25,6 +25,14 @@ class KernelSpec:
     early_reads: tuple[int, ...] = ()  # the buffers that it may read before it waits, since no launch writes them
     # (buffer, the one that holds it instead, bytes past its address)
     redirections: tuple[tuple[int, int, int], ...] = ()
+
+    @property
+    def can_turn(self) -> bool:
+        return "backwards" in self.parameters.offsets
+
+    def turned(self) -> "KernelSpec":
+        """The same launch, from its last tile to its first."""
+        return replace(self, parameters=self.parameters.with_integer("backwards", 1))
 
     def addresses(self, of_plan: Sequence[int]) -> list[int]:
         """Of the buffers that this launch's parameters name."""

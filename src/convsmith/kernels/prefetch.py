@@ -20,9 +20,9 @@ def span(buffer: int, tensor: TensorSpec, target: Target, blocks: int, wanted: b
 
 
 def spans(problem: ConvProblem, target: Target, wanted: Collection[int], blocks: int) -> dict[str, Field]:
-    """Of the wanted buffers. A large input is left alone if the windows skip stretches of it."""
+    """Of the wanted buffers. A large input is left alone if the windows skip stretches of it, and a network's always."""
     skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
-    worthwhile = not skips or problem.input.span_bytes < target.l2_bytes // 24
+    worthwhile = (not skips or problem.input.span_bytes < target.l2_bytes // 24) and not problem.fixed_weight
     return {
         "x_prefetch": span(INPUT, problem.input, target, blocks, INPUT in wanted and worthwhile),
         "f_prefetch": span(WEIGHT, problem.weight, target, blocks, WEIGHT in wanted),

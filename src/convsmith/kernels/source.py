@@ -80,6 +80,7 @@ def assemble(
             _expanded("types.cuh", seen),
             PTX_BEGIN + _expanded("ptx.cuh", seen) + wrappers + PTX_END + "\n",
             _expanded("parameters.cuh", seen),
+            _expanded("activations.cuh", seen) if epilogue else "",
             _expanded(f"{entry}.cuh", seen),
             "// ---- generated ----\n",
             "\n".join(["struct Config {", *_indented(config), "};\n\n"]),

@@ -109,6 +109,7 @@ def plan(
             "sizes": fields.array([fields.divisor(dimension.size) for dimension in walked]),
             "strides": strides(walked),
             "tile_strides": strides(tile),
+            "backwards": fields.integer(0),
             **{name: fields.integer(count, wide_counts) for name, count in counts.items()},
             **parameters,
         }

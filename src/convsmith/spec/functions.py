@@ -41,7 +41,6 @@ def _hardsigmoid(x: Any) -> Any:
     return np.clip(x + 3, 0, 6) / 6
 
 
-_SIGMOID = "ptx::reciprocal(1 + ptx::exp(-{0}))"
 _HARDSIGMOID = "(ptx::minimum(ptx::maximum({0} + 3, Sum(0)), Sum(6)) * Sum(1.0 / 6))"
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -64,19 +63,14 @@ FUNCTIONS = {
     "elu": Function(
         "{0} < 0 ? {1} * ptx::expm1({0}) : {0}", lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1.0,)
     ),
-    "sigmoid": Function(_SIGMOID, _sigmoid, ()),
-    "silu": Function("{0} * " + _SIGMOID, lambda x: x * _sigmoid(x), ()),
+    "sigmoid": Function("sigmoid({0})", _sigmoid, ()),
+    "silu": Function("{0} * sigmoid({0})", lambda x: x * _sigmoid(x), ()),
     "hardsigmoid": Function(_HARDSIGMOID, _hardsigmoid, ()),
     "hardswish": Function("{0} * " + _HARDSIGMOID, lambda x: x * _hardsigmoid(x), ()),
     "mish": Function("{0} * ptx::tanh(ptx::log1p(ptx::exp({0})))", lambda x: x * np.tanh(np.log1p(np.exp(x))), ()),
-    "gelu": Function(
-        f"{{0}} * Sum(0.5) * (1 + ptx::erf({{0}} * Sum({math.sqrt(0.5)})))",
-        lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))),
-        (),
-    ),
+    "gelu": Function("gelu({0})", lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))), ()),
     "gelu_tanh": Function(
-        f"{{0}} * Sum(0.5) * "
-        f"(1 + ptx::tanh(Sum({_GELU_SCALE}) * ({{0}} + Sum({_GELU_CUBIC}) * {{0}} * {{0}} * {{0}})))",
+        f"{{0}} * sigmoid({{0}} * (Sum({2 * _GELU_SCALE}) + Sum({2 * _GELU_SCALE * _GELU_CUBIC}) * {{0}} * {{0}}))",
         lambda x: x * 0.5 * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))),
         (),
     ),

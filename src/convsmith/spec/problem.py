@@ -57,7 +57,8 @@ class ConvProblem:
     flip: bool = False
     epilogue: Epilogue = field(default_factory=Epilogue)
     operands: tuple[TensorSpec, ...] = ()  # broadcast to the shape of the output
-    fixed_weight: bool = False  # no launch writes it, so it may be read while earlier ones still run
+    # As in a network: no launch writes the weight, which may be read while earlier ones run, and those leave the rest in L2.
+    fixed_weight: bool = False
 
     def __hash__(self) -> int:
         return hash((self.input.shape, self.weight.shape, self.input.strides))  # the cost model asks very often

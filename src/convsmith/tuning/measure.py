@@ -1,7 +1,8 @@
 """Runs candidates on scratch copies of a problem's arrays: first for their values, then against the clock.
 
 A timing replays a CUDA graph over enough sets of operands to overflow L2, so that it reflects a call in a stream of
-other work rather than a warm cache or the host's speed.
+other work rather than a warm cache or the host's speed. A network's layer changes only its weights, as its other
+operands have just been written.
 """
 
 import math
@@ -18,7 +19,7 @@ from convsmith.runtime.driver import call
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.memory import Scratch
 from convsmith.spec.filter import FilterProblem
-from convsmith.spec.problem import OUTPUT, ConvProblem
+from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 from convsmith.tuning.filter_truth import FilterTruth
@@ -50,7 +51,9 @@ class Testbed:
         free_bytes, _ = call("cuMemGetInfo")
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
         count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1)
-        columns = [self._filled(*each, count) for each in zip(problem.tensors, self._truth.patterns, strict=True)]
+        counts = [count if index == WEIGHT or not problem.fixed_weight else 1 for index in range(len(problem.tensors))]
+        filled = map(self._filled, problem.tensors, self._truth.patterns, counts)
+        columns = [addresses * (count // len(addresses)) for addresses in filled]
         workspace = scratch.allocate(workspace_bytes)
         self._sets = [[*addresses, workspace] for addresses in zip(*columns, strict=True)]
 

@@ -28,6 +28,7 @@ inline f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
   inline f32 NAME(f32 x) { return __builtin_##BUILTIN##f(x); } \
   inline f64 NAME(f64 x) { return __builtin_##BUILTIN(x); }
 LIBM(exp, exp)
+LIBM(exp2, exp2)
 LIBM(expm1, expm1)
 LIBM(log1p, log1p)
 LIBM(tanh, tanh)

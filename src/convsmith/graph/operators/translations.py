@@ -9,7 +9,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.table import chosen
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-_INTERPOLATIONS = {
+INTERPOLATIONS = {
     "nearest": 0,
     "nearest-exact": 0.5,
     "linear": None,
@@ -49,7 +49,7 @@ def interpolation(
     shape: Sequence[int], sizes: list[int], scales: list[float] | None, mode: str, align_corners: bool, antialias: bool
 ) -> tuple[str, dict[str, Any]]:
     """The operator and its attributes, for the last axes."""
-    if (offset := chosen("mode", mode, _INTERPOLATIONS)) is not None:
+    if (offset := chosen("mode", mode, INTERPOLATIONS)) is not None:
         indices = []
         for axis, (old, new) in enumerate(zip(shape, sizes, strict=True)):
             # In float32, as PyTorch does: that decides which input a borderline output takes.

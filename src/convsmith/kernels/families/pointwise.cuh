@@ -10,8 +10,9 @@ DEVICE void pointwise(const typename Config::Params& params) {
   using Sum = typename Config::Sum;
   using Result = typename Program::Result;
   constexpr int RUN = Config::RUN, ROWS = Config::ROWS;
-  const auto index = typename Config::Count(blockIdx.x) * Config::THREADS + threadIdx.x;
-  const auto point = Point<Config>{}.template moved<0, Config::RANK>(params, lesser<typename Config::Count>(index, params.tiles - 1));
+  const auto index = typename Config::Count(in_order(params, blockIdx.x, gridDim.x)) * Config::THREADS + threadIdx.x;
+  const auto point =
+      Point<Config>{}.template moved<0, Config::RANK>(params, lesser<typename Config::Count>(index, params.tiles - 1));
   const auto *const along = params.tile_strides, *const across = along + Config::ARRAYS;
   take_turn<Config>();
   if (index >= params.tiles) return;

@@ -18,7 +18,7 @@ struct RowProgram {
   const typename Config::Params& params;
   const u32 lane = ACROSS ? threadIdx.x / TEAMS : threadIdx.x % LANES;
   const u32 team = ACROSS ? threadIdx.x % TEAMS : threadIdx.x / LANES;
-  const Count index = Count(blockIdx.x) * TEAMS + team;
+  const Count index = Count(in_order(params, blockIdx.x, gridDim.x)) * TEAMS + team;
   // A team past the end repeats the last row, so that it can take part in barriers.
   const Point<Config> start =
       Point<Config>{}.template moved<0, Config::ROW_RANK>(params, lesser<Count>(index, params.rows - 1));
@@ -89,7 +89,8 @@ struct RowProgram {
     each_run([&](Count, const Run& operands) {
 #pragma unroll
       for (int j = 0; j < RUN; ++j) {
-        shares[j] = Program::join(stage, shares[j], Program::apply(stage, operands[j], totals[j % ROWS], params.numbers));
+        shares[j] =
+            Program::join(stage, shares[j], Program::apply(stage, operands[j], totals[j % ROWS], params.numbers));
       }
     });
 #pragma unroll

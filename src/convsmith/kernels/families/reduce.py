@@ -13,7 +13,7 @@ from convsmith.spec.functions import TOTALS
 from convsmith.spec.strided import RESULT, ProgramProblem, neutral
 from convsmith.spec.target import Target
 
-_MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 4, 512
+_MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
 _SECTORS_BYTES = 64  # the least that neighbouring threads should read together
 
 
@@ -37,6 +37,8 @@ def build(problem: ProgramProblem, target: Target) -> Plan:
     rows, runs = (math.prod(dimension.size for dimension in part) for part in (kept, totalled))
 
     held = min(_MAX_HELD_WORDS * 4 // (run.size * len(problem.operands) * sum_type.size_bytes), _MAX_HELD_RUNS)
+    if problem.result.shape == shape:  # its results need registers too
+        held = min(held, _MAX_HELD_RUNS // 2)
     together = min(_SECTORS_BYTES // (run.size * tensors[main].dtype.size_bytes), 32)
     if across:
         lanes = _lanes(rows, runs, max(held, 1) if runs <= 8 * held else runs, 1, 256 // together, target)

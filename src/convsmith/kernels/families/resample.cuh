@@ -1,7 +1,7 @@
 // The resample family: pooling, resizing, padding and gathering, all from tables of which inputs each output reads.
 //
-// A thread takes RUN neighbours on an axis that is not resampled, so they share their taps. To the space, a table is one
-// more array, which moves along its own axis alone; the input stands still along that axis, and the taps move it.
+// A thread takes RUN neighbours on an axis that is not resampled, so they share their taps. To the space, a table is
+// one more array, which moves along its own axis alone; the input stands still along that axis, and the taps move it.
 #include "strided.cuh"
 
 enum class Combine { copy, maximum, sum };
@@ -54,8 +54,9 @@ DEVICE void resample(const typename Config::Params& params) {
   using Result = typename Config::Result;
   using Outer = typename Config::Outer;
   using Inner = typename Config::Inner;
-  const auto index = typename Config::Count(blockIdx.x) * Config::THREADS + threadIdx.x;
-  const auto point = Point<Config>{}.template moved<0, Config::RANK>(params, lesser<typename Config::Count>(index, params.tiles - 1));
+  const auto index = typename Config::Count(in_order(params, blockIdx.x, gridDim.x)) * Config::THREADS + threadIdx.x;
+  const auto point =
+      Point<Config>{}.template moved<0, Config::RANK>(params, lesser<typename Config::Count>(index, params.tiles - 1));
   Taps<Config, Outer, 0> outer{params, point};
   Taps<Config, Inner, 1> inner{params, point};
   if constexpr (!Config::FIXED_TABLES) take_turn<Config>();
@@ -75,10 +76,12 @@ DEVICE void resample(const typename Config::Params& params) {
       const Sum weight = row.weight * column.weight;
       const bool inside = row.inside && column.inside;
       // A tap outside reads the first input instead: a branch would keep the loads from overlapping.
-      load_run<Config::RUN, Sum>(Input{}, point.in(params, Input{}) + (row.offset + column.offset), params.tile_strides[1],
-                                 [&](int j, Sum value) {
-                                   if constexpr (Config::COMBINE == Combine::sum) value = ptx::fma(weight, value, values[j]);
-                                   if constexpr (Config::COMBINE == Combine::maximum) value = ptx::maximum(value, values[j]);
+      load_run<Config::RUN, Sum>(Input{}, point.in(params, Input{}) + (row.offset + column.offset),
+                                 params.tile_strides[1], [&](int j, Sum value) {
+                                   if constexpr (Config::COMBINE == Combine::sum)
+                                     value = ptx::fma(weight, value, values[j]);
+                                   if constexpr (Config::COMBINE == Combine::maximum)
+                                     value = ptx::maximum(value, values[j]);
                                    if (inside) values[j] = value;
                                  });
     }

@@ -190,6 +190,7 @@ class Wgmma(Family[WgmmaConfig]):
             "f_map": fields.mapped(tma.filter_map(problem, config.tile_n)),
             **prefetch.spans(problem, target, prefetched, layout.blocks * config.split_k),
             "tiles": fields.integer(layout.tiles),
+            "backwards": fields.integer(0),
         }
         if config.store == "tma":
             parameters["y_map"] = fields.mapped(tma.result_map(problem, layout.store_rows, layout.patch))

@@ -41,3 +41,9 @@ DEVICE constexpr T greater(T a, T b) {
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
 DEVICE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
+
+// Which of `count` tiles comes `index`-th. In a network, a launch begins where the one ahead ended: that part is in L2.
+template <class Params, class Index, class Count>
+DEVICE Index in_order(const Params& params, Index index, Count count) {
+  return params.backwards && index < Index(count) ? count - 1 - index : index;
+}

@@ -11,6 +11,7 @@ template <class Config>
 DEVICE void load_patch(const typename Config::Params& params, char* patch, int index, int first_channel) {
   using Element = typename Config::Element;
   constexpr u32 WIDTH = Config::X_VECTOR, CELLS = Config::RUNS * Config::RUN_PITCH / WIDTH;
+  index = in_order(params, index, params.tiles);
   const auto rectangle = Rectangle<Config>::split(params, index);
   copy_table<Config, Config::PATCH_H, Config::ROW_BYTES, Config::PATCH_W * CELLS>(
       patch, static_cast<const Element*>(params.x.data), Pack<Element, WIDTH>{},
@@ -41,19 +42,26 @@ DEVICE void walk_patches(const typename Config::Params& params) {
   const Worker worker{params, blockIdx.x % Config::SLABS};
   const int step = gridDim.x / Config::SLABS;
   char *const weights = ptx::shared_memory(), *const patches = weights + Config::PATCHES;
-  await_earlier_grids<Config>(params);
+  if constexpr (Config::FIXED_WEIGHT) {  // no launch writes them, so they need not wait
+    if constexpr (Config::DEPENDENT) ptx::launch_dependents();
+    worker.load_weights(weights);
+    if constexpr (Config::DEPENDENT) ptx::wait_for_earlier_grids();
+  } else {
+    await_earlier_grids<Config>(params);
+  }
 
   int index = blockIdx.x / Config::SLABS;
   load_patch<Config>(params, patches, index, worker.first_channel());
-  worker.load_weights(weights);
+  if constexpr (!Config::FIXED_WEIGHT) worker.load_weights(weights);
 #pragma unroll 1
   for (int stage = 0;; stage ^= Config::STAGES - 1) {
     await_tables<Config>();  // this patch has landed, and no thread still reads the other
     const int next = index + step;
     char* const vacant = patches + (stage ^ Config::STAGES - 1) * Config::PATCH_BYTES;
     if (Config::STAGES == 2 && next < params.tiles) load_patch<Config>(params, vacant, next, worker.first_channel());
-    const auto rectangle = Rectangle<Config>::split(params, index);
-    worker.compute(weights, patches + stage * Config::PATCH_BYTES, index, rectangle);
+    int image = in_order(params, index, params.tiles);
+    const auto rectangle = Rectangle<Config>::split(params, image);
+    worker.compute(weights, patches + stage * Config::PATCH_BYTES, image, rectangle);
     if (next >= params.tiles) return;
     if constexpr (Config::STAGES == 1) {
       ptx::sync_block();  // no thread still reads the patch

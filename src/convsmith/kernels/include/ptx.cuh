@@ -76,12 +76,15 @@ DEVICE f64 fmod(f64 x, f64 y) { return ::fmod(x, y); }
 DEVICE i32 truncate(f32 x) { return __float2int_rz(x); }
 DEVICE i64 truncate(f64 x) { return __double2ll_rz(x); }
 
-// Within one unit in the last place, without the subroutine that an exact division calls.
-DEVICE f32 reciprocal(f32 x) {
-  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+// One instruction each, within two units in the last place. What would be subnormal is zero.
+DEVICE f32 exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-DEVICE f64 reciprocal(f64 x) { return 1 / x; }
+DEVICE f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // Unlike fmax and fmin, these return NaN if either argument is NaN.
 template <class T>

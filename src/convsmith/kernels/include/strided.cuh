@@ -44,7 +44,8 @@ DEVICE void load_run(Array, const typename Array::Element* first, Offset stride,
   constexpr int WIDTH = greater(Array::WIDTH, 1);
 #pragma unroll
   for (int i = 0; i < COUNT; i += WIDTH) {
-    const auto pack = Pack<typename Array::Element, WIDTH>::load(first + (Array::WIDTH == 1 ? i * stride : i * !!Array::WIDTH));
+    const auto pack =
+        Pack<typename Array::Element, WIDTH>::load(first + (Array::WIDTH == 1 ? i * stride : i * !!Array::WIDTH));
 #pragma unroll
     for (int j = 0; j < WIDTH; ++j) take(i + j, pack.template get<Sum>(j));
   }

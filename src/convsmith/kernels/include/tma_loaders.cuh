@@ -152,6 +152,7 @@ struct Tile {
   int group, first_filter;
 
   static DEVICE Tile at(const typename Config::Params& params, u32 index) {
+    index = in_order(params, index, params.tiles);
     return {Pixels::at(params, index / (TILES_N * Config::GROUPS)), int(index / TILES_N % Config::GROUPS),
             int(index % TILES_N * Config::TILE_N)};
   }

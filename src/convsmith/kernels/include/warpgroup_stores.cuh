@@ -27,8 +27,8 @@ enum NamedBarrier : int { STORE_BARRIER = 1, TURN_BARRIER = 5 };
 // result's contiguous axis. TMA takes them from there if it can, and clips the edges; the warpgroup is then free for
 // its next tile as soon as the last piece is in shared memory. Otherwise the threads copy the rows out themselves.
 //
-// One operand may vary by pixel, as a RESIDUAL does. Each piece then has a buffer of its own, into which TMA brings that
-// operand during the multiplication; a warp reads its part and lays the results over it.
+// One operand may vary by pixel, as a RESIDUAL does. Each piece then has a buffer of its own, into which TMA brings
+// that operand during the multiplication; a warp reads its part and lays the results over it.
 template <class Config, class Epilogue>
 struct PieceStore {
   using Result = typename Config::Result;

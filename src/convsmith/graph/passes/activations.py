@@ -1,0 +1,72 @@
+"""Finds a GELU that an exporter has spelled out, and has a 16-bit result multiply where it would divide by a number."""
+
+import math
+from dataclasses import replace
+
+from convsmith.graph.formulas import Formula, Writer
+from convsmith.graph.ir import Compute, Convolve, Graph, Value
+from convsmith.graph.passes.merging import operands_of
+from convsmith.spec.dtype import DType
+from convsmith.spec.epilogue import NUMBER, OPERAND
+
+
+def simplify_activations(graph: Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(op := node.op, Compute | Convolve) and op.sum_type is DType.float32 and not node.is_bridge:
+            narrow = not node.result.dtype.is_integer and node.result.dtype.size_bytes == 2
+            formula, operands = _simplified(op.formula, operands_of(node), narrow)
+            node.op = replace(op, formula=formula)
+            node.inputs = node.inputs[: 2 * isinstance(op, Convolve)] + operands
+
+
+def _simplified(formula: Formula, operands: list[Value], narrow: bool) -> tuple[Formula, list[Value]]:
+    writer, written = Writer[Value](), list[int]()
+    for index, (name, inputs) in enumerate(formula.program.steps):
+        if name == OPERAND:
+            written.append(writer.operand(operands[inputs[0]]))
+        elif name == NUMBER:
+            written.append(writer.number(formula.numbers[inputs[0]]))
+        elif (x := _gelu_argument(formula, index, 2e-4 if narrow else 2e-7)) is not None:
+            written.append(writer.step("gelu", written[x]))
+        elif narrow and name == "divide" and 2.0**-64 < abs(divisor := _number(formula, inputs[1])) < 2.0**64:
+            written.append(writer.step("multiply", written[inputs[0]], writer.number(1 / divisor)))
+        else:
+            written.append(writer.step(name, *(written[each] for each in inputs)))
+    return writer.finish(written[-1])
+
+
+def _number(formula: Formula, index: int) -> float:
+    """NaN if the step is none."""
+    name, inputs = formula.program.steps[index]
+    return formula.numbers[inputs[0]] if name == NUMBER else math.nan
+
+
+def _beside(formula: Formula, index: int, name: str, number: float, tolerance: float = 0) -> int | None:
+    """If the step adds or multiplies that number, its other argument."""
+    own, inputs = formula.program.steps[index]
+    if own == "divide" and name == "multiply":
+        return inputs[0] if math.isclose(_number(formula, inputs[1]) * number, 1, rel_tol=tolerance) else None
+    pairs = (inputs, inputs[::-1]) if own == name else ()
+    return next((a for a, b in pairs if math.isclose(_number(formula, b), number, rel_tol=tolerance)), None)
+
+
+def _gelu_argument(formula: Formula, index: int, tolerance: float) -> int | None:
+    """x, if the step is the product of x, one half and 1 + erf(x / sqrt(2)), in any order."""
+    steps = formula.program.steps
+    if steps[index].name not in ("multiply", "divide"):
+        return None
+    if (whole := _beside(formula, index, "multiply", 0.5)) is not None:
+        pairs = [steps[whole].inputs] if steps[whole].name == "multiply" else []
+    else:
+        a, b = steps[index].inputs
+        halved = [(_beside(formula, one, "multiply", 0.5), other) for one, other in ((a, b), (b, a))]
+        pairs = [(one, other) for one, other in halved if one is not None and steps[index].name == "multiply"]
+    for x, gate in (ordered for pair in pairs for ordered in (pair, pair[::-1])):
+        erf = _beside(formula, gate, "add", 1)
+        if (
+            erf is not None
+            and steps[erf].name == "erf"
+            and _beside(formula, steps[erf].inputs[0], "multiply", 0.5**0.5, tolerance) == x
+        ):
+            return x
+    return None

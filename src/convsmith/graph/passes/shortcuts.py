@@ -1,0 +1,94 @@
+"""Merges a 1x1 shortcut into the 1x1 convolution that it is added to: the sum of two products is one of joined inputs.
+
+That saves writing the shortcut's result and reading it back. It runs after batch norms are folded.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convsmith.graph.formulas import Writer
+from convsmith.graph.ir import Concat, Convolve, Graph, Node, Value, viewed
+from convsmith.graph.views import Slice, replaced
+from convsmith.spec.epilogue import LEAVES, OPERAND, SUM
+from convsmith.spec.problem import Axis
+
+_VECTOR = 8  # channels; the two inputs must join in whole accesses
+
+
+def merge_shortcuts(graph: Graph) -> None:
+    users, nodes = graph.users(), []
+    for node in graph.nodes:
+        for residual in _added_to_the_sum(node) if _is_plain(node) else ():
+            shortcut = residual.producer
+            if shortcut and users[residual] == {node} and _suits(node, shortcut):
+                nodes += _merged(node, shortcut)
+                break
+        nodes.append(node)
+    graph.nodes = nodes
+    graph.prune()
+
+
+def _is_plain(node: Node) -> bool:
+    op = node.op
+    if (
+        not isinstance(op, Convolve)
+        or op.groups > 1
+        or node.inputs[1].data is None
+        or node.inputs[0].shape[1] % _VECTOR
+    ):
+        return False
+    return all(axis.taps == 1 and axis.padded == axis.size for axis in (op.height, op.width))
+
+
+def _added_to_the_sum(node: Node) -> list[Value]:
+    """The operands with which the formula begins, as sum + a + b, and which it reads nowhere else."""
+    steps = node.op.formula.program.steps if isinstance(node.op, Convolve) else ()
+    reads = [each for name, inputs in steps if name not in LEAVES for each in inputs]
+    last, added = [step.name for step in steps].index(SUM), []
+    for index, (name, inputs) in enumerate(steps):
+        if name == "add" and last in inputs and reads.count(last) == 1:
+            other = inputs[inputs[0] == last]
+            if steps[other].name != OPERAND or reads.count(other) > 1:
+                break
+            last = index
+            added.append(node.inputs[2 + steps[other].inputs[0]])
+    return added
+
+
+def _suits(node: Node, shortcut: Node) -> bool:
+    """Joining may copy the inputs, so it pays only where those are no larger than the result."""
+    if not _is_plain(shortcut) or shortcut.result in node.inputs[:2] or not isinstance(shortcut.op, Convolve):
+        return False
+    only_biased = len(shortcut.op.formula.program.steps) == 1 + 2 * len(biases := _added_to_the_sum(shortcut))
+    alike = shortcut.result.shape == node.result.shape and shortcut.inputs[0].dtype is node.inputs[0].dtype
+    channels = node.inputs[0].shape[1] + shortcut.inputs[0].shape[1]
+    return only_biased and len(biases) < 2 and alike and channels <= node.result.shape[1]
+
+
+def _merged(node: Node, shortcut: Node) -> list[Node]:
+    """Rewrites the node, and returns those that make its new input."""
+    nodes, parts = [], []
+    for each in (node, shortcut):
+        op: Any = each.op
+        part = each.inputs[0]
+        for index, axis in ((2, op.height), (3, op.width)):
+            if axis.stride > 1:
+                nodes.append(viewed(part, Slice(index, range(0, axis.size, axis.stride))))
+                part = nodes[-1].result
+        parts.append(part)
+    shape = replaced(parts[0].shape, 1, parts[0].shape[1] + parts[1].shape[1])
+    joined = Value(f"the inputs of {node.result.name}", shape, parts[0].dtype)
+    nodes.append(Node(Concat(1), parts, joined, node.origins[:1]))
+
+    op, writer = node.op, Writer[Value]()
+    bias = writer.operand(shortcut.inputs[2]) if shortcut.inputs[2:] else writer.number(0)
+    read = [bias if value is shortcut.result else writer.operand(value) for value in node.inputs[2:]]
+    formula, operands = writer.finish(writer.inline(op.formula, read))
+    weights: list[Any] = [node.inputs[1].data, shortcut.inputs[1].data]
+    data = np.concatenate(weights, 1, dtype=op.sum_type.numpy)
+    node.op = replace(op, height=Axis(shape[2], 1), width=Axis(shape[3], 1), formula=formula)
+    node.inputs = [joined, replace(node.inputs[1], shape=data.shape, data=data), *operands]
+    node.origins = tuple(dict.fromkeys(shortcut.origins + node.origins))
+    return nodes
