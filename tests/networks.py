@@ -3,6 +3,7 @@
 import io
 import sys
 import warnings
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ class UNet(nn.Module):
             )
 
         self.down = nn.ModuleList(pair(a, b) for a, b in zip((3, *widths), widths, strict=False))
-        self.up = nn.ModuleList(pair(a + b, a) for a, b in zip(widths, widths[1:], strict=False))
+        self.up = nn.ModuleList(pair(a + b, a) for a, b in pairwise(widths))
         self.head = nn.Conv2d(widths[0], 5, 1)
 
     def forward(self, x):
@@ -105,7 +106,7 @@ class Detector(nn.Module):
         return torch.cat([centre - before, centre + after], 1), classes.sigmoid()
 
 
-def _torchvision():
+def import_torchvision():
     """Beside a CPU build of PyTorch, PyPI's build lacks its compiled operators, and its import trips over two.
 
     Its models are plain Python, and need neither.
@@ -122,7 +123,7 @@ def _torchvision():
 
 
 def _zoo(name, **keywords):
-    return lambda: _torchvision().models.get_model(name, **keywords)
+    return lambda: import_torchvision().models.get_model(name, **keywords)
 
 
 # name: (what makes it, the side of its usual image)
@@ -151,7 +152,7 @@ def exported(model, *examples, **keywords):
     """The bytes of its ONNX file, from the TorchScript exporter, which leaves in the most shape arithmetic."""
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, examples, file, **{"dynamo": False, "opset_version": 17, **keywords})
+        torch.onnx.export(model, examples, file, dynamo=False, opset_version=17, **keywords)
     return file.getvalue()
 
 

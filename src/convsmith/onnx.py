@@ -36,7 +36,7 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """The devices are "CPU", "CUDA" and "CUDA:N". Under `cs.options(device="emulator")`, the emulator stands in for all."""
+    """The devices are "CPU", "CUDA" and "CUDA:N". Under `cs.options(device="emulator")`, that stands in for all."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

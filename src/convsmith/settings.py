@@ -15,6 +15,8 @@ from convsmith.errors import InvalidProblem
 TUNE_MODES = ("off", "estimate", "quick", "full")
 P = ParamSpec("P")
 Pin = tuple[str, int | str | bool]
+Stream = tuple[int | None, object]  # a handle, and what keeps it alive
+NO_STREAM: Stream = (None, None)
 
 
 class Options(NamedTuple):
@@ -95,6 +97,11 @@ def current_options() -> tuple[Options, int | None]:
     """The options in force, and the handle of the stream that they name, if any."""
     overrides, stream, _ = _scope.get()
     return _resolve(overrides, _peek(_DEVICE), _peek(_ARCH), _peek(_TUNE), _peek(_CACHE)), stream
+
+
+def current_stream() -> Stream:
+    """The stream option, for an engine to keep."""
+    return _scope.get()[1:]
 
 
 def cache_folder() -> Path:

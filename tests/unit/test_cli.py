@@ -1,7 +1,6 @@
 """The command line, as a user meets it."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -9,28 +8,14 @@ import pytest
 import convsmith as cs
 from convsmith.bench.layers import read_suite, suite_names
 from convsmith.cli import trial
-from convsmith.cli.app import main
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 HEADER = "name,n,c,h,w,k,r,s,pad_h,pad_w,stride_h,stride_w,dil_h,dil_w,groups"
 
 
-@pytest.fixture
-def convsmith(monkeypatch, capsys):
-    """Runs a command; returns its output, or if it fails its message."""
-
-    def run(line, fails=False):
-        monkeypatch.setattr(sys, "argv", ["convsmith", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        assert bool(stop.value.code) == fails, stop.value.code
-        return str(stop.value.code) if fails else capsys.readouterr().out
-
-    return run
-
-
 @pytest.mark.parametrize(
-    "command", ["", "demo", "conv", "explain", "source", "filter", "bench", "cache", "cache list", "doctor"]
+    "command",
+    ["", "demo", "conv", "explain", "source", "run", "build", "filter", "bench", "cache", "cache list", "doctor"],
 )
 def test_help(convsmith, command):
     assert "Usage" in convsmith(f"{command} --help")

@@ -24,7 +24,7 @@ class _Network(NamedTuple):
 
 
 _NETWORKS = "networks"
-_OWN_SUITES = {
+_OWN_SUITES: dict[str, list[Any]] = {
     **FILTER_SUITES,
     _NETWORKS: [_Network(f"{m}-b{n}", m, n) for m in ("resnet50", "mobilenet_v2", "convnext_tiny") for n in (1, 32)],
 }
@@ -43,7 +43,7 @@ def bench(
     host: Annotated[bool, typer.Option("--host", help="Time the host instead: a first call and a warm one.")] = False,
     json: Json = False,
 ) -> None:
-    """Time layers against cuDNN, filters against NPP and CuPy, and networks against PyTorch. Needs a GPU and PyTorch."""
+    """Time layers against cuDNN, filters against NPP, and networks against PyTorch. Needs a GPU and PyTorch."""
     element, layout = as_dtype(dtype, "--dtype"), layout.upper()
     if layout not in ("NHWC", "NCHW"):
         raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW")

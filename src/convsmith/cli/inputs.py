@@ -115,7 +115,11 @@ class Photograph:
         if channels not in _COLOURS or len(planes) not in (1, 3):
             raise InvalidProblem(f"{path} is a picture of {len(planes)} channels, which does not suit the input {port}")
         if channels == 1:
-            return planes if len(planes) == 1 else np.tensordot(np.float32([0.299, 0.587, 0.114]), planes, 1)[None]
+            return (
+                planes
+                if len(planes) == 1
+                else np.tensordot(np.array([0.299, 0.587, 0.114], np.float32), planes, 1)[None]
+            )
         alpha = np.ones(planes.shape[1:]) if picture.alpha is None else picture.alpha / top
         return np.concatenate([np.broadcast_to(planes, (3, *alpha.shape)), alpha[None]], dtype=np.float32)[:channels]
 
@@ -144,7 +148,7 @@ def converted(array: NDArray[Any], port: Port, origin: object) -> NDArray[Any]:
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise InvalidProblem(f"{origin} holds values of type {array.dtype}; they must be real numbers")
     with np.errstate(all="ignore"):
-        result = np.asarray(array.astype(dtype.numpy), order="C")
+        result: NDArray[Any] = np.asarray(array.astype(dtype.numpy), order="C")
         fits = result == array if dtype.is_integer else np.isfinite(result) == np.isfinite(array)
     if not fits.all():
         raise InvalidProblem(f"{origin} holds {array[~fits].flat[0]}, which does not fit the input {port}")
@@ -182,7 +186,7 @@ def _raw(path: Path, port: Port, given: Shape | None) -> NDArray[Any]:
     if (size_bytes % unit or not size_bytes) if -1 in sizes and unit else size_bytes != unit:
         raise InvalidProblem(
             f"{path} has {size_bytes} bytes, but as raw data for {port._replace(shape=given or port.shape)} it needs "
-            f"{'a multiple of ' * (-1 in sizes)}{unit}. A .npy, .npz or picture file is known by its content, and .pb by its name"
+            f"{'a multiple of ' * (-1 in sizes)}{unit}; it is taken for raw as it is no .npy, .npz, .pb or picture"
         )
     return np.fromfile(path, np.uint8).view(dtype.numpy).reshape(sizes)
 
@@ -228,7 +232,7 @@ def read_inputs(
         entries += _archived(path, ports, name) if is_archive else [(name, (path, None))]
     arrays, origins, random = [], [], np.random.default_rng(seed)
     for port, entry, shape in zip(ports, _assigned(ports, entries), shapes, strict=True):
-        path, array = entry or ("random data", _random(port, known_shape(port, shape), random))
+        path, array = entry or (Path("random data"), _random(port, known_shape(port, shape), random))
         array = _from_file(path, port, shape, photograph) if array is None else array
         if shape is not None and array.shape != shape:
             raise InvalidProblem(f"{path} has shape {array.shape}, but --in-shapes gives {shape} for {port.name!r}")

@@ -52,8 +52,8 @@ def _engine(model: Path, types: Types) -> cs.Engine:
     return cs.load(model)
 
 
-def _saved_shapes(engine: cs.Engine) -> Sequence[Shape | None]:
-    return engine.shapes[0] if engine.shapes else [None] * len(engine.inputs)
+def _saved_shapes(engine: cs.Engine) -> list[Shape | None]:
+    return [*engine.shapes[0]] if engine.shapes else [None] * len(engine.inputs)
 
 
 def _file_names(names: Sequence[str]) -> list[str]:
@@ -95,7 +95,8 @@ def run(
     input: Annotated[
         list[str] | None,
         typer.Option(
-            help="FILE or NAME=FILE: .npy, .npz, ONNX .pb, raw binary or a photograph. May be repeated; an input without one is random."
+            help="FILE or NAME=FILE: .npy, .npz, ONNX .pb, raw binary or a photograph. May be repeated; "
+            "an input without one is random."
         ),
     ] = None,
     in_shapes: Annotated[str | None, typer.Option(help=f"For open sizes. {_SHAPES}")] = None,

@@ -106,7 +106,7 @@ def build(
     ports = {value: FIRST_PORT + index for index, value in enumerate(graph.inputs + graph.outputs)}
     arena = plan_memory(steps, [plan.workspace_bytes if plan else 0 for plan in plans], ports)
     constants = {p.buffer: p.buffer.data for step in steps for p in step.places if p.buffer.data is not None}
-    homes = {
+    homes: dict[Any, tuple[int, int]] = {
         **{key: (ARENA, offset) for key, offset in arena.offsets.items()},
         **{value: (base, 0) for value, base in ports.items()},
         **{value: (ABSOLUTE, at) for value, at in zip(constants, store(list(constants.values())), strict=True)},

@@ -19,7 +19,7 @@ from convsmith.runtime.arrays.lifetimes import hold_until_done
 from convsmith.runtime.arrays.symbol import Symbols
 from convsmith.runtime.gpu import gpu_at
 from convsmith.runtime.overlap import overlaps_itself, share_elements
-from convsmith.settings import current_options
+from convsmith.settings import NO_STREAM, Stream, current_options
 from convsmith.spec.dtype import ALL_TYPES, DType
 from convsmith.spec.tensor import TensorSpec
 
@@ -65,7 +65,10 @@ class _Ready:
 
 
 class Caller:
-    def __init__(self, builds: Builds, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    def __init__(
+        self, builds: Builds, inputs: Sequence[Port], outputs: Sequence[Port], stream: Stream = NO_STREAM
+    ) -> None:
+        self._stream = stream
         self._builds, self._inputs, self._outputs = builds, inputs, outputs
         shaping = builds.network.models[0].shaping_inputs()
         self._shaping = [(index, port.name) for index, port in enumerate(inputs) if port.name in shaping]
@@ -102,7 +105,7 @@ class Caller:
         def on_device(spec: TensorSpec) -> TensorSpec:
             return (TensorSpec.dense(spec.shape, spec.dtype) if copies else spec).canonical()
 
-        outputs = tuple(info and on_device(info.spec) for info in filled)
+        outputs = tuple(on_device(info.spec) if info else None for info in filled)
         return Request(
             tuple(on_device(info.spec) for info in infos), outputs if any(outputs) else (), self._values(arrays)
         )
@@ -120,6 +123,7 @@ class Caller:
     def call(self, arrays: Sequence[Any], outs: Sequence[Any], action: Action | None = None) -> tuple[Build, list[Any]]:
         """`outs` is empty, or has an array or None for each output."""
         chosen_stream, first = current_options()[1], arrays[0] if arrays else np.empty(0)
+        chosen_stream = self._stream[0] if chosen_stream is None else chosen_stream
         library = LIBRARIES.get(type(first)) or library_of(first, "the first input")
         stream = library.current_stream(first) if chosen_stream is None else chosen_stream
         signatures: list[Signature | None] = []

@@ -93,7 +93,11 @@ def first_drift(builds: Builds, caller: Caller, ports: Sequence[Port], arrays: S
         limit = max(limit, *(LIMITS.get(tensor.dtype, 0) for tensor in tensors))
         if found.ok and wanted is not None and wanted.shape == got.shape:
             error, finding = _compared(got, wanted, tensors[task.step.written].dtype, limit)
-            found = Drift(error, StepReport.of(task).name, finding) if finding else Drift(max(error, found.error))
+            found = (
+                Drift(error, " + ".join(task.step.nodes) or StepReport.of(task).name, finding)
+                if finding
+                else Drift(max(error, found.error))
+            )
 
     _each_result(builds, caller, arrays, compare)
     return found

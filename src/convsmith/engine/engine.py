@@ -18,7 +18,7 @@ from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence, Route, route
 from convsmith.graph.model import Port
 from convsmith.graph.placement import layout_name
-from convsmith.settings import Options, current_options
+from convsmith.settings import NO_STREAM, Options, Stream, current_options, current_stream
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
@@ -32,14 +32,14 @@ class Engine:
         device: "cpu", "emulator" or "cuda:N"; "cuda" if it is built for a GPU that is not at hand.
     """
 
-    def __init__(self, builds: Builds) -> None:
+    def __init__(self, builds: Builds, stream: Stream = NO_STREAM) -> None:
         def at_the_edge(port: Port) -> Port:
             return port._replace(dtype=builds.types.at_the_edge(DType[port.dtype]).name)
 
         self.device = builds.route.device
         self.inputs = [at_the_edge(port) for port in builds.network.inputs]
         self.outputs = [at_the_edge(port) for port in builds.network.outputs]
-        self._builds, self._caller = builds, Caller(builds, self.inputs, self.outputs)
+        self._builds, self._caller = builds, Caller(builds, self.inputs, self.outputs, stream)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
@@ -71,8 +71,8 @@ class Engine:
         return [[spec.shape for spec in request.inputs] for request in list(self._builds.requests)]
 
     def _arrays(self, given: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        if len(given) == 1 and isinstance(given[0], dict):
-            given, named = (), {**given[0], **named}
+        if len(given) == 1 and isinstance(by_name := given[0], dict):
+            given, named = (), {**by_name, **named}
         if named or len(given) != len(self.inputs):
             given = in_order(self.inputs, given, named, "input")
         for port, array in zip(self.inputs, given, strict=True):
@@ -87,7 +87,12 @@ class Engine:
         self._build_for(inputs, named)
 
     def _build_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Build:
-        if not inputs and not named and self._builds.latest:
+        if self.inputs and not inputs and not named:
+            if self._builds.latest is None:
+                raise InvalidProblem(
+                    f"the engine is not built for any inputs yet ({'; '.join(map(str, self.inputs))}); "
+                    "pass arrays or symbols, or give shapes to cs.compile"
+                )
             return self._builds.latest
         return self._builds.get(self._caller.request(self._arrays(inputs, named)))[0]
 
@@ -166,4 +171,4 @@ def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
             builds.get(request)
     except (InvalidProblem, ModelError) as error:
         raise ModelError(f"{path}: {error}") from None
-    return Engine(builds)
+    return Engine(builds, current_stream())

@@ -1,4 +1,4 @@
-"""The engine file: a zip of engine.json, the constants as raw little-endian bytes, and the cubins. Nothing is pickled."""
+"""The engine file: a zip of engine.json, the constants as raw little-endian bytes, and the cubins."""
 
 import json
 import zipfile
@@ -73,7 +73,7 @@ def write(path: Path, contents: Contents) -> None:
     }
     with whole_file(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         # A ZipInfo made so has a fixed date, and the same engine gives the same bytes.
-        archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(index, sort_keys=True), zipfile.ZIP_DEFLATED)
+        archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(index), zipfile.ZIP_DEFLATED)
         for number, data in enumerate(arrays):
             archive.writestr(zipfile.ZipInfo(f"constants/{number}"), data.tobytes())
         for key, cubin in sorted(kit.cubins.items()) if kit else ():

@@ -122,9 +122,10 @@ class Planner:
 
     def plan(self, problem: Problem) -> Plan:
         """A plan for another GPU of the architecture is right too, and is taken if only its binaries are at hand."""
-        build = partial(
-            self.decision(problem).choice.build if isinstance(problem, ConvProblem) else strided_plan, problem
-        )
+        if isinstance(problem, ConvProblem):
+            build = partial(self.decision(problem).choice.build, problem)
+        else:
+            build = partial(strided_plan, problem)
         plan = build(self.target)
         if self.kit.cubins and not all(map(self.cubin, plan.launches)):
             twin = build(replace(self.target, sm_count=self.kit.sm_count, l2_bytes=self.kit.l2_bytes))

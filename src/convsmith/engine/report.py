@@ -90,7 +90,7 @@ class EngineReport:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """Prints as a table. On a GPU each step is timed apart, and `time_us`, in which they overlap, is less than their sum."""
+    """Prints as a table. On a GPU each step is timed apart; in a whole call, `time_us`, they overlap."""
 
     device: str
     steps: list[StepReport]

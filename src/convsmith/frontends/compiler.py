@@ -19,7 +19,7 @@ from convsmith.graph.model import Port
 from convsmith.ops.geometry import whole_number
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
-from convsmith.settings import current_options
+from convsmith.settings import current_options, current_stream
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
@@ -85,7 +85,9 @@ def compile(
 
     options, _ = current_options()
     symbolic = not examples or any(isinstance(each, Symbol) for each in examples)
-    engine = Engine(Builds(network, types, engine_route(options, Residence(gpu, wants_gpu, symbolic)), options))
+    engine = Engine(
+        Builds(network, types, engine_route(options, Residence(gpu, wants_gpu, symbolic)), options), current_stream()
+    )
     if (inputs := _first_inputs(engine, network, examples, given)) is not None:
         engine.prepare(*inputs)
     return engine

@@ -54,13 +54,13 @@ def parsed(kind: str, source: Path | bytes, what: str) -> Any:
 
 
 def _external_file(model: Path, location: str) -> Path:
-    """It must lie in the model's folder. If the model is a link, as in a hub's cache, it may also lie beside its target."""
+    """It must lie in the model's folder; or if the model is a link, as in a hub's cache, beside its target."""
     named = PurePosixPath(location)
-    folders = {model.absolute().parent.resolve(), model.resolve().parent}
     file = Path(os.path.realpath(model.parent / named)) if "\0" not in location else Path()
     plain = not named.is_absolute() and ".." not in named.parts and not PureWindowsPath(location).drive
-    # A cache's snapshot may link to blobs beside the model's own; that folder's subfolders are not opened to it.
-    if not plain or not (file.is_relative_to(model.absolute().parent.resolve()) or file.parent in folders):
+    if not plain or not (
+        file.is_relative_to(model.absolute().parent.resolve()) or file.parent == model.resolve().parent
+    ):
         raise ModelError(f"its external data, {location!r}, lies outside the model's folder")
     if not file.is_file():
         raise ModelError(f"its external data, {model.parent / named}, is missing")

@@ -12,6 +12,7 @@ from convsmith.graph.model import MAX_OPERATIONS, Model, Operation, Port, refuse
 from convsmith.graph.operators import OPERATORS
 
 _STANDARD = ("", "ai.onnx")
+_NO_NAMES = ("", "?", "-1", "None")
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -83,9 +84,13 @@ class _Reader:
         if given.type.WhichOneof("value") not in ("tensor_type", None):
             raise Unsupported("an input or output that is no tensor")
         described = given.type.tensor_type
-        # An open size is a name, or nothing; some exporters write -1 or "?".
+        # An open size is a name, or nothing, which exporters write in several ways.
         sizes = tuple(
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else _text(d.dim_param).strip("?") or None
+            d.dim_value
+            if d.HasField("dim_value") and d.dim_value >= 0
+            else None
+            if d.dim_param in _NO_NAMES
+            else _text(d.dim_param)
             for d in described.shape.dim
         )
         dtype = element_type(described.elem_type or 1).name

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -60,9 +61,9 @@ def backend(
     )(module, examples)
 
 
-def _left_to_pytorch(graph: GraphModule) -> Callable[[list[Any]], Any]:
+def _left_to_pytorch(graph: GraphModule) -> Any:
     log.warning("convsmith leaves the backward pass to PyTorch")
-    return _Specialised(graph, lambda graph: graph)
+    return make_boxed_func(graph.forward)
 
 
 class _Specialised:
@@ -213,14 +214,16 @@ class _Splitter:
             Builds(Network(model.inputs, [model]), self._types._replace(keep_float32=here), way, self._options)
         )
 
+        explained = not log.isEnabledFor(logging.INFO)
+
         def convsmith_engine(*tensors: torch.Tensor) -> Any:
             nonlocal explained
             results = engine(*tensors)
-            if not explained and (explained := True):
+            if not explained:
+                explained = True
                 log.info("convsmith built an engine:\n%s", engine.explain())
             return results
 
-        explained = not log.isEnabledFor(logging.INFO)
         call = self.graph.call_function(convsmith_engine, tuple(map(self._copy, inputs)))
         self._copies |= {node: self.graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(outputs)}
 

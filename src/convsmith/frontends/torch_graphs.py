@@ -13,7 +13,7 @@ from convsmith.errors import Error, Unsupported
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
 from convsmith.graph.views import order_of
 from convsmith.ops.recording import Traced
-from convsmith.spec.dtype import ALL_TYPES, DType, dtype_name
+from convsmith.spec.dtype import DType, dtype_name
 
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
 
@@ -35,9 +35,9 @@ def is_check(node: Node) -> bool:
 
 
 def dtype_of(tensor: Any) -> DType:
-    if (dtype := DType.__members__.get(dtype_name(tensor.dtype))) not in ALL_TYPES or tensor.layout != torch.strided:
+    if dtype_name(tensor.dtype) not in DType.__members__ or tensor.layout != torch.strided:
         raise Unsupported(f"it has a tensor of type {tensor.dtype}, {tensor.layout}")
-    return DType(dtype)
+    return DType[dtype_name(tensor.dtype)]
 
 
 def label_of(node: Node) -> str:
@@ -105,6 +105,7 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
     if not examples or not isinstance(examples[0], torch.Tensor) or not all(type(n) is int for n in examples[0].shape):
         raise Unsupported("its result is no tensor of a known shape")
     scope.node, scope.shape, scope.dtype = label_of(node), list(examples[0].shape), dtype_of(examples[0])
+    results: Any
     try:
         if _restrides_nothing(node):
             return value_of(node.all_input_nodes[0])

@@ -75,7 +75,7 @@ _BINARY = {"mul": "Mul", "pow": "Pow", "maximum": "Max", "minimum": "Min", "clam
 _BINARY |= {"eq": "Equal", "lt": "Less", "gt": "Greater", "le": "LessOrEqual", "ge": "GreaterOrEqual"}
 TRANSLATIONS |= {name.lower(): _as(name, 1) for name in _UNARY.split()}
 TRANSLATIONS |= {name: _as(operator, 2) for name, operator in _BINARY.items()}
-TRANSLATIONS |= {name: _as("Apply", 1, function=name) for name in ("silu", "hardsigmoid", "rsqrt")}
+TRANSLATIONS |= {name: _as("Apply", 1, function=name) for name in ("silu", "hardsigmoid", "rsqrt", "expm1", "log1p")}
 TRANSLATIONS |= {
     "add": lambda s, a, b, alpha: s.promoted("Add", a, _scaled(s, b, alpha)),
     "sub": lambda s, a, b, alpha: s.promoted("Sub", a, _scaled(s, b, alpha)),
@@ -299,9 +299,9 @@ TRANSLATIONS |= {
 
 @translates("var")
 def _variance(s: Scope, x: Traced, *rest: Any) -> Traced | None:
-    if len(rest) != 3 or isinstance(rest[1], bool):
+    if len(rest) != 3:
         return None
-    dims, correction = rest[0], 1 if rest[1] is None else rest[1]
+    dims, correction = rest[0], 1 if rest[1] is None else float(rest[1])
     terms = math.prod(x.shape) // max(math.prod(s.shape), 1)
     return s("Variance", x, axes=dims or list(range(x.ndim)), divisor=max(terms - correction, 0)).reshape(s.shape)
 

@@ -31,7 +31,9 @@ def conv_problem(node: Node) -> ConvProblem:
     op, (x, weight, *operands) = node.op, node.inputs
     assert isinstance(op, Convolve)
     return ConvProblem(
-        *map(_spec, (x, weight, node.result)),
+        _spec(x),
+        _spec(weight),
+        _spec(node.result),
         op.height,
         op.width,
         op.groups,

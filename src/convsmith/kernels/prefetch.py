@@ -20,7 +20,7 @@ def span(buffer: int, tensor: TensorSpec, target: Target, blocks: int, wanted: b
 
 
 def spans(problem: ConvProblem, target: Target, wanted: Collection[int], blocks: int) -> dict[str, Field]:
-    """Of the wanted buffers. A large input is left alone if the windows skip stretches of it, and a network's always."""
+    """Of the wanted buffers. A network's input is left alone, and so is a large one that the windows skip much of."""
     skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
     worthwhile = (not skips or problem.input.span_bytes < target.l2_bytes // 24) and not problem.fixed_weight
     return {

@@ -74,7 +74,8 @@ def functor(problem: ProgramProblem, accessors: Sequence[str]) -> str:
         members.append(f"\n  static DEVICE Sum join(Constant<{stage}>, Sum a, Sum b) {{ return {joined}; }}\n")
     return (
         f"struct Epilogue {{\n  using Sum = Config::Sum;\n  using Result = {accessors[RESULT]};\n"
-        f"  static constexpr int OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n\n{''.join(members)}}};\n\n"
+        f"  static constexpr int OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n\n"
+        f"{''.join(members)}}};\n\n"
     )
 
 

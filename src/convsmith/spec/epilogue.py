@@ -1,6 +1,6 @@
 """An epilogue as a straight-line program. Its arrays and numbers arrive with each call; only their slots are here.
 
-The same programs, without a convolution's sum and perhaps with totals along axes, describe a network's other arithmetic.
+The same programs, with no convolution's sum and perhaps with totals along axes, describe a network's other arithmetic.
 """
 
 from collections.abc import Sequence

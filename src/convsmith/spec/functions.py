@@ -76,6 +76,8 @@ FUNCTIONS = {
     ),
     # Networks use the rest. A truth value is 0 or 1.
     "erf": Function("ptx::erf({0})", _erf),
+    "expm1": Function("ptx::expm1({0})", np.expm1),
+    "log1p": Function("ptx::log1p({0})", np.log1p),
     "log": Function("ptx::log({0})", np.log),
     "sin": Function("ptx::sin({0})", np.sin),
     "cos": Function("ptx::cos({0})", np.cos),

@@ -85,7 +85,6 @@ _ONE_LINERS: dict[str, Callable[..., Tensor]] = {
     "Selu": lambda x, alpha=_SELU_ALPHA, gamma=_SELU_GAMMA: apply("elu", floating(x), alpha) * gamma,
     "Softsign": lambda x: floating(x) / (magnitude(x) + 1),
     "Swish": lambda x, alpha=1.0: apply("silu", floating(x)) if alpha == 1 else x * apply("sigmoid", x * alpha),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: clip(floating(x) * alpha + beta, 0, 1),
 }
 for _name, _function in _ONE_LINERS.items():
     operator(_name)(_function)
@@ -140,6 +139,11 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     for function, bound in (("maximum", min), ("minimum", max)):
         x = x if bound is None else apply(function, x, bound, dtype=x.dtype)
     return x
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return clip(floating(x) * alpha + beta, 0, 1)
 
 
 @operator("Cast")

@@ -26,7 +26,7 @@ def _affine(y: Tensor, scale: Tensor | None, bias: Tensor | None, like: Tensor) 
 
 
 def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean, and the deviation's reciprocal. Each use subtracts anew, so that none has to store the difference."""
+    """With the mean, and the deviation's reciprocal. Each use subtracts anew, so no difference is stored."""
     mean = floating(x).mean(axes)
     centred = x.widened() - mean
     scale = apply("rsqrt", (centred * centred).mean(axes) + epsilon)

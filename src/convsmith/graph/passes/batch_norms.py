@@ -1,4 +1,4 @@
-"""Folds the constant scales and shifts at the start of an epilogue, such as a batch norm, into the weight and one bias."""
+"""Folds the constant scales and shifts that begin an epilogue, such as a batch norm, into the weight and a bias."""
 
 from dataclasses import replace
 from typing import Any

@@ -45,11 +45,10 @@ def place_concats(graph: Graph) -> None:
             _join_parts(node, node.op, users)
             for value, part in parts_of(node, node.op):
                 before = place_of(value).spec
-                if before.dtype is place_of(node.result).spec.dtype and (
-                    moved := rehouse(value, node.result, (part,), users)
-                ):
-                    if not _is_as_good(place_of(value).spec, before):
-                        moved.home = None
+                alike = before.dtype is place_of(node.result).spec.dtype
+                moved = rehouse(value, node.result, (part,), users) if alike else None
+                if moved and not _is_as_good(place_of(value).spec, before):
+                    moved.home = None
 
 
 def same_place(a: Place, b: Place) -> bool:

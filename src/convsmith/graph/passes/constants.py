@@ -1,4 +1,4 @@
-"""Folds a node whose inputs are all known. It runs as each node is added, since later shapes may depend on the result."""
+"""Folds a node whose inputs are all known. It runs as each node is added, since shapes may depend on the result."""
 
 from typing import Any
 

@@ -11,20 +11,20 @@ from convsmith.spec.tensor import TensorSpec
 def hoist_arithmetic(graph: Graph) -> None:
     users, nodes = graph.users(), []
     for node in graph.nodes:
-        chains = [behind_views(value) for value in node.inputs]
-        hoisted = (_hoisted(node, chain, users) for chain in chains if _is_worthwhile(node, chain, users))
-        nodes += next(filter(None, hoisted), [node])
+        hoisted = None
+        if isinstance(op := node.op, Compute) and not op.axes and not node.is_bridge:
+            chains = (chain for chain in map(behind_views, node.inputs) if _is_worthwhile(op, chain, users))
+            hoisted = next(filter(None, (_hoisted(node, op, chain, users) for chain in chains)), None)
+        nodes += hoisted or [node]
     graph.nodes = nodes
     graph.prune()
 
 
-def _is_worthwhile(node: Node, chain: list[Value], users: Users) -> bool:
+def _is_worthwhile(op: Compute, chain: list[Value], users: Users) -> bool:
     source = chain[-1].producer
     return (
-        isinstance(node.op, Compute)
-        and not (node.op.axes or node.is_bridge)
-        and len(chain) > 1
-        and chain[0].shape == node.op.space
+        len(chain) > 1
+        and chain[0].shape == op.space
         and all(len(users[value]) == 1 for value in chain)
         and source is not None
         and isinstance(source.op, Convolve | Compute)
@@ -39,7 +39,7 @@ def _for_operand(view: Invertible, operand: Value, space: tuple[int, ...]) -> In
     return moved and Reshape(tuple(size if stride else 1 for size, stride in zip(view.shape, moved[1], strict=True)))
 
 
-def _hoisted(node: Node, chain: list[Value], users: Users) -> list[Node] | None:
+def _hoisted(node: Node, op: Compute, chain: list[Value], users: Users) -> list[Node] | None:
     """The node on the chain's source, with the views undone on its other operands before it and redone after."""
     nodes, operands = [], []
     for operand in node.inputs:
@@ -54,7 +54,7 @@ def _hoisted(node: Node, chain: list[Value], users: Users) -> list[Node] | None:
                     operand = replace(operand, shape=own.shape_from(operand.shape), data=own.of(operand.data))
         operands.append(chain[-1] if operand is chain[0] else operand)
     result = replace(node.result, shape=chain[-1].shape)
-    nodes.append(Node(replace(node.op, space=result.shape), operands, result, node.origins))  # type: ignore[call-arg]
+    nodes.append(Node(replace(op, space=result.shape), operands, result, node.origins))
     for value in reversed(chain[:-1]):
         if value.producer and isinstance(value.producer.op, Invertible):
             nodes.append(viewed(nodes[-1].result, value.producer.op))

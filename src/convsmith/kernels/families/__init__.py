@@ -1,7 +1,7 @@
 """The kernel families.
 
-Listing one in FAMILIES makes it a candidate for every convolution, and a subject of every test. A network's other problems
-each have one family, which has no choices to make.
+Listing one in FAMILIES makes it a candidate for every convolution, and a subject of every test. A network's other
+problems each have one family, which has no choices to make.
 """
 
 from typing import Any
@@ -26,4 +26,4 @@ FAMILIES = {family.name: family for family in _ALL}
 def strided_plan(problem: ProgramProblem | ResampleProblem, target: Target) -> Plan:
     if isinstance(problem, ResampleProblem):
         return resample.build(problem, target)
-    return (reduce if problem.axes else pointwise).build(problem, target)
+    return (reduce.build if problem.axes else pointwise.build)(problem, target)

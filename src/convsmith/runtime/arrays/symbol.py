@@ -34,7 +34,7 @@ class Symbol:
 
 
 def symbol(shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Symbol:
-    """A stand-in for an array in `compile`, `explain` and `tune`. Strides count elements; by default it is row-major."""
+    """A stand-in for `compile`, `explain` and `tune`. Strides count elements; by default it is row-major."""
     sizes = _integers("shape", shape)
     steps = dense_strides(sizes) if strides is None else _integers("strides", strides)
     if any(size < 0 for size in sizes):

@@ -1,0 +1,19 @@
+import sys
+
+import pytest
+
+from convsmith.cli.app import main
+
+
+@pytest.fixture
+def convsmith(monkeypatch, capsys):
+    """Runs a command; returns its output, or if it fails with one its message."""
+
+    def run(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["convsmith", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert bool(stop.value.code) == fails, stop.value.code
+        return stop.value.code if isinstance(stop.value.code, str) else capsys.readouterr().out
+
+    return run
