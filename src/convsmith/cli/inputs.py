@@ -148,11 +148,11 @@ def converted(array: NDArray[Any], port: Port, origin: object) -> NDArray[Any]:
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise InvalidProblem(f"{origin} holds values of type {array.dtype}; they must be real numbers")
     with np.errstate(all="ignore"):
-        result: NDArray[Any] = np.asarray(array.astype(dtype.numpy), order="C")
+        result = np.asarray(array.astype(dtype.numpy), order="C")
         fits = result == array if dtype.is_integer else np.isfinite(result) == np.isfinite(array)
     if not fits.all():
         raise InvalidProblem(f"{origin} holds {array[~fits].flat[0]}, which does not fit the input {port}")
-    return result
+    return np.asarray(result)
 
 
 def _npy(file: Any, origin: object) -> NDArray[Any]:

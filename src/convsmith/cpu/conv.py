@@ -1,11 +1,12 @@
 """Convolution as im2col and a BLAS product, a bounded block of pixels at a time."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from convsmith.cpu.strided import evaluate
@@ -13,27 +14,44 @@ from convsmith.cpu.windows import boxes, window_indices
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import CHANNELS_LAST
 
-BLOCK_ELEMENTS = 1 << 19  # of a block's windows and sums together; a block has at least one pixel
+BLOCK_ELEMENTS = 1 << 20  # of a block's windows and sums together; a block has at least one pixel
+_own = threading.local()
+
+
+def _scratch(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """This thread's, and kept: the system hands out fresh memory a page at a time, which takes longer than filling it."""
+    if count > BLOCK_ELEMENTS:
+        return np.empty(count, dtype)
+    if getattr(_own, "memory", np.empty(0)).size < count * dtype.itemsize:
+        _own.memory = np.empty(BLOCK_ELEMENTS * dtype.itemsize, np.uint8)
+    memory: NDArray[Any] = _own.memory[: count * dtype.itemsize]
+    return memory.view(dtype)
 
 
 def convolve(problem: ConvProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> None:
     """`arrays` match `problem.tensors`."""
     x, weight, y, *operands = (array.transpose(CHANNELS_LAST) for array in arrays)
-    sum_type = problem.sum_type
+    sum_type, groups, terms = problem.sum_type, problem.groups, problem.terms
     if problem.flip:
         weight = weight[:, ::-1, ::-1]
-    filters = np.asarray(weight, sum_type.numpy, order="C").reshape(problem.groups, problem.k, problem.terms)
+    filters = np.asarray(weight, sum_type.numpy, order="C").reshape(groups, problem.k, terms).transpose(0, 2, 1)
+    apart = not any(np.may_share_memory(y, operand) for operand in operands)
 
-    room = max(BLOCK_ELEMENTS // (problem.groups * (problem.terms + problem.k)), 1)
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
-        for block in boxes(y.shape[:3], room):
-            windows = _windows(problem, x, block)
-            grouped = windows.reshape(*windows.shape[:5], problem.groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
-            rows = np.asarray(grouped, sum_type.numpy, order="C").reshape(problem.groups, -1, problem.terms)
-            sums = (rows @ filters.transpose(0, 2, 1)).transpose(1, 0, 2).reshape(y[block].shape)
-            y[block] = evaluate(
-                problem.epilogue, [operand[block] for operand in operands], numbers, sum_type, sums=sums
+        for block in boxes(y.shape[:3], max(BLOCK_ELEMENTS // (groups * (terms + problem.k)), 1)):
+            rows, result = _windows(problem, x, block), y[block]
+            scratch = _scratch(rows.size + result.size, sum_type.numpy)
+            if rows.dtype != sum_type.numpy or not rows.flags.c_contiguous or groups > 1:
+                grouped = rows.reshape(*rows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
+                np.copyto(rows := scratch[: rows.size].reshape(grouped.shape), grouped)
+            direct = apart and result.dtype == sum_type.numpy and result.flags.c_contiguous
+            sums = result if direct else scratch[rows.size :].reshape(result.shape)
+            np.matmul(rows.reshape(groups, -1, terms), filters, out=sums.reshape(-1, groups, problem.k).swapaxes(0, 1))
+            values = evaluate(
+                problem.epilogue, [each[block] for each in operands], numbers, sum_type, sums=sums, out=result
             )
+            if values is not result:
+                result[...] = values
 
 
 def _windows(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:
@@ -50,8 +68,9 @@ def _windows(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) ->
         padded = np.zeros((counts[0], *spans, x.shape[3]), x.dtype)
         padded[:, top : top + height, left : left + width] = patch
         patch = padded
-    windows = sliding_window_view(patch, (axes[0].extent, axes[1].extent), (1, 2)).transpose(0, 1, 2, 4, 5, 3)
-    return windows[:, :: axes[0].stride, :: axes[1].stride, :: axes[0].dilation, :: axes[1].dilation]
+    image, row, column, channel = patch.strides
+    steps = (row * axes[0].stride, column * axes[1].stride, row * axes[0].dilation, column * axes[1].dilation)
+    return as_strided(patch, (*counts, axes[0].taps, axes[1].taps, x.shape[3]), (image, *steps, channel))
 
 
 def _gathered(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:

@@ -27,6 +27,15 @@ def narrowed(values: Any, dtype: DType) -> NDArray[Any]:
         return array.astype(dtype.numpy, copy=False)
 
 
+def _in_rows(argument: Any, sums: NDArray[Any]) -> Any:
+    """A number or a bias, repeated along a row of pixels: NumPy's vector loops need long runs of both arguments."""
+    if argument.size > sums.shape[-1] or argument.shape[:-1].count(1) < argument.ndim - 1:
+        return argument
+    row = np.empty(sums.shape[-2:], sums.dtype)
+    row[...] = argument.ravel()
+    return row
+
+
 def evaluate(
     program: Epilogue,
     operands: Sequence[NDArray[Any]],
@@ -35,8 +44,12 @@ def evaluate(
     space: Sequence[int] = (),
     axes: tuple[int, ...] = (),
     sums: Any = None,
+    out: Any = None,
 ) -> Any:
-    """The result in the sum type, which broadcasts to its shape. A convolution's `sums` may be overwritten."""
+    """The result in the sum type, which broadcasts to its shape.
+
+    A convolution's `sums` may be overwritten, and the result may be `out`.
+    """
     values: list[Any] = []
     last_use = {each: i for i, (name, inputs) in enumerate(program.steps) if name not in LEAVES for each in inputs}
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
@@ -56,11 +69,15 @@ def evaluate(
             else:
                 arguments, function = [values[each] for each in inputs], FUNCTIONS[name].numpy
                 if name == "relu":
-                    arguments, function = [*arguments, 0], np.maximum
+                    arguments, function = [*arguments, sum_type.numpy.type(0)], np.maximum
                 spent = any(values[each] is sums and last_use[each] == index for each in inputs)
-                values.append(
-                    function(*arguments, out=sums) if spent and isinstance(function, np.ufunc) else function(*arguments)
-                )
+                if spent and isinstance(function, np.ufunc):
+                    into = (
+                        out if index + 1 == len(program.steps) and out is not None and out.dtype == sums.dtype else sums
+                    )
+                    values.append(function(*(_in_rows(each, sums) for each in arguments), out=into))
+                else:
+                    values.append(function(*arguments))
     return values[-1]
 
 

@@ -21,11 +21,12 @@ from convsmith.spec.target import Target
 
 
 class HostRunner(Runner):
-    """With a target, the emulator. Each call has an arena of its own."""
+    """With a target, the emulator. Calls that run at once each have an arena."""
 
     def __init__(self, target: Target | None) -> None:
         super().__init__()
         self._target, self._blocks = target, list[NDArray[Any]]()
+        self._idle_arenas: list[NDArray[Any]] = []
         self._launchers = WeakKeyDictionary[Build, list[Launcher]]()
 
     def _keep(self, blocks: Sequence[NDArray[Any]]) -> list[int]:
@@ -48,11 +49,17 @@ class HostRunner(Runner):
         self._launchers[build] = list(map(load, plans))
 
     def _each(self, build: Build, ports: Sequence[int]) -> Iterator[tuple[Task, list[int]]]:
-        arena = np.empty(build.arena_bytes, np.uint8)
+        try:
+            arena = self._idle_arenas.pop()
+        except IndexError:
+            arena = np.empty(0, np.uint8)
+        if arena.size < build.arena_bytes:
+            arena = np.empty(build.arena_bytes, np.uint8)
         bases = [0, arena.ctypes.data, *ports]
         for task, launch in zip(build.tasks, self._launchers[build], strict=True):
             launch(task.addresses(bases), task.step.numbers, 0)
             yield task, bases
+        self._idle_arenas.append(arena)
 
     def run(self, build: Build, ports: Sequence[int], stream: int) -> None:
         for _ in self._each(build, ports):

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class DType(Enum):
         """The type in which products of this type are added and the epilogue runs."""
         return self if self is DType.float64 else DType.float32
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
             import ml_dtypes  # slow to import, so only on demand

@@ -57,7 +57,7 @@ class ConvProblem:
     flip: bool = False
     epilogue: Epilogue = field(default_factory=Epilogue)
     operands: tuple[TensorSpec, ...] = ()  # broadcast to the shape of the output
-    # As in a network: no launch writes the weight, so it may be read early, and the launches ahead leave the rest in L2.
+    # As in a network: no launch writes the weight, so it may be read early, and those ahead leave the rest in L2.
     fixed_weight: bool = False
 
     def __hash__(self) -> int:
