@@ -22,6 +22,7 @@ RUNS = {
     "sm_80": ("float16, built for sm_80", "resnet50-b32 --arch sm_80"),
     "sm_75": ("float16, built for sm_75", "resnet50-b32 --arch sm_75"),
     "filters": ("", "filters separable other-filters"),
+    "networks": ("", "networks"),
     "variants": ("", "resnet50-b32 --variants"),
     "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
 }
@@ -69,6 +70,16 @@ def filters(results: dict[str, dict[str, Rows]]) -> str:
     return table("Image and taps, NPP, CuPy, convsmith, Untuned, Floor, Against NPP", lines)
 
 
+def networks(results: dict[str, dict[str, Rows]]) -> str:
+    lines = []
+    for row in results["networks"]["networks"]:
+        peers, ours = row["peers_us"], row["convsmith_us"]
+        times = (*map(peers.get, ("eager", "torch.compile", "cuDNN fused")), ours, row["untuned_us"])
+        cells = [f"{us:.0f}" if us else "" for us in times]
+        lines.append([row["network"], str(row["batch"]), *cells, f"**{min(peers.values()) / ours:.2f}x**"])
+    return table("Network, Batch, Eager, torch.compile, cuDNN fused, convsmith, Untuned, Over the best", lines)
+
+
 def layers(results: dict[str, dict[str, Rows]]) -> str:
     sections = []
     for name in COMPARISONS:
@@ -88,7 +99,7 @@ def extras(results: dict[str, dict[str, Rows]]) -> str:
         ["A process's first call, with an empty cache", f"{host['first_call_s']['cold_cache']:.2f} s"],
         ["The same with a warm cache, which compiles nothing", f"{host['first_call_s']['warm_cache']:.2f} s"],
     ]
-    for rows in results.get("variants", {}).values():
+    for rows in results["variants"].values():
         fused = [row | row["variants_us"] for row in rows]
         lines.append(["bfloat16's time against float16's", f"{mean(fused, 'bfloat16', 'convsmith_us') - 1:+.1%}"])
         lines.append(["Bias and ReLU", f"{mean(fused, 'bias_relu', 'convsmith_us') - 1:+.1%}"])
@@ -114,21 +125,34 @@ def chart(suites: dict[str, Rows], path: Path) -> None:
 
 
 def draw(folder: Path) -> None:
+    """Whatever the folder has all the runs for."""
     results = {
-        name: {
-            suite: each["layers"] for suite, each in json.loads((folder / f"{name}.json").read_text())["suites"].items()
+        file.stem: {
+            suite: each.get("layers") or each["networks"]
+            for suite, each in json.loads(file.read_text())["suites"].items()
         }
-        for name in RUNS
-        if name != "variants" or (folder / "variants.json").exists()
+        for file in folder.glob("*.json")
+        if file.stem in RUNS
     }
-    for page, part in (*(("performance.md", part) for part in (summary, filters, extras)), ("layers.md", layers)):
-        start, end = f"<!-- {part.__name__} -->", "<!-- end -->"
-        text = re.sub(f"(?s){start}.*?{end}", f"{start}\n{part(results)}\n{end}", (DOCS / page).read_text())
-        (DOCS / page).write_text(text)
-    chart(
-        {suite: rows for suite, rows in results["float16"].items() if not suite.startswith("other")},
-        DOCS / "speedup.svg",
-    )
+    needs = {
+        summary: COMPARISONS,
+        layers: COMPARISONS,
+        filters: ["filters"],
+        networks: ["networks"],
+        extras: ["host", "variants"],
+    }
+    for part in (part for part, runs in needs.items() if results.keys() >= set(runs)):
+        page, start, end = (
+            DOCS / ("layers.md" if part is layers else "performance.md"),
+            f"<!-- {part.__name__} -->",
+            "<!-- end -->",
+        )
+        page.write_text(re.sub(f"(?s){start}.*?{end}", f"{start}\n{part(results)}\n{end}", page.read_text()))
+    if "float16" in results:
+        chart(
+            {suite: rows for suite, rows in results["float16"].items() if not suite.startswith("other")},
+            DOCS / "speedup.svg",
+        )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from convsmith.cpu.windows import boxes, window_indices
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import CHANNELS_LAST
 
-BLOCK_ELEMENTS = 1 << 20  # of a block's windows and sums together; a block has at least one pixel
+BLOCK_ELEMENTS = 1 << 19  # of a block's windows and sums together; a block has at least one pixel
 _own = threading.local()
 
 
