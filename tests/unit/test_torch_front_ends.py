@@ -148,13 +148,16 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("front", ["module", "backend"])
-def test_operators(name, front, caplog):
+def test_operators(name, front, caplog, tmp_path):
     module = Function(FUNCTIONS[name])
     with torch.no_grad():
         compiled = (
             cs.compile(module, X) if front == "module" else torch.compile(module, backend="convsmith", fullgraph=True)
         )
         torch.testing.assert_close(compiled(X), module(X), rtol=1e-4, atol=2e-5)
+        if front == "module":
+            compiled.save(tmp_path / "e")
+            torch.testing.assert_close(cs.load(tmp_path / "e")(X), compiled(X), rtol=0, atol=0)
     assert [record.message for record in caplog.records if record.name == "convsmith"] == []
 
 

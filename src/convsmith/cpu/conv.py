@@ -19,7 +19,7 @@ _own = threading.local()
 
 
 def _scratch(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """This thread's, and kept: the system hands out fresh memory a page at a time, which takes longer than filling it."""
+    """This thread's, and kept: fresh memory comes a page at a time, which takes longer than filling it."""
     if count > BLOCK_ELEMENTS:
         return np.empty(count, dtype)
     if getattr(_own, "memory", np.empty(0)).size < count * dtype.itemsize:

@@ -18,7 +18,7 @@ from convsmith.settings import Options
 from convsmith.spec.dtype import DType
 
 # The root-mean-square error, relative to the reference, that counts as drift; by the coarsest type met so far.
-# Sound ImageNet networks stay several times below each.
+# A pretrained ResNet-50 reaches a fifth of the limit in float16, and a third in bfloat16.
 LIMITS = {DType.bfloat16: 0.2, DType.float16: 0.03, DType.float32: 1e-3}
 _MAX_DIFFERENT_INTEGERS = 0.1  # near ties may fall either way
 

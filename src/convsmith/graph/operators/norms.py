@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.arithmetic import equal, floating, magnitude
 from convsmith.graph.operators.pooling import grid
 from convsmith.graph.operators.table import chosen, operator
@@ -44,9 +44,17 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, ...]:
+    """`training_mode` takes the batch's own statistics, as networks that standardise their weights do."""
     if training_mode:
-        raise Unsupported("it is in training mode; export the model for inference, after model.eval()")
+        axes = [0, *range(2, x.rank)]
+        y, own_mean, _ = _standardised(x, axes, epsilon)
+        centred = x.widened() - own_mean
+        running = (
+            (old * momentum + new.reshape(*old.shape) * (1 - momentum)).cast(old.dtype)
+            for old, new in ((mean, own_mean), (variance, (centred * centred).mean(axes)))
+        )
+        return _affine(y, scale and _by_channel(scale, x), bias and _by_channel(bias, x), x), *running
     factor = apply("rsqrt", _by_channel(floating(variance), x).widened() + epsilon)
     if scale is not None:
         factor = factor * _by_channel(scale, x)
