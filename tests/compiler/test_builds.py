@@ -75,6 +75,22 @@ def test_filters_build_within_the_limits(arch, name, shape, dtype, argument):
         assert_sound(launch, TARGETS[arch])
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
+def test_a_networks_kernels_build_within_the_limits(arch):
+    w, scale = np.ones((96, 96, 1, 1), np.float32), np.ones(96, np.float32)
+
+    def layers(x):
+        y = cs.max_pool2d(cs.conv2d(x, w), 3, 2, 1)
+        y = cs.layer_norm(cs.gelu(cs.conv2d(y, w, scale) + y).permute(0, 2, 3, 1), 96, scale, scale).permute(0, 3, 1, 2)
+        return cs.interpolate(y, (9, 9), mode="bicubic"), y.mean([2, 3]), y.argmax(1), y
+
+    with cs.options(arch=arch):
+        launches = cs.compile(layers, cs.symbol((8, 96, 56, 56), "float32"), dtype="float16").explain().launches
+    assert {launch.family for launch in launches} >= {"pointwise", "reduce", "resample"}
+    for launch in launches:
+        assert_sound(launch, TARGETS[arch])
+
+
 @pytest.mark.parametrize("length", [2**31 + 5, 2**33])
 def test_64_bit_counts_build(length):
     with cs.options(arch="sm_80"):
