@@ -1,4 +1,4 @@
-// The activations that would otherwise outweigh a short convolution. In float32 their error is below 4e-7, and
+// The activations that would otherwise outweigh a short convolution. In float32 their error is below 5e-7, and
 // relative to the result where that is above one.
 
 DEVICE f64 sigmoid(f64 x) { return 1 / (1 + ptx::exp(-x)); }
