@@ -135,11 +135,10 @@ class Photograph:
         if any(side > size for side, size in zip(kept, new, strict=True)):
             raise InvalidProblem(f"--resize gives {new[0]}x{new[1]}, but the input needs {kept[0]}x{kept[1]}")
         with options(device="cpu", family=None, config=None):
-            planes = compile(lambda x: interpolate(x, new, mode="bilinear", antialias=True), planes[None])(
-                planes[None]
-            )[0]
+            engine = compile(lambda x: interpolate(x, new, mode="bilinear", antialias=True), planes[None])
+        resized: NDArray[Any] = engine(planes[None])[0]
         top, left = ((size - side) // 2 for side, size in zip(kept, new, strict=True))
-        return planes[:, top : top + kept[0], left : left + kept[1]]
+        return resized[:, top : top + kept[0], left : left + kept[1]]
 
 
 def converted(array: NDArray[Any], port: Port, origin: object) -> NDArray[Any]:
