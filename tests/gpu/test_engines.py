@@ -6,8 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import cupy
-import jax
 import numpy as np
 import pytest
 import torch
@@ -75,6 +73,9 @@ def test_a_call_can_be_captured(file, warm):
 
 
 def test_each_library_gets_its_own_kind(file):
+    import cupy
+    import jax
+
     engine, (x,) = cs.compile(file), images(1)
     wanted = engine(x)[1].cpu().numpy()
     host = x.cpu().numpy()
@@ -86,6 +87,8 @@ def test_each_library_gets_its_own_kind(file):
 
 
 def test_a_dropped_engine_frees_its_memory(file):
+    import cupy
+
     (x,) = images(1, 64, 512)
 
     def free_bytes():
