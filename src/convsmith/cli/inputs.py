@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.cli.flags import integers
-from convsmith.cli.pictures import NPY_MAGIC, read_picture
+from convsmith.cli.pictures import NPY_MAGIC, array_in, read_picture
 from convsmith.engine.archives import opened
 from convsmith.engine.calls import in_order
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
@@ -155,10 +155,7 @@ def converted(array: NDArray[Any], port: Port, origin: object) -> NDArray[Any]:
 
 
 def _npy(file: Any, origin: object) -> NDArray[Any]:
-    try:
-        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
-    except Exception as error:  # a damaged header raises whatever Python's parser does
-        raise InvalidProblem(f"{origin} is not a whole .npy file of numbers: {error}") from None
+    array = array_in(file, origin)
     return array.view(DType.bfloat16.numpy) if array.dtype == np.dtype("V2") else array  # NumPy has no name for it
 
 

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,12 +57,18 @@ def format_of(path: Path) -> str:
     return FORMATS[path.suffix.lower()]
 
 
+def array_in(file: IO[bytes], origin: object) -> NDArray[Any]:
+    """Of a .npy file, without unpickling."""
+    try:
+        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+    except Exception as error:  # a damaged header raises whatever Python's parser does
+        raise InvalidProblem(f"{origin} is not a whole .npy file of numbers: {error}") from None
+    return array
+
+
 def read_npy(path: Path) -> NDArray[Any]:
     with path.open("rb") as file:
-        try:
-            array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
-        except Exception as error:  # a damaged header raises whatever Python's parser does
-            raise InvalidProblem(f"{path} is not a whole .npy file of numbers: {error}") from None
+        array = array_in(file, path)
     if array.dtype.kind not in "biuf":
         raise InvalidProblem(f"{path} holds values of type {array.dtype}; they must be real numbers")
     return array.astype(np.uint8 if array.dtype == bool else array.dtype.newbyteorder("="), copy=False)
