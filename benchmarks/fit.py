@@ -19,38 +19,40 @@ from scipy.optimize import least_squares
 from sweep import problem_of
 
 from convsmith.kernels import warpgroup_costs
-from convsmith.kernels.families import FAMILIES, mma, simt
+from convsmith.kernels.families import FAMILIES_BY_DIRECTION, mma, simt
 from convsmith.spec.target import TARGETS, Rates, Target
 
-# (family, arch): the dictionary that holds its costs, and their key
+FAMILIES, WGRAD = FAMILIES_BY_DIRECTION["fprop"], FAMILIES_BY_DIRECTION["wgrad"]
+# (family, arch, direction): the dictionary that holds its costs, their key, and their present values
 SLOTS = {
-    ("wgmma", "sm_90"): (vars(warpgroup_costs), "COSTS"),
-    ("simt", "sm_90"): (vars(simt), "COSTS"),
-    ("mma", "sm_75"): (mma.COSTS, 8),
-    ("mma", "sm_80"): (mma.COSTS, 16),
-    **{(name, "sm_90"): (vars(FAMILIES[name]), "costs") for name in ("stem", "depthwise", "filter")},
+    ("wgmma", "sm_90", "fprop"): (vars(warpgroup_costs), "COSTS", warpgroup_costs.COSTS),
+    ("simt", "sm_90", "fprop"): (vars(simt), "COSTS", simt.COSTS),
+    ("mma", "sm_75", "fprop"): (mma.COSTS, 8, mma.COSTS[8]),
+    ("mma", "sm_80", "fprop"): (mma.COSTS, 16, mma.COSTS[16]),
+    ("wgmma", "sm_90", "wgrad"): (vars(WGRAD["wgmma"].inner), "costs", WGRAD["wgmma"].inner.costs),
+    **{(n, "sm_90", "fprop"): (vars(FAMILIES[n]), "costs", FAMILIES[n].costs) for n in ("stem", "depthwise", "filter")},
+    **{(n, "sm_90", "wgrad"): (vars(WGRAD[n]), "costs", WGRAD[n].costs) for n in ("stem", "depthwise")},
 }
 Layers = dict[tuple[str, Any, Target], dict[Any, float]]  # (suite, problem, target): {config: microseconds}
 
 
-def read(paths: list[str]) -> dict[tuple[str, str], Layers]:
+def read(paths: list[str]) -> dict[tuple[str, str, str], Layers]:
     """Configs that the model cannot tell apart count as one, at their best time."""
-    data: dict[tuple[str, str], Layers] = defaultdict(lambda: defaultdict(dict))
+    data: dict[tuple[str, str, str], Layers] = defaultdict(lambda: defaultdict(dict))
     for entry in (json.loads(line) for path in paths for line in Path(path).read_text().splitlines()):
         gpu = replace(TARGETS["sm_90"], rates=Rates(**entry["rates"]))
         target = gpu if entry["arch"] == gpu.arch else TARGETS[entry["arch"]].carried_by(gpu)
         place = (entry["suite"], problem_of(entry)[0], target)
         for name, fields, time_us in entry["timings"]:
-            config = FAMILIES[name].config_type(**fields)
-            times = data[name, entry["arch"]][place]
-            same = min([config, *FAMILIES[name].variants(config)])
+            family = FAMILIES_BY_DIRECTION[entry["direction"]][name]
+            config, times = family.config_type(**fields), data[name, entry["arch"], entry["direction"]][place]
+            same = min([config, *family.variants(config)])
             times[same] = min(time_us, times.get(same, time_us))
     return data
 
 
-def fit(name: str, arch: str, layers: Layers) -> None:
-    (holder, key), family = SLOTS[name, arch], FAMILIES[name]
-    start = holder.get(key) or family.costs
+def fit(name: str, arch: str, direction: str, layers: Layers) -> None:
+    (holder, key, start), family = SLOTS[name, arch, direction], FAMILIES_BY_DIRECTION[direction][name]
     layers = {
         place: {config: us for config, us in times.items() if not family.flaw(*place[1:], config)}
         for place, times in layers.items()
@@ -71,7 +73,8 @@ def fit(name: str, arch: str, layers: Layers) -> None:
     bounds = (np.log(start) - 1.5, np.log(start) + 1.5)
     residuals(least_squares(residuals, np.log(start), bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=40).x)
     print(
-        f"{name} on {arch}:", ", ".join(f"{field}={float(f'{v:.3g}'):g}" for field, v in holder[key]._asdict().items())
+        f"{name}'s {direction} on {arch}:",
+        ", ".join(f"{field}={float(f'{v:.3g}'):g}" for field, v in holder[key]._asdict().items()),
     )
     shares = defaultdict(list)
     for (suite, problem, target), times in layers.items():

@@ -1,6 +1,6 @@
 """Time far more configs than tuning would, as data for the cost models. Needs a GPU.
 
-python benchmarks/sweep.py OUT.jsonl COUNT:SUITE:DTYPE:ARCH:LAYOUT[:LAYERS]...
+python benchmarks/sweep.py OUT.jsonl COUNT:SUITE:DTYPE:ARCH:LAYOUT:DIRECTION[:LAYERS]...
 """
 
 import json
@@ -63,8 +63,10 @@ def problem_of(label: dict[str, str]) -> tuple[ConvProblem, list[float]]:
             cs.explain(function, image, *weights, output=image, mode="nearest")
         else:
             order = CHANNELS_LAST if label["layout"] == "NHWC" else None
-            x, w = (cs.symbol(shape, label["dtype"], dense_strides(shape, order)) for shape in case.shapes)
-            cs.explain(cs.conv2d, x, w, None, *case.arguments)
+            shapes = case.operand_shapes(label["direction"])
+            cs.explain(
+                *case.call(label["direction"], *(cs.symbol(s, label["dtype"], dense_strides(s, order)) for s in shapes))
+            )
     return report.call_args.args[0], report.call_args.kwargs["numbers"]
 
 
@@ -86,12 +88,19 @@ def varied(choices: list[Choice], count: int) -> list[Choice]:
 
 
 def entries(job: str, gpu: Target) -> list[Entry]:
-    count, suite, dtype, arch, layout, *pattern = job.split(":")
+    count, suite, dtype, arch, layout, direction, *pattern = job.split(":")
     target = gpu if arch == gpu.arch else TARGETS[arch].carried_by(gpu)
     found = []
     for layer in cases(suite):
         if re.search("".join(pattern), layer):
-            label = {"suite": suite, "layer": layer, "dtype": dtype, "arch": arch, "layout": layout}
+            label = {
+                "suite": suite,
+                "layer": layer,
+                "dtype": dtype,
+                "arch": arch,
+                "layout": layout,
+                "direction": direction,
+            }
             problem, numbers = problem_of(label)
             choices = varied(rank(problem, target, Options()).choices, int(count))
             found.append(Entry(label, problem, numbers, target, choices))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import convsmith as cs
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.families import FAMILIES_BY_DIRECTION
 from convsmith.ops import reports
 from tests.harness import EPILOGUES, STYLES, Case, Run
 from tests.places import Place
@@ -46,6 +46,20 @@ CASES = {
     ),
 }
 
+# What only the gradients find hard.
+GRADIENT_CASES = {
+    "3x3, stride 2": Case((3, 80, 13, 14), (96, 3, 3), (2, 2), ONE, epilogue="relu"),
+    "1x1, stride 2": Case((2, 64, 9, 10), (128, 1, 1), (2, 2), epilogue="scale"),
+    "phases with no taps": Case((1, 16, 19, 21), (16, 3, 2), (4, 6), ONE, (2, 4), epilogue="residual"),
+    "padding wider than the filter": Case((2, 16, 6, 7), (16, 2, 1), (1, 2), ((4, 3), (2, 5))),
+    "a stride wider than the image": Case((2, 8, 3, 4), (8, 2, 3), (7, 50), ((6, 6), (0, 0))),
+    "strided groups": Case((2, 64, 9, 9), (96, 4, 4), (2, 2), ONE, groups=2, dtype="bfloat16"),
+    "strided depthwise": Case((2, 24, 13, 14), (24, 3, 3), (2, 2), ONE, groups=24),
+    "strided and reflected": Case((2, 16, 7, 8), (16, 5, 5), (2, 3), ((4, 2), (3, 4)), padding_mode="reflect"),
+    "bare patches": Case((2, 3, 32, 48), (64, 16, 16), (16, 16)),
+    "many pixels": Case((3, 64, 20, 23), (64, 1, 1), epilogue="residual", out_dtype="float32"),
+}
+
 
 def accepts(family, case, arch):
     try:
@@ -55,9 +69,10 @@ def accepts(family, case, arch):
     return True
 
 
-def families_of(arch):
+def families_of(arch, direction="fprop"):
     """Every registered family that runs on this architecture."""
-    return [family for family in FAMILIES if any(accepts(family, case, arch) for case in CASES.values())]
+    cases = [replace(case, direction=direction) for case in CASES.values()]
+    return [name for name in FAMILIES_BY_DIRECTION[direction] if any(accepts(name, case, arch) for case in cases)]
 
 
 def _draw(chance):
@@ -76,7 +91,7 @@ def _draw(chance):
     case = Case(
         (chance.randint(1, 3), c * groups, *sides),
         (k * groups, *taps),
-        pick(((1, 1), (1, 1), (2, 2), (1, 3), (2, 1))),
+        pick(((1, 1), (1, 1), (2, 2), (1, 3), (2, 1), (3, 2), (2, 4))),
         tuple(tuple(chance.randint(0, min(side - 1, 3)) for _ in range(2)) for side in sides),
         dilation,
         groups,
@@ -93,10 +108,10 @@ def _draw(chance):
     return replace(case, dtype="float16") if dtype == "bfloat16" and "reversed" in case.styles else case
 
 
-def random_case(seed, family=None, arch=None):
+def random_case(seed, family=None, arch=None, direction="fprop"):
     chance = random.Random(f"{seed} {family} {arch}")
     while True:
-        case = _draw(chance)
+        case = replace(_draw(chance), direction=direction)
         if family is None or accepts(family, case, arch):
             return case
 
@@ -112,7 +127,9 @@ def problem_of(run):
 def random_config(run, family, seed):
     """Settles one choice at a time, in random order, so that a rare value is as likely as a common one."""
     chance, (problem, target, _) = random.Random(seed), problem_of(run)
-    configs = [config._asdict() for config in FAMILIES[family].configs(problem, target, {})]
+    configs = [
+        config._asdict() for config in FAMILIES_BY_DIRECTION[problem.direction][family].configs(problem, target, {})
+    ]
     for field in chance.sample(list(configs[0]), len(configs[0])):
         value = chance.choice(sorted({config[field] for config in configs}))
         configs = [config for config in configs if config[field] == value]

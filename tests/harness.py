@@ -49,6 +49,7 @@ class Case:
     out_dtype: str | None = None
     styles: tuple = ("nhwc", "nhwc", "nhwc")  # of the input, the weight, and the output and epilogue arrays
     integers: bool = True
+    direction: str = "fprop"  # the fields above describe the forward convolution, and the styles go by role
 
     @property
     def y(self):
@@ -57,6 +58,14 @@ class Case:
             (size + sum(pads) - (taps - 1) * dilation - 1) // stride + 1 for size, taps, stride, pads, dilation in spans
         )
         return (self.x[0], self.w[0], *sides)
+
+    @property
+    def shapes(self):
+        """Of the two operands and the result."""
+        w = (self.w[0], self.x[1] // self.groups, *self.w[1:])
+        return {"fprop": (self.x, w, self.y), "dgrad": (self.y, w, self.x), "wgrad": (self.x, self.y, w)}[
+            self.direction
+        ]
 
 
 def numpy_type(name):
@@ -84,23 +93,29 @@ class Run:
 
     def __init__(self, case, place, seed=0):
         self.case, self.place, self.random = case, place, np.random.default_rng(seed)
-        terms = case.x[1] // case.groups * case.w[1] * case.w[2]
+        first, second, result = case.shapes
+        terms = np.prod(case.y) * np.prod(case.w[1:]) * case.x[1] / case.groups / max(np.prod(result), 1)
         self.values = {}
-        x = self._array("x", case.x, case.styles[0])
-        w = self._array("w", (case.w[0], case.x[1] // case.groups, *case.w[1:]), case.styles[1], terms**-0.5)
-        bias = self._array("bias", (1, case.w[0], 1, 1), "nchw")[0, :, 0, 0] if case.bias else None
+        a, b = self._array("a", first, case.styles[0]), self._array("b", second, case.styles[1], max(terms, 1) ** -0.5)
+        biased = case.bias and case.direction == "fprop"
+        bias = self._array("bias", (1, case.w[0], 1, 1), "nchw")[0, :, 0, 0] if biased else None
         shapes, function, _, _ = EPILOGUES[case.epilogue]
         operands = [
             self._array(
                 index,
-                [size if letter != "1" else 1 for size, letter in zip(case.y, shape, strict=True)],
+                [size if letter != "1" else 1 for size, letter in zip(result, shape, strict=True)],
                 case.styles[2],
             )
             for index, shape in enumerate(shapes)
         ]
-        buffer, self.result = embed(np.full(case.y, np.nan), case.out_dtype or case.dtype, case.styles[2], 77)
+        buffer, self.result = embed(np.full(result, np.nan), case.out_dtype or case.dtype, case.styles[2], 77)
         self.out = place.mirror(buffer)
-        self.arguments = (x, w, bias, case.stride, case.padding, case.dilation, case.groups)
+        self.operator, *given = {
+            "fprop": (cs.conv2d, a, b, bias),
+            "dgrad": (cs.conv2d_input, result, b, a),
+            "wgrad": (cs.conv2d_weight, a, result, b),
+        }[case.direction]
+        self.arguments = (*given, case.stride, case.padding, case.dilation, case.groups)
         self.keywords = {
             "padding_mode": case.padding_mode,
             "flip": case.flip,
@@ -118,12 +133,12 @@ class Run:
 
     def explain(self, **options):
         with self.place.options(**options):
-            return cs.explain(cs.conv2d, *self.arguments, **self.keywords)
+            return cs.explain(self.operator, *self.arguments, **self.keywords)
 
     def __call__(self, **options):
         """The result, once it is known that nothing around it was written."""
         with self.place.options(**options):
-            assert cs.conv2d(*self.arguments, **self.keywords) is self.keywords["out"]
+            assert self.operator(*self.arguments, **self.keywords) is self.keywords["out"]
         buffer = self.out.fetch()
         result = self.result.copy()
         self.result[...] = 77
@@ -146,8 +161,14 @@ class Run:
         assert not len(wrong), f"{len(wrong)} wrong; at {wrong[0]}, {result[*wrong[0]]} for {truth[*wrong[0]]}"
 
     def _sums(self, prepare):
+        case, a, b = self.case, prepare(self.values["a"]), prepare(self.values["b"])
+        if case.direction == "fprop":
+            return self._forward(a, b, prepare(self.values["bias"]).flatten() if "bias" in self.values else None)
+        wanted = torch.zeros(case.shapes[2], dtype=torch.float64, requires_grad=True)
+        y, gradient = (self._forward(wanted, b), a) if case.direction == "dgrad" else (self._forward(a, wanted), b)
+        return torch.autograd.grad(y, wanted, gradient)[0]
+
+    def _forward(self, x, w, bias=None):
         case = self.case
-        x, w = prepare(self.values["x"]), prepare(self.values["w"])
         x = functional.pad(x, (*case.padding[1], *case.padding[0]), case.padding_mode.replace("zeros", "constant"))
-        bias = prepare(self.values["bias"]).flatten() if case.bias else None
         return torch.conv2d(x, w.flip(2, 3) if case.flip else w, bias, case.stride, 0, case.dilation, case.groups)

@@ -29,6 +29,7 @@ from convsmith.ops.functions import (
     sqrt,
     tanh,
 )
+from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
 from convsmith.ops.layers import (
     adaptive_avg_pool2d,
     avg_pool2d,
@@ -68,6 +69,10 @@ __all__ = [
     "concat",
     "conv1d",
     "conv2d",
+    "conv2d_input",
+    "conv2d_weight",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "elu",
     "exp",
     "explain",

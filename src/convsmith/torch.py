@@ -1,4 +1,4 @@
-"""convsmith for PyTorch: `torch.compile(model, backend="convsmith")`.
+"""convsmith for PyTorch: its layers, `convert`, and `torch.compile(model, backend="convsmith")`.
 
 Installing convsmith registers that name. From a source tree, importing this module does.
 """
@@ -6,8 +6,9 @@ Installing convsmith registers that name. From a source tree, importing this mod
 from torch import _dynamo
 
 from convsmith.frontends.torch_backend import backend
+from convsmith.frontends.torch_layers import Conv2d, ConvTranspose2d, convert
 
-__all__ = ["backend"]
+__all__ = ["Conv2d", "ConvTranspose2d", "backend", "convert"]
 
 if "convsmith" not in _dynamo.list_backends(exclude_tags=()):
     _dynamo.register_backend(backend, "convsmith")

@@ -1,51 +1,83 @@
 """Every registered family, on each device and architecture, against the float64 reference."""
 
+from dataclasses import replace
+from functools import cache
+
 import pytest
 
 from convsmith.kernels.families import FAMILIES
-from tests.cases import CASES, accepts, families_of, random_case, random_config
+from convsmith.spec.problem import DIRECTIONS
+from tests.cases import CASES, GRADIENT_CASES, accepts, random_case, random_config
 from tests.harness import Run
 from tests.places import CPU, EMULATORS, GPUS, marks_of
 
-_FAMILIES_OF = {arch: families_of(arch) for arch in {place.arch for place in EMULATORS + GPUS}}
-_PAIRS = [(place, family) for place in EMULATORS + GPUS for family in _FAMILIES_OF[place.arch]]
+_LISTED = {
+    (direction, name): replace(case, direction=direction)
+    for direction in DIRECTIONS
+    for name, case in (CASES if direction == "fprop" else CASES | GRADIENT_CASES).items()
+}
+
+
+@cache
+def _accepted(family, arch):
+    return [key for key, case in _LISTED.items() if accepts(family, case, arch)]
+
+
+def _listed(place, family):
+    """The emulator takes each gradient's case on one architecture in turn, unless only one has the family."""
+    keys = _accepted(family, place.arch or "sm_90")
+    if place.device == "cuda" or family == "wgmma":
+        return keys
+    return [key for index, key in enumerate(keys) if key[0] == "fprop" or EMULATORS[index % 3] == place]
+
+
+_TRIPLES = sorted(
+    {(place, family, key[0]) for place in EMULATORS + GPUS for family in FAMILIES for key in _listed(place, family)},
+    key=str,
+)
 
 
 def test_every_family_and_case_is_tested():
-    assert {family for _, family in _PAIRS} == set(FAMILIES)
-    assert all(accepts("simt", case, "sm_75") for case in CASES.values())
+    tested = {(family, direction) for _, family, direction in _TRIPLES}
+    assert tested == {(family, direction) for family in FAMILIES for direction in DIRECTIONS} - {("filter", "wgrad")}
+    assert _accepted("simt", "sm_75") == list(_LISTED)
 
 
 @pytest.mark.parametrize(
-    ("place", "family", "name"),
+    ("place", "family", "key"),
     [
-        pytest.param(place, family, name, id=f"{place}-{family}-{name}", marks=marks_of(place))
-        for place, family in _PAIRS
-        for name, case in CASES.items()
-        if accepts(family, case, place.arch)
+        pytest.param(place, family, key, id=f"{place}-{family}-{'-'.join(key)}", marks=marks_of(place))
+        for place in EMULATORS + GPUS
+        for family in FAMILIES
+        for key in _listed(place, family)
     ],
 )
-def test_listed_case(place, family, name):
-    run = Run(CASES[name], place)
+def test_listed_case(place, family, key):
+    run = Run(_LISTED[key], place)
     assert run.explain(family=family).launches[0].family == family
     run.check(family=family)
 
 
 @pytest.mark.usefixtures("small_gpus")
-@pytest.mark.parametrize(("place", "family"), [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _PAIRS])
-def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "family", "direction"),
+    [pytest.param(*triple, id="-".join(map(str, triple)), marks=marks_of(triple[0])) for triple in _TRIPLES],
+)
+def test_random_case_with_a_random_config(place, family, direction, seed, monkeypatch):
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
-    run = Run(random_case(seed, family, place.arch), place, seed)
+    run = Run(random_case(seed, family, place.arch, direction), place, seed)
     config = random_config(run, family, seed)
     launch = run.explain(family=family, config=config).launches[0]
     assert (launch.family, launch.config) == (family, config)
     run.check(family=family, config=config)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_listed_case_on_the_cpu(name):
-    Run(CASES[name], CPU).check()
+@pytest.mark.parametrize("key", _LISTED, ids="-".join)
+def test_listed_case_on_the_cpu(key):
+    Run(_LISTED[key], CPU).check()
 
 
-def test_random_case_on_the_cpu(seed):
-    Run(random_case(seed), CPU, seed).check()
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_random_case_on_the_cpu(direction, seed):
+    for number in range(8 * seed, 8 * seed + 8):
+        Run(random_case(number, direction=direction), CPU, number).check()

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ import torch
 from convsmith.bench.layers import Layer
 from convsmith.bench.stopwatch import Calls, race
 from convsmith.errors import DeviceError
-from convsmith.ops.conv import conv2d
 from convsmith.ops.reports import explain
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import options
@@ -32,6 +31,7 @@ class Mode:
     layout: str  # in memory
     tune: str
     variants: bool = False  # also time bfloat16, and bias + ReLU
+    direction: str = "fprop"
 
 
 @dataclass(frozen=True)
@@ -50,34 +50,51 @@ class Result:
 def compare(suite: str, layer: Layer, mode: Mode) -> Result:
     target = gpu_at(current_ordinal()).target
     dtype = getattr(torch, mode.dtype.name)
-    size_bytes = layer.elements * mode.dtype.size_bytes
+    size_bytes = layer.elements(mode.direction) * mode.dtype.size_bytes
     count = operand_sets(target.l2_bytes, size_bytes)
-    sets = [random_operands(layer, dtype, mode.layout) for _ in range(count)]
+    sets = [random_operands(layer, dtype, mode.layout, mode.direction) for _ in range(count)]
     contenders = {
-        "convsmith": _our_calls(layer, sets, mode.tune),
-        "untuned": _our_calls(layer, sets, "estimate"),
+        "convsmith": _our_calls(layer, mode, sets),
+        "untuned": _our_calls(layer, replace(mode, tune="estimate"), sets),
     }
     if mode.variants:
         bias = torch.randn(layer.k, device="cuda", dtype=dtype)
-        contenders["bias_relu"] = _our_calls(layer, sets, mode.tune, bias, "relu")
-        contenders["bfloat16"] = _our_calls(layer, [(x.bfloat16(), w.bfloat16()) for x, w in sets], mode.tune)
+        contenders["bias_relu"] = _our_calls(layer, mode, sets, bias)
+        contenders["bfloat16"] = _our_calls(layer, mode, [(a.bfloat16(), b.bfloat16()) for a, b in sets])
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        times = race({"cudnn": [partial(torch.conv2d, x, w, None, *layer.arguments) for x, w in sets], **contenders})
+        times = race({"cudnn": [_peer(layer, mode, *operands) for operands in sets], **contenders})
     with options(tune=mode.tune):
-        launches = explain(conv2d, *sets[0], None, *layer.arguments).launches
+        launches = explain(*layer.call(mode.direction, *sets[0])).launches
 
     # cuDNN's autotuner sometimes picks badly, which must not count in our favour.
     measured = times.pop("cudnn")
-    recorded = _recorded_us().get((suite, layer.name, f"{mode.dtype}_{mode.layout}"), measured)
+    column = f"{mode.dtype}_{mode.layout}_{mode.direction}".removesuffix("_fprop")
+    recorded = _recorded_us().get((suite, layer.name, column), measured)
     fair = recorded if target.model == _RECORDED_MODEL and measured > _BAD_PICK * recorded else measured
     ours, floor = (times.pop("convsmith"), times.pop("untuned")), floor_us(layer.flops, size_bytes, mode.dtype, target)
     kernels = " + ".join(launch.name for launch in launches)
     return Result(layer.name, fair, *ours, floor, kernels, dict(launches[0].config), measured, times)
 
 
-def random_operands(layer: Layer, dtype: torch.dtype, layout: str) -> tuple[torch.Tensor, ...]:
-    order = torch.channels_last if layout == "NHWC" else torch.contiguous_format
-    return tuple(torch.randn(shape, device="cuda", dtype=dtype).to(memory_format=order) for shape in layer.shapes)
+def _order(layout: str) -> torch.memory_format:
+    return torch.channels_last if layout == "NHWC" else torch.contiguous_format
+
+
+def random_operands(
+    layer: Layer, dtype: torch.dtype, layout: str, direction: str = "fprop"
+) -> tuple[torch.Tensor, ...]:
+    shapes = layer.operand_shapes(direction)
+    return tuple(torch.randn(shape, device="cuda", dtype=dtype).to(memory_format=_order(layout)) for shape in shapes)
+
+
+def _peer(layer: Layer, mode: Mode, first: torch.Tensor, second: torch.Tensor) -> Callable[[], Any]:
+    if mode.direction == "fprop":
+        return partial(torch.conv2d, first, second, None, *layer.arguments)
+    is_wgrad, (*steps, groups) = mode.direction == "wgrad", layer.arguments
+    # PyTorch takes the layout from the array whose gradient it computes, and reads nothing else of it.
+    unread = torch.empty(layer.shapes[is_wgrad], device="cuda", dtype=first.dtype, memory_format=_order(mode.layout))
+    arrays, wanted = (second, first, unread) if is_wgrad else (first, unread, second), [not is_wgrad, is_wgrad, False]
+    return lambda: torch.ops.aten.convolution_backward(*arrays, None, *steps, False, [0, 0], groups, wanted)[is_wgrad]
 
 
 def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target) -> float:
@@ -88,20 +105,27 @@ def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target) -> float
     return max(arithmetic_us, size_bytes / (rates.memory_gb_per_s * 1e3), _EMPTY_KERNEL_US)
 
 
-def _our_calls(layer: Layer, sets: list[Any], tune: str, bias: Any = None, epilogue: str | None = None) -> Calls:
-    """The public call, checked element by element before it is timed."""
+def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None) -> Calls:
+    """The public call, checked element by element before it is timed. A bias comes with a ReLU."""
 
-    def call(x: torch.Tensor, w: torch.Tensor) -> Any:
-        with options(tune=tune):
-            return conv2d(x, w, bias, *layer.arguments, epilogue=epilogue)
+    def call(first: torch.Tensor, second: torch.Tensor) -> Any:
+        operator, *arguments = layer.call(mode.direction, first, second)
+        with options(tune=mode.tune):
+            return (
+                operator(*arguments)
+                if bias is None
+                else operator(first, second, bias, *layer.arguments, epilogue="relu")
+            )
 
-    x, w = sets[0]
-    wide = torch.float32 if x.dtype.itemsize == 2 else torch.float64
+    first, second = sets[0]
+    wide = torch.float32 if first.dtype.itemsize == 2 else torch.float64
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-        truth = torch.conv2d(x.to(wide), w.to(wide), None if bias is None else bias.to(wide), *layer.arguments)
-    allowed = truth.abs() * torch.finfo(x.dtype).eps + truth.abs().mean() * (1e-3 if wide is torch.float32 else 1e-4)
-    activation: Callable[[Any], Any] = getattr(torch, epilogue) if epilogue else torch.clone
-    if wrong := int((~((call(x, w) - activation(truth)).abs() <= allowed)).sum()):
+        truth = _peer(layer, mode, first.to(wide), second.to(wide))()
+    truth = truth if bias is None else truth + bias.to(wide)[:, None, None]
+    allowed = truth.abs() * torch.finfo(first.dtype).eps + truth.abs().mean() * (
+        1e-3 if wide is torch.float32 else 1e-4
+    )
+    if wrong := int((~((call(first, second) - (truth if bias is None else truth.relu())).abs() <= allowed)).sum()):
         raise DeviceError(f"{wrong} outputs of {layer.name} differ from PyTorch's; this is a bug, please report it")
     return [partial(call, *operands) for operands in sets]
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from convsmith.bench.text import decoded
 from convsmith.errors import InvalidProblem
+from convsmith.ops.conv import conv2d
+from convsmith.ops.gradients import conv2d_input, conv2d_weight
 
 FOLDER = Path(__file__).with_name("workloads")
 
@@ -47,16 +49,27 @@ class Layer:
             (self.w + 2 * self.pad_w - self.dil_w * (self.s - 1) - 1) // self.stride_w + 1,
         )
 
+    def operand_shapes(self, direction: str) -> tuple[tuple[int, ...], ...]:
+        (x, weight), y = self.shapes, (self.n, self.k, *self.outputs)
+        return {"fprop": (x, weight), "dgrad": (y, weight), "wgrad": (x, y)}[direction]
+
+    def call(self, direction: str, first: Any, second: Any) -> tuple[Any, ...]:
+        """The public operator and its arguments."""
+        if direction == "fprop":
+            return conv2d, first, second, None, *self.arguments
+        if direction == "dgrad":
+            return conv2d_input, self.shapes[0], second, first, *self.arguments
+        return conv2d_weight, first, self.shapes[1], second, *self.arguments
+
     @property
     def flops(self) -> int:
         p, q = self.outputs
         return 2 * self.n * p * q * self.k * self.r * self.s * self.c // self.groups
 
-    @property
-    def elements(self) -> int:
-        """Those that must cross device memory."""
+    def elements(self, direction: str) -> int:
+        """Those that must cross device memory. A stride may skip inputs, but their gradients are still written."""
         p, q = self.outputs
-        pixels_read = min(self.h, p * self.r) * min(self.w, q * self.s)
+        pixels_read = self.h * self.w if direction == "dgrad" else min(self.h, p * self.r) * min(self.w, q * self.s)
         return self.n * (self.c * pixels_read + self.k * p * q) + self.k * self.r * self.s * self.c // self.groups
 
 

@@ -11,6 +11,7 @@ import typer
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
 from convsmith.bench.layers import read_suite, suite_names
+from convsmith.cli.flags import Direction, direction_named
 from convsmith.cli.output import Json, print_json, print_table
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import current_options
@@ -23,10 +24,11 @@ class _Network(NamedTuple):
     batch: int
 
 
-_NETWORKS = "networks"
+_NETWORKS, _TRAINING = "networks", "training"
 _OWN_SUITES: dict[str, list[Any]] = {
     **FILTER_SUITES,
     _NETWORKS: [_Network(f"{m}-b{n}", m, n) for m in ("resnet50", "mobilenet_v2", "convnext_tiny") for n in (1, 32)],
+    _TRAINING: [_Network(f"{m}-b32", m, 32) for m in ("resnet50", "mobilenet_v2")],
 }
 _SUITES = ", ".join([*suite_names(), *_OWN_SUITES])
 _DEFAULT_SUITES = ["resnet50-b1", "resnet50-b32", "large"]
@@ -42,9 +44,13 @@ def bench(
     variants: Annotated[bool, typer.Option("--variants", help="Also time bfloat16, and bias + ReLU.")] = False,
     host: Annotated[bool, typer.Option("--host", help="Time the host instead: a first call and a warm one.")] = False,
     json: Json = False,
+    direction: Direction = "fprop",
 ) -> None:
-    """Time layers against cuDNN, filters against NPP, and networks against PyTorch. Needs a GPU and PyTorch."""
+    """Time layers against cuDNN, filters against NPP, and networks and training against PyTorch. Needs a GPU and PyTorch."""
     element, layout = as_dtype(dtype, "--dtype"), layout.upper()
+    direction = direction_named(direction)
+    if direction != "fprop" and (host or variants or set(suites or ()) & _OWN_SUITES.keys() - {_TRAINING}):
+        raise cs.InvalidProblem(f"--direction {direction} is for the device times of layers; try the suite {_TRAINING}")
     if layout not in ("NHWC", "NCHW"):
         raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW")
     chosen = {
@@ -52,7 +58,7 @@ def bench(
     }
     if (host or variants) and chosen.keys() & _OWN_SUITES:
         raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters or networks")
-    if _NETWORKS in chosen and (dtype, layout) != ("float16", "NHWC"):
+    if chosen.keys() & {_NETWORKS, _TRAINING} and (dtype, layout) != ("float16", "NHWC"):
         raise cs.InvalidProblem("networks are timed in float16 and channels-last; leave out --dtype and --layout")
     with cs.options(device="cuda", tune=tune, arch=arch or current_options()[0].arch):
         versions = _versions()
@@ -60,6 +66,7 @@ def bench(
         from convsmith.bench.compare_filters import compare_filter
         from convsmith.bench.host import first_call_s, warm_call_us
         from convsmith.bench.networks import compare_network
+        from convsmith.bench.training import compare_training
 
         results: dict[str, Any] = {}
         for suite, its_layers in chosen.items():
@@ -76,18 +83,36 @@ def bench(
                 results[suite] = {"layers": rows}
             elif suite == _NETWORKS:
                 results[suite] = {"networks": [asdict(compare_network(n.model, n.batch, tune)) for n in its_layers]}
+            elif suite == _TRAINING:
+                results[suite] = {
+                    "steps": [asdict(row) for n in its_layers for row in compare_training(n.model, n.batch)]
+                }
             elif suite in FILTER_SUITES:
                 rows = [asdict(compare_filter(case, tune)) for case in its_layers]
                 results[suite] = {"layers": rows, **_summary(rows)}
             else:
-                rows = [asdict(compare(suite, layer, Mode(element, layout, tune, variants))) for layer in its_layers]
+                rows = [
+                    asdict(compare(suite, layer, Mode(element, layout, tune, variants, direction)))
+                    for layer in its_layers
+                ]
                 results[suite] = {"layers": rows, **_summary(rows)}
             if not json:
-                mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout}"
+                mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout} {direction}".removesuffix(" fprop")
                 print(f"\n{suite}, {mode}, on {versions['gpu']}; times in us\n")
-                (_print_host if host else _print_networks if suite == _NETWORKS else _print_device)(results[suite])
+                printers = {_NETWORKS: _print_networks, _TRAINING: _print_training}
+                (_print_host if host else printers.get(suite, _print_device))(results[suite])
     if json:
-        print_json({**versions, "dtype": dtype, "layout": layout, "arch": arch, "tune": tune, "suites": results})
+        print_json(
+            {
+                **versions,
+                "dtype": dtype,
+                "layout": layout,
+                "direction": direction,
+                "arch": arch,
+                "tune": tune,
+                "suites": results,
+            }
+        )
 
 
 def _matching(layers: list[Any], pattern: str, suite: str) -> list[Any]:
@@ -183,5 +208,21 @@ def _print_networks(suite: dict[str, Any]) -> None:
                 f"{min(row['peers_us'].values()) / row['convsmith_us']:.2f}x",
             )
             for row in rows
+        ),
+    )
+
+
+def _print_training(suite: dict[str, Any]) -> None:
+    print_table(
+        ("network", "what", "PyTorch", "converted", "speed-up"),
+        (
+            (
+                r["network"],
+                r["what"],
+                f"{r['pytorch_us']:.0f}",
+                f"{r['convsmith_us']:.0f}",
+                f"{r['pytorch_us'] / r['convsmith_us']:.2f}x",
+            )
+            for r in suite["steps"]
         ),
     )

@@ -10,10 +10,19 @@ from typing import Annotated, Any
 import typer
 
 import convsmith as cs
+from convsmith.ops.directions import CONVOLUTION, OPERATORS, Settings
 from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.spec.problem import DIRECTIONS
 from convsmith.spec.tensor import dense_strides
 
 _SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."
+Direction = Annotated[str, typer.Option(help="fprop, or the gradient of the input (dgrad) or of the weight (wgrad).")]
+
+
+def direction_named(text: str) -> str:
+    if text.lower() not in DIRECTIONS:
+        raise cs.InvalidProblem(f"--direction is {text!r}; it must be one of {', '.join(DIRECTIONS)}")
+    return text.lower()
 
 
 def integers(flag: str, text: str, example: str) -> tuple[int, ...]:
@@ -52,25 +61,39 @@ class LayerFlags:
     tune: Annotated[str | None, typer.Option(help="off, estimate, quick or full.")] = None
     family: Annotated[str | None, typer.Option(help="Force a kernel family, such as mma.")] = None
     config: Annotated[list[str] | None, typer.Option(help="Pin a choice, such as split_k=4. May be repeated.")] = None
+    direction: Direction = "fprop"
 
     def options(self) -> AbstractContextManager[None]:
         given: dict[str, Any] = {name: getattr(self, name) for name in ("device", "arch", "tune", "family")}
         return cs.options(config=dict(map(_pin, self.config or ())), **{k: v for k, v in given.items() if v})
 
-    def call(self) -> tuple[Callable[..., Any], list[Symbol], dict[str, Any]]:
-        """The operator, its input, weight and perhaps bias, and its keywords."""
-        layout = self.layout.upper()
+    def _symbol(self, shape: tuple[int, ...], dims: int) -> Symbol:
+        order = list(range(len(shape)))
+        if self.channels_last and not self.layout.upper().endswith("C") and len(shape) > dims:
+            order.append(order.pop(-1 - dims))
+        return cs.symbol(shape, self.dtype, dense_strides(shape, order))
+
+    def call(self) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+        """The operator, its leading arguments with symbols for arrays, and its keywords."""
+        direction = direction_named(self.direction)
         shapes = [integers("INPUT", self.input, "1x3x224x224"), integers("WEIGHT", self.weight, "64x3x7x7")]
         dims = 1 if len(shapes[1]) == 3 else 2
-        symbols = []
-        for shape in shapes:
-            order = list(range(len(shape)))
-            if self.channels_last and not layout.endswith("C") and len(shape) > dims:
-                order.append(order.pop(-1 - dims))
-            symbols.append(cs.symbol(shape, self.dtype, dense_strides(shape, order)))
+        (x, weight), keywords = (self._symbol(shape, dims) for shape in shapes), self._keywords(dims)
+        if direction == "fprop":
+            bias = [cs.symbol(shapes[1][:1], self.dtype)] if self.bias else []
+            return (cs.conv1d if dims == 1 else cs.conv2d), [x, weight, *bias], keywords
         if self.bias:
-            symbols.append(cs.symbol(shapes[1][:1], self.dtype))
+            raise cs.InvalidProblem(f"--bias is for fprop; {direction} has none")
+        if dims == 1:
+            raise cs.InvalidProblem(f"--direction {direction} takes 2-D shapes; give a height of one, as in 8x16x1x100")
+        settings = Settings(dims, **{name: value for name, value in keywords.items() if name != "epilogue"})
+        frame = OPERATORS[CONVOLUTION].frame(settings, {"input": x.spec, "weight": weight.spec})
+        gradient = self._symbol(tuple(frame.shape[axis] for axis in frame.layouts[2].axes), dims)
+        if direction == "dgrad":
+            return cs.conv2d_input, [x.shape, weight, gradient], keywords
+        return cs.conv2d_weight, [x, weight.shape, gradient], keywords
 
+    def _keywords(self, dims: int) -> dict[str, Any]:
         padding: Any = self.padding.lower()
         if padding not in ("same", "valid"):
             padding = integers("--padding", padding, "1 or 1,2; or same")
@@ -80,8 +103,7 @@ class LayerFlags:
             name: integers(f"--{name}", getattr(self, name), "2 or 2,1") for name in ("stride", "dilation")
         }
         passed = ("groups", "padding_mode", "flip", "epilogue", "precision", "out_dtype")
-        keywords |= {"padding": padding, "layout": layout, **{name: getattr(self, name) for name in passed}}
-        return (cs.conv1d if dims == 1 else cs.conv2d), symbols, keywords
+        return keywords | {"padding": padding, "layout": self.layout.upper(), **{n: getattr(self, n) for n in passed}}
 
 
 def with_layer_flags(command: Callable[..., None]) -> Callable[..., None]:

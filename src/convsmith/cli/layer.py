@@ -1,6 +1,5 @@
 """The commands for one layer: conv, explain and source."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ import typer
 import convsmith as cs
 from convsmith.cli.flags import LayerFlags, with_layer_flags
 from convsmith.cli.output import Json, print_json
-from convsmith.cli.trial import run_trial
+from convsmith.cli.trial import run_trial, terms_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.runtime.memory import host_empty
 from convsmith.runtime.store import write_whole
@@ -29,11 +28,12 @@ def _random(symbol: Symbol, scale: float, random: np.random.Generator) -> Any:
 
 @with_layer_flags
 def conv(flags: LayerFlags, json: Json = False) -> None:
-    """Run a convolution on random data, check it against float64, and time it."""
+    """Run a convolution or one of its gradients on random data, check it against float64, and time it."""
     _explained(flags)  # bad flags are reported before any array is made
     operator, symbols, keywords = flags.call()
-    terms, random = math.prod(symbols[1].shape[1:]), np.random.default_rng(0)
-    arrays = [_random(symbol, scale, random) for symbol, scale in zip(symbols, (1, terms**-0.5, 1), strict=False)]
+    terms, random = terms_of(operator, symbols, keywords), np.random.default_rng(0)
+    scales = iter((1, max(terms, 1) ** -0.5, 1))
+    arrays = [_random(each, next(scales), random) if isinstance(each, Symbol) else each for each in symbols]
     trial = run_trial(operator, arrays, keywords)
     tflops = 2 * trial.result.size * terms / trial.time_us / 1e6
     if json:

@@ -1,8 +1,10 @@
 """Runs one call on NumPy arrays, checks its result against a float64 reference, and times it."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,6 +19,7 @@ from convsmith.ops.tracing import IDENTITY, trace
 from convsmith.spec.dtype import as_dtype
 
 _NUMPY_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_GRADIENTS: dict[Callable[..., Any], int] = {cs.conv2d_input: 0, cs.conv2d_weight: 1}  # of which argument
 
 
 @dataclass(frozen=True)
@@ -27,22 +30,35 @@ class Trial:
     max_error: float
 
 
-def run_trial(operator: Callable[..., Any], arrays: Sequence[NDArray[Any]], keywords: dict[str, Any]) -> Trial:
+def run_trial(operator: Callable[..., Any], arrays: Sequence[Any], keywords: dict[str, Any]) -> Trial:
     result = operator(*arrays, **keywords)
     report = measure(operator, *arrays, **keywords)
     started = time.perf_counter()
     if not report.candidates:
         operator(*arrays, **keywords)
     time_us = report.candidates[0].time_us if report.candidates else (time.perf_counter() - started) * 1e6
-    return Trial(result, report, time_us, _checked(result, arrays, keywords) if result.size else 0.0)
+    return Trial(result, report, time_us, _checked(result, operator, arrays, keywords) if result.size else 0.0)
 
 
-def _checked(result: NDArray[Any], arrays: Sequence[NDArray[Any]], keywords: dict[str, Any]) -> float:
+def terms_of(operator: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> float:
+    """The multiply-adds for each element of the result, on average."""
+    x, weight, *rest = (getattr(each, "shape", each) for each in arguments)
+    if operator not in _GRADIENTS:
+        return float(math.prod(weight[1:]))
+    return float(math.prod(rest[0]) * math.prod(weight[1:]) / max(math.prod((x, weight)[_GRADIENTS[operator]]), 1))
+
+
+def _checked(
+    result: NDArray[Any], operator: Callable[..., Any], arrays: Sequence[Any], keywords: dict[str, Any]
+) -> float:
     """The largest error, if every element is within what rounding allows."""
-    x, weight, *bias = arrays
-    sums = _reference(x.astype(np.float64), weight.astype(np.float64), [b.astype(np.float64) for b in bias], keywords)
+    wide = [np.zeros(each) if isinstance(each, tuple) else each.astype(np.float64) for each in arrays]
+    sums, sum_type = (
+        _reference(*wide, wanted=_GRADIENTS.get(operator), **keywords),
+        as_dtype(arrays[-1].dtype, "input").sum_type,
+    )
     program, operands, numbers = trace(keywords["epilogue"]) if keywords.get("epilogue") else IDENTITY
-    error = 64 * np.sqrt(weight[0].size) * as_dtype(x.dtype, "input").sum_type.unit_roundoff * (np.abs(sums).max() + 1)
+    error = 64 * np.sqrt(terms_of(operator, arrays, keywords) + 1) * sum_type.unit_roundoff * (np.abs(sums).max() + 1)
     with np.errstate(all="ignore"):
         truth, *nearby = (program.values(sums + shift, operands, numbers)[-1] for shift in (0, -error, error))
         allowed = np.abs(np.array(nearby) - truth).max(axis=0) + error
@@ -56,24 +72,48 @@ def _checked(result: NDArray[Any], arrays: Sequence[NDArray[Any]], keywords: dic
     return float(errors[comparable].max(initial=0))
 
 
-def _reference(x: Any, weight: Any, bias: Sequence[Any], keywords: dict[str, Any]) -> NDArray[Any]:
-    """A padded copy and one product for each tap: slow, and unlike any device's method."""
+def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **keywords: Any) -> NDArray[Any]:
+    """A padded copy and one product for each tap: slow, and unlike any device's method.
+
+    `third` is the bias; or the result's gradient, if that of `x` or of `weight` is wanted. That one comes as zeros.
+    """
     dims, groups, mode = weight.ndim - 2, keywords.get("groups", 1), keywords.get("padding_mode", "zeros")
     filter_layout = Layout.named(keywords.get("layout", "NCHW"), dims)
     layout = filter_layout if x.ndim == weight.ndim else filter_layout.unbatched()
-    lacking = [axis for axis in range(4) if axis not in layout.axes]
-    x = np.expand_dims(x.transpose(np.argsort(layout.axes)), lacking)
-    weight = np.expand_dims(weight.transpose(np.argsort(filter_layout.axes)), [2] * (2 - dims))
-    if keywords.get("flip"):
-        weight = weight[:, :, ::-1, ::-1]
-    geometry = (keywords.get("stride", 1), keywords.get("padding", 0), keywords.get("dilation", 1))
-    axes = resolve_axes(x.shape[-dims:], weight.shape[-dims:], *geometry, mode)
-    x = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)], _NUMPY_PADDING[mode])  # type: ignore[call-overload]
 
-    sums = np.zeros((len(x), len(weight), *(axis.outputs for axis in axes)))
+    def viewed(array: Any, own: Layout) -> Any:
+        return np.expand_dims(
+            array.transpose(np.argsort(own.axes)), [axis for axis in range(4) if axis not in own.axes]
+        )
+
+    images, filters = (
+        viewed(x, layout),
+        viewed(weight, filter_layout)[..., :: (order := -1 if keywords.get("flip") else 1), ::order],
+    )
+    geometry = (keywords.get("stride", 1), keywords.get("padding", 0), keywords.get("dilation", 1))
+    axes = resolve_axes(images.shape[-dims:], filters.shape[-dims:], *geometry, mode)
+    sides, padding = [(axis.before, axis.after) for axis in axes], partial(np.pad, mode=_NUMPY_PADDING[mode])
+    padded, shape = padding(images, [(0, 0), (0, 0), *sides]), (len(images), len(filters), *(a.outputs for a in axes))
+    y = np.zeros([shape[axis] for axis in layout.axes]) if wanted is None else third
+    sums, by_group = viewed(y, layout), (len(images), groups, -1, shape[2] * shape[3])
+
     for taps in product(*(range(axis.taps) for axis in axes)):
         window = [slice(tap * a.dilation, None, a.stride) for tap, a in zip(taps, axes, strict=True)]
-        pixels = x[..., *window][..., : sums.shape[2], : sums.shape[3]].reshape(len(x), groups, weight.shape[1], -1)
-        sums += (weight[..., *taps].reshape(groups, -1, weight.shape[1]) @ pixels).reshape(sums.shape)
-    sums += sum(b[:, None, None] for b in bias)
-    return sums.squeeze(tuple(lacking)).transpose(np.argsort(np.argsort(layout.axes)))
+        pixels, matrix = padded[..., *window][..., : shape[2], : shape[3]], filters[..., *taps]
+        if wanted is None:
+            sums += (matrix.reshape(groups, -1, matrix.shape[1]) @ pixels.reshape(by_group)).reshape(shape)
+        elif wanted == 0:
+            pixels += (matrix.reshape(groups, -1, matrix.shape[1]).swapaxes(1, 2) @ sums.reshape(by_group)).reshape(
+                pixels.shape
+            )
+        elif len(images):
+            matrix += (sums.reshape(by_group) @ pixels.reshape(by_group).swapaxes(2, 3)).sum(0).reshape(matrix.shape)
+
+    if wanted == 0:  # counted from one, so that a zero of the padding names no pixel
+        sources = padding(np.arange(1, images[0, 0].size + 1).reshape(images.shape[2:]), sides)
+        rows, columns = np.divmod(sources[sources > 0] - 1, images.shape[3])
+        np.add.at(images, (slice(None), slice(None), rows, columns), padded[..., sources > 0])
+    elif wanted is None and third is not None:
+        sums += third[:, None, None]
+    result: NDArray[Any] = y if wanted is None else (x, weight)[wanted]
+    return result

@@ -34,12 +34,14 @@ def convolve(problem: ConvProblem, arrays: Sequence[NDArray[Any]], numbers: Sequ
     sum_type, groups, terms = problem.sum_type, problem.groups, problem.terms
     if problem.flip:
         weight = weight[:, ::-1, ::-1]
+    if problem.groups_along_channels:
+        weight = weight.reshape(*weight.shape[:3], groups, problem.c).transpose(3, 0, 1, 2, 4)
     filters = np.asarray(weight, sum_type.numpy, order="C").reshape(groups, problem.k, terms).transpose(0, 2, 1)
     apart = not any(np.may_share_memory(y, operand) for operand in operands)
 
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
         for block in boxes(y.shape[:3], max(BLOCK_ELEMENTS // (groups * (terms + problem.k)), 1)):
-            rows, result = _windows(problem, x, block), y[block]
+            rows, result = windows_of(problem, x, block), y[block]
             scratch = _scratch(rows.size + result.size, sum_type.numpy)
             if rows.dtype != sum_type.numpy or not rows.flags.c_contiguous or groups > 1:
                 grouped = rows.reshape(*rows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
@@ -54,7 +56,7 @@ def convolve(problem: ConvProblem, arrays: Sequence[NDArray[Any]], numbers: Sequ
                 result[...] = values
 
 
-def _windows(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:
+def windows_of(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:
     """N x P x Q x R x S x channels: a view of the input, or of a padded copy of what the block reads."""
     axes, counts = (problem.height, problem.width), [cut.stop - cut.start for cut in block]
     firsts = [cut.start * axis.stride - axis.before for axis, cut in zip(axes, block[1:], strict=True)]

@@ -25,9 +25,9 @@ def stand_ins(wanted: NDArray[Any], size: int, border: str) -> tuple[NDArray[Any
 
 def window_indices(axis: Axis, outputs: NDArray[Any], border: str) -> tuple[NDArray[Any], NDArray[Any]]:
     """The stand-ins for each of the outputs and each tap."""
-    return stand_ins(
-        outputs[:, None] * axis.stride + np.arange(axis.taps) * axis.dilation - axis.before, axis.size, border
-    )
+    wanted = outputs[:, None] * axis.stride + np.arange(axis.taps) * axis.dilation - axis.before
+    read, filled = stand_ins(wanted // axis.spread, axis.size, border)
+    return read, filled | (wanted % axis.spread != 0)
 
 
 def boxes(shape: Sequence[int], room: int) -> Iterator[tuple[slice, ...]]:

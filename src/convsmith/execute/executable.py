@@ -36,6 +36,7 @@ def prepare(problem: ConvProblem, route: Route, options: Options, numbers: Seque
         return Executable(Emulator().load(plan, target), plan.workspace_bytes)
 
     on_gpu = problem.compacted() if route.copies else problem
+    options = options if problem.pixels else options._replace(tune="estimate")  # an empty sum has nothing to time
     decision = decide.without_timing(on_gpu, target, options)
     if not decision.satisfies(options.tune) and not gpu.is_capturing(stream):
         decision = decide.by_timing(gpu, target, on_gpu, numbers, options, options.tune)

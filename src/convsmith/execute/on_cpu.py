@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from convsmith.cpu import strided
 from convsmith.cpu.conv import convolve
 from convsmith.cpu.filter import filter_planes
+from convsmith.cpu.gradients import convolve_transposed, weight_gradient
 from convsmith.runtime.memory import view_at
 from convsmith.spec.filter import FilterProblem
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.problem import ConvProblem, WgradProblem
 from convsmith.spec.strided import ProgramProblem, ResampleProblem
 
 Problem = ConvProblem | ProgramProblem | ResampleProblem
@@ -17,8 +18,10 @@ def run_on_cpu(problem: Problem, addresses: Sequence[int], numbers: Sequence[flo
     arrays = [view_at(*each) for each in zip(addresses, problem.tensors, strict=False)]
     if isinstance(problem, FilterProblem):
         filter_planes(problem, arrays, numbers)
+    elif isinstance(problem, WgradProblem):
+        weight_gradient(problem, arrays, numbers)
     elif isinstance(problem, ConvProblem):
-        convolve(problem, arrays, numbers)
+        (convolve_transposed if problem.transposed else convolve)(problem, arrays, numbers)
     else:
         result, *sources = arrays
         if isinstance(problem, ProgramProblem):

@@ -125,6 +125,7 @@ def report(
         )
         return Report(str(problem), result, route.device, target, notes=[*notes, note])
 
+    timing = timing if problem.pixels else Timing.NOTHING
     if route.copies:
         problem = problem.compacted()
         notes.append(HOST_COPIES)

@@ -6,10 +6,9 @@ Weights are inputs of those engines, read where they lie at each call. So a chan
 
 import logging
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
 from convsmith.errors import InvalidProblem
 from convsmith.execute.route import Residence, route
+from convsmith.frontends.torch_backward import convolution_backward
 from convsmith.frontends.torch_graphs import (
     attempt,
     is_check,
@@ -36,6 +36,7 @@ from convsmith.frontends.torch_graphs import (
 )
 from convsmith.frontends.torch_interpolation import keep_interpolations
 from convsmith.frontends.torch_operators import Scope
+from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
 
 log = logging.getLogger("convsmith")
 _OPTIONS, _TYPES = ("device", "arch", "tune", "family", "config"), ("dtype", "precision", "keep_float32")
@@ -52,18 +53,20 @@ def backend(
         )
     types = Types.checked(given.get("dtype"), None, given.get("precision", "full"), given.get("keep_float32", ()))
     with settings.options(**{name: given[name] for name in _OPTIONS if name in given}):
-        split = partial(_split, types=types, options=settings.current_options()[0])
+        chosen = settings.current_options()[0]
     keep_interpolations(module)
+    # PyTorch's own backward kernels are faster than their decompositions would be.
+    decompositions = {
+        op: rule
+        for op, rule in core_aten_decompositions().items()
+        if not is_translated(op) and "backward" not in str(op)
+    }
     return aot_autograd(
-        fw_compiler=lambda graph, _: _Specialised(graph, split),
-        bw_compiler=lambda graph, _: _left_to_pytorch(graph),
-        decompositions={op: rule for op, rule in core_aten_decompositions().items() if not is_translated(op)},
+        fw_compiler=lambda graph, _: _Specialised(graph, partial(_split, types=types, options=chosen)),
+        bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+        decompositions=decompositions
+        | {torch.ops.aten.convolution_backward.default: partial(convolution_backward, chosen)},
     )(module, examples)
-
-
-def _left_to_pytorch(graph: GraphModule) -> Any:
-    log.warning("convsmith leaves the backward pass to PyTorch")
-    return make_boxed_func(graph.forward)
 
 
 class _Specialised:
@@ -136,20 +139,8 @@ def _ours(graph: Graph) -> set[Node]:
     return ours
 
 
-@cache
-def _warn_of_tf32() -> None:
-    warnings.warn(
-        "PyTorch rounds float32 convolutions to TF32 on this GPU, and convsmith computes them in full, which may be "
-        "slower. Use autocast, or options={'dtype': 'float16'}",
-        stacklevel=1,
-    )
-
-
 def _uses_tf32(node: Node) -> bool:
-    example = node.meta["val"]
-    if name_of(node.target) != "convolution" or not example.is_cuda or example.dtype != torch.float32:
-        return False
-    return bool(torch.backends.cudnn.allow_tf32 and torch.cuda.get_device_capability(example.device) >= (8, 0))
+    return name_of(node.target) == "convolution" and rounds_to_tf32(node.meta["val"])
 
 
 class _Splitter:
@@ -206,7 +197,7 @@ class _Splitter:
         model, device = scope.recorder.model, _device_of(run[0])
         model.structure = ["tuple", list(range(len(outputs)))]
         if self._types.dtype is None and any(map(_uses_tf32, run)):
-            _warn_of_tf32()
+            warn_of_tf32("Use autocast, or options={'dtype': 'float16'}")
         names = {operation.name for operation in model.operations}
         here = tuple(k for k in self._types.keep_float32 if any(f"{name}.".startswith(f"{k}.") for name in names))
         way = route(self._options, Residence(device.index if device.type == "cuda" else None))

@@ -6,6 +6,8 @@ from typing import Any
 
 from convsmith.errors import Unsupported
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
+from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
+from convsmith.ops.layers import record_convolution
 from convsmith.ops.recording import Snapshots, Trace, Traced
 from convsmith.spec.dtype import DType
 
@@ -177,14 +179,29 @@ def _convolution(
     padding: Any,
     dilation: Any,
     transposed: bool,
-    _: Any,
+    output_padding: Any,
     groups: int,
 ) -> Traced:
-    if transposed:
-        raise Unsupported("convsmith has no transposed convolution")
     steps = pool_attributes(x.ndim - 2, weight.shape[2:], stride, padding, dilation, False)
     del steps["ceil_mode"]
-    return s("Conv", x, weight, bias, group=groups, **steps)
+    if transposed:
+        steps["output_padding"] = list(output_padding) * ((x.ndim - 2) // len(output_padding))
+    return s("ConvTranspose" if transposed else "Conv", x, weight, bias, group=groups, **steps)
+
+
+def _our_own(operator: str) -> Translation:
+    """A converted layer, or a call of convsmith's in the model."""
+
+    def translation(s: Scope, first: Traced, second: Traced, bias: Any, size: Any, _: Any, *rest: Any) -> Traced:
+        stride, (top, bottom, left, right), dilation, groups, mode, flip, precision, dtype, _ = rest
+        steps = (tuple(stride), ((top, bottom), (left, right)), tuple(dilation))
+        settings = Settings(2, *steps, groups, mode, "NCHW", flip, precision, dtype, operator, tuple(size))
+        return record_convolution(s, settings, first, second, bias, None)
+
+    return translation
+
+
+TRANSLATIONS.update({"convsmith.conv2d": _our_own(CONVOLUTION), "convsmith.conv2d_input": _our_own(INPUT_GRADIENT)})
 
 
 @translates("instance_norm")

@@ -52,6 +52,7 @@ class Convolve:
     sum_type: DType
     padding_mode: str = "zeros"
     formula: Formula = field(default_factory=Formula)
+    transposed: bool = False  # its taps are reversed, and its inputs may be spread
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ def conv_problem(node: Node) -> ConvProblem:
         op.width,
         op.groups,
         op.padding_mode,
+        flip=op.transposed,
+        transposed=op.transposed,
         epilogue=op.formula.program,
         operands=tuple(_spec(operand, node.result.shape) for operand in operands),
         fixed_weight=weight.data is not None,

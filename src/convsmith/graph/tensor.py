@@ -231,7 +231,9 @@ def resample(x: Tensor, tables: Sequence[Table], combine: str, start: float = 0,
     return x
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, height: Axis, width: Axis, groups: int) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, height: Axis, width: Axis, groups: int, transposed: bool = False
+) -> Tensor:
     """N x C x H x W by K x C/groups x R x S."""
     filters = weight.shape[0]
     if x.dtype.is_integer:
@@ -246,7 +248,6 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, height: Axis, width
     biases = [] if bias is None else [bias.reshape(1, filters, 1, 1)]
     if not x.value.size:
         return sum(biases, x.builder.constant(0, x.dtype).expand(*shape))
-    op = Convolve(
-        height, width, groups, x.dtype.sum_type, formula=Formula(Epilogue().after_bias() if biases else Epilogue())
-    )
+    formula = Formula(Epilogue().after_bias() if biases else Epilogue())
+    op = Convolve(height, width, groups, x.dtype.sum_type, formula=formula, transposed=transposed)
     return x.builder.add(op, [each.value for each in (x, weight, *biases)], shape, x.dtype)

@@ -1,18 +1,13 @@
 """Cuts a batch whose offsets need 64 bits into parts that need only 32, which take fewer registers and instructions."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.conv import needs_wide_offsets
 from convsmith.spec.problem import WEIGHT, ConvProblem
+from convsmith.spec.transposed import Part
 
 _MAX_PARTS = 64
-
-
-class Part(NamedTuple):
-    problem: ConvProblem
-    offsets_bytes: dict[int, int]  # of its first image, in each buffer that it does not share with the other parts
 
 
 def _images(problem: ConvProblem, first: int, count: int) -> Part:

@@ -11,7 +11,7 @@ from convsmith.kernels import parameters as fields
 from convsmith.kernels.parameters import Field, ParameterBlock
 from convsmith.kernels.plan import KernelSpec
 from convsmith.kernels.source import Code, Constants, assemble, statements
-from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 MAX_GRID_X = 2**31 - 1
@@ -33,25 +33,31 @@ def pixel_vector(tensor: TensorSpec) -> int:
 
 
 def needs_wide_counts(problem: ConvProblem) -> bool:
-    sides = (length for axis in (problem.height, problem.width) for length in (axis.padded, axis.stride))
+    sides = (length for axis in (problem.height, problem.width) for length in (axis.padded, axis.size, axis.stride))
     return max(problem.pixels, *sides) >= _NARROW_COUNT_LIMIT
+
+
+def _addressed(axis: Axis) -> int:
+    """How many inputs of an axis a kernel may form addresses for. A phase's windows may begin later than the sweep's."""
+    sweep = axis.sweep
+    return abs(sweep.before) + sweep.size + abs(sweep.after) + (axis.spread > 1) * axis.extent
 
 
 def needs_wide_offsets(problem: ConvProblem) -> bool:
     """Addresses are also formed, though not read, for the padding."""
     n, c = problem.input.shape[:2]
-    padded_shape = (n, c, problem.height.padded, problem.width.padded)
+    padded_shape = (n, c, *map(_addressed, (problem.height, problem.width)))
     padded = TensorSpec(padded_shape, problem.input.strides, problem.input.dtype)
     return any(high - low >= 2**31 for low, high in (tensor.reach for tensor in (padded, *problem.tensors)))
 
 
-def _has_even_result(problem: ConvProblem) -> bool:
-    return all(tensor.pixel_stride is not None for tensor in problem.tensors[OUTPUT:])
+def has_even_result(problem: ConvProblem) -> bool:
+    return not problem.phased and all(tensor.pixel_stride is not None for tensor in problem.tensors[OUTPUT:])
 
 
 def result_strides(problem: ConvProblem, tensor: TensorSpec) -> tuple[int, ...]:
     """With EVEN_RESULT a kernel steps through all the pixels along the width, even if that has length one."""
-    return (*tensor.strides[:3], tensor.pixel_stride or 0) if _has_even_result(problem) else tensor.strides
+    return (*tensor.strides[:3], tensor.pixel_stride or 0) if has_even_result(problem) else tensor.strides
 
 
 def kernel(
@@ -83,8 +89,15 @@ def kernel(
     return KernelSpec(name=name, source=source, parameters=block, threads=threads, **launch)
 
 
+def _phase_type(axis: Axis) -> str:
+    arguments = (axis.spread, axis.dilation, axis.taps, axis.tap_inverse, axis.phases)
+    return f"AxisPhase<{', '.join(map(str, arguments))}>"
+
+
 def _types(problem: ConvProblem) -> dict[str, str]:
     return {
+        "Down": _phase_type(problem.height),
+        "Across": _phase_type(problem.width),
         "Element": problem.input.dtype.cuda_name,
         "Sum": problem.sum_type.cuda_name,
         "Result": problem.output.dtype.cuda_name,
@@ -94,35 +107,44 @@ def _types(problem: ConvProblem) -> dict[str, str]:
 
 
 def _constants(problem: ConvProblem) -> Constants:
+    height, width = problem.sweeps
     return {
+        "WGRAD": problem.direction == "wgrad",
+        "PHASED": problem.phased,
+        "WHOLE_PHASES": not any(axis.outputs % axis.spread for axis in (problem.height, problem.width)),
         "GROUPS": problem.groups,
+        "GROUPS_ALONG_CHANNELS": problem.groups_along_channels,
         "C": problem.c,
         "K": problem.k,
-        "R": problem.height.taps,
-        "S": problem.width.taps,
-        "STRIDE_H": problem.height.stride,
-        "STRIDE_W": problem.width.stride,
-        "DILATION_H": problem.height.dilation,
-        "DILATION_W": problem.width.dilation,
+        "R": height.taps,
+        "S": width.taps,
+        "STRIDE_H": height.stride,
+        "STRIDE_W": width.stride,
+        "DILATION_H": height.dilation,
+        "DILATION_W": width.dilation,
         "PADDED": problem.padded,
         "PADDING": Code(f"Padding::{problem.padding_mode}"),
         "FLIP": problem.flip,
-        "EVEN_RESULT": _has_even_result(problem),
+        "EVEN_RESULT": has_even_result(problem),
         "Y_VECTOR": problem.output.vector_width(1, problem.k),
         "Y_BY_PIXEL": problem.output.is_planar,
-        "Y_PIXEL_VECTOR": pixel_vector(problem.output.flattened()),
+        "Y_PIXEL_VECTOR": 1 if problem.phased else pixel_vector(problem.output.flattened()),
     }
 
 
 def _parameters(problem: ConvProblem) -> dict[str, Field]:
+    height, width = problem.sweeps
     counts = {
         "pixels": problem.pixels,
         "n": problem.input.shape[0],
-        "h": problem.height.size,
-        "w": problem.width.size,
-        "pad_top": problem.height.before,
-        "pad_left": problem.width.before,
+        "h": height.size,
+        "w": width.size,
+        "pad_top": height.before,
+        "pad_left": width.before,
     }
+    if problem.phased:
+        for name, axis in (("h", problem.height), ("w", problem.width)):
+            counts |= {f"result_{name}": axis.outputs, f"lead_{name}": axis.before % axis.spread}
     wide = needs_wide_counts(problem)
     return {
         "x": fields.view(INPUT, problem.input.strides),
@@ -130,8 +152,8 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
         "y": fields.view(OUTPUT, result_strides(problem, problem.output)),
         "operands": fields.views(FIRST_OPERAND, [result_strides(problem, operand) for operand in problem.operands]),
         "numbers": fields.numbers(problem.epilogue.number_count, problem.sum_type),
-        "p": fields.divisor(problem.height.outputs),
-        "q": fields.divisor(problem.width.outputs),
+        "p": fields.divisor(height.outputs),
+        "q": fields.divisor(width.outputs),
         **{name: fields.integer(count, wide) for name, count in counts.items()},
     }
 

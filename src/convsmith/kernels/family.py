@@ -89,3 +89,22 @@ class Family(ABC, Generic[ConfigT]):
         sound = [config for config, flaw in flaws.items() if flaw is None]
         reasons = list(dict.fromkeys(flaw for flaw in flaws.values() if flaw))[:3]
         return sound or "; or ".join(reasons) or f"none of its tilings has {dict(pins)}"
+
+
+class Wrapper(Family[Any]):
+    """Restates problems for another family, whose configs it shares."""
+
+    def __init__(self, family: Family[Any]) -> None:
+        self.inner, self.name, self.config_type = family, family.name, family.config_type
+
+    def variants(self, config: Any) -> list[Any]:
+        return self.inner.variants(config)
+
+    def approach(self, config: Any) -> object:
+        return self.inner.approach(config)
+
+    def design(self, config: Any) -> object:
+        return self.inner.design(config)
+
+    def handicap(self, config: Any) -> float:
+        return self.inner.handicap(config)

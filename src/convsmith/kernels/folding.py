@@ -6,50 +6,71 @@ filter on 3 channels is a 16x1 filter on 48.
 
 from dataclasses import replace
 
-from convsmith.spec.problem import OUTPUT, Axis, ConvProblem
+from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem, WgradProblem
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 
 _MAX_TMA_STRIDE = 8
+_FEW_FILTERS = 64  # a tile holds at least so many
 
 
-def could_fold(problem: ConvProblem) -> bool:
+def widens_input(problem: ConvProblem) -> bool:
     """Whether folding would make whole vectors of channels that are not, given gapless arrays."""
     width, vector = problem.width, WIDEST_ACCESS_BYTES // problem.input.dtype.size_bytes
     abut = width.stride == width.taps == width.extent and not width.before and not width.after
     gains = problem.c % vector != 0 and problem.c * width.taps % vector == 0
-    return abut and gains and problem.groups == 1 and not problem.flip
+    return abut and gains and problem.groups == 1 and not problem.flip and not problem.phased
+
+
+def _is_gapless(tensor: TensorSpec) -> bool:
+    """Along its rows."""
+    return tensor.strides[3] == tensor.shape[1] and (tensor.shape[1] == 1 or tensor.strides[1] == 1)
+
+
+def _widened(tensor: TensorSpec, pixels: int) -> TensorSpec:
+    (n, c, h, w), strides = tensor.shape, tensor.strides
+    wide = replace(tensor, shape=(n, c * pixels, h, w // pixels), strides=(strides[0], 1, strides[2], c * pixels))
+    return wide.canonical()
 
 
 def folded(problem: ConvProblem) -> ConvProblem:
-    """The problem itself if it cannot be folded."""
-    x, weight, c = problem.input, problem.weight, problem.c
-    if not could_fold(problem) or any(t.strides[3] != c or (c > 1 and t.strides[1] != 1) for t in (x, weight)):
+    """The problem itself if it cannot be folded. wgrad's result stays as it is: its sums come in the same order."""
+    if problem.width.spread > 1:
+        return _with_wide_results(problem)
+    is_wgrad, taps = isinstance(problem, WgradProblem), problem.width.taps
+    if not (widens_input(problem) and _is_gapless(problem.input) and (is_wgrad or _is_gapless(problem.weight))):
         return problem
-    channels, columns = c * problem.width.taps, problem.width.outputs
-
-    def widened(tensor: TensorSpec, width: int) -> TensorSpec:
-        (n, _, h, _), strides = tensor.shape, tensor.strides
-        return replace(tensor, shape=(n, channels, h, width), strides=(strides[0], 1, strides[2], channels)).canonical()
-
-    wide = replace(problem, input=widened(x, columns), weight=widened(weight, 1), width=Axis(columns, 1))
+    weight = problem.weight if is_wgrad else _widened(problem.weight, taps)
+    wide = replace(problem, input=_widened(problem.input, taps), weight=weight, width=Axis(problem.width.outputs, 1))
     return _rows_as_images(wide) if problem.height.stride > _MAX_TMA_STRIDE else wide
+
+
+def _with_wide_results(problem: ConvProblem) -> ConvProblem:
+    """The same for dgrad, where it turns the phases along a row into filters."""
+    width, weight = problem.width, problem.weight.permuted((1, 0, 2, 3))
+    abut = width.spread == width.taps == width.extent and width.before == width.after == width.taps - 1
+    suits = abut and problem.flip and problem.groups == 1 and problem.k < _FEW_FILTERS
+    if not (suits and all(map(_is_gapless, (weight, *problem.tensors[OUTPUT:])))):
+        return problem
+    weight, y, *operands = (_widened(tensor, width.taps) for tensor in (weight, *problem.tensors[OUTPUT:]))
+    return replace(
+        problem, weight=weight.permuted((1, 0, 2, 3)), output=y, operands=tuple(operands), width=Axis(width.size, 1)
+    )
 
 
 def _rows_as_images(problem: ConvProblem) -> ConvProblem:
     """Makes each row of windows an image of its own, which takes the vertical stride away."""
     height, images, rows = problem.height, problem.input.shape[0], problem.height.outputs
-    steps = [(problem.input, height.stride, height.extent), *((t, 1, 1) for t in problem.tensors[OUTPUT:])]
-    uneven = images > 1 and rows > 1 and any(t.strides[0] != rows * step * t.strides[2] for t, step, _ in steps)
-    if height.before or height.after or uneven:
+    tensors = list(problem.tensors)
+    by_pixel = [WEIGHT] if isinstance(problem, WgradProblem) else range(OUTPUT, len(tensors))
+    steps = {INPUT: (height.stride, height.extent), **dict.fromkeys(by_pixel, (1, 1))}
+    even = all(tensors[i].strides[0] == rows * step * tensors[i].strides[2] for i, (step, _) in steps.items())
+    if height.before or height.after or not (even or images == 1 or rows == 1):
         return problem
-    x, y, *operands = (
-        replace(
-            t,
-            shape=(images * rows, t.shape[1], kept, t.shape[3]),
-            strides=(step * t.strides[2] if rows > 1 else t.strides[0], *t.strides[1:]),
-        ).canonical()
-        for t, step, kept in steps
-    )
-    return replace(
-        problem, input=x, output=y, operands=tuple(operands), height=replace(height, size=height.extent, stride=1)
-    )
+    for index, (step, kept) in steps.items():
+        (_, channels, _, columns), strides = tensors[index].shape, tensors[index].strides
+        outer = step * strides[2] if rows > 1 else strides[0]
+        shape = (images * rows, channels, kept, columns)
+        tensors[index] = replace(tensors[index], shape=shape, strides=(outer, *strides[1:])).canonical()
+    x, weight, y, *operands = tensors
+    height = replace(height, size=height.extent, stride=1)
+    return replace(problem, input=x, weight=weight, output=y, operands=tuple(operands), height=height)

@@ -2,18 +2,19 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from convsmith.kernels import conv, rectangle_costs, rectangles
+from convsmith.kernels import conv, rectangle_costs, rectangles, wgrad
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Family
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.rectangle_costs import Costs, Transfer, Work
 from convsmith.kernels.source import Constants
-from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem, WgradProblem
 from convsmith.spec.target import Feature, Target
+from convsmith.spec.tensor import TensorSpec
 
 # A block takes one tile; or many, one after another; or many, loading each during the one before.
 SCHEDULES = ("once", "loop", "ahead")
@@ -21,15 +22,9 @@ _SLOTS_PER_CONFLICT = 3
 ConfigT = TypeVar("ConfigT", bound=Any)
 
 
-@dataclass(frozen=True)
-class Walk:
-    """What a family derives from one of its configs. Shared memory holds the weights, then the patches."""
+class PixelTable(NamedTuple):
+    """As that of patch_walk.cuh."""
 
-    threads: int
-    registers: int  # an estimate, from ptxas's reports, of what a thread needs in order not to spill
-    slabs: int
-    weight_bytes: int
-    # The patch
     rows: int
     columns: int
     runs: int
@@ -37,26 +32,77 @@ class Walk:
     run_pitch: int
     pixel_bytes: int
     row_bytes: int
+    channels: int
     vector: int
+    by_pixel: bool
+
+    @classmethod
+    def of(
+        cls, source: TensorSpec, rows: int, columns: int, runs: Sequence[int], pitches: Sequence[int]
+    ) -> "PixelTable":
+        """`runs` are their count, length and pitch; `pitches` the bytes of a pixel and of a row."""
+        (count, length, pitch), (pixel_bytes, row_bytes), channels = runs, pitches, source.shape[1]
+        vector = source.vector_width(1, math.gcd(length, pitch, channels))
+        return cls(rows, columns, count, length, pitch, pixel_bytes, row_bytes, channels, vector, source.is_planar)
+
+    @property
+    def size_bytes(self) -> int:
+        return round_up(self.rows * self.row_bytes, 128)
+
+    @property
+    def cuda_type(self) -> str:
+        return f"PixelTable<{', '.join(str(int(each)) for each in self)}>"
+
+    def run_bytes(self, size: int) -> int:
+        """What is contiguous in the source."""
+        read = 1 if self.by_pixel else self.runs * min(self.run_c, self.run_pitch)
+        return size * read * (self.columns if self.by_pixel or read >= self.channels else 1)
+
+    def transfer(self, threads: int, size: int, target: Target) -> Transfer:
+        cells = self.columns * self.runs * self.run_pitch // self.vector
+        return Transfer.of(
+            threads, self.rows, cells, self.vector * size, self.run_bytes(size), target.has(Feature.CP_ASYNC)
+        )
+
+    @property
+    def conflicts(self) -> int:
+        """From planes, a warp's stores go to one channel of neighbouring pixels, which may share a bank."""
+        return (min(math.gcd(self.pixel_bytes // 4, 32), self.columns) - 1) * self.by_pixel
+
+
+class Walk(NamedTuple):
+    """What a family derives from one of its configs. Shared memory holds the weights, then stages of the tables."""
+
+    threads: int
+    registers: int  # an estimate, from ptxas's reports, of what a thread needs in order not to spill
+    slabs: int
+    tables: tuple[PixelTable, ...]  # the patch, and for wgrad the gradients
+    weights: Transfer  # or for wgrad, the sums
     # The cost of a tile
-    weights: Transfer
     multiply_clocks: float
     others: float
     wavefronts: float
-    stores: float
-    stored_sectors: float
+    stores: float = 0
+    stored_sectors: float = 0
+    weight_bytes: int = 0
+    sums_bytes: int = 0  # that wgrad lays over the stages
 
 
-def copies_asynchronously(problem: ConvProblem, target: Target, vector: int) -> bool:
-    return target.has(Feature.CP_ASYNC) and vector * problem.input.dtype.size_bytes >= 4
+def laying_sums(count: int, parts: int, size: int) -> Transfer:
+    """What it costs a block of wgrad to add up its parts, and write its share."""
+    return Transfer(0, count * parts / 32, 1, count * size / rectangle_costs.SECTOR_BYTES)
 
 
 def _stages(config: Any) -> int:
     return 2 if config.schedule == "ahead" else 1
 
 
+def _stage_bytes(walk: Walk) -> int:
+    return sum(table.size_bytes for table in walk.tables)
+
+
 def _shared_bytes(walk: Walk, config: Any) -> int:
-    return round_up(walk.weight_bytes, 128) + _stages(config) * round_up(walk.rows * walk.row_bytes, 128)
+    return max(round_up(walk.weight_bytes, 128) + _stages(config) * _stage_bytes(walk), walk.sums_bytes)
 
 
 def _resident(target: Target, walk: Walk, config: Any) -> int:
@@ -89,14 +135,18 @@ class PatchFamily(Family[ConfigT]):
         """The problem as the kernel's output map sees it, and the family's own constants."""
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if not problem.pixels:
+            return "there is nothing to sum"
         return "its counts have 32 bits" if conv.needs_wide_counts(problem) else rectangles.obstacle(problem)
 
     def scheduled(self, problem: ConvProblem, target: Target, config: ConfigT) -> list[ConfigT]:
-        """The config under each schedule that makes a difference."""
+        """The config under each schedule, from its own on, that makes a difference."""
         walk = self.walk(problem, target, config)
         if _rectangles(problem, config) * walk.slabs <= target.sm_count * _resident(target, walk, config):
             return [config]
-        able = SCHEDULES if copies_asynchronously(problem, target, walk.vector) else SCHEDULES[:2]
+        widest_bytes = max(table.vector for table in walk.tables) * problem.input.dtype.size_bytes
+        overlaps = target.has(Feature.CP_ASYNC) and widest_bytes >= 4
+        able = SCHEDULES[SCHEDULES.index(config.schedule) : 3 if overlaps else 2]
         return [config._replace(schedule=schedule) for schedule in able]
 
     def flaw(self, problem: ConvProblem, target: Target, config: ConfigT) -> str | None:
@@ -107,20 +157,19 @@ class PatchFamily(Family[ConfigT]):
             return f"a block would have {walk.threads} threads; the limit is 1024"
         if _shared_bytes(walk, config) > target.shared_bytes_per_block:
             return f"the weights and patches do not fit the shared memory of {target.arch}"
+        if isinstance(problem, WgradProblem) and config.schedule == "once":
+            return "wgrad's schedule must be loop or ahead"
         if _rectangles(problem, config) * walk.slabs > rectangles.MAX_TILES:
             return "there are too many tiles to count in 32 bits"
         return None if _resident(target, walk, config) else "the tile does not fit the registers"
 
     def estimate(self, problem: ConvProblem, target: Target, config: ConfigT) -> float:
         walk, size = self.walk(problem, target, config), problem.input.dtype.size_bytes
-        whole = problem.input.is_planar or walk.runs * walk.run_c >= problem.input.shape[1]
-        along_row = walk.columns * (1 if problem.input.is_planar else walk.runs * walk.run_c)
-        run_bytes = size * (along_row if whole else walk.runs * walk.run_c)
-        cells, able = walk.columns * walk.runs * walk.run_pitch // walk.vector, target.has(Feature.CP_ASYNC)
         tiles, blocks = _rectangles(problem, config) * walk.slabs, _blocks(problem, target, walk, config)
-        patch = Transfer.of(walk.threads, walk.rows, cells, walk.vector * size, run_bytes, able)
-        # From planes, a warp's stores go to one channel of neighbouring pixels, which may share a bank.
-        conflicts = (min(math.gcd(walk.pixel_bytes // 4, 32), walk.columns) - 1) * problem.input.is_planar
+        transfers = [table.transfer(walk.threads, size, target) for table in walk.tables]
+        conflicts = sum(
+            transfer.cells * table.conflicts for transfer, table in zip(transfers, walk.tables, strict=True)
+        )
         passes = 1 + len(conv.pixel_operands(problem))  # an operand is read as the result is written
         work = Work(
             tiles,
@@ -130,15 +179,17 @@ class PatchFamily(Family[ConfigT]):
             config.schedule,
             ceil_div(tiles, blocks),
             walk.weights,
-            patch,
+            Transfer(*map(sum, zip(*transfers, strict=True))),
             walk.multiply_clocks,
-            walk.others + patch.cells * _SLOTS_PER_CONFLICT * conflicts,
+            walk.others + _SLOTS_PER_CONFLICT * conflicts,
             walk.wavefronts,
             walk.stores * passes,
             walk.stored_sectors * passes,
-            run_bytes,
+            walk.tables[0].run_bytes(size),
         )
-        return rectangle_costs.estimate(problem, target, work, self.costs)
+        is_wgrad = isinstance(problem, WgradProblem)
+        summing_us = wgrad.summing_us(problem, target, problem.c, blocks // walk.slabs) if is_wgrad else 0
+        return rectangle_costs.estimate(problem, target, work, self.costs) + summing_us
 
     def variants(self, config: ConfigT) -> list[ConfigT]:
         return [config._replace(prefetch=not config.prefetch)]
@@ -152,42 +203,37 @@ class PatchFamily(Family[ConfigT]):
     def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan:
         walk, (seen, constants) = self.walk(problem, target, config), self.specialisation(problem, target, config)
         blocks, count = _blocks(problem, target, walk, config), _rectangles(problem, config)
-        launch = conv.kernel(
-            seen,
-            name=f"{self.name}_fprop_{problem.input.dtype.cuda_name}_{config.tile_h}x{config.tile_w}x{config.tile_g}",
-            entry=self.name,
-            constants={
+        is_wgrad, tile = isinstance(problem, WgradProblem), f"{config.tile_h}x{config.tile_w}x{config.tile_g}"
+        kernel: dict[str, Any] = {
+            "name": f"{self.name}_{problem.direction}_{problem.input.dtype.cuda_name}_{tile}",
+            "entry": f"{self.name}_wgrad" if is_wgrad else self.name,
+            "types": {name: table.cuda_type for name, table in zip(("Patch", "Gradients"), walk.tables, strict=False)},
+            "constants": {
                 **rectangles.constants(problem, target, config.tile_h, config.tile_w, [problem.padding_mode] * 2),
                 **constants,
                 "TILE_G": config.tile_g,
                 "FIXED_WEIGHT": problem.fixed_weight,
                 "SLABS": walk.slabs,
-                "CHANNELS": problem.input.shape[1],
-                "PATCH_H": walk.rows,
-                "PATCH_W": walk.columns,
-                "RUNS": walk.runs,
-                "RUN_C": walk.run_c,
-                "RUN_PITCH": walk.run_pitch,
-                "PIXEL_BYTES": walk.pixel_bytes,
-                "ROW_BYTES": walk.row_bytes,
-                "X_VECTOR": walk.vector,
                 "STAGES": _stages(config),
                 "PATCHES": round_up(walk.weight_bytes, 128),
-                "PATCH_BYTES": round_up(walk.rows * walk.row_bytes, 128),
+                "GRADIENTS": walk.tables[0].size_bytes,
+                "STAGE_BYTES": _stage_bytes(walk),
             },
-            parameters={
+            "parameters": {
                 **rectangles.parameters(problem, target, config.tile_h, config.tile_w, blocks, config.prefetch),
                 "tiles": fields.integer(count),
                 "backwards": fields.integer(0),
             },
-            threads=walk.threads,
-            blocks_per_sm=_resident(target, walk, config),
-            family=self.name,
-            config=config._asdict(),
-            grid=(blocks, 1, 1),
-            shared_bytes=target.shared_bytes_to_spread(blocks, _shared_bytes(walk, config)),
-            multiply_adds=problem.flops // 2,
-            dependent=target.has(Feature.DEPENDENT_LAUNCH),
-            early_reads=(WEIGHT,) if problem.fixed_weight else (),
-        )
-        return Plan((launch,), problem.tensors, OUTPUT)
+            "threads": walk.threads,
+            "blocks_per_sm": _resident(target, walk, config),
+            "family": self.name,
+            "config": config._asdict(),
+            "grid": (blocks, 1, 1),
+            "shared_bytes": target.shared_bytes_to_spread(blocks, _shared_bytes(walk, config)),
+            "multiply_adds": problem.flops // 2,
+            "dependent": target.has(Feature.DEPENDENT_LAUNCH),
+            "early_reads": (WEIGHT,) if problem.fixed_weight else (),
+        }
+        if is_wgrad:
+            return wgrad.plan(seen, target, pitch=problem.c, count=blocks // walk.slabs, direct=False, **kernel)
+        return Plan((conv.kernel(seen, **kernel),), problem.tensors, OUTPUT)

@@ -34,6 +34,12 @@ class KernelSpec:
         """The same launch, from its last tile to its first."""
         return replace(self, parameters=self.parameters.with_integer("backwards", 1))
 
+    def redirected(self, moves: Mapping[int, tuple[int, int]]) -> "KernelSpec":
+        """As a part of a larger plan, in which each of these buffers lies so many bytes into another."""
+        held = {buffer: (buffer, 0) for buffer in moves} | {b: (holder, past) for b, holder, past in self.redirections}
+        onward = {buffer: (*moves.get(holder, (holder, 0)), past) for buffer, (holder, past) in held.items()}
+        return replace(self, redirections=tuple((b, to, more + past) for b, (to, more, past) in onward.items()))
+
     def addresses(self, of_plan: Sequence[int]) -> list[int]:
         """Of the buffers that this launch's parameters name."""
         own = list(of_plan)

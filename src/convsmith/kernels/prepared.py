@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from convsmith.kernels import relayout
 from convsmith.kernels.arithmetic import round_up
-from convsmith.kernels.batches import Part, parts_of
-from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.folding import could_fold, folded
+from convsmith.kernels.batches import parts_of
+from convsmith.kernels.family import Family, Pins, Wrapper
+from convsmith.kernels.folding import folded, widens_input
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.relayout import Copy
-from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem
+from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem, WgradProblem
 from convsmith.spec.target import Target
-from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
+from convsmith.spec.transposed import Part
 
-RELAYOUTS = {"none": (), "weight": (WEIGHT,), "input": (INPUT,), "both": (INPUT, WEIGHT)}
 _UNCOMMON_TILE_HANDICAP = 1.12
 _COPY_ALIGNMENT_BYTES = 256
 
@@ -30,31 +30,49 @@ class _Form(NamedTuple):
         return self.parts[0].problem
 
 
+def _relayouts(problem: ConvProblem) -> dict[str, tuple[int, ...]]:
+    return {"none": (), relayout.operand_name(problem, WEIGHT): (WEIGHT,), "input": (INPUT,), "both": (INPUT, WEIGHT)}
+
+
 def _vector(problem: ConvProblem) -> int:
     return WIDEST_ACCESS_BYTES // problem.input.dtype.size_bytes
 
 
 @lru_cache(maxsize=64)
 def _form(family: Family[Any], problem: ConvProblem, name: str) -> _Form:
-    pitch = (
-        family.padded_channels(problem.c, _vector(problem)) if name == "both" and not could_fold(problem) else problem.c
-    )
-    copies = {}
-    if WEIGHT in RELAYOUTS[name]:
-        copies[WEIGHT] = Copy(problem.weight, 1, pitch)
-        problem = replace(problem, weight=copies[WEIGHT].result, fixed_weight=False)
-    if INPUT in RELAYOUTS[name]:
+    """A weight's channels can be padded only together with the input's. Each operand of wgrad stands alone."""
+    is_wgrad, vector, copies = isinstance(problem, WgradProblem), _vector(problem), {}
+    pads = (name == "both" or is_wgrad) and not widens_input(problem)
+    pitch = family.padded_channels(problem.c, vector) if pads else problem.c
+    if WEIGHT in _relayouts(problem)[name]:
+        if is_wgrad:
+            copies[WEIGHT] = Copy(problem.weight, problem.groups, family.padded_channels(problem.k, vector))
+            problem = replace(problem, weight=copies[WEIGHT].result)
+        else:
+            copies[WEIGHT], weight = _weight_copy(family, problem, pitch)
+            problem = replace(problem, weight=weight, fixed_weight=False)
+    if INPUT in _relayouts(problem)[name]:
         problem = _without_skipped_pixels(problem)
         copies[INPUT] = Copy(problem.input, problem.groups, pitch)
         problem = replace(problem, input=copies[INPUT].result)
-    return _Form(parts_of(folded(problem)) if family.forms_addresses else [Part(folded(problem), {})], copies)
+    whole = folded(problem)
+    return _Form(parts_of(whole) if family.forms_addresses and not is_wgrad else [Part(whole, {})], copies)
+
+
+def _weight_copy(family: Family[Any], problem: ConvProblem, pitch: int) -> tuple[Copy, TensorSpec]:
+    """Contiguous filters are read as a row of pixels would be. That puts the taps outermost, which TMA cannot follow."""
+    weight, groups = problem.weight, problem.groups if problem.groups_along_channels else 1
+    if weight.strides[0] == 1 and (family.forms_addresses or weight.shape[2:] == (1, 1)):
+        copy = Copy(weight.permuted((2, 1, 3, 0)), groups, pitch)
+        return copy, copy.result.permuted((3, 1, 0, 2))
+    return (copy := Copy(weight, groups, pitch)), copy.result
 
 
 def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
     axes, x = [problem.height, problem.width], problem.input
     shape, strides = list(x.shape), list(x.strides)
     for index, axis in enumerate(axes):
-        if axis.taps == 1 and not axis.before and not axis.after:
+        if axis.taps == axis.spread == 1 and not axis.before and not axis.after:
             axes[index], shape[2 + index] = Axis(axis.outputs, 1), axis.outputs
             strides[2 + index] *= axis.stride
     read = replace(x, shape=tuple(shape), strides=tuple(strides)).canonical()
@@ -62,76 +80,69 @@ def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
 
 
 @lru_cache(maxsize=16)
-def _usual_relayouts(problem: ConvProblem) -> list[str]:
+def _usual_relayouts(family: Family[Any], problem: ConvProblem, target: Target) -> list[str]:
     """Those that leave more to read in whole vectors. Zeros may at most double the channels."""
-    vector, as_given = _vector(problem), folded(problem)
-    lacking = {b for b in (INPUT, WEIGHT) if as_given.tensors[b].vector_width(1, as_given.c) < vector}
+    vector, as_given, is_wgrad = _vector(problem), folded(problem), isinstance(problem, WgradProblem)
+    if not problem.pixels or not (
+        family.forms_addresses or problem.input.is_planar or family.rejects(as_given, target)
+    ):
+        return ["none"]
+    channels = {INPUT: as_given.c, WEIGHT: as_given.k if is_wgrad else as_given.c}
+    lacking = {b for b in (INPUT, WEIGHT) if as_given.tensors[b].vector_width(1, channels[b]) < vector}
     # A border that reflects or wraps is often chosen for the largest images, which should need no temporary.
     keeps_input = problem.padded and problem.padding_mode != "zeros"
-    if problem.c % vector and not could_fold(problem):
+    if is_wgrad:
+        lacking = {b for b in lacking if 2 * channels[b] > vector or (b == INPUT and widens_input(problem))}
+    elif problem.c % vector and not widens_input(problem):
         return ["none"] if keeps_input or 2 * problem.c <= vector else ["none", "both"]
     wanted = [set(), lacking - {INPUT}, set() if keeps_input else lacking]
-    return [name for name, buffers in RELAYOUTS.items() if set(buffers) in wanted]
+    return [name for name, buffers in _relayouts(problem).items() if set(buffers) in wanted]
 
 
-class Prepared(Family[Any]):
+class Prepared(Wrapper):
     """A family whose configs have a `tile_m`, and a `relayout` that names which operands are copied first."""
 
-    def __init__(self, family: Family[Any]) -> None:
-        self._family, self.name, self.config_type = family, family.name, family.config_type
-
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        reasons = [
-            self._family.rejects(_form(self._family, problem, name).problem, target)
-            for name in _usual_relayouts(problem)
-        ]
+        names = _usual_relayouts(self.inner, problem, target)
+        reasons = [self.inner.rejects(_form(self.inner, problem, name).problem, target) for name in names]
         return reasons[-1] if all(reasons) else None
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
         rest = Pins({field: value for field, value in pins.items() if field != "relayout"})
-        for name in pins.among("relayout", _usual_relayouts(problem)):
-            if name in RELAYOUTS and not self._family.rejects(
-                seen := _form(self._family, problem, name).problem, target
-            ):
-                for config in self._family.proposals(seen, target, rest):
+        for name in pins.among("relayout", _usual_relayouts(self.inner, problem, target)):
+            if name not in _relayouts(problem) or (name != "none" and not problem.pixels):
+                continue
+            if not self.inner.rejects(seen := _form(self.inner, problem, name).problem, target):
+                for config in self.inner.proposals(seen, target, rest):
                     yield config if name == "none" else config._replace(relayout=name)
 
     def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
-        return self._family.flaw(_form(self._family, problem, config.relayout).problem, target, config)
+        return self.inner.flaw(_form(self.inner, problem, config.relayout).problem, target, config)
 
     def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
-        parts, copies = _form(self._family, problem, config.relayout)
-        total_us = sum(self._family.estimate(part.problem, target, config) for part in parts)
-        return total_us + (_relayout_us(self._family, problem, target, config.relayout) if copies else 0)
+        parts, copies = _form(self.inner, problem, config.relayout)
+        total_us = sum(self.inner.estimate(part.problem, target, config) for part in parts)
+        return total_us + (_relayout_us(self.inner, problem, target, config.relayout) if copies else 0)
 
     def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
         """The workspace holds the family's own, and then the copies."""
-        parts, copies = _form(self._family, problem, config.relayout)
-        plans, workspace = [self._family.build(part.problem, target, config) for part in parts], len(problem.tensors)
+        parts, copies = _form(self.inner, problem, config.relayout)
+        plans, workspace = [self.inner.build(part.problem, target, config) for part in parts], len(problem.tensors)
         offsets, end = {}, max(plan.workspace_bytes for plan in plans)
         for buffer, copy in copies.items():
             offsets[buffer] = round_up(end, _COPY_ALIGNMENT_BYTES)
             end = offsets[buffer] + copy.result.span_bytes
 
         labels = {"family": self.name, "config": config._asdict()}
-        launches = [relayout.launch(copies, offsets, workspace, target, **labels)] if copies else []
+        launches = [relayout.launch(problem, copies, offsets, workspace, target, **labels)] if copies else []
         for part, plan in zip(parts, plans, strict=True):
-            moved = tuple(
-                (
-                    buffer,
-                    workspace if buffer in copies else buffer,
-                    offsets.get(buffer, 0) + part.offsets_bytes.get(buffer, 0),
-                )
-                for buffer in {*copies, *part.offsets_bytes}
-            )
-            launches += (replace(launch, redirections=moved) for launch in plan.launches)
+            moves = {buffer: (buffer, past) for buffer, past in part.offsets_bytes.items()}
+            copied = {buffer: (workspace, offset) for buffer, offset in offsets.items()}
+            launches += (launch.redirected(moves).redirected(copied) for launch in plan.launches)
         return Plan(tuple(launches), problem.tensors, OUTPUT, round_up(end, WIDEST_ACCESS_BYTES))
 
-    def variants(self, config: Any) -> list[Any]:
-        return self._family.variants(config)
-
     def approach(self, config: Any) -> object:
-        return config.relayout, self._family.approach(config)
+        return config.relayout, self.inner.approach(config)
 
     def design(self, config: Any) -> object:
         return config._replace(tile_m=0)

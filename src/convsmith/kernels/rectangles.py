@@ -84,7 +84,7 @@ def parameters(
     problem: ConvProblem, target: Target, tile_h: int, tile_w: int, blocks: int, prefetches_input: bool
 ) -> dict[str, Field]:
     height, width = lattices(problem)
-    wanted = (INPUT, WEIGHT) if prefetches_input else (WEIGHT,)
+    wanted = (INPUT, WEIGHT) if prefetches_input else (WEIGHT,) * (problem.direction != "wgrad")
     return {
         "tiles_down": fields.divisor(height.tiles(tile_h)),
         "tiles_across": fields.divisor(width.tiles(tile_w)),

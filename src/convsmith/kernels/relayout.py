@@ -12,7 +12,7 @@ from convsmith.kernels.conv import pixel_vector
 from convsmith.kernels.parameters import Field, ParameterBlock
 from convsmith.kernels.plan import KernelSpec
 from convsmith.kernels.source import assemble
-from convsmith.spec.problem import INPUT, WEIGHT
+from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import CHANNELS_LAST, WIDEST_ACCESS_BYTES, TensorSpec
 
@@ -76,8 +76,17 @@ def estimate(copies: Mapping[int, Copy], target: Target) -> float:
     return _LAUNCH_US + max(memory_us, _CLOCKS_PER_LOAD * loads / (target.sm_count * target.rates.clock_ghz * 1e3))
 
 
+def operand_name(problem: ConvProblem, buffer: int) -> str:
+    return "input" if buffer == INPUT else "gradient" if problem.direction == "wgrad" else "weight"
+
+
 def launch(
-    copies: Mapping[int, Copy], offsets: Mapping[int, int], workspace: int, target: Target, **labels: Any
+    problem: ConvProblem,
+    copies: Mapping[int, Copy],
+    offsets: Mapping[int, int],
+    workspace: int,
+    target: Target,
+    **labels: Any,
 ) -> KernelSpec:
     """Copies each of these buffers to its offset in the workspace."""
     blocks = sum(copy.blocks for copy in copies.values())
@@ -99,7 +108,7 @@ def launch(
             ),
         }
     block, constants = ParameterBlock.of(parameters), prefetch.constants(target)
-    what = "_and_".join(name for buffer, name in ((INPUT, "input"), (WEIGHT, "weight")) if buffer in copies)
+    what = "_and_".join(operand_name(problem, buffer) for buffer in sorted(copies))
     name = f"relayout_{what}_{types['Element']}"
     source = assemble(name=name, entry="relayout", types=types, constants=constants, parameters=block, threads=_THREADS)
     return KernelSpec(

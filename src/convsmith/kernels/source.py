@@ -111,9 +111,9 @@ def statements(program: Epilogue, last: int) -> str:
     return "".join(reversed(lines))
 
 
-def wgmma_wrapper(dtype: DType, width: int, turned: bool) -> str:
+def wgmma_wrapper(dtype: DType, width: int, a_turned: bool, b_turned: bool) -> str:
     """The specialisation of ptx::wgmma for one type and width."""
-    count, cuda_type = width // 2, dtype.cuda_name
+    count, cuda_type, turned = width // 2, dtype.cuda_name, f"{int(a_turned)}, {int(b_turned)}"
 
     def wrapped(items: list[str], separator: str) -> str:
         return separator.join(", ".join(items[i : i + 8]) for i in range(0, count, 8))
@@ -121,11 +121,11 @@ def wgmma_wrapper(dtype: DType, width: int, turned: bool) -> str:
     registers = wrapped([f"%{i}" for i in range(count)], ', "\n      "')
     operands = wrapped([f'"+f"(d[{i}])' for i in range(count)], ",\n        ")
     return f"""template <>
-DEVICE void ptx::wgmma<{cuda_type}, {width}, {str(turned).lower()}>(f32 (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+DEVICE void ptx::wgmma<{cuda_type}, {width}, {turned}>(f32 (&d)[{count}], u64 a, u64 b, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
       "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{cuda_type}.{cuda_type} {{"
-      "{registers}}}, %{count}, %{count + 1}, p, 1, 1, 0, {int(turned)}; }}"
+      "{registers}}}, %{count}, %{count + 1}, p, 1, 1, {turned}; }}"
       : {operands}
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }}

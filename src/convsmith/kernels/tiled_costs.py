@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from convsmith.kernels import tiled
+from convsmith.kernels import tiled, wgrad
 from convsmith.kernels.arithmetic import ceil_div, soft_max
 from convsmith.kernels.conv import pixel_vector
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.problem import ConvProblem, WgradProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 _SCATTER_COST = 4
+_TURNED_LOAD_COST = 1.6  # each finds its pixel anew
 _CLOCKS_PER_LONE_ELEMENT = 0.6  # of a result that takes no vectors: a store then fills only a part of each sector
 
 
@@ -37,15 +38,17 @@ def estimate(
 ) -> float:
     """A block's step takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
     traits, (steps, shares) = tiled.traits_of(problem), tiled.shares_of(problem, tiling)
-    blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count)
+    blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count) or 1
+    turned, busy = isinstance(problem, WgradProblem), steps * problem.mean_taps / problem.taps
     resident = min(tiled.resident_blocks(problem, target.carrier or target, tiling), blocks_on_sm)
     warps = tiling.threads / 32 / SCHEDULERS_PER_SM
 
-    loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.x_vector)
-    loads += tiled.loads_per_step(tiling, tiling.tile_n, traits.f_vector)
-    issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * loads * warps
+    loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.a.vector)
+    loads += tiled.loads_per_step(tiling, tiling.tile_n, traits.b.vector)
+    addressing = _TURNED_LOAD_COST if turned else 1
+    issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * addressing * loads * warps
     # Weights whose channels are not contiguous come a sector to an element, from L1 if not from L2.
-    scattered = _SCATTER_COST if problem.c > 1 and problem.weight.strides[1] != 1 else 1
+    scattered = _SCATTER_COST if problem.c > 1 and problem.weight.strides[1] != 1 and not turned else 1
     step_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
     alone = max(issue / min(warps, 1) + costs.step_latency, costs.load_latency / (tiling.stages - 1))
     store = costs.store_per_sum * tiling.tile_m * tiling.tile_n / tiling.threads
@@ -60,11 +63,16 @@ def estimate(
             blocks * reads * costs.read,
             blocks * step_bytes / costs.l2_bytes_per_clock,
         )
-        return steps * soft_max(costs.step_sharpness, alone, *shared) + costs.tile_latency + store * warps_in_turn
+        return busy * soft_max(costs.step_sharpness, alone, *shared) + costs.tile_latency + store * warps_in_turn
 
     clocks = blocks_on_sm // resident * wave(resident) + wave(blocks_on_sm % resident)
     bytes_per_us = target.rates.memory_gb_per_s * 1e3
     compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
+    if turned:
+        summing_us = (
+            0 if wgrad.is_direct(problem, problem.c, shares) else wgrad.summing_us(problem, target, problem.c, shares)
+        )
+        return costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us) + summing_us
     result = problem.output.flattened()
     if shares == 1 and max(result.vector_width(1, problem.k), pixel_vector(result) * (result.dtype.size_bytes > 2)) < 4:
         scattered_us = _CLOCKS_PER_LONE_ELEMENT * result.size / (target.sm_count * target.rates.clock_ghz * 1e3)

@@ -1,4 +1,4 @@
-"""The tensor maps through which TMA reads and writes a forward convolution's arrays, for tma_loaders.cuh."""
+"""The tensor maps through which TMA reads and writes a convolution's arrays, for tma_loaders.cuh."""
 
 from convsmith.kernels.tensor_map import SWIZZLE_BYTES, Im2col, TensorMap
 from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem
@@ -6,6 +6,7 @@ from convsmith.spec.tensor import TensorSpec
 
 ROW_BYTES = SWIZZLE_BYTES
 PATCH_STRIP = 8  # a strip's width, which is one group of wgmma's rows
+_SWAPPED = (1, 0, 2, 3)
 
 
 def obstacle(tensor: TensorSpec, channels: int) -> str | None:
@@ -19,6 +20,26 @@ def obstacle(tensor: TensorSpec, channels: int) -> str | None:
         return "does not start on a 16-byte boundary"
     violation = _image_map(0, tensor, [vector]).violation()
     return violation and f"has strides that TMA cannot follow: {violation}"
+
+
+def turns_filters(problem: ConvProblem) -> bool:
+    """Whether the weight's filters are contiguous, as those of dgrad are if the weight is channels-last."""
+    return problem.weight.strides[0] == 1
+
+
+def weight_obstacle(problem: ConvProblem) -> str | None:
+    if turns_filters(problem):
+        return obstacle(problem.weight.permuted(_SWAPPED), problem.k)
+    return obstacle(problem.weight, problem.c)
+
+
+def window_obstacle(problem: ConvProblem) -> str | None:
+    """Why the im2col mode cannot load the windows, if that is so."""
+    if layout := obstacle(problem.input, problem.c):
+        return f"the input {layout}"
+    if any((axis.extent + axis.spread - 2) // axis.spread >= 255 for axis in (problem.height, problem.width)):
+        return "the filter spans more than 255 pixels"
+    return im2col_map(problem, 16).violation()
 
 
 def plane_obstacle(problem: ConvProblem) -> str | None:
@@ -37,7 +58,7 @@ def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int
 
 
 def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
-    width, height = problem.width, problem.height
+    height, width = problem.sweeps
     walk = Im2col(
         lower=(-width.before, -height.before),
         upper=(width.after - width.extent + 1, height.after - height.extent + 1),
@@ -57,7 +78,15 @@ def plane_map(problem: ConvProblem) -> TensorMap:
 
 
 def filter_map(problem: ConvProblem, filters: int) -> TensorMap:
-    return _image_map(WEIGHT, problem.weight, [_chunk(problem.weight), 1, 1, filters])
+    chunk = _chunk(problem.weight)
+    if turns_filters(problem):
+        return _image_map(WEIGHT, problem.weight.permuted(_SWAPPED), [chunk, 1, 1, chunk])
+    return _image_map(WEIGHT, problem.weight, [chunk, 1, 1, filters])
+
+
+def gradient_map(problem: ConvProblem, pixels: int) -> TensorMap:
+    """For wgrad. The im2col mode runs on across rows and images, whatever their strides."""
+    return _image_map(WEIGHT, problem.weight, [_chunk(problem.weight), pixels], Im2col((0, 0), (0, 0), (1, 1)))
 
 
 def result_map(problem: ConvProblem, pixels: int, strips: bool, buffer: int = OUTPUT) -> TensorMap:

@@ -1,5 +1,6 @@
 """The wgmma family's cost model."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from convsmith.kernels.arithmetic import ceil_div, soft_max
@@ -67,13 +68,29 @@ COSTS = Costs(
 _SMS_IN_A_GROUP = 16
 
 
+def usable_sms(target: Target, cluster: int) -> int:
+    sms = target.sm_count
+    return sms if cluster <= 2 else (sms // _SMS_IN_A_GROUP) * (_SMS_IN_A_GROUP // cluster) * cluster * 15 // 16 or sms
+
+
+@lru_cache(maxsize=1024)
+def _busiest_share(problem: ConvProblem, tiles: int) -> float:
+    """The taps of so many phases in turn, from the longest on, relative to as many of the longest."""
+    if not problem.phased:
+        return 1
+    rounds, rest = divmod(tiles, problem.phases)
+    down, across = (
+        [len(axis.taps_of(i)) for i in range(min(axis.phases, 64))] for axis in (problem.height, problem.width)
+    )
+    taps = sorted((r * s for r in down for s in across), reverse=True)
+    return (rounds * problem.phases * problem.mean_taps + sum(taps[:rest])) / (tiles * problem.taps)
+
+
 def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: Arrangement) -> float:
     costs, split_k = COSTS, config.split_k
-    steps = ceil_div(layout.slabs, split_k) * layout.slab_steps
-    sms = target.sm_count
-    if split_k > 2:
-        sms = (sms // _SMS_IN_A_GROUP) * (_SMS_IN_A_GROUP // split_k) * split_k * 15 // 16 or sms
+    sms = usable_sms(target, split_k)
     tiles_on_sm = ceil_div(layout.tiles * split_k, sms)
+    steps = ceil_div(layout.slabs, split_k) * layout.slab_steps * _busiest_share(problem, tiles_on_sm)
     blocks_on_sm = min(ceil_div(layout.blocks * split_k, sms), config.blocks_per_sm)
     together = min(tiles_on_sm, blocks_on_sm * layout.teams)
 
@@ -104,7 +121,7 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     per_sum = costs.tma_store_per_sum if layout.persistent else costs.staged_store_per_sum
     if config.store != "tma":
         result = problem.output if layout.patch else problem.output.flattened()
-        width = pixel_vector(result) if result.is_planar else result.vector_width(1, problem.k)
+        width = result.vector_width(1, problem.k) if problem.phased or not result.is_planar else pixel_vector(result)
         per_sum += (
             costs.thread_store * (1 / width - (not layout.persistent) / 8) * (1 + layout.patch * result.is_planar)
         )
@@ -125,6 +142,13 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     return costs.launch_us + soft_max(
         costs.total_sharpness,
         clocks / clocks_per_us,
-        costs.sustained * layout.tiles * layout.steps * multiply / target.sm_count / clocks_per_us,
+        costs.sustained
+        * layout.tiles
+        * layout.steps
+        * problem.mean_taps
+        / problem.taps
+        * multiply
+        / target.sm_count
+        / clocks_per_us,
         costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3),
     )

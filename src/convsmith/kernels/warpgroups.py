@@ -5,18 +5,53 @@ from typing import NamedTuple
 
 from convsmith.kernels import tma
 from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.conv import pixel_operands
+from convsmith.kernels.conv import needs_wide_counts, pixel_operands
+from convsmith.spec.dtype import DType
 from convsmith.spec.problem import ConvProblem
-from convsmith.spec.target import Target
+from convsmith.spec.target import Feature, Target
 
 TILE_K = 64
 PRODUCER_THREADS = 64
 SWIZZLE_PERIOD_BYTES = 1024
-_BARRIER_BYTES = 1024  # two barriers of 8 bytes for each of up to 60 stages, and one for each warpgroup
-_MAX_STAGES, _MAX_KEPT_STAGES, _MAX_STORE_BUFFERS = 12, 48, 4
+BARRIER_BYTES = 1024  # two barriers of 8 bytes for each of up to 60 stages, and one for each warpgroup
+MAX_STAGES, _MAX_KEPT_STAGES, _MAX_STORE_BUFFERS = 12, 48, 4
 
 # schedule: (teams, parts along the pixels, parts along the filters). Each part of a team is a warpgroup.
 SCHEDULES = {"single": (1, 1, 1), "halve_m": (1, 2, 1), "halve_n": (1, 1, 2), "pingpong": (2, 1, 1)}
+
+_MAX_SUMS_BY_REGISTERS = ((168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
+MAX_CLUSTER = 8
+PREFETCHES = ("none", "filters", "both")
+
+
+def obstacle(problem: ConvProblem, target: Target) -> str | None:
+    """What rules the family out, in any direction."""
+    if not target.has(Feature.WGMMA):
+        return f"it needs Hopper's wgmma and TMA, which {target.arch} lacks"
+    if problem.input.dtype not in (DType.float16, DType.bfloat16):
+        return f"its tensor cores take float16 and bfloat16, and would round {problem.input.dtype}"
+    if problem.padded and problem.padding_mode != "zeros":
+        return f"TMA pads with zeros only, not by {problem.padding_mode!r}"
+    return "TMA's coordinates have 32 bits" if needs_wide_counts(problem) else None
+
+
+def most_sums(registers: int) -> int:
+    """From ptxas's reports: a consumer needs 40 registers beside its sums, and more where the block has few to spare."""
+    return next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least)
+
+
+def padded_channels(c: int) -> int:
+    """Whole rows for TMA, unless that would more than double a copy."""
+    return round_up(c, TILE_K if TILE_K // 2 < c < TILE_K else 16)
+
+
+def staging_constants(registers: int, tile_n: int) -> dict[str, int]:
+    return {"SUMS_IN_FLIGHT": 48 if registers > 128 else 16, "STAGING_PITCH": staging_pitch(tile_n)}
+
+
+def staging_pitch(tile_n: int) -> int:
+    """In floats. The 4 spread a warp's transposing stores over all banks."""
+    return tile_n + 4
 
 
 class WgmmaConfig(NamedTuple):
@@ -66,20 +101,20 @@ class Arrangement:
         self.slabs = self.steps // self.slab_steps
 
         columns = ceil_div(problem.k, config.tile_n) * problem.groups
-        self.tiles = tiles_m * columns
+        self.tiles = tiles_m * columns * problem.phases
         slots = target.sm_count * config.blocks_per_sm
         if config.keep_filters:
             slots = max(slots // columns, 1) * columns
+        slots = slots // problem.phases * problem.phases or slots
         self.blocks = min(self.tiles, slots) if self.persistent else self.tiles
 
     def _divide_shared_memory(self, target: Target, config: WgmmaConfig) -> None:
         self.slab_pitch = round_up(self.slab_bytes, SWIZZLE_PERIOD_BYTES)
         self.filter_bytes = config.tile_n * tma.ROW_BYTES
         self.store_rows = self.warpgroup_m if self.warpgroup_m <= 64 else math.gcd(self.warpgroup_m, 64)
-        self.staging_pitch = config.tile_n + 4  # floats; the 4 spread a warp's transposing stores over all banks
         by_tma = config.store == "tma"
         buffer_bytes = self.warpgroups * self.piece_bytes if self.persistent else 0
-        budget = target.shared_bytes_for(config.blocks_per_sm) - _BARRIER_BYTES
+        budget = target.shared_bytes_for(config.blocks_per_sm) - BARRIER_BYTES
 
         # A short reduction is bound by its stores, and gives them more room; a long one needs it for the rings.
         self.store_buffers = 3 if by_tma and self.steps <= 4 else 2
@@ -88,12 +123,12 @@ class Arrangement:
         room = budget - self.store_buffers * buffer_bytes
         if config.keep_filters:
             self.filter_stages = self.steps if self.steps <= _MAX_KEPT_STAGES else 0
-            self.pixel_stages = min((room - self.steps * self.filter_bytes) // self.slab_pitch, _MAX_STAGES)
+            self.pixel_stages = min((room - self.steps * self.filter_bytes) // self.slab_pitch, MAX_STAGES)
         elif self.patch:
             self.pixel_stages = 2
-            self.filter_stages = min((room - 2 * self.slab_pitch) // self.filter_bytes, _MAX_STAGES)
+            self.filter_stages = min((room - 2 * self.slab_pitch) // self.filter_bytes, MAX_STAGES)
         else:
-            self.pixel_stages = self.filter_stages = min(room // (self.slab_pitch + self.filter_bytes), _MAX_STAGES)
+            self.pixel_stages = self.filter_stages = min(room // (self.slab_pitch + self.filter_bytes), MAX_STAGES)
         if not self.persistent:  # one tile to a block: stages beyond its loads would stay empty
             slabs = ceil_div(self.slabs, config.split_k)
             self.pixel_stages = min(self.pixel_stages, max(slabs, 2))
@@ -103,7 +138,7 @@ class Arrangement:
         self.store_buffer = self.filter_ring + self.filter_stages * self.filter_bytes
         if by_tma and self.residual is None:
             self.store_buffers = min((budget - self.store_buffer) // buffer_bytes, _MAX_STORE_BUFFERS)
-        staging_bytes = 0 if self.persistent else config.tile_m * self.staging_pitch * 4
+        staging_bytes = 0 if self.persistent else config.tile_m * staging_pitch(config.tile_n) * 4
         self.pixel_barriers = max(self.store_buffer + self.store_buffers * buffer_bytes, staging_bytes)
         self.filter_barriers = self.pixel_barriers + 16 * self.pixel_stages
         self.residual_barriers = self.filter_barriers + 16 * self.filter_stages

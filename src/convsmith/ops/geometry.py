@@ -76,3 +76,64 @@ def resolve_axes(
         if axis.extent >= 2 * INTEGER_LIMIT:
             raise InvalidProblem(f"dilation is {dilation!r}; the filter must span less than 2^31 along the {name}")
     return (axes[0] if dims == 2 else Axis(1, 1)), axes[-1]
+
+
+def resolve_transposed_axes(
+    sizes: Sequence[int],
+    taps: Sequence[int],
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    padding_mode: Any,
+) -> tuple[Axis, Axis]:
+    """The axes of the convolution that leads from a transposed one's result back to its input, of these sizes."""
+    dims = len(sizes)
+    steps = zip(taps, _steps("stride", stride, dims), _steps("dilation", dilation, dims), strict=True)
+    axes = _padded([Axis(size * s, count, s, d) for size, (count, s, d) in zip(sizes, steps, strict=True)], padding)
+    extras, results = _per_axis(output_padding, dims), []
+    for index, (name, axis, size) in enumerate(zip(_NAMES[dims], axes, sizes, strict=True)):
+        least = axis.size if padding == "same" else fitting_sizes(axis, size)[0]
+        choices = 1 if padding == "same" else max(axis.stride, axis.dilation)
+        extra = whole_number(extras[index], 0) if extras else None
+        if extra is None or extra >= choices:
+            raise InvalidProblem(
+                f"output_padding is {output_padding!r}; along the {name} it must be {_span(range(choices))}, for a "
+                f"result of {_span(range(least, least + choices))}, and it may be one integer or {dims} of them"
+            )
+        if least + extra < 1:
+            whole = least + extra + axis.before + axis.after
+            raise InvalidProblem(
+                f"padding is {padding!r}, which crops all {whole} of the result's {name}; "
+                f"its two sides may add up to {whole - 1} at most"
+            )
+        results.append(least + extra)
+    return resolve_axes(results, taps, stride, padding, dilation, padding_mode)
+
+
+def fitting_sizes(axis: Axis, outputs: int) -> range:
+    """The sizes of input that would give so many outputs, with the same padding."""
+    least = (outputs - 1) * axis.stride + axis.extent - axis.before - axis.after
+    return range(least, least + axis.stride)
+
+
+def what_would_fit(axes: Sequence[Axis], outputs: Sequence[int], of_filter: bool, is_same: bool) -> str:
+    """In words: the input's or the filter's sides from which so many outputs would come."""
+    phrases = []
+    for name, axis, count in zip(_NAMES[len(axes)], axes, outputs, strict=True):
+        if of_filter:
+            longest = axis.padded - 1 - (count - 1) * axis.stride
+            fitting = range((longest - axis.stride) // axis.dilation + 2, longest // axis.dilation + 2)
+        else:
+            fitting = (
+                range((count - 1) * axis.stride + 1, count * axis.stride + 1) if is_same else fitting_sizes(axis, count)
+            )
+        fitting = range(max(fitting.start, 1), fitting.stop)
+        if not fitting or (of_filter and is_same):
+            return f"no {'weight_size' if of_filter else 'input_size'} fits it with this stride, padding and dilation"
+        phrases.append(f"{name} {_span(fitting)}")
+    return f"it fits {'a filter' if of_filter else 'an input'} of {' and '.join(phrases)}"
+
+
+def _span(numbers: range) -> str:
+    return str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]} to {numbers[-1]}"

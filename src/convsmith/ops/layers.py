@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from convsmith.engine.calls import info_of
-from convsmith.errors import InvalidProblem
+from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
-from convsmith.ops.arguments import Settings, state
+from convsmith.ops.arguments import state
+from convsmith.ops.directions import OPERATORS, Settings
+from convsmith.ops.geometry import fitting_sizes
 from convsmith.ops.layout import Layout
 from convsmith.ops.recording import Trace, Traced, trace_for
 from convsmith.spec.epilogue import Epilogue
@@ -22,27 +24,38 @@ def _record(function: str, operator: str, *arguments: Any, **attributes: Any) ->
     return trace.call(operator, trace.label(function), *arguments, **attributes)
 
 
-def record_convolution(trace: Trace, settings: Settings, arrays: dict[str, Any], epilogue: Any) -> Traced:
-    """`arrays` has "input", "weight" and perhaps "bias"; `epilogue` is a function or None."""
-    values = {name: trace.value(array) for name, array in arrays.items()}
-    problem = state(settings, {name: info_of(value, name) for name, value in values.items()}, Epilogue()).problem
-    label, layout = trace.label(f"conv{settings.dims}d"), Layout.named(settings.layout, settings.dims)
-    own = layout if values["input"].ndim == len(layout.axes) else layout.unbatched()
+def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any, bias: Any, epilogue: Any) -> Traced:
+    """`epilogue` is a function or None."""
+    direction, names, _ = OPERATORS[settings.operator]
+    if direction == "wgrad":
+        raise Unsupported("a network has no conv2d_weight, since engines do not train; call it outside cs.compile")
+    given = dict(zip((*names, "bias"), (first, second, bias), strict=True))
+    values = {name: trace.value(array) for name, array in given.items() if array is not None}
+    statement = state(settings, {name: info_of(value, name) for name, value in values.items()}, Epilogue())
+    frame, problem = statement.frame, statement.problem
+    label, own = trace.label(f"{settings.operator}{settings.dims}d"), frame.layouts[0]
 
     def as_stated(value: Traced, given: Layout, spec: TensorSpec) -> Traced:
         ordered = trace.call("Transpose", label, value, perm=np.argsort(given.axes).tolist())
         return trace.call("Reshape", label, ordered, shape=list(spec.shape), allowzero=1)
 
-    x, weight = as_stated(values["input"], own, problem.input), as_stated(values["weight"], layout, problem.weight)
-    axes = (problem.height, problem.width)
-    pads = [axis.before for axis in axes] + [axis.after for axis in axes]
-    if problem.flip:
+    x, weight = map(as_stated, (values[name] for name in names), frame.layouts, (frame.first, frame.second))
+    pads = [axis.before for axis in frame.axes] + [axis.after for axis in frame.axes]
+    steps = {"strides": [axis.stride for axis in frame.axes], "dilations": [axis.dilation for axis in frame.axes]}
+    if settings.flip:
         weight = weight[..., ::-1, ::-1]
-    if problem.padding_mode != "zeros":
+    if direction == "dgrad":
+        if problem.padding_mode != "zeros":
+            raise Unsupported(
+                f"padding_mode is {problem.padding_mode!r}; in a network a transposed convolution takes 'zeros'"
+            )
+        ends = zip(frame.axes, x.shape[2:], strict=True)
+        steps["output_padding"] = [axis.size - fitting_sizes(axis, size)[0] for axis, size in ends]
+    elif problem.padding_mode != "zeros":
         mode = padding_of([], problem.padding_mode)["mode"]
         x, pads = trace.call("Pad", label, x, pads=pads, axes=[2, 3], mode=mode), [0] * 4
-    steps = {"strides": [axis.stride for axis in axes], "dilations": [axis.dilation for axis in axes]}
-    y = trace.call("Conv", label, x, weight, values.get("bias"), group=problem.groups, pads=pads, **steps)
+    operator = "ConvTranspose" if direction == "dgrad" else "Conv"
+    y = trace.call(operator, label, x, weight, values.get("bias"), group=problem.groups, pads=pads, **steps)
     y = trace.call("Reshape", label, y, shape=[y.shape[axis] for axis in sorted(own.axes)], allowzero=1)
     y = trace.call("Transpose", label, y, perm=[sorted(own.axes).index(axis) for axis in own.axes])
     y = trace.call("Narrow", label, y, to=problem.output.dtype.name)

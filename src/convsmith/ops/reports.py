@@ -7,8 +7,9 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
-from convsmith.ops.arguments import Settings
-from convsmith.ops.call import array_names, examine
+from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, OPERATORS, TRANSPOSED, WEIGHT_GRADIENT, Settings
+from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
+from convsmith.ops.launch import array_names, examine
 from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.filters.call import report_filter
 from convsmith.ops.filters.public import RECIPES
@@ -17,7 +18,15 @@ from convsmith.ops.tracing import IDENTITY, trace
 from convsmith.runtime.arrays import library_of
 from convsmith.settings import current_options
 
-_DIMS: dict[Callable[..., Any], int] = {conv1d: 1, conv2d: 2}
+# Each one's axes, its operator, and the argument that is its settings' size.
+_CONVOLUTIONS: dict[Callable[..., Any], tuple[int, str, str]] = {
+    conv1d: (1, CONVOLUTION, ""),
+    conv2d: (2, CONVOLUTION, ""),
+    conv_transpose1d: (1, TRANSPOSED, "output_padding"),
+    conv_transpose2d: (2, TRANSPOSED, "output_padding"),
+    conv2d_input: (2, INPUT_GRADIENT, "input_size"),
+    conv2d_weight: (2, WEIGHT_GRADIENT, "weight_size"),
+}
 
 
 def explain(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -41,9 +50,9 @@ def measure(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
 
 def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timing: Timing) -> Report:
-    if not callable(operator) or not (operator in _DIMS or operator in RECIPES):
+    if not callable(operator) or not (operator in _CONVOLUTIONS or operator in RECIPES):
         raise InvalidProblem(
-            f"the operator is a {type(operator).__name__}; it must be cs.conv2d, cs.conv1d or a filter of cs.ndimage"
+            f"the operator is a {type(operator).__name__}; it must be a convolution such as cs.conv2d, or a filter of cs.ndimage"
         )
     if operator in RECIPES:
         return report_filter(RECIPES[operator](*args, **kwargs), timing)
@@ -52,10 +61,16 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     given = bound.arguments
     traced = IDENTITY if given["epilogue"] is None else trace(given["epilogue"])
 
-    has_bias, has_out = given["bias"] is not None, given["out"] is not None
-    names = array_names(2 + has_bias + has_out + len(traced.arrays), has_bias, has_out)
+    dims, kind, size = _CONVOLUTIONS[operator]
+    shared = {name: given[name] for name in Settings._fields if name in given}
+    settings = Settings(dims, **shared, operator=kind, size=given.get(size))
+    has_bias, has_out = given.get("bias") is not None, given["out"] is not None
+    names = array_names(settings, 2 + has_bias + has_out + len(traced.arrays), has_bias, has_out)
     arrays = dict(zip(names, [*(given[name] for name in names if name in given), *traced.arrays], strict=True))
-    library, operands = library_of(given["input"], "input"), ["input", "weight", *["bias"] * has_bias]
+    arrays = {
+        name: array.detach() if getattr(array, "requires_grad", False) else array for name, array in arrays.items()
+    }
+    library, operands = library_of(arrays[names[0]], names[0]), [*OPERATORS[kind].operands, *["bias"] * has_bias]
     casts = []
     for name, cast in zip(operands, library.autocast([arrays[name] for name in operands]), strict=True):
         if cast is not arrays[name]:
@@ -64,7 +79,6 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
     options, _ = current_options()
     signatures = [library_of(array, name).describe(array, 0, [])[0] for name, array in arrays.items()]
-    settings = (_DIMS[operator], *(given[name] for name in Settings._fields[1:]))
     statement, residence = examine(settings, traced.program, names, signatures)
     return report(
         statement.problem,

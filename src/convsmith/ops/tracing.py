@@ -1,6 +1,7 @@
 """Traces an epilogue function into a program, and the arrays and numbers that fill its slots."""
 
 import numbers
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -57,8 +58,18 @@ class _Tape:
 _tape: ContextVar[_Tape | None] = ContextVar("convsmith_tape", default=None)
 
 
+def is_compiled_by_torch(value: Any) -> bool:
+    """Whether `torch.compile` is tracing this code on a tensor. What it meets until it knows must be plain Python."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(value, torch.Tensor)
+
+
 def apply(name: str, *arguments: Any) -> Any:
     """Add one function of the table to the epilogue or the network that is being traced."""
+    if is_compiled_by_torch(arguments[0]) or is_compiled_by_torch(arguments[-1]):
+        from convsmith.ops.autograd.epilogues import TORCH_FUNCTIONS
+
+        return TORCH_FUNCTIONS[name](*arguments)
     if (tape := _tape.get()) is None:
         if (network := current_trace.get()) is not None:
             return network.arithmetic("Apply", name, *arguments, function=name)

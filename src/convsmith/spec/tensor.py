@@ -22,6 +22,14 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def gapless_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """These very strides if they leave no gap and no overlap; otherwise gapless ones in their order."""
+    order = sorted(range(len(shape)), key=lambda axis: (bool(strides[axis]), -abs(strides[axis])))
+    gapless = dense_strides(shape, order)
+    same = all(size == 1 or own == given for size, own, given in zip(shape, gapless, strides, strict=True))
+    return tuple(strides) if same else gapless
+
+
 def alignment_of(address: int) -> int:
     return math.gcd(address, WIDEST_ACCESS_BYTES)
 
@@ -84,6 +92,14 @@ class TensorSpec:
 
     def permuted(self, axes: Sequence[int]) -> "TensorSpec":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def sliced(self, axis: int, picks: range) -> tuple["TensorSpec", int]:
+        """The view, and how many bytes past this array's address it begins."""
+        shape, strides = list(self.shape), list(self.strides)
+        offset_bytes = picks.start * strides[axis] * self.dtype.size_bytes if picks else 0
+        shape[axis], strides[axis] = len(picks), strides[axis] * picks.step * (len(picks) > 1)
+        alignment_bytes = math.gcd(self.alignment_bytes, offset_bytes)
+        return TensorSpec(tuple(shape), tuple(strides), self.dtype, alignment_bytes), offset_bytes
 
     def canonical(self) -> "TensorSpec":
         """With a zero stride on each axis of length one, so that equal views compare equal."""

@@ -19,10 +19,12 @@ from convsmith.runtime.driver import call
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.memory import Scratch
 from convsmith.spec.filter import FilterProblem
-from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
+from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem, WgradProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
+from convsmith.spec.transposed import has_border
 from convsmith.tuning.filter_truth import FilterTruth
+from convsmith.tuning.gradient_truth import BorderTruth, WgradTruth
 from convsmith.tuning.truth import Truth
 
 MAX_OPERAND_SETS = 256
@@ -32,6 +34,13 @@ _MIN_REPLAY_US, _MAX_LAUNCHES = 300, 12
 def operand_sets(l2_bytes: int, bytes_per_set: int) -> int:
     """Enough to overflow L2 twice."""
     return max(2, min(MAX_OPERAND_SETS, math.ceil(2 * l2_bytes / bytes_per_set)))
+
+
+def truth_of(problem: ConvProblem, numbers: Sequence[float]) -> Truth:
+    if isinstance(problem, FilterProblem):
+        return FilterTruth(problem, numbers)
+    kind = WgradTruth if isinstance(problem, WgradProblem) else BorderTruth if has_border(problem) else Truth
+    return kind(problem, numbers)
 
 
 class Testbed:
@@ -47,7 +56,7 @@ class Testbed:
         workspace_bytes: int,
     ) -> None:
         self._scratch, self._stream, self._problem, self._numbers = scratch, scratch.stream, problem, numbers
-        self._truth = (FilterTruth if isinstance(problem, FilterProblem) else Truth)(problem, numbers)
+        self._truth = truth_of(problem, numbers)
         free_bytes, _ = call("cuMemGetInfo")
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
         count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1)

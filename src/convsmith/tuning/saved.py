@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.families import FAMILIES_BY_DIRECTION
 from convsmith.runtime.store import Store, key_of, write_whole
 from convsmith.settings import Options
 from convsmith.spec.filter import FilterProblem
@@ -56,7 +56,7 @@ def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[s
     """Spelled out field by field, so that keys outlive changes to our classes. A new field appears only when set."""
     axes = (problem.height, problem.width)
     subject = {
-        "operation": "fprop",
+        "operation": problem.direction,
         "gpu": target.model,
         "sm_count": target.sm_count,
         "arch": target.arch,
@@ -73,6 +73,8 @@ def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[s
         "epilogue": [(step.name, *step.inputs) for step in problem.epilogue.steps],
         "forced": {"family": options.family, "config": dict(options.config)},
     }
+    if problem.phased:
+        subject["spread"] = [axis.spread for axis in axes]
     if problem.fixed_weight:
         subject["fixed_weight"] = True
     if isinstance(problem, FilterProblem):
@@ -102,9 +104,10 @@ def look_up(problem: ConvProblem, target: Target, options: Options) -> tuple[Cho
 
 def restored(problem: ConvProblem, target: Target, name: str, config: dict[str, Any]) -> Choice | None:
     """A stored choice, if it can still run the problem. A field that it lacks gets the family's first proposal."""
-    if (family := FAMILIES.get(name)) is None or isinstance(configs := family.configs(problem, target, config), str):
+    family = FAMILIES_BY_DIRECTION[problem.direction].get(name)
+    if family is None or isinstance(configs := family.configs(problem, target, config), str):
         return None
-    return Choice(name, configs[0], family.estimate(problem, target, configs[0]))
+    return Choice(family, configs[0], family.estimate(problem, target, configs[0]))
 
 
 def save(record: Record) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.families import FAMILIES_BY_DIRECTION
+from convsmith.kernels.family import Family
 from convsmith.kernels.plan import Plan
 from convsmith.settings import Options, Pin
 from convsmith.spec.problem import ConvProblem
@@ -20,15 +21,19 @@ _HOPELESS = 2.0
 
 @dataclass(frozen=True)
 class Choice:
-    family: str
+    kernels: Family[Any]
     config: Any
     estimate_us: float
 
+    @property
+    def family(self) -> str:
+        return self.kernels.name
+
     def build(self, problem: ConvProblem, target: Target) -> Plan:
-        return FAMILIES[self.family].build(problem, target, self.config)
+        return self.kernels.build(problem, target, self.config)
 
     def variants(self, pins: Sequence[Pin]) -> list["Choice"]:
-        configs = FAMILIES[self.family].variants(self.config)
+        configs = self.kernels.variants(self.config)
         return [replace(self, config=c) for c in configs if all(getattr(c, field) == value for field, value in pins)]
 
 
@@ -38,9 +43,7 @@ class Ranking:
     rejected: dict[str, str]
 
     def untuned(self) -> Choice:
-        return min(
-            self.choices, key=lambda choice: choice.estimate_us * FAMILIES[choice.family].handicap(choice.config)
-        )
+        return min(self.choices, key=lambda choice: choice.estimate_us * choice.kernels.handicap(choice.config))
 
     def candidates(self, effort: str) -> list[Choice]:
         """What tuning times, the untuned choice first."""
@@ -51,7 +54,7 @@ class Ranking:
         for choice in self.choices:
             if choice.estimate_us > _HOPELESS * self.choices[0].estimate_us:
                 break
-            family = FAMILIES[choice.family]
+            family = choice.kernels
             designs[design := (family.name, family.design(choice.config))] += 1
             if designs[design] <= per_design and choice != sure[0]:
                 approaches[approach := (family.name, family.approach(choice.config))] += 1
@@ -60,16 +63,17 @@ class Ranking:
 
 
 def rank(problem: ConvProblem, target: Target, options: Options) -> Ranking:
-    if options.family is not None and options.family not in FAMILIES:
-        raise InvalidProblem(f"family is {options.family!r}; it must be one of {', '.join(map(repr, FAMILIES))}")
+    families = FAMILIES_BY_DIRECTION[problem.direction]
+    if options.family is not None and options.family not in families:
+        raise InvalidProblem(f"family is {options.family!r}; it must be one of {', '.join(map(repr, families))}")
     choices, rejected = [], {}
-    for name, family in FAMILIES.items():
+    for name, family in families.items():
         if options.family not in (None, name):
             rejected[name] = f"the family option asks for {options.family}"
         elif isinstance(configs := family.configs(problem, target, dict(options.config)), str):
             rejected[name] = configs
         else:
-            choices += [Choice(name, config, family.estimate(problem, target, config)) for config in configs]
+            choices += [Choice(family, config, family.estimate(problem, target, config)) for config in configs]
     if not choices:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in rejected.items())
         raise Unsupported(f"no kernel family can run {problem} on {target.arch} with these options:{reasons}")

@@ -12,7 +12,6 @@ from convsmith.spec.problem import FIRST_OPERAND, INPUT, WEIGHT, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 PERIOD = 262_139  # a prime, so that no stride of a tensor falls in step with it
-_PIXELS = 96
 
 
 def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
@@ -36,23 +35,28 @@ def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
 class Truth:
     """Each tensor's memory repeats its entry of `patterns` from its lowest address on, so the host need not hold it."""
 
-    _MOST_FILTERS = 40
+    _PIXELS, _MOST_FILTERS = 96, 40
 
     def __init__(self, problem: ConvProblem, numbers: Sequence[float]) -> None:
         self._problem = problem
         random = np.random.default_rng(0)
         self.patterns = [
-            _pattern(tensor.dtype, problem.terms**-0.5 if index == WEIGHT else 1, random)
+            _pattern(tensor.dtype, self._length**-0.5 if index == WEIGHT else 1, random)
             for index, tensor in enumerate(problem.tensors)
         ]
         images, filters, rows, columns = problem.output.shape
-        n, p, q = (_spread(size, _PIXELS, random) for size in (images, rows, columns))
+        n, p, q = (_spread(size, self._PIXELS, random) for size in (images, rows, columns))
         n[:2], p[:2], q[:2] = (0, images - 1), (0, rows - 1), (0, columns - 1)
         k = np.unique([0, filters - 1, *random.integers(filters, size=self._MOST_FILTERS)])
         self._sites = np.broadcast_arrays(n[:, None], k, p[:, None], q[:, None])
         self.offsets = _offsets(problem.output, *self._sites).ravel()
         with np.errstate(all="ignore"):
             self._low, self._high = self._limits(numbers)
+
+    @property
+    def _length(self) -> int:
+        """Of a sum."""
+        return self._problem.terms
 
     def mismatch(self, values: NDArray[Any]) -> str | None:
         """The first of the outputs at `offsets` that is wrong, in words."""
@@ -77,9 +81,10 @@ class Truth:
     def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """The exact sums, and the sums of their terms' magnitudes."""
         problem = self._problem
-        h, zero_h = window_indices(problem.height, p, problem.padding_mode)
-        w, zero_w = window_indices(problem.width, q, problem.padding_mode)
-        c, r, s = np.ix_(*map(np.arange, problem.weight.shape[1:]))
+        border = "zeros" if problem.transposed else problem.padding_mode
+        h, zero_h = window_indices(problem.height, p, border)
+        w, zero_w = window_indices(problem.width, q, border)
+        c, r, s = np.ix_(*map(np.arange, (problem.c, *problem.weight.shape[2:])))
         if problem.flip:
             r, s = r[:, ::-1], s[:, :, ::-1]
         sums, magnitudes = np.empty((2, len(n), len(k)))
@@ -89,7 +94,9 @@ class Truth:
                 INPUT, n[:, None, None, None], group * problem.c + c, h[:, None, :, None], w[:, None, None, :]
             )
             x = (x * ~(zero_h[:, None, :, None] | zero_w[:, None, None, :])).reshape(len(n), -1)
-            filters = self._values(WEIGHT, k[own, None, None, None], c, r, s).reshape(-1, problem.terms).T
+            moved = group * problem.groups_along_channels
+            filters = self._values(WEIGHT, k[own, None, None, None] - moved * problem.k, c + moved * problem.c, r, s)
+            filters = filters.reshape(-1, x.shape[1]).T
             sums[:, own], magnitudes[:, own] = x @ filters, np.abs(x) @ np.abs(filters)
         return sums, magnitudes
 
@@ -98,7 +105,7 @@ class Truth:
         problem = self._problem
         sum_type, result_type = problem.input.dtype.sum_type, problem.output.dtype
         # Tensor cores round toward zero, so their error grows faster with the length than that of rounded sums.
-        error = (32 + 2 * problem.terms**0.5) * sum_type.unit_roundoff * (magnitudes + 1)
+        error = (32 + 2 * self._length**0.5) * sum_type.unit_roundoff * (magnitudes + 1)
         operands = [self._values(FIRST_OPERAND + i, *self._sites) for i in range(len(problem.operands))]
         trials = np.stack([sums - error, sums, sums + error]).astype(sum_type.numpy)
         steps = np.broadcast_arrays(trials, *problem.epilogue.values(trials, operands, numbers))

@@ -48,7 +48,7 @@ void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed);
 void emulated_stmatrix_transposed(unsigned row, const unsigned* registers);
 void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bfloat);
 void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat,
-                    bool b_turned);
+                    bool a_turned, bool b_turned);
 void emulated_wgmma_fence();
 void emulated_wgmma_commit();
 void emulated_wgmma_wait(int pending);

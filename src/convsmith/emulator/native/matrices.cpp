@@ -201,7 +201,7 @@ void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bf
 
 // Each warp of the warpgroup does its own 16 rows, at its own pace: one warp's wait says nothing of the others.
 void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat,
-                    bool b_turned) {
+                    bool a_turned, bool b_turned) {
   WgmmaArguments own{d, a, b, accumulate};
   warp_wide("wgmma", own, [=](Warp& warp, auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
@@ -214,9 +214,12 @@ void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b,
     if (!accumulate) std::fill(accumulator.sums.begin(), accumulator.sums.end(), 0.0f);
 
     Product product{lanes[0]->d};
-    float left[16][16], right[16 * 256];
+    float left[16][16], by_term[16 * 16], right[16 * 256];
     const int first_row = thread.index / WARP % 4 * 16;
-    for (int row = 0; row < 16; ++row) read_operand_row(thread, a, first_row + row, bfloat, product, left[row], 1);
+    for (int row = 0; row < 16; row += a_turned ? 8 : 1) {
+      (a_turned ? read_turned_rows : read_operand_row)(thread, a, first_row + row, bfloat, product, by_term + row, 16);
+    }
+    for (int i = 0; i < 16 * 16; ++i) left[i % 16][i / 16] = by_term[i];
     for (int column = 0; column < n; column += b_turned ? 8 : 1) {
       (b_turned ? read_turned_rows : read_operand_row)(thread, b, column, bfloat, product, right + column, n);
     }

@@ -152,11 +152,11 @@ NEEDS(WGMMA)
 void wgmma_wait() {
   emulated_wgmma_wait(PENDING);
 }
-template <class T, int N, bool B_TURNED>
+template <class T, int N, bool A_TURNED, bool B_TURNED>
 NEEDS(WGMMA)
 void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
-  emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>, B_TURNED);
+  emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>, A_TURNED, B_TURNED);
 }
 
 #undef NEEDS

@@ -4,7 +4,7 @@ import math
 
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.operators.table import operator
-from convsmith.graph.operators.windows import Sizes, window_axes
+from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
 from convsmith.graph.tensor import Tensor, broadcast, convolve
 from convsmith.spec.problem import Axis
 
@@ -21,17 +21,52 @@ def conv(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Tensor:
+    _check_ranks(x, weight, kernel_shape)
+    axes = window_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    return _in_two_axes(x, weight, bias, axes, group, transposed=False)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    output_padding: Sizes = None,
+    output_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    _check_ranks(x, weight, kernel_shape)
+    channels, filters, *taps = weight.shape
+    if group < 1 or channels % group or channels != x.shape[1]:
+        raise InvalidProblem(f"a weight of shape {weight.shape} in {group} groups does not fit an input of {x.shape}")
+    axes = transposed_axes(x.shape[2:], taps, strides, dilations, pads, auto_pad, output_padding, output_shape)
+    grouped = weight.reshape(group, channels // group, filters, *taps).permute(0, 2, 1, *range(3, x.rank + 1))
+    return _in_two_axes(
+        x, grouped.reshape(group * filters, channels // group, *taps), bias, axes, group, transposed=True
+    )
+
+
+def _check_ranks(x: Tensor, weight: Tensor, kernel_shape: Sizes) -> None:
     if x.rank > 4:
         raise Unsupported(f"its input has shape {x.shape}; convsmith has 1-D and 2-D convolution, not {x.rank - 2}-D")
-    if weight.rank != x.rank or tuple(kernel_shape or weight.shape[2:]) != weight.shape[2:]:
+    if x.rank < 3 or weight.rank != x.rank or tuple(kernel_shape or weight.shape[2:]) != weight.shape[2:]:
         raise InvalidProblem(
             f"its weight of shape {weight.shape} does not suit its kernel_shape or an input of {x.shape}"
         )
-    axes = window_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+
+
+def _in_two_axes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, axes: list[Axis], groups: int, transposed: bool
+) -> Tensor:
     if x.rank == 4:
-        return convolve(x, weight, bias, axes[0], axes[1], group)
+        return convolve(x, weight, bias, axes[0], axes[1], groups, transposed)
     x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
-    y = convolve(x, weight, bias, Axis(1, 1), axes[0], group)
+    y = convolve(x, weight, bias, Axis(1, 1), axes[0], groups, transposed)
     return y.reshape(*y.shape[:2], y.shape[3])
 
 

@@ -12,7 +12,7 @@ def fold_pads(graph: Graph) -> None:
             continue
         (mode, sides), axes = pad.op.padding, {2: node.op.height, 3: node.op.width}
         padded = any(axis.before or axis.after for axis in axes.values())
-        if not axes.keys() >= set(pad.op.axes) or (padded and mode != "zeros"):
+        if node.op.transposed or not axes.keys() >= set(pad.op.axes) or (padded and mode != "zeros"):
             continue
         for index, (before, after) in zip(pad.op.axes, sides, strict=True):
             old = axes[index]

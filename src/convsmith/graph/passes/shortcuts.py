@@ -35,6 +35,7 @@ def _is_plain(node: Node) -> bool:
     if (
         not isinstance(op, Convolve)
         or op.groups > 1
+        or op.transposed
         or node.inputs[1].data is None
         or node.inputs[0].shape[1] % _VECTOR
     ):

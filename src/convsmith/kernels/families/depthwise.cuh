@@ -3,6 +3,7 @@
 // A thread takes THREAD_G groups at THREAD_H by THREAD_W outputs. Neighbouring threads take neighbouring groups, so a
 // warp's reads of the patch and writes of a channels-last result are contiguous. To the output map, all the filters are
 // one group: K counts them all, and GROUP_K those of one.
+#include "group_rows.cuh"
 #include "patch_walk.cuh"
 #include "stencil.cuh"
 
@@ -13,10 +14,9 @@ struct GroupStencil {
   static constexpr int C = Config::C, HEIGHT = Config::THREAD_H, WIDTH = Config::THREAD_W;
   static constexpr int INPUTS = Config::THREAD_G * C, OUTPUTS = Config::THREAD_G * Config::GROUP_K;
   static constexpr u32 LANES = Config::TILE_G / Config::THREAD_G, DOWN = Config::TILE_H / HEIGHT;
+  using Patch = typename Config::Patch;
+  using Row = WindowRow<Config>;
 
-  struct Row {
-    Sum pixels[(WIDTH - 1) * Config::STEP_W + Config::S][INPUTS];
-  };
   struct Fragment {
     static constexpr int ROWS = HEIGHT * WIDTH, RUNS = 1, RUN = OUTPUTS, ADJACENT = 1, BATCH = WIDTH;
     Sum sums[ROWS][RUN];
@@ -36,8 +36,10 @@ struct GroupStencil {
     copy_table<Config, Config::TILE_N, sizeof(Sum), Config::R * Config::S * C>(
         weights, static_cast<const Element*>(params.f.data), Pack<Sum, 1>{},
         [&](int i) {
-          const int filter = slab * Config::TILE_N + i;
-          return Line<Config>::at(filter, params.f.n, Config::K % Config::TILE_N == 0 || filter < Config::K);
+          constexpr u32 K = Config::GROUP_K;
+          const u32 filter = slab * Config::TILE_N + i;
+          return Line<Config>::at(filter_offset<Config, K>(params.f, filter / K, filter % K), 1,
+                                  Config::K % Config::TILE_N == 0 || filter < Config::K);
         },
         [&](u32 term) {
           return Column<Config>{weight_at(params, Tap<Config>::at(term / C), term % C), term * Config::TERM_BYTES};
@@ -50,13 +52,13 @@ struct GroupStencil {
     if (left >= Config::TILE_W || !rectangle.site(params, n, top, left).exists) return;
     const typename Output<Config, Epilogue, OUTPUTS>::Filters runs[] = {
         Output<Config, Epilogue, OUTPUTS>::filters(params, 0, slab * Config::TILE_N + lane * OUTPUTS)};
-    patch += top * Config::STEP_H * Config::ROW_BYTES + left * Config::STEP_W * Config::PIXEL_BYTES +
+    patch += top * Config::STEP_H * Patch::ROW_BYTES + left * Config::STEP_W * Patch::PIXEL_BYTES +
              lane * INPUTS * sizeof(Element);
     weights += lane * OUTPUTS * sizeof(Sum);
 
     Fragment fragment{};
     slide_down<HEIGHT, Config::STEP_H, Config::R, Config::UNROLLED>(
-        Config::R, [&](int i) { return read_row(patch + i * Config::ROW_BYTES); },
+        Config::R, [&](int i) { return Row::read(patch, i); },
         [&](const Row& row, int t, int r) {
           add_row(fragment.sums + t * WIDTH, row, weights + r * (Config::S * C * Config::TERM_BYTES));
         });
@@ -65,15 +67,6 @@ struct GroupStencil {
   }
 
  private:
-  static DEVICE Row read_row(const char* pixels) {
-    Row row;
-#pragma unroll
-    for (int j = 0; j < sizeof(Row) / sizeof(row.pixels[0]); ++j) {
-      read_run<Element>(pixels + j * Config::PIXEL_BYTES, row.pixels[j]);
-    }
-    return row;
-  }
-
   static DEVICE void add_row(Sum (*sums)[OUTPUTS], const Row& row, const char* terms) {
 #pragma unroll
     for (int term = 0; term < Config::S * C; ++term) {
@@ -93,5 +86,5 @@ struct GroupStencil {
 
 template <class Config, class Epilogue>
 DEVICE void depthwise(const typename Config::Params& params) {
-  walk_patches<Config, GroupStencil<Config, Epilogue>>(params);
+  convolve_patches<Config, GroupStencil<Config, Epilogue>>(params);
 }

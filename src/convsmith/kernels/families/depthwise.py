@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from convsmith.kernels import conv, rectangles
+from convsmith.kernels import conv, narrow_groups, rectangles
 from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk
@@ -28,11 +28,9 @@ class DepthwiseConfig(NamedTuple):
     prefetch: bool  # ask L2 for the input while the grid ahead still runs
 
 
-_MAX_WIDTH = 8  # of a group, in channels and in filters
 _MAX_UNROLLED, _MAX_HELD_WEIGHTS = 2000, 60  # multiply-adds in the code, and registers
 # (thread_h, thread_w). Sides of 7 divide the images of networks that begin at 224.
 _THREAD_SHAPES = ((7, 2), (4, 4), (2, 7), (2, 14), (1, 14), (2, 8), (7, 1), (1, 7), (4, 2), (2, 4), (2, 2), (1, 1))
-_PIXEL_BYTES = (16, 32, 64, 96, 128, 256)
 _COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
 
 
@@ -55,33 +53,15 @@ def _term_bytes(problem: ConvProblem, config: DepthwiseConfig) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _banked(least: int, lanes: int, down: int, own_bytes: int, rows_apart: int, bytes_apart: int) -> tuple[int, int]:
-    """The row pitch, in bytes, at which a warp's read of the patch takes fewest wavefronts; and how many."""
-
-    def wavefronts(pitch: int) -> int:
-        places = [(lane % lanes, lane // lanes % down, lane // lanes // down) for lane in range(32)]
-        addresses = (own * own_bytes + row * rows_apart * pitch + column * bytes_apart for own, row, column in places)
-        return rectangles.wavefronts(addresses, math.gcd(own_bytes, 16))
-
-    pitch = min(range(least, least + (128 if lanes * own_bytes % 128 else 16), 16), key=wavefronts)
-    return pitch, wavefronts(pitch)
-
-
-@lru_cache(maxsize=4096)
 def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk:
     height, width = rectangles.lattices(problem)
     size, sum_bytes = problem.input.dtype.size_bytes, problem.sum_type.size_bytes
     lanes, down = config.tile_g // config.thread_g, config.tile_h // config.thread_h
     threads = round_up(lanes * down * config.tile_w // config.thread_w, 32)
-    channels, inputs, outputs = config.tile_g * problem.c, config.thread_g * problem.c, config.thread_g * problem.k
-    row_bytes, conflicts = _banked(
-        round_up(width.patch(config.tile_w) * channels * size, 16),
-        min(lanes, 32),
-        down,
-        inputs * size,
-        config.thread_h * height.step,
-        config.thread_w * width.step * channels * size,
-    )
+    inputs, outputs = config.thread_g * problem.c, config.thread_g * problem.k
+    sides = (height.patch(config.tile_h), width.patch(config.tile_w))
+    apart = (config.thread_h * height.step, config.thread_w * width.step)
+    patch, conflicts = narrow_groups.table(problem.input, sides, lanes, inputs, down, apart)
 
     pixels, unrolled, warps = config.thread_h * config.thread_w, _is_unrolled(problem, config), threads // 32
     held = pixels * outputs + width.patch(config.thread_w) * inputs
@@ -103,14 +83,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
         registers=held * sum_bytes // 4 + 26,
         slabs=ceil_div(problem.groups, config.tile_g),
         weight_bytes=problem.terms * _term_bytes(problem, config),
-        rows=height.patch(config.tile_h),
-        columns=width.patch(config.tile_w),
-        runs=1,
-        run_c=channels,
-        run_pitch=channels,
-        pixel_bytes=channels * size,
-        row_bytes=row_bytes,
-        vector=problem.input.vector_width(1, math.gcd(channels, problem.input.shape[1])),
+        tables=(patch,),
         weights=Transfer.of(threads, config.tile_g * problem.k, problem.terms, size, 128, size == sum_bytes),
         multiply_clocks=threads * pixels * outputs * problem.terms / rate,
         others=warps * (others + (0 if unrolled else rows * (4 + 2 * config.thread_h))),
@@ -118,10 +91,6 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
         stores=stores,
         stored_sectors=stores * 32 * store_bytes / run_bytes * ceil_div(run_bytes, SECTOR_BYTES),
     )
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [each for each in range(1, most + 1) if number % each == 0]
 
 
 def _tiles(problem: ConvProblem, lanes: int, thread_h: int, thread_w: int) -> list[tuple[int, int]]:
@@ -167,30 +136,17 @@ class Depthwise(PatchFamily[DepthwiseConfig]):
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        if max(problem.c, problem.k) > _MAX_WIDTH:
-            return f"a group has {problem.c} channels and {problem.k} filters, and a thread holds {_MAX_WIDTH} of each"
-        return super().rejects(problem, target)
+        return narrow_groups.obstacle(problem) or super().rejects(problem, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[DepthwiseConfig]:
-        group_bytes, widest = problem.c * problem.input.dtype.size_bytes, max(problem.c, problem.k)
-        owned = [count for count in (1, 2, 4) if count * widest <= 4 and count <= problem.groups]
-        owned = [count for count in owned if count * group_bytes >= 4] or owned[-1:] or [1]
         height, width = rectangles.lattices(problem)
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
-        for thread_g in owned:
-            wholes = {round_up(min(ceil_div(size, group_bytes), problem.groups), thread_g) for size in _PIXEL_BYTES}
-            wholes |= {
-                count
-                for count in _divisors(problem.groups, 512 // group_bytes)
-                if count * group_bytes % 32 == 0 and count % thread_g == 0
-            }
-            slabs = [count for count in sorted(wholes) if round_up(problem.groups, count) <= 1.15 * problem.groups]
-            shapes = {(min(h, height.outputs), min(w, width.outputs)) for h, w in _THREAD_SHAPES}
-            for tile_g, (thread_h, thread_w) in product(slabs or [min(wholes)], sorted(shapes)):
-                if thread_h * thread_w * thread_g * problem.k <= 64:
-                    for tile in _tiles(problem, tile_g // thread_g, thread_h, thread_w):
-                        config = DepthwiseConfig(*tile, tile_g, thread_h, thread_w, thread_g, "once", prefetch)
-                        rows += self.scheduled(problem, target, config)
+        shapes = sorted({(min(h, height.outputs), min(w, width.outputs)) for h, w in _THREAD_SHAPES})
+        for (tile_g, thread_g), (thread_h, thread_w) in product(narrow_groups.slabs(problem), shapes):
+            if thread_h * thread_w * thread_g * problem.k <= 64:
+                for tile in _tiles(problem, tile_g // thread_g, thread_h, thread_w):
+                    config = DepthwiseConfig(*tile, tile_g, thread_h, thread_w, thread_g, "once", prefetch)
+                    rows += self.scheduled(problem, target, config)
         return map(DepthwiseConfig._make, pins.applied(DepthwiseConfig._fields, rows))
 
     def flaw(self, problem: ConvProblem, target: Target, config: DepthwiseConfig) -> str | None:
@@ -205,6 +161,8 @@ class Depthwise(PatchFamily[DepthwiseConfig]):
         self, problem: ConvProblem, target: Target, config: DepthwiseConfig
     ) -> tuple[ConvProblem, Constants]:
         return replace(problem, groups=1), {
+            "C": problem.c,
+            "GROUPS_ALONG_CHANNELS": problem.groups_along_channels,
             "GROUP_K": problem.k,
             "TILE_N": config.tile_g * problem.k,
             "THREAD_H": config.thread_h,

@@ -164,8 +164,12 @@ class Filter(Family[FilterConfig]):
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if problem.direction == "wgrad":
+            return "it has no wgrad"
         if problem.c > 1:
             return f"it takes one channel to a group, not {problem.c}"
+        if problem.groups_along_channels:
+            return "it takes a weight whose filters are evenly spaced"
         return rectangles.obstacle(problem)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[FilterConfig]:

@@ -1,19 +1,38 @@
 // The mma family: the tiled implicit GEMM on tensor cores, through ldmatrix and mma.sync.
 //
-// A warp owns WARP_M pixels by WARP_N filters. The filters are shuffled on their way into shared memory so that each
-// thread ends up with runs of neighbours, which it stores in vectors with no trip through shared memory.
+// A warp owns WARP_M rows of A by WARP_N of B. Filters are shuffled on their way into shared memory so that each thread
+// ends up with runs of neighbours, which it stores in vectors with no trip through shared memory. wgrad's operands are
+// contiguous along their rows, so its tiles are turned, and ldmatrix turns them back.
 #include "tiled_gemm.cuh"
 
-// ROWS rows of TILE_K elements, in 16-byte chunks. The swizzle puts a column of 8 chunks into 8 different bank groups.
+// Lines of 16-byte chunks. The swizzle puts a column of 8 chunks into 8 different bank groups.
 template <class Config, int ROWS_, int RUN = 2>
 struct SwizzledTile {
-  static constexpr int ROWS = ROWS_, CHUNK = 8;
-  static constexpr u32 COLUMNS = Config::TILE_K / CHUNK, ROW_BYTES = COLUMNS * 16;
-  static constexpr int BYTES = ROWS * ROW_BYTES;
+  static constexpr bool TURNED = Config::WGRAD;
+  static constexpr int ROWS = ROWS_, CHUNK = 8, BYTES = ROWS * Config::TILE_K * 2;
+  static constexpr u32 COLUMNS = (TURNED ? ROWS : Config::TILE_K) / CHUNK, PERIOD = lesser(COLUMNS, 8u);
 
   static DEVICE int source_row(int row) { return filter_in_column<RUN>(row); }
-  static DEVICE int offset(u32 row, u32 chunk) {
-    return row * ROW_BYTES + (chunk ^ row / (8 / COLUMNS) % COLUMNS) * 16;
+  static DEVICE int offset(u32 line, u32 chunk) {
+    return (line * COLUMNS + (chunk ^ line / (8 / PERIOD) % PERIOD)) * 16;
+  }
+
+  // 16 terms of COUNT times 16 rows, from the `first` on, as 8x8 matrices. Each lane names a line of one of the four:
+  // `later_rows` and `later_terms` say which.
+  template <int COUNT>
+  static DEVICE void read(u32 (&fragments)[COUNT][4], const char* tile, int slice, int first, u32 later_rows,
+                          u32 later_terms) {
+    const u32 base = ptx::shared_address(tile), line = threadIdx.x % 8;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if constexpr (TURNED) {
+        const u32 own = offset(later_terms * 8 + line, first / 8 + later_rows) ^ i * 32;
+        ptx::ldmatrix_x4_transposed(fragments[i], base + own + offset(16 * slice, 0));
+      } else {
+        const u32 own = offset(first + later_rows * 8 + line, later_terms) ^ slice * 32;
+        ptx::ldmatrix_x4(fragments[i], base + own + offset(16 * i, 0));
+      }
+    }
   }
 
   template <class Piece, int PIECES>
@@ -30,9 +49,9 @@ struct SwizzledTile {
 
 template <class Config>
 struct MmaAtom {
-  static constexpr int RUN = greater(Config::Y_VECTOR, 2), RUNS = Config::WARP_N / (4 * RUN);
-  using PixelTile = SwizzledTile<Config, Config::TILE_M>;
-  using FilterTile = SwizzledTile<Config, Config::TILE_N, RUN>;
+  static constexpr int RUN = Config::WGRAD ? 2 : greater(Config::Y_VECTOR, 2), RUNS = Config::WARP_N / (4 * RUN);
+  using TileA = SwizzledTile<Config, Config::TILE_M>;
+  using TileB = SwizzledTile<Config, Config::TILE_N, RUN>;
   static constexpr int SLICES = Config::TILE_K / 16, ROWS = Config::WARP_M / 8;
   static constexpr int ADJACENT = 1, BATCH = 2;
   static constexpr int TILES_M = Config::WARP_M / 16, TILES_N = Config::WARP_N / 8;
@@ -41,21 +60,13 @@ struct MmaAtom {
   const u32 lane = threadIdx.x % 32;
   const int first_row = threadIdx.x / 32 / WARPS_N * Config::WARP_M;
   const int first_column = threadIdx.x / 32 % WARPS_N * Config::WARP_N;
-  u32 pixels[2][TILES_M][4], filters[2][TILES_N / 2][4];
+  u32 a[2][TILES_M][4], b[2][TILES_N / 2][4];
   f32 sums[TILES_M][TILES_N][4] = {};
 
-  // One ldmatrix brings 16 rows by 16 terms: the pixels of one instruction, or the filters of two.
-  DEVICE void load(int slice, const char* pixel_tile, const char* filter_tile) {
-    const u32 pixel_row =
-        ptx::shared_address(pixel_tile) + (PixelTile::offset(first_row + lane % 16, lane / 16) ^ slice * 32);
-    const u32 filter_row = ptx::shared_address(filter_tile) +
-                           (FilterTile::offset(first_column + lane / 16 * 8 + lane % 8, lane / 8 % 2) ^ slice * 32);
-#pragma unroll
-    for (int i = 0; i < TILES_M; ++i) ptx::ldmatrix_x4(pixels[slice % 2][i], pixel_row + PixelTile::offset(16 * i, 0));
-#pragma unroll
-    for (int j = 0; j < TILES_N / 2; ++j) {
-      ptx::ldmatrix_x4(filters[slice % 2][j], filter_row + FilterTile::offset(16 * j, 0));
-    }
+  // One ldmatrix brings the A of one instruction, or the B of two.
+  DEVICE void load(int slice, const char* tile_a, const char* tile_b) {
+    TileA::read(a[slice % 2], tile_a, slice, first_row, lane / 8 % 2, lane / 16);
+    TileB::read(b[slice % 2], tile_b, slice, first_column, lane / 16, lane / 8 % 2);
   }
 
   DEVICE void multiply(int slice) {
@@ -65,10 +76,10 @@ struct MmaAtom {
       for (int i = 0; i < TILES_M; ++i) {
 #pragma unroll
         for (int j = 0; j < TILES_N; ++j) {
-          const u32(&a)[4] = pixels[slice % 2][i];
-          const u32* const b = filters[slice % 2][j / 2] + j % 2 * 2;
-          if constexpr (Config::MMA_K == 16) ptx::mma_m16n8k16<typename Config::Element>(sums[i][j], a, b[0], b[1]);
-          else ptx::mma_m16n8k8(sums[i][j], a[2 * half], a[2 * half + 1], b[half]);
+          const u32(&x)[4] = a[slice % 2][i];
+          const u32* const y = b[slice % 2][j / 2] + j % 2 * 2;
+          if constexpr (Config::MMA_K == 16) ptx::mma_m16n8k16<typename Config::Element>(sums[i][j], x, y[0], y[1]);
+          else ptx::mma_m16n8k8(sums[i][j], x[2 * half], x[2 * half + 1], y[half]);
         }
       }
     }

@@ -69,13 +69,13 @@ COSTS = {
 
 
 def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
-    """For the input and for the weights. cp.async moves 4 bytes at the least."""
+    """For each operand. cp.async moves 4 bytes at the least."""
     traits, able = tiled.traits_of(problem), target.has(Feature.CP_ASYNC)
-    return able and traits.x_vector > 1, able and traits.f_vector > 1
+    return able and traits.a.vector > 1, able and traits.b.vector > 1
 
 
 def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Tiling:
-    x_async, f_async = _copies_asynchronously(problem, target)
+    a_async, b_async = _copies_asynchronously(problem, target)
     return tiled.Tiling(
         config.tile_m,
         config.tile_n,
@@ -83,12 +83,12 @@ def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Ti
         config.split_k,
         threads=32 * (config.tile_m // config.warp_m) * (config.tile_n // config.warp_n),
         stages=config.stages,
-        pixel_tile_bytes=2 * config.tile_m * config.tile_k,
-        filter_tile_bytes=2 * config.tile_n * config.tile_k,
+        a_bytes=2 * config.tile_m * config.tile_k,
+        b_bytes=2 * config.tile_n * config.tile_k,
         chunk=8,
         atom_registers=config.warp_m * config.warp_n // 32 + (config.warp_m + config.warp_n) // 2,
-        x_async=x_async,
-        f_async=f_async,
+        a_async=a_async,
+        b_async=b_async,
     )
 
 

@@ -1,27 +1,35 @@
 // The simt family: the tiled implicit GEMM on ordinary fused multiply-adds, for every type and GPU.
 //
-// Loads pass through registers, where they are widened and turned, so that shared memory holds one term of many rows
-// side by side. A thread then reads 4 pixels or 4 filters at once, and multiplies THREAD_M by THREAD_N of them per
-// term.
+// Loads pass through registers, where they are widened, and shared memory holds one term of many rows side by side. A
+// thread then reads 4 rows of either operand at once, and multiplies THREAD_M by THREAD_N of them per term.
 #include "tiled_gemm.cuh"
 
-// TILE_K lines of ROWS sums each. Every chunk of 4 lines is skewed, which spreads a warp's stores over all banks.
+// TILE_K terms of ROWS sums each. Every band of 4 terms is skewed, which spreads a warp's stores over all banks.
 template <class Config, int ROWS_>
-struct TurnedTile {
+struct TermTile {
   using Sum = typename Config::Sum;
+  static constexpr bool TURNED = Config::WGRAD;
   static constexpr int ROWS = ROWS_, CHUNK = 4;
-  static constexpr int LINE_BYTES = ROWS * sizeof(Sum), CHUNK_BYTES = CHUNK * LINE_BYTES + Config::SKEW_BYTES;
-  static constexpr int BYTES = Config::TILE_K / CHUNK * CHUNK_BYTES;
+  static constexpr int TERM_BYTES = ROWS * sizeof(Sum), BAND_BYTES = CHUNK * TERM_BYTES + Config::SKEW_BYTES;
+  static constexpr int BYTES = Config::TILE_K / CHUNK * BAND_BYTES;
 
   static DEVICE int source_row(int row) { return row; }
-  static DEVICE int offset(int row, int chunk) { return chunk * CHUNK_BYTES + row * sizeof(Sum); }
+  static DEVICE int cell(u32 row, u32 term) {
+    return term / CHUNK * BAND_BYTES + term % CHUNK * TERM_BYTES + row * sizeof(Sum);
+  }
+  static DEVICE int offset(int line, int chunk) {
+    return TURNED ? cell(chunk * CHUNK, line) : cell(line, chunk * CHUNK);
+  }
 
   template <class Piece, int PIECES>
   static DEVICE void store(char* chunk, const Piece (&pieces)[PIECES]) {
-    constexpr int WIDTH = CHUNK / PIECES;
+    constexpr int WIDTH = CHUNK / PIECES, TOGETHER = TURNED ? 16 / sizeof(Sum) : 1;
+    Sum values[CHUNK];
 #pragma unroll
-    for (int i = 0; i < CHUNK; ++i) {
-      *reinterpret_cast<Sum*>(chunk + i * LINE_BYTES) = pieces[i / WIDTH].template get<Sum>(i % WIDTH);
+    for (int i = 0; i < CHUNK; ++i) values[i] = pieces[i / WIDTH].template get<Sum>(i % WIDTH);
+#pragma unroll
+    for (int i = 0; i < CHUNK; i += TOGETHER) {
+      Pack<Sum, TOGETHER>::of(values + i).store(chunk + (TURNED ? cell(i, 0) : cell(0, i)));
     }
   }
 
@@ -29,7 +37,7 @@ struct TurnedTile {
   template <int SPACING, int COUNT>
   static DEVICE void read(const char* tile, int term, int first_row, Sum (&values)[COUNT]) {
     constexpr int WIDTH = 16 / sizeof(Sum);
-    const char* const line = tile + offset(first_row, term / CHUNK) + term % CHUNK * LINE_BYTES;
+    const char* const line = tile + cell(first_row, term);
 #pragma unroll
     for (int i = 0; i < COUNT; i += WIDTH) {
       const auto pack = Pack<Sum, WIDTH>::load(line + (i / 4 * SPACING + i % 4) * sizeof(Sum));
@@ -42,8 +50,8 @@ struct TurnedTile {
 template <class Config>
 struct FmaAtom {
   using Sum = typename Config::Sum;
-  using PixelTile = TurnedTile<Config, Config::TILE_M>;
-  using FilterTile = TurnedTile<Config, Config::TILE_N>;
+  using TileA = TermTile<Config, Config::TILE_M>;
+  using TileB = TermTile<Config, Config::TILE_N>;
   static constexpr int SLICES = Config::TILE_K, ROWS = Config::THREAD_M, RUN = 4, RUNS = Config::THREAD_N / RUN;
   static constexpr int ADJACENT = 4, BATCH = 2;
   static constexpr int THREADS_M = Config::TILE_M / Config::THREAD_M, THREADS_N = Config::TILE_N / Config::THREAD_N;
@@ -52,12 +60,12 @@ struct FmaAtom {
 
   const int first_row = threadIdx.x / LANES_N % THREADS_M * 4;
   const int first_column = (threadIdx.x / (LANES_N * THREADS_M) * LANES_N + threadIdx.x % LANES_N) * RUN;
-  Sum pixels[2][Config::THREAD_M], filters[2][Config::THREAD_N];
+  Sum a[2][Config::THREAD_M], b[2][Config::THREAD_N];
   Sum sums[Config::THREAD_M][Config::THREAD_N] = {};
 
-  DEVICE void load(int slice, const char* pixel_tile, const char* filter_tile) {
-    PixelTile::template read<THREADS_M * 4>(pixel_tile, slice, first_row, pixels[slice % 2]);
-    FilterTile::template read<THREADS_N * RUN>(filter_tile, slice, first_column, filters[slice % 2]);
+  DEVICE void load(int slice, const char* tile_a, const char* tile_b) {
+    TileA::template read<THREADS_M * 4>(tile_a, slice, first_row, a[slice % 2]);
+    TileB::template read<THREADS_N * RUN>(tile_b, slice, first_column, b[slice % 2]);
   }
 
   // Goes to and fro, so that each instruction shares an operand with the one before and finds it in the reuse cache.
@@ -67,7 +75,7 @@ struct FmaAtom {
 #pragma unroll
       for (int along = 0; along < Config::THREAD_N; ++along) {
         const int j = i % 2 ? Config::THREAD_N - 1 - along : along;
-        sums[i][j] = ptx::fma(pixels[slice % 2][i], filters[slice % 2][j], sums[i][j]);
+        sums[i][j] = ptx::fma(a[slice % 2][i], b[slice % 2][j], sums[i][j]);
       }
     }
   }

@@ -63,8 +63,8 @@ def _tiling(problem: ConvProblem, config: SimtConfig) -> tiled.Tiling:
         config.split_k,
         threads=config.tile_m // config.thread_m * (config.tile_n // config.thread_n),
         stages=2,
-        pixel_tile_bytes=config.tile_m * config.tile_k * sum_bytes + 128,
-        filter_tile_bytes=config.tile_n * config.tile_k * sum_bytes + 128,
+        a_bytes=config.tile_m * config.tile_k * sum_bytes + 128,
+        b_bytes=config.tile_n * config.tile_k * sum_bytes + 128,
         chunk=_CHUNK,
         atom_registers=held * sum_bytes // 4,
     )

@@ -6,41 +6,14 @@
 // that only fills up a stretch or a step is masked, since a zero weight would not stop a NaN.
 //
 // A warp takes a strip of outputs 16 wide and WARP_H high, for the TILE_N filters of one group.
+#include "patch_terms.cuh"
 #include "patch_walk.cuh"
-
-// Where the terms of a sum lie, from the window's first pixel.
-template <class Config>
-struct Terms {
-  static constexpr int UNIT = Config::PITCH_C % 8 ? 2 : 8;
-  static constexpr int USED = Config::S * Config::PITCH_C, STRETCH = round_up(USED, UNIT);
-  static constexpr int STEPS = ceil_div(Config::R * STRETCH, 16);
-  // If stretches are whole steps, the fragments that one row of outputs reads serve the rows above it too.
-  static constexpr int LAYERS = STRETCH % 16 ? 1 : Config::R, PASSES = STEPS / LAYERS;
-
-  static DEVICE constexpr bool exists(int k) { return k < Config::R * STRETCH && k % STRETCH < USED; }
-  static DEVICE constexpr int offset(int k) {
-    const int r = k / STRETCH, s = k % STRETCH / Config::PITCH_C, c = k % STRETCH % Config::PITCH_C;
-    return exists(k) ? r * Config::ROW_BYTES + s * Config::PIXEL_BYTES + c * 2 : 0;
-  }
-  static DEVICE constexpr u32 mask(int k) { return (exists(k) ? 0xffffu : 0) | (exists(k + 1) ? 0xffff0000u : 0); }
-
-  // `function` of the unit that is `own` units after term k. Mostly that is linear in `own`, and takes no selection.
-  template <int UNITS, class Function>
-  static DEVICE u32 pick(int k, u32 own, Function function) {
-    const u32 first = function(k), rise = function(k + UNIT) - first;
-    u32 value = first + own * rise;
-#pragma unroll
-    for (int unit = 2; unit < UNITS; ++unit) {
-      if (function(k + unit * UNIT) != first + unit * rise && own == unit) value = function(k + unit * UNIT);
-    }
-    return value;
-  }
-};
 
 template <class Config, class Epilogue>
 struct StripProduct {
   using Element = typename Config::Element;
   using Sums = Terms<Config>;
+  using Patch = typename Config::Patch;
   static constexpr int HEIGHT = Config::WARP_H, TILES_N = Config::TILE_N / 8;
   static constexpr u32 FILTER_TILES = ceil_div(Config::K, Config::TILE_N);
   static constexpr u32 ACROSS = Config::TILE_W / 16, DOWN = Config::TILE_H / HEIGHT;
@@ -74,13 +47,12 @@ struct StripProduct {
         [&](u32 i) {
           const int group = first_group() + i / Config::TILE_N,
                     k = first_filter() + filter_in_column<Fragment::RUN>(i % Config::TILE_N);
-          return Line<Config>::at(group * Config::K + k, params.f.n,
+          return Line<Config>::at(filter_offset<Config>(params.f, group, k), 1,
                                   group_exists(group) && (Config::K % Config::TILE_N == 0 || k < Config::K));
         },
         [&](u32 j) {
-          const u32 k = j * WIDTH, within_row = k % Sums::STRETCH, c = within_row % Config::PITCH_C;
-          const Tap<Config> tap{int(k / Sums::STRETCH), int(within_row / Config::PITCH_C)};
-          return Column<Config>{weight_at(params, tap, c, Sums::exists(k) && c < Config::C), 2 * k};
+          const u32 k = j * WIDTH, c = Sums::channel(k);
+          return Column<Config>{weight_at(params, Sums::tap(k), c, Sums::exists(k) && c < Config::C), 2 * k};
         });
   }
 
@@ -100,7 +72,7 @@ struct StripProduct {
 
       Fragment fragment{};
       multiply(fragment, weights + own * Config::TILE_N * Config::FILTER_BYTES,
-               patch + top * Config::STEP_H * Config::ROW_BYTES + left * PIXEL_STEP + own * Config::PITCH_C * 2);
+               patch + top * Config::STEP_H * Patch::ROW_BYTES + left * PIXEL_STEP + own * Config::PITCH_C * 2);
       store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
         return rectangle.site(params, n, top + i / 2, left + Fragment::pixel(lane / 4 + i % 2 * 8));
       });
@@ -109,7 +81,7 @@ struct StripProduct {
 
  private:
   static constexpr int MAX_HELD_STEPS = 12;
-  static constexpr int PIXEL_STEP = Config::STEP_W * Config::PIXEL_BYTES;
+  static constexpr int PIXEL_STEP = Config::STEP_W * Patch::PIXEL_BYTES;
 
   static DEVICE bool group_exists(int group) { return Config::GROUPS % Config::TILE_G == 0 || group < Config::GROUPS; }
 
@@ -130,7 +102,7 @@ struct StripProduct {
         for (int i = 0; i < HEIGHT; ++i) {
           const int line = i * STEP + r;
           if (r < STEP || i == HEIGHT - 1)
-            read_pixels(pixels[line], windows + line * Config::ROW_BYTES, 16 * pass, lane);
+            read_pixels(pixels[line], windows + line * Patch::ROW_BYTES, 16 * pass, lane);
         }
 #pragma unroll
         for (int j = 0; j < TILES_N; j += 2) {
@@ -138,9 +110,9 @@ struct StripProduct {
           read_filters(filters, weights, 8 * j * Config::FILTER_BYTES + 32 * (r * Sums::PASSES + pass));
 #pragma unroll
           for (int i = 0; i < HEIGHT; ++i) {
-            add_product(fragment.sums[i][j], pixels[i * STEP + r], filters[0], filters[1]);
+            add_product<Config>(fragment.sums[i][j], pixels[i * STEP + r], filters[0], filters[1]);
             if constexpr (TILES_N > 1)
-              add_product(fragment.sums[i][j + 1], pixels[i * STEP + r], filters[2], filters[3]);
+              add_product<Config>(fragment.sums[i][j + 1], pixels[i * STEP + r], filters[2], filters[3]);
           }
         }
       }
@@ -178,18 +150,9 @@ struct StripProduct {
     if constexpr (TILES_N > 1) return (lane / 16 * 8 + lane % 8) * Config::FILTER_BYTES + lane / 8 % 2 * 16;
     else return lane / 4 * Config::FILTER_BYTES + lane % 4 * 4;
   }
-
-  static DEVICE void add_product(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    if constexpr (Config::MMA_K == 16) {
-      ptx::mma_m16n8k16<Element>(sums, a, b0, b1);
-    } else {
-      ptx::mma_m16n8k8(sums, a[0], a[1], b0);
-      ptx::mma_m16n8k8(sums, a[2], a[3], b1);
-    }
-  }
 };
 
 template <class Config, class Epilogue>
 DEVICE void stem(const typename Config::Params& params) {
-  walk_patches<Config, StripProduct<Config, Epilogue>>(params);
+  convolve_patches<Config, StripProduct<Config, Epilogue>>(params);
 }

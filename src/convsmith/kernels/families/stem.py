@@ -1,17 +1,17 @@
 """The stem family: 16-bit tensor cores for few channels, few filters or narrow groups, from any layout."""
 
-import math
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from convsmith.kernels import conv, rectangles, tensor_cores
+from convsmith.kernels import conv, rectangles, strips, tensor_cores
 from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk
 from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer
 from convsmith.kernels.source import Constants
+from convsmith.kernels.strips import FILTER_TILES, STRIP, Terms
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Feature, Target
 
@@ -27,32 +27,6 @@ class StemConfig(NamedTuple):
     prefetch: bool  # ask L2 for the input while the grid ahead still runs
 
 
-_MAX_TERMS = 1152  # the code holds every step
-_STRIP = 16
-_FILTER_TILES = (8, 16, 32, 64)
-
-
-class _Terms(NamedTuple):
-    """As the Terms of stem.cuh."""
-
-    pitch_c: int
-    steps: int
-    layers: int
-
-    @classmethod
-    def of(cls, problem: ConvProblem, tile_g: int) -> "_Terms":
-        c, step = problem.c, rectangles.lattices(problem)[1].step
-        # A pair must be aligned in every window, which an odd channel count allows only if windows lie evenly apart.
-        pitch_c = round_up(c, 8) if c > 4 else c if tile_g == 1 and step % 2 == 0 else round_up(c, 2)
-        stretch = round_up(problem.width.taps * pitch_c, 2)
-        return cls(pitch_c, ceil_div(problem.height.taps * stretch, 16), 1 if stretch % 16 else problem.height.taps)
-
-    @property
-    def filter_bytes(self) -> int:
-        """An odd number of 16 bytes, so that ldmatrix finds 8 filters in different banks."""
-        return 32 * self.steps + 16
-
-
 @lru_cache(maxsize=256)
 def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
     if by_ldmatrix:
@@ -62,14 +36,11 @@ def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
 
 @lru_cache(maxsize=4096)
 def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
-    (height, width), terms = rectangles.lattices(problem), _Terms.of(problem, config.tile_g)
-    threads, by_ldmatrix, padded = 32 * config.warps, terms.pitch_c % 8 == 0, terms.pitch_c > problem.c
-    pixel_bytes = 2 * config.tile_g * terms.pitch_c
-    pixel_bytes += 16 * (pixel_bytes % 32 == 0)
-    columns = width.patch(config.tile_w) + problem.width.taps * terms.pitch_c % 2  # for the masked half of a pair
-    run_c = problem.c if padded else config.tile_g * problem.c
+    (height, width), terms = rectangles.lattices(problem), Terms.of(problem, config.tile_g)
+    threads, by_ldmatrix = 32 * config.warps, terms.pitch_c % 8 == 0
+    patch = strips.patch(problem, config.tile_h, config.tile_w, config.tile_g)
 
-    strips, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // _STRIP, config.tile_n // 8
+    count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
     lines = min((config.warp_h - 1) * height.step + terms.layers, config.warp_h * terms.layers)
     reads, filter_reads = lines * terms.steps // terms.layers, terms.steps * max(tiles_n / 2, 1)
     pixels = min(conv.pixel_vector(problem.output), 2) if width.spacing == 1 else 1
@@ -83,20 +54,13 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     )
     registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
-    turns = round_up(strips, config.warps)
+    turns = round_up(count, config.warps)
     return Walk(
         threads,
         registers=max(registers, 32) + 36,
         slabs=ceil_div(problem.groups, config.tile_g) * ceil_div(problem.k, config.tile_n),
         weight_bytes=config.tile_g * config.tile_n * terms.filter_bytes,
-        rows=height.patch(config.tile_h),
-        columns=columns,
-        runs=config.tile_g if padded else 1,
-        run_c=run_c,
-        run_pitch=terms.pitch_c if padded else run_c,
-        pixel_bytes=pixel_bytes,
-        row_bytes=round_up(columns * pixel_bytes, 16),
-        vector=problem.input.vector_width(1, math.gcd(run_c, problem.input.shape[1])),
+        tables=(patch,),
         weights=Transfer.of(
             threads,
             config.tile_g * config.tile_n,
@@ -105,12 +69,12 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
             128,
             target.has(Feature.CP_ASYNC),
         ),
-        multiply_clocks=turns * config.warp_h * terms.steps * _STRIP * config.tile_n * 16 / target.rates.tensor_macs,
+        multiply_clocks=turns * config.warp_h * terms.steps * STRIP * config.tile_n * 16 / target.rates.tensor_macs,
         others=turns * (reads * (1 if by_ldmatrix else 5) + filter_reads + 6 * config.warp_h * tiles_n),
-        wavefronts=strips
-        * (reads * _read_wavefronts(width.step * pixel_bytes * pixels, by_ldmatrix) + 2 * terms.steps * tiles_n),
+        wavefronts=count
+        * (reads * _read_wavefronts(width.step * patch.pixel_bytes * pixels, by_ldmatrix) + 2 * terms.steps * tiles_n),
         stores=turns * stores,
-        stored_sectors=strips * stores * runs * ceil_div(run_bytes, SECTOR_BYTES),
+        stored_sectors=count * stores * runs * ceil_div(run_bytes, SECTOR_BYTES),
     )
 
 
@@ -143,42 +107,34 @@ class Stem(PatchFamily[StemConfig]):
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        if reason := tensor_cores.obstacle(problem.input.dtype, target) or super().rejects(problem, target):
-            return reason
-        if 16 * _Terms.of(problem, 1).steps > _MAX_TERMS:
-            return f"it keeps whole filters in shared memory, and takes up to {_MAX_TERMS} terms in each"
-        return None
+        return strips.obstacle(problem, target) or super().rejects(problem, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
         height, width = rectangles.lattices(problem)
-        covering = next((size for size in _FILTER_TILES if size >= problem.k), _FILTER_TILES[-1])
-        tiles_n = [size for size in _FILTER_TILES if covering // 4 <= size <= covering]
-        tiles_g = [
-            count for count in (1, 2, 4, 8) if count == 1 or count * problem.c <= min(128, problem.input.shape[1])
-        ]
+        tiles_n, tiles_g = strips.filter_tiles(problem), strips.group_tiles(problem)
         heights = sorted({min(rows, height.outputs) for rows in (1, 2, 4, 7) if rows < 7 or problem.c > 4})
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         for tile_g, tile_n, warp_h, warps in product(tiles_g, tiles_n, heights, (4, 8)):
-            for tile_h, tile_w in product(height.sides(warp_h, (1, 2, 4, 8)), width.sides(_STRIP, (1, 2, 4, 8))):
-                strips = tile_g * tile_h // warp_h * tile_w // _STRIP
-                whole = tile_h >= min(height.outputs, 8 * warp_h) and tile_w >= min(width.outputs, 8 * _STRIP)
-                if (strips >= warps or (whole and warps == 4)) and strips <= 4 * warps and warp_h * tile_n <= 256:
+            for tile_h, tile_w in product(height.sides(warp_h, (1, 2, 4, 8)), width.sides(STRIP, (1, 2, 4, 8))):
+                count = tile_g * tile_h // warp_h * tile_w // STRIP
+                whole = tile_h >= min(height.outputs, 8 * warp_h) and tile_w >= min(width.outputs, 8 * STRIP)
+                if (count >= warps or (whole and warps == 4)) and count <= 4 * warps and warp_h * tile_n <= 256:
                     config = StemConfig(tile_h, tile_w, tile_g, tile_n, warp_h, warps, "once", prefetch)
                     rows += self.scheduled(problem, target, config)
         return map(StemConfig._make, pins.applied(StemConfig._fields, rows))
 
     def flaw(self, problem: ConvProblem, target: Target, config: StemConfig) -> str | None:
-        if config.tile_n not in _FILTER_TILES:
-            return f"tile_n is {config.tile_n}; it must be one of {', '.join(map(str, _FILTER_TILES))}"
-        if config.tile_w % _STRIP or config.tile_h % config.warp_h:
-            return f"tile_w must be a multiple of {_STRIP}, and tile_h of warp_h"
+        if config.tile_n not in FILTER_TILES:
+            return f"tile_n is {config.tile_n}; it must be one of {', '.join(map(str, FILTER_TILES))}"
+        if config.tile_w % STRIP or config.tile_h % config.warp_h:
+            return f"tile_w must be a multiple of {STRIP}, and tile_h of warp_h"
         return super().flaw(problem, target, config)
 
     def walk(self, problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="once"))
 
     def specialisation(self, problem: ConvProblem, target: Target, config: StemConfig) -> tuple[ConvProblem, Constants]:
-        terms = _Terms.of(problem, config.tile_g)
+        terms = Terms.of(problem, config.tile_g)
         return problem, {
             "TILE_N": config.tile_n,
             "WARP_H": config.warp_h,

@@ -7,6 +7,8 @@
 // Filters are the instruction's M and pixels its N. N may be any multiple of 8 where M is fixed at 64, so the host can
 // size the tiles to fill the last wave. A team of one or two warpgroups owns a tile; two teams take turns at the tensor
 // cores, so that one's epilogue hides behind the other's multiplication. With split-K, a cluster shares one tile.
+//
+// A Tile says what is loaded into the rings, and so which direction this is.
 #include "prefetch.cuh"
 #include "ring.cuh"
 #include "warpgroup_stores.cuh"
@@ -20,13 +22,10 @@ struct WarpSpecialisedGemm {
   static constexpr int TEAMS = Config::TEAMS, TEAM_THREADS = Seat<Config>::TEAM_THREADS;
   static constexpr int CONSUMER_WARPS = TEAMS * TEAM_THREADS / 32, FILTER_BYTES = Config::TILE_N * ROW_BYTES;
   static constexpr int SLAB_STEPS = Pixels::SLAB_STEPS;
-  static constexpr int SLABS = ceil_div(Config::C, Config::TILE_K) * Config::R * Config::S / SLAB_STEPS;
   static_assert(Pixels::SLAB_BYTES <= Config::SLAB_PITCH, "a slab must fit the stage that the host laid out");
 
   const Params& params;
   const u32 shared = ptx::shared_address(ptx::shared_memory());
-  const int first_slab = Config::SPLIT_K > 1 ? SLABS * blockIdx.y / Config::SPLIT_K : 0;
-  const int last_slab = Config::SPLIT_K > 1 ? SLABS * (blockIdx.y + 1) / Config::SPLIT_K : SLABS;
   Ring<Config::PIXEL_STAGES, Config::SLAB_PITCH> pixel_ring{shared + Config::PIXEL_RING,
                                                             shared + Config::PIXEL_BARRIERS};
   Ring<Config::FILTER_STAGES, FILTER_BYTES, Config::KEEP_FILTERS> filter_ring{shared + Config::FILTER_RING,
@@ -68,9 +67,7 @@ struct WarpSpecialisedGemm {
   DEVICE void each_tile(int first, Visit visit) const {
     int index = blockIdx.x + first * gridDim.x;
     Work tile = Work::at(params, index);
-    ptx::pin_register(tile.pixels.corner.n);
-    ptx::pin_register(tile.pixels.corner.p);
-    ptx::pin_register(tile.pixels.corner.q);
+    tile.pin();
     if constexpr (WAITS) ptx::wait_for_earlier_grids();
     if constexpr (ONLY_ONE) {
       visit(tile, index);
@@ -81,10 +78,11 @@ struct WarpSpecialisedGemm {
 
   DEVICE void produce_pixels() {
     each_tile<1, !Config::PERSISTENT>(0, [&](const Work& tile, int) {
+      const Slabs slabs = tile.slabs(params);
 #pragma unroll 1
-      for (int slab = first_slab; slab < last_slab; ++slab, pixel_ring.advance()) {
+      for (int slab = slabs.begin; slab < slabs.end; ++slab, pixel_ring.advance()) {
         pixel_ring.claim(Pixels::SLAB_BYTES);
-        tile.pixels.load(params, pixel_ring.data(), pixel_ring.full(), tile.group, Step<Config>::at(slab * SLAB_STEPS));
+        tile.load_pixels(params, pixel_ring.data(), pixel_ring.full(), slab);
       }
     });
   }
@@ -93,10 +91,11 @@ struct WarpSpecialisedGemm {
   // Filters that no launch writes fill the ring while earlier grids still run.
   DEVICE void produce_filters() {
     each_tile<1, !Config::PERSISTENT || Config::KEEP_FILTERS, !Config::FIXED_WEIGHT>(0, [&](const Work& tile, int) {
+      const Slabs slabs = tile.slabs(params);
 #pragma unroll 1
-      for (int step = first_slab * SLAB_STEPS; step < last_slab * SLAB_STEPS; ++step, filter_ring.advance()) {
+      for (int step = slabs.begin * SLAB_STEPS; step < slabs.end * SLAB_STEPS; ++step, filter_ring.advance()) {
         filter_ring.claim(FILTER_BYTES);
-        tile.load_filters(params, filter_ring.data(), filter_ring.full(), Step<Config>::at(step));
+        tile.load_filters(params, filter_ring.data(), filter_ring.full(), step);
       }
     });
   }
@@ -104,43 +103,46 @@ struct WarpSpecialisedGemm {
   DEVICE void consume(const Seat<Config> seat) {
     Store store{params, seat};
     const int team = TEAMS > 1 ? seat.team() : 0;
-    if (team == 1) skip_tile();
+    if (team == 1) skip_tile(blockIdx.x);
     each_tile<TEAMS, !Config::PERSISTENT>(team, [&](const Work& tile, int index) {
       typename Seat<Config>::Sums sums;
+      const Slabs slabs = tile.slabs(params);
       store.prepare(tile);
       // A barrier's parity tells only two laps apart, so a team stays off the rings until the other is through.
       if (TEAMS > 1 && index != int(blockIdx.x)) ptx::barrier_sync(TURN_BARRIER + team, 2 * TEAM_THREADS);
-      start_multiplying(seat, sums);
+      start_multiplying(seat, sums, slabs);
       const bool hands_over = TEAMS > 1 && index + int(gridDim.x) < params.tiles;
       if (hands_over) ptx::barrier_arrive(TURN_BARRIER + 1 - team, 2 * TEAM_THREADS);
-      finish_multiplying(sums);
-      if constexpr (TEAMS > 1) skip_tile();
+      finish_multiplying(sums, slabs);
+      if constexpr (TEAMS > 1) skip_tile(index + gridDim.x);
       store.store(tile, sums);
     });
     store.drain();
   }
 
-  DEVICE void skip_tile() {
-    pixel_ring.skip(SLABS);
-    filter_ring.skip(SLABS * SLAB_STEPS);
+  DEVICE void skip_tile(int index) {
+    const int slabs = Work::at(params, index).slabs(params).end;
+    pixel_ring.skip(slabs);
+    filter_ring.skip(slabs * SLAB_STEPS);
   }
 
-  DEVICE void start_multiplying(const Seat<Config> seat, typename Seat<Config>::Sums& sums) {
-    if constexpr (constexpr int OVERLAP = Step<Config>::OVERLAP) {
-      constexpr int WHOLE_SLABS = SLABS - Config::R * Config::S / SLAB_STEPS;
-      multiply_slabs<0>(seat, sums, first_slab, lesser(last_slab, WHOLE_SLABS));
-      multiply_slabs<OVERLAP / 16>(seat, sums, greater(first_slab, WHOLE_SLABS), last_slab);
+  DEVICE void start_multiplying(const Seat<Config> seat, typename Seat<Config>::Sums& sums, const Slabs& slabs) {
+    if constexpr (Config::PHASED) each_sum(sums, [](f32& sum) { sum = 0; });  // a phase may have no taps
+    if constexpr (Work::SKIPPED) {
+      multiply_slabs<0>(seat, sums, slabs.begin, slabs.begin, lesser(slabs.end, slabs.overlapping));
+      multiply_slabs<Work::SKIPPED>(seat, sums, slabs.begin, greater(slabs.begin, slabs.overlapping), slabs.end);
     } else {
-      multiply_slabs<0>(seat, sums, first_slab, last_slab);
+      multiply_slabs<0>(seat, sums, slabs.begin, slabs.begin, slabs.end);
     }
   }
 
   // Keeps one step in flight: each step is issued before the one ahead of it is awaited and its stages released.
   template <int FIRST_SLICE>
-  DEVICE void multiply_slabs(const Seat<Config> seat, typename Seat<Config>::Sums& sums, int begin, int end) {
-    constexpr int SLICES = ceil_div(lesser(Config::C, Config::TILE_K), 16), SLICE_OFFSET = 32 >> 4;
-    constexpr bool TURNED = Config::LOAD == Load::planar;
-    constexpr int PIXEL_SLICE_OFFSET = TURNED ? 16 * ROW_BYTES >> 4 : SLICE_OFFSET;
+  DEVICE void multiply_slabs(const Seat<Config> seat, typename Seat<Config>::Sums& sums, int first_slab, int begin,
+                             int end) {
+    // A slice is 16 terms: 32 bytes of each row, or 16 turned rows.
+    constexpr int FILTER_SLICE = (Config::FILTERS_TURNED ? 16 * ROW_BYTES : 32) >> 4;
+    constexpr int PIXEL_SLICE = (Pixels::TURNED ? 16 * ROW_BYTES : 32) >> 4;
 #pragma unroll 1
     for (int slab = begin; slab < end; ++slab, pixel_ring.advance()) {
       pixel_ring.await();
@@ -152,12 +154,12 @@ struct WarpSpecialisedGemm {
         filter_ring.await();
         ptx::wgmma_fence();
 #pragma unroll
-        for (int slice = FIRST_SLICE; slice < SLICES; ++slice) {
+        for (int slice = FIRST_SLICE; slice < Work::SLICES; ++slice) {
 #pragma unroll
           for (int band = 0; band < Seat<Config>::BANDS; ++band) {
-            ptx::wgmma<typename Config::Element, Config::WARPGROUP_M, TURNED>(
-                sums[band], filters + band * (64 * ROW_BYTES >> 4) + slice * SLICE_OFFSET,
-                pixels + slice * PIXEL_SLICE_OFFSET, continues || slice > FIRST_SLICE);
+            ptx::wgmma<typename Config::Element, Config::WARPGROUP_M, Config::FILTERS_TURNED, Pixels::TURNED>(
+                sums[band], filters + band * (BOX_BYTES >> 4) + slice * FILTER_SLICE, pixels + slice * PIXEL_SLICE,
+                continues || slice > FIRST_SLICE);
           }
         }
         ptx::wgmma_commit();
@@ -168,14 +170,21 @@ struct WarpSpecialisedGemm {
     }
   }
 
-  DEVICE void finish_multiplying(typename Seat<Config>::Sums& sums) const {
+  DEVICE void finish_multiplying(typename Seat<Config>::Sums& sums, const Slabs& slabs) const {
     ptx::wgmma_wait<0>();
-    filter_ring.release_previous();
-    pixel_ring.release_previous();
+    if (!Config::PHASED || slabs.begin < slabs.end) {
+      filter_ring.release_previous();
+      pixel_ring.release_previous();
+    }
+    each_sum(sums, [](f32& sum) { ptx::pin_register(sum); });
+  }
+
+  template <class Visit>
+  static DEVICE void each_sum(typename Seat<Config>::Sums& sums, Visit visit) {
 #pragma unroll
     for (auto& band : sums) {
 #pragma unroll
-      for (f32& sum : band) ptx::pin_register(sum);
+      for (f32& sum : band) visit(sum);
     }
   }
 };

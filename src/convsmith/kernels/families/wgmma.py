@@ -4,24 +4,19 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 
-from convsmith.kernels import conv, prefetch, tma, warpgroup_costs
+from convsmith.kernels import conv, prefetch, tma, warpgroup_costs, warpgroups
 from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.source import Code, wgmma_wrapper
 from convsmith.kernels.tensor_map import TensorMap
-from convsmith.kernels.warpgroups import SCHEDULES, TILE_K, Arrangement, WgmmaConfig
-from convsmith.spec.dtype import DType
+from convsmith.kernels.warpgroups import MAX_CLUSTER, PREFETCHES, SCHEDULES, TILE_K, Arrangement, WgmmaConfig
 from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
-from convsmith.spec.target import Feature, Target
+from convsmith.spec.target import Target
 
-_MAX_CLUSTER = 8
 _MAX_SUMS_PER_THREAD = 128
-# From ptxas's reports: a consumer needs 40 registers beside its sums, and a few more where the block has few to spare.
-_MAX_SUMS_BY_REGISTERS = ((168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
 _MEMORY_BOUND_FLOPS_PER_BYTE = 130  # half of where an H100's tensor cores and memory balance
-_PREFETCHES = ("none", "filters", "both")
 
 # (schedule, tile_n)
 _SHAPES = (
@@ -35,12 +30,12 @@ _arrange = lru_cache(maxsize=8192)(Arrangement)
 @lru_cache(maxsize=16)
 def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
     axes = (problem.height, problem.width)
-    offsets = "the filter spans more than 255 pixels" if any(axis.extent > 255 for axis in axes) else None
     halo = max(tma.patch_sides(problem, tma.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
     layout = (obstacle := tma.obstacle(problem.input, problem.c)) and f"the input {obstacle}"
     return {
-        "im2col": layout or offsets or tma.im2col_map(problem, 16).violation(),
-        "patch": layout or ("a patch needs stride 1" if any(axis.stride > 1 for axis in axes) else halo or None),
+        "im2col": tma.window_obstacle(problem),
+        "patch": layout
+        or ("a patch needs stride 1" if any(axis.stride * axis.spread > 1 for axis in axes) else halo or None),
         "planar": tma.plane_obstacle(problem),
     }
 
@@ -61,7 +56,7 @@ def _store_obstacles(problem: ConvProblem, load: str) -> dict[str, str | None]:
     for name, tensor in zip(("the result", "an epilogue operand"), (result, *varying), strict=False):
         if obstacle := tma.obstacle(tensor, problem.k):
             by_tma = by_tma or f"{name} {obstacle}"
-        elif load == "planar" or (load == "im2col" and tensor.pixel_stride is None):
+        elif load == "planar" or problem.phased or (load == "im2col" and tensor.pixel_stride is None):
             by_tma = by_tma or f"a tile's pixels are not one box of {name}"
     by_threads = "an epilogue operand varies by pixel" if varying else None
     return {"tma": pieces or by_tma, "threads": pieces or by_threads, "staged": None}
@@ -86,13 +81,13 @@ def _ways_to_run(
     problem: ConvProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
 ) -> Iterator[tuple[str, int, int, bool, str]]:
     """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
-    tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups
+    tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
     (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
     fastest = next(store for store, obstacle in _store_obstacles(problem, load).items() if not obstacle)
     splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
     for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
         (store,) = pins.among("store", ["staged" if split_k > 1 else fastest])
-        reused = store != "staged" and tiles > target.sm_count * blocks_per_sm
+        reused = store != "staged" and tiles > target.sm_count * blocks_per_sm and not problem.phased
         for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
             yield store, split_k, blocks_per_sm, keep_filters, prefetched
 
@@ -103,18 +98,12 @@ class Wgmma(Family[WgmmaConfig]):
     forms_addresses = False
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        if not target.has(Feature.WGMMA):
-            return f"it needs Hopper's wgmma and TMA, which {target.arch} lacks"
-        if problem.input.dtype not in (DType.float16, DType.bfloat16):
-            return f"its tensor cores take float16 and bfloat16, and would round {problem.input.dtype}"
-        if problem.padded and problem.padding_mode != "zeros":
-            return f"TMA pads with zeros only, not by {problem.padding_mode!r}"
-        if obstacle := tma.obstacle(problem.weight, problem.c):
+        if obstacle := warpgroups.obstacle(problem, target):
+            return obstacle
+        if obstacle := tma.weight_obstacle(problem):
             return f"the weight {obstacle}"
         if problem.groups > 1 and problem.c % 16:
             return f"with {problem.c} channels to a group, a step would read the next group's"
-        if conv.needs_wide_counts(problem):
-            return "TMA's coordinates have 32 bits"
         obstacles = _load_obstacles(problem)
         return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
 
@@ -134,11 +123,10 @@ class Wgmma(Family[WgmmaConfig]):
                     yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
-        return [config._replace(prefetch=other) for other in _PREFETCHES if other != config.prefetch]
+        return [config._replace(prefetch=other) for other in PREFETCHES if other != config.prefetch]
 
     def padded_channels(self, c: int, vector: int) -> int:
-        """Whole rows for TMA, unless that would more than double the copy."""
-        return round_up(c, TILE_K if TILE_K // 2 < c < TILE_K else 16)
+        return warpgroups.padded_channels(c)
 
     def approach(self, config: WgmmaConfig) -> object:
         return config.load
@@ -148,7 +136,7 @@ class Wgmma(Family[WgmmaConfig]):
             "schedule": SCHEDULES,
             "load": _load_obstacles(problem),
             "store": _store_obstacles(problem, config.load),
-            "prefetch": _PREFETCHES,
+            "prefetch": PREFETCHES,
         }
         for field, names in named.items():
             if getattr(config, field) not in names:
@@ -165,14 +153,17 @@ class Wgmma(Family[WgmmaConfig]):
         if config.store == "staged" and (teams > 1 or config.keep_filters):
             return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
 
+        if config.keep_filters and problem.phased:
+            return "a block's filters change with its phase, which rules out keep_filters"
+
         sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         layout = _arrange(problem, target, config)
         registers = target.registers_for(config.blocks_per_sm, layout.threads)
         sums += 8 * (config.store == "threads" or layout.residual is not None)  # its addresses, or its values
-        if sums > next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least):
+        if sums > warpgroups.most_sums(registers):
             return "the tile does not fit the registers"
-        if config.split_k > min(layout.slabs, _MAX_CLUSTER):
-            return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, _MAX_CLUSTER)}"
+        if config.split_k > min(layout.slabs, MAX_CLUSTER):
+            return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, MAX_CLUSTER)}"
         if layout.tiles > conv.MAX_GRID_X // 2:
             return "there are too many tiles to count in 32 bits"
         if not layout.fits:
@@ -183,7 +174,7 @@ class Wgmma(Family[WgmmaConfig]):
         return warpgroup_costs.estimate(problem, target, config, _arrange(problem, target, config))
 
     def build(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> Plan:
-        layout = _arrange(problem, target, config)
+        layout, turned = _arrange(problem, target, config), tma.turns_filters(problem)
         prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
             "x_map": fields.mapped(_input_map(problem, config, layout)),
@@ -197,13 +188,15 @@ class Wgmma(Family[WgmmaConfig]):
         if layout.residual is not None:
             recipe = tma.result_map(problem, layout.store_rows, layout.patch, FIRST_OPERAND + layout.residual)
             parameters["residual_map"] = fields.mapped(recipe)
+        if problem.phased:
+            parameters["round_tiles"] = fields.divisor(max(layout.blocks // problem.phases, 1))
         if config.load != "im2col":
             parameters["patches_across"] = fields.divisor(layout.patches_across)
         if layout.patch:
             parameters["patches_down"] = fields.divisor(layout.patches_down)
         launch = conv.kernel(
             problem,
-            name=f"wgmma_fprop_{problem.input.dtype.cuda_name}_{config.tile_m}x{config.tile_n}_{config.load}",
+            name=f"wgmma_{problem.direction}_{problem.input.dtype.cuda_name}_{config.tile_m}x{config.tile_n}_{config.load}",
             entry="wgmma",
             constants={
                 "TILE_M": config.tile_m,
@@ -214,7 +207,8 @@ class Wgmma(Family[WgmmaConfig]):
                 "TEAMS": layout.teams,
                 "SPLIT_K": config.split_k,
                 "LOAD": Code(f"Load::{config.load}"),
-                "Y_PIXEL_VECTOR": conv.pixel_vector(problem.output if layout.patch else problem.output.flattened()),
+                **({"Y_PIXEL_VECTOR": conv.pixel_vector(problem.output)} if layout.patch else {}),
+                "FILTERS_TURNED": turned,
                 "PERSISTENT": layout.persistent,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
@@ -229,8 +223,9 @@ class Wgmma(Family[WgmmaConfig]):
                 "STORE_BUFFERS": layout.store_buffers,
                 "PIECE_BYTES": layout.piece_bytes,
                 "STORE_ROWS": layout.store_rows,
-                "SUMS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, layout.threads) > 128 else 16,
-                "STAGING_PITCH": layout.staging_pitch,
+                **warpgroups.staging_constants(
+                    target.registers_for(config.blocks_per_sm, layout.threads), config.tile_n
+                ),
                 "PIXEL_BARRIERS": layout.pixel_barriers,
                 "FILTER_BARRIERS": layout.filter_barriers,
                 "RESIDUAL_BARRIERS": layout.residual_barriers,
@@ -238,7 +233,7 @@ class Wgmma(Family[WgmmaConfig]):
             parameters=parameters,
             threads=layout.threads,
             blocks_per_sm=config.blocks_per_sm,
-            wrappers=wgmma_wrapper(problem.input.dtype, layout.warpgroup_m, turned=config.load == "planar"),
+            wrappers=wgmma_wrapper(problem.input.dtype, layout.warpgroup_m, turned, config.load == "planar"),
             family=self.name,
             config=config._asdict(),
             grid=(layout.blocks, config.split_k, 1),

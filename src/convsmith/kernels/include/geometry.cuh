@@ -34,6 +34,17 @@ struct Tap {
   DEVICE Tap weight() const { return Config::FLIP ? Tap{Config::R - 1 - r, Config::S - 1 - s} : *this; }
 };
 
+// Where a filter begins in the weight. A group has K of them.
+template <class Config, int K = Config::K>
+DEVICE typename Config::Offset filter_offset(const View& weight, int group, int filter) {
+  using Offset = typename Config::Offset;
+  if constexpr (Config::GROUPS_ALONG_CHANNELS) {
+    return Offset(filter) * Offset(weight.n) + Offset(group * Config::C) * Offset(weight.c);
+  } else {
+    return Offset(group * K + filter) * Offset(weight.n);
+  }
+}
+
 // The coordinate inside [0, size) that stands in for `x`. The padding is at most one image wide.
 template <Padding MODE, class Count>
 DEVICE Count fold_coordinate(Count x, Count size) {
@@ -49,3 +60,62 @@ DEVICE bool within(Count x, Count size) {
   using Unsigned = Choose<sizeof(Count) == 4, u32, u64>;
   return Unsigned(x) < Unsigned(size);
 }
+
+// The inputs of a transposed convolution lie SPREAD apart. Every SPREAD-th output, from `first_output`, meets them with
+// the same few of the filter's TAPS, so those outputs are a plain convolution and no gap is ever multiplied. Config
+// describes the longest such filter, and the earliest windows; this phase's lie `shift` inputs later.
+template <int SPREAD_, int DILATION, int TAPS, int INVERSE, int PHASES_>
+struct AxisPhase {
+  static constexpr int SPREAD = SPREAD_, PHASES = PHASES_;
+  static constexpr u32 COMMON = common_divisor(SPREAD, DILATION), STEP = SPREAD / COMMON;
+  int first_output = 0, first_tap = 0, taps = TAPS, shift = 0;
+
+  // `lead` is the padding ahead, modulo SPREAD. INVERSE undoes a multiplication by the dilation, modulo STEP.
+  static DEVICE AxisPhase at(int index, int lead) {
+    if constexpr (SPREAD == 1) return {};
+    const u32 distance = u32(lead - index + SPREAD) % SPREAD;
+    const int first = Choose<(STEP < 1 << 16), u32, u64>(distance / COMMON) * INVERSE % STEP;
+    if (distance % COMMON || first >= TAPS) return {index, 0, 0, 0};
+    return {index, first, int((TAPS - first + STEP - 1) / STEP), int((u32(first) * DILATION + index - lead) / SPREAD)};
+  }
+  template <bool FLIP>
+  DEVICE int weight(int tap) const {
+    const int whole = first_tap + tap * STEP;
+    return FLIP ? TAPS - 1 - whole : whole;
+  }
+};
+
+// If nothing is spread there is one phase, and all of this folds to constants.
+template <class Config>
+struct Phase {
+  using Params = typename Config::Params;
+  using Down = typename Config::Down;
+  using Across = typename Config::Across;
+  static constexpr u32 COUNT = Down::PHASES * Across::PHASES;
+  Down down;
+  Across across;
+
+  static DEVICE Phase at(const Params& params, u32 index) {
+    if constexpr (!Config::PHASED) return {};
+    else return {Down::at(index / Across::PHASES, params.lead_h), Across::at(index % Across::PHASES, params.lead_w)};
+  }
+
+  DEVICE u32 taps() const { return Config::PHASED ? down.taps * across.taps : Config::R * Config::S; }
+  DEVICE Tap<Config> tap(u32 index) const {
+    constexpr u32 FEWER = greater(Config::S - 1, 1);
+    if (Config::PHASED && across.taps < Config::S) return {int(index / FEWER), int(index % FEWER)};
+    return Tap<Config>::at(index);
+  }
+  DEVICE Tap<Config> weight(Tap<Config> tap) const {
+    return {down.template weight<Config::FLIP>(tap.r), across.template weight<Config::FLIP>(tap.s)};
+  }
+
+  // From the phase's own count of pixels to the result's.
+  DEVICE Pixel<Config> placed(const Pixel<Config>& pixel) const {
+    return {pixel.n, pixel.p * Down::SPREAD + down.first_output, pixel.q * Across::SPREAD + across.first_output};
+  }
+  static DEVICE bool in_result(const Params& params, const Pixel<Config>& placed) {
+    if constexpr (Config::WHOLE_PHASES) return true;
+    else return placed.p < params.result_h && placed.q < params.result_w;
+  }
+};

@@ -1,39 +1,47 @@
-// Moves a source's rows into a shared-memory tile, one step of the reduction at a time.
+// Moves a source into a shared-memory tile, one step of the reduction at a time.
 #include "pack.cuh"
 #include "sources.cuh"
 
-// Each thread serves one chunk (Tile::CHUNK neighbouring terms) of every ROW_STEP-th row. `fetch` starts a step's
-// loads. With ASYNC they go straight to shared memory; otherwise they wait in registers until `land`.
+// A tile is loaded in lines of chunks. A line is one of the source's rows, and a chunk some neighbouring terms; or if
+// the tile is TURNED, a line is one term, and a chunk some neighbouring rows.
+//
+// Each thread serves one chunk of every LINE_STEP-th line. `fetch` starts a step's loads. With ASYNC they go straight
+// to shared memory; otherwise they wait in registers until `land`.
 template <class Config, class Source, class Tile, bool ASYNC>
 struct Loader {
   using Element = typename Config::Element;
-  static constexpr int COLUMNS = Config::TILE_K / Tile::CHUNK, ROW_STEP = Config::THREADS / COLUMNS;
-  static constexpr int PASSES = ceil_div(Tile::ROWS, ROW_STEP);
+  static constexpr bool TURNED = Tile::TURNED;
+  static constexpr int LINES = TURNED ? Config::TILE_K : Tile::ROWS;
+  static constexpr int COLUMNS = (TURNED ? Tile::ROWS : Config::TILE_K) / Tile::CHUNK;
+  static constexpr int LINE_STEP = Config::THREADS / COLUMNS, PASSES = ceil_div(LINES, LINE_STEP);
   static constexpr int WIDTH = lesser(Source::VECTOR, Tile::CHUNK), PIECES = Tile::CHUNK / WIDTH;
-  static_assert(Config::THREADS % COLUMNS == 0, "a pass must cover whole rows");
+  static_assert(Config::THREADS % COLUMNS == 0, "a pass must cover whole lines");
   using Piece = Pack<Element, WIDTH>;
 
   Source source;
-  int first_row, column;
-  typename Source::Row rows[PASSES];
+  int first_line, column;
+  typename Source::Row rows[TURNED ? PIECES : PASSES];
   Piece held[PASSES][PIECES];
 
   DEVICE Loader(const Source& source) : source(source) {
+    constexpr bool ACROSS_LINES = Source::CONTIGUOUS == (TURNED ? Axis::reduction : Axis::rows);
     const u32 thread = threadIdx.x;
-    first_row = Source::CONTIGUOUS == Axis::rows ? thread % ROW_STEP : thread / COLUMNS;
-    column = Source::CONTIGUOUS == Axis::rows ? thread / ROW_STEP : thread % COLUMNS;
+    first_line = ACROSS_LINES ? thread % LINE_STEP : thread / COLUMNS;
+    column = ACROSS_LINES ? thread / LINE_STEP : thread % COLUMNS;
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) rows[pass] = source.row(Tile::source_row(row(pass)));
+    for (int i = 0; i < (TURNED ? PIECES : PASSES); ++i) {
+      rows[i] = source.row(TURNED ? along_line(i) : Tile::source_row(line(i)));
+    }
   }
 
   DEVICE void fetch(int step, char* tile) {
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
-      const auto term = Term<Config>::at(step, column * Tile::CHUNK + piece * WIDTH);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
+        const auto term = source.term(step, TURNED ? line(pass) : along_line(piece));
         if (!serves(pass)) continue;
-        const auto [address, inside] = source.locate(rows[pass], term);
+        const auto [address, inside] = source.locate(rows[TURNED ? piece : pass], term);
         if constexpr (ASYNC) {
           const u32 chunk = ptx::shared_address(tile) + chunk_offset(pass);
           ptx::cp_async<sizeof(Piece)>(chunk + piece * sizeof(Piece), address, inside);
@@ -55,12 +63,13 @@ struct Loader {
   }
 
  private:
-  DEVICE int row(int pass) const { return first_row + pass * ROW_STEP; }
-  DEVICE bool serves(int pass) const { return (pass + 1) * ROW_STEP <= Tile::ROWS || row(pass) < Tile::ROWS; }
+  DEVICE int line(int pass) const { return first_line + pass * LINE_STEP; }
+  DEVICE int along_line(int piece) const { return column * Tile::CHUNK + piece * WIDTH; }
+  DEVICE bool serves(int pass) const { return (pass + 1) * LINE_STEP <= LINES || line(pass) < LINES; }
 
-  // A tile's layout repeats every 8 rows, so all passes share one address register.
+  // A tile's layout repeats every 8 lines, so mostly all passes share one address register.
   DEVICE int chunk_offset(int pass) const {
-    static_assert(ROW_STEP % 8 == 0, "a pass must cover whole periods of the layout");
-    return Tile::offset(first_row, column) + Tile::offset(pass * ROW_STEP, 0);
+    if constexpr (LINE_STEP % 8) return Tile::offset(line(pass), column);
+    else return Tile::offset(first_line, column) + Tile::offset(pass * LINE_STEP, 0);
   }
 };

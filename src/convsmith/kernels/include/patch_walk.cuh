@@ -3,29 +3,51 @@
 // A block owns a slab: TILE_G groups, or some of the filters of one. It loads their weights once, then visits
 // rectangles. A patch is channels-last whatever the input's strides, and each of its elements is loaded once. With two
 // STAGES the next patch arrives during the work on this one; with one, other blocks fill that gap.
+//
+// For wgrad the block keeps the slab's sums in place of its weights, and a rectangle of the result's gradient arrives
+// with each patch.
 #include "prefetch.cuh"
 #include "rectangle.cuh"
 
-// A pixel is RUNS runs of RUN_C channels, each filled up to RUN_PITCH with zeros.
-template <class Config>
-DEVICE void load_patch(const typename Config::Params& params, char* patch, int index, int first_channel) {
-  using Element = typename Config::Element;
-  constexpr u32 WIDTH = Config::X_VECTOR, CELLS = Config::RUNS * Config::RUN_PITCH / WIDTH;
+// Pixels in shared memory. Each is RUNS runs of RUN_C channels, cut or filled up with zeros to RUN_PITCH. The source
+// has CHANNELS in all, and is read VECTOR at a time.
+template <int ROWS_, int COLUMNS_, int RUNS_, int RUN_C_, int RUN_PITCH_, int PIXEL_BYTES_, int ROW_BYTES_,
+          int CHANNELS_, int VECTOR_, bool BY_PIXEL_>
+struct PixelTable {
+  static constexpr int ROWS = ROWS_, PIXEL_BYTES = PIXEL_BYTES_, ROW_BYTES = ROW_BYTES_;
+  static constexpr u32 COLUMNS = COLUMNS_, RUN_C = RUN_C_, RUN_PITCH = RUN_PITCH_, CHANNELS = CHANNELS_;
+  static constexpr u32 VECTOR = VECTOR_, CELLS = RUNS_ * RUN_PITCH / VECTOR;
+  static constexpr bool BY_PIXEL = BY_PIXEL_;
+
+  template <class Config, class RowAt, class ColumnAt>
+  static DEVICE void load(char* table, const View& source, int image, int first_channel, RowAt row_at,
+                          ColumnAt column_at) {
+    using Element = typename Config::Element;
+    copy_table<Config, ROWS, ROW_BYTES, COLUMNS * CELLS>(
+        table, static_cast<const Element*>(source.data), Pack<Element, VECTOR>{}, row_at, [&](u32 j) {
+          const u32 pixel = BY_PIXEL ? j % COLUMNS : j / CELLS, element = (BY_PIXEL ? j / COLUMNS : j % CELLS) * VECTOR;
+          const u32 c = element % RUN_PITCH, channel = first_channel + element / RUN_PITCH * RUN_C + c;
+          const Line<Config> line =
+              Line<Config>::at(image, source.n) + column_at(pixel) +
+              Line<Config>::at(channel, VECTOR > 1 ? 1 : source.c, c < RUN_C && channel < CHANNELS);
+          return Column<Config>{line, u32(pixel * PIXEL_BYTES + element * sizeof(Element))};
+        });
+  }
+};
+
+template <class Config, class Worker>
+DEVICE void load_stage(const typename Config::Params& params, const Worker& worker, char* stage, int index) {
   index = in_order(params, index, params.tiles);
   const auto rectangle = Rectangle<Config>::split(params, index);
-  copy_table<Config, Config::PATCH_H, Config::ROW_BYTES, Config::PATCH_W * CELLS>(
-      patch, static_cast<const Element*>(params.x.data), Pack<Element, WIDTH>{},
-      [&](int i) { return rectangle.row(params, i); },
-      [&](u32 j) {
-        const u32 pixel = Config::X_BY_PIXEL ? j % Config::PATCH_W : j / CELLS;
-        const u32 element = (Config::X_BY_PIXEL ? j / Config::PATCH_W : j % CELLS) * WIDTH;
-        const u32 c = element % Config::RUN_PITCH;
-        const u32 channel = first_channel + element / Config::RUN_PITCH * Config::RUN_C + c;
-        const Line<Config> line =
-            Line<Config>::at(index, params.x.n) + rectangle.column(params, pixel) +
-            Line<Config>::at(channel, WIDTH > 1 ? 1 : params.x.c, c < Config::RUN_C && channel < Config::CHANNELS);
-        return Column<Config>{line, u32(pixel * Config::PIXEL_BYTES + element * sizeof(Element))};
-      });
+  if constexpr (Config::WGRAD) {
+    Config::Gradients::template load<Config>(
+        stage + Config::GRADIENTS, params.f, index, worker.first_filter(),
+        [&](int i) { return rectangle.own_row(params, params.f, i); },
+        [&](int j) { return rectangle.own_column(params, params.f, j); });
+  }
+  Config::Patch::template load<Config>(
+      stage, params.x, index, worker.first_channel(), [&](int i) { return rectangle.row(params, i); },
+      [&](int j) { return rectangle.column(params, j); });
 }
 
 // A weight, within its filter.
@@ -35,13 +57,12 @@ DEVICE Line<Config> weight_at(const typename Config::Params& params, Tap<Config>
          Line<Config>::at(c, params.f.c, exists);
 }
 
-// A Worker is made from the parameters and its slab. It has `first_channel`, `load_weights` and `compute`.
+// A Worker is made from the parameters and its slab. It has `first_channel` and `compute`, and either `load_weights`,
+// or `first_filter`, `filters` and `lay_sums`.
 template <class Config, class Worker>
-DEVICE void walk_patches(const typename Config::Params& params) {
-  // Slabs vary fastest, so blocks that run together read the same pixels.
-  const Worker worker{params, blockIdx.x % Config::SLABS};
+DEVICE void walk_patches(const typename Config::Params& params, Worker& worker) {
   const int step = gridDim.x / Config::SLABS;
-  char *const weights = ptx::shared_memory(), *const patches = weights + Config::PATCHES;
+  char *const weights = ptx::shared_memory(), *const stages = weights + Config::PATCHES;
   if constexpr (Config::FIXED_WEIGHT) {  // no launch writes them, so they need not wait
     if constexpr (Config::DEPENDENT) ptx::launch_dependents();
     worker.load_weights(weights);
@@ -51,22 +72,62 @@ DEVICE void walk_patches(const typename Config::Params& params) {
   }
 
   int index = blockIdx.x / Config::SLABS;
-  load_patch<Config>(params, patches, index, worker.first_channel());
-  if constexpr (!Config::FIXED_WEIGHT) worker.load_weights(weights);
+  load_stage<Config>(params, worker, stages, index);
+  if constexpr (!Config::FIXED_WEIGHT && !Config::WGRAD) worker.load_weights(weights);
 #pragma unroll 1
   for (int stage = 0;; stage ^= Config::STAGES - 1) {
     await_tables<Config>();  // this patch has landed, and no thread still reads the other
     const int next = index + step;
-    char* const vacant = patches + (stage ^ Config::STAGES - 1) * Config::PATCH_BYTES;
-    if (Config::STAGES == 2 && next < params.tiles) load_patch<Config>(params, vacant, next, worker.first_channel());
+    char* const vacant = stages + (stage ^ Config::STAGES - 1) * Config::STAGE_BYTES;
+    if (Config::STAGES == 2 && next < params.tiles) load_stage<Config>(params, worker, vacant, next);
     int image = in_order(params, index, params.tiles);
     const auto rectangle = Rectangle<Config>::split(params, image);
-    worker.compute(weights, patches + stage * Config::PATCH_BYTES, image, rectangle);
+    const char* const patch = stages + stage * Config::STAGE_BYTES;
+    if constexpr (Config::WGRAD) worker.compute(patch + Config::GRADIENTS, patch, rectangle);
+    else worker.compute(weights, patch, image, rectangle);
     if (next >= params.tiles) return;
     if constexpr (Config::STAGES == 1) {
       ptx::sync_block();  // no thread still reads the patch
-      load_patch<Config>(params, vacant, next, worker.first_channel());
+      load_stage<Config>(params, worker, vacant, next);
     }
     index = next;
+  }
+}
+
+// Slabs vary fastest, so blocks that run together read the same pixels.
+template <class Config, class Worker>
+DEVICE void convolve_patches(const typename Config::Params& params) {
+  const Worker worker{params, blockIdx.x % Config::SLABS};
+  walk_patches<Config>(params, worker);
+}
+
+// The threads form PARTS that each sum some of the pixels. Each part lays its sums over the spent stages as they lie in
+// the slab's rows of the result, and all threads add the parts up, in order, into this block's share.
+template <class Config, class Worker>
+DEVICE void sum_patches(const typename Config::Params& params) {
+  using Sum = typename Config::Sum;
+  constexpr int SLAB = Config::SLAB_FILTERS * Config::K, WIDTH = common_divisor(Config::K, 16 / sizeof(Sum));
+  Worker worker{params, blockIdx.x % Config::SLABS};
+  walk_patches<Config>(params, worker);
+
+  Sum* const parts = reinterpret_cast<Sum*>(ptx::shared_memory());
+  ptx::sync_block();  // no thread still reads a stage
+  worker.lay_sums([&](int part, int filter, Tap<Config> tap, int c, Sum sum) {
+    parts[part * SLAB + filter * Config::K + (tap.weight().r * Config::S + tap.weight().s) * Config::C + c] = sum;
+  });
+  ptx::sync_block();
+
+  Sum* const share =
+      static_cast<Sum*>(params.y.data) + blockIdx.x / Config::SLABS * params.y.n + worker.first_filter() * params.y.w;
+#pragma unroll 2
+  for (int i = threadIdx.x * WIDTH; i < worker.filters() * Config::K; i += Config::THREADS * WIDTH) {
+    auto total = Pack<Sum, WIDTH>::load(parts + i);
+#pragma unroll 8
+    for (int part = 1; part < Config::PARTS; ++part) {
+      const auto more = Pack<Sum, WIDTH>::load(parts + part * SLAB + i);
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) total.words[j] += more.words[j];
+    }
+    total.store(share + i);
   }
 }

@@ -298,8 +298,8 @@ DEVICE void wgmma_wait() {
 }
 
 // d = a * b, plus d if `accumulate`, for a 64 x N tile. The operand list grows with N, so Python prints each width.
-// Each operand's terms are contiguous; but if B_TURNED, b's columns are.
-template <class T, int N, bool B_TURNED>
+// An operand's terms are contiguous; but if it is turned, a's rows or b's columns are.
+template <class T, int N, bool A_TURNED, bool B_TURNED>
 DEVICE void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate);
 
 }  // namespace ptx

@@ -50,6 +50,17 @@ struct Rectangle {
     return input_line<Config, Config::PADDING_W>(w(params, j), params.w, params.x.w);
   }
 
+  // The rectangle's own row i and column j, in an array shaped like the result.
+  DEVICE Line<Config> own_row(const Params& params, const View& array, int i) const {
+    return Line<Config>::at(p + i * SPACING_H, array.h, i < rows(params));
+  }
+  DEVICE Line<Config> own_column(const Params& params, const View& array, int j) const {
+    return Line<Config>::at(q + j * SPACING_W, array.w, j < columns(params));
+  }
+  // How many of them the result has, or more than the rectangle does.
+  DEVICE int rows(const Params& params) const { return u32(params.p.value - p + SPACING_H - 1) / SPACING_H; }
+  DEVICE int columns(const Params& params) const { return u32(params.q.value - q + SPACING_W - 1) / SPACING_W; }
+
   DEVICE Site<Config> site(const Params& params, Count n, int i, int j) const {
     const Count at_p = p + i * SPACING_H, at_q = q + j * SPACING_W, rows = params.p.value, columns = params.q.value;
     return {{n, at_p, at_q}, {n, at_p < rows ? at_p : 0, at_q < columns ? at_q : 0}, at_p < rows && at_q < columns};

@@ -1,33 +1,80 @@
 // The implicit GEMM of the families whose threads both load and multiply.
 //
-// A block owns TILE_M pixels by TILE_N filters of one group, and with split-K one share of the reduction. Two loaders
-// keep a ring of STAGES shared tiles ahead of the Atom, which holds the sums in registers. A step is cut into slices;
-// the atom reads the next slice's fragments while it multiplies this one's, across steps too.
+// A block owns TILE_M rows of operand A by TILE_N of operand B, and with split-K one share of the reduction. Two
+// loaders keep a ring of STAGES shared tiles ahead of the Atom, which holds the sums in registers. A step is cut into
+// slices; the atom reads the next slice's fragments while it multiplies this one's, across steps too.
 //
-// An Atom names the layouts of its two tiles, and is a Fragment that says which pixels and filters it holds.
+// An Atom names the layouts of its two tiles, and is a Fragment that says which rows and columns it holds. A Work says
+// what the operands are, and where a row of sums goes.
 #include "fragment.cuh"
 #include "loader.cuh"
 
-// Fills stages of the ring: a tile of pixels, then one of filters.
-template <class Config, class Atom>
-struct StageLoader {
-  Loader<Config, WindowSource<Config>, typename Atom::PixelTile, Config::X_ASYNC> pixels;
-  Loader<Config, FilterSource<Config>, typename Atom::FilterTile, Config::F_ASYNC> filters;
+// fprop and dgrad: pixels by filters. Filters vary fastest, so blocks that run together read the same pixels.
+template <class Config>
+struct ImageWork {
+  using Params = typename Config::Params;
+  using Count = typename Config::Count;
+  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N), COLUMNS = TILES_N * Config::GROUPS;
+  const Params& params;
+  const int first_column = blockIdx.x % TILES_N * Config::TILE_N, group = blockIdx.x / TILES_N % Config::GROUPS;
+  const Phase<Config> phase = Phase<Config>::at(params, blockIdx.x / COLUMNS % Phase<Config>::COUNT);
+  const Count first_row = Count(blockIdx.x / COLUMNS / Phase<Config>::COUNT) * Config::TILE_M;
 
-  DEVICE void fetch(int step, char* stage) {
-    pixels.fetch(step, stage);
-    filters.fetch(step, stage + Config::FILTER_TILE);
-  }
-  DEVICE void land(char* stage) const {
-    pixels.land(stage);
-    filters.land(stage + Config::FILTER_TILE);
+  DEVICE WindowSource<Config> a() const { return {params, group, first_row, phase}; }
+  DEVICE FilterSource<Config> b() const { return {params, group, first_column, phase}; }
+  DEVICE int steps() const { return ceil_div(phase.taps() * Config::C, Config::TILE_K); }
+
+  DEVICE Site<Config> site(int row) const {
+    const Count m = first_row + row;
+    auto pixel = phase.placed(Pixel<Config>::of_result(params, lesser<Count>(m, params.pixels - 1)));
+    // With split-K the result is a workspace that holds one batch of partial sums per share.
+    if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
+    const bool inside = phase.in_result(params, pixel);
+    return {pixel, inside ? pixel : Pixel<Config>{}, inside && m < params.pixels};
   }
 };
 
-template <class Config, class Atom>
-DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int first, int last) {
+// wgrad: filters by the K weights of one. To the output map, a filter is a pixel and a share is an image.
+template <class Config>
+struct WeightWork {
+  using Params = typename Config::Params;
+  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
+  static constexpr u32 TILES_M = ceil_div(Config::FILTERS, Config::TILE_M);
+  static constexpr int group = 0;
+  const Params& params;
+  const int first_column = blockIdx.x % TILES_N * Config::TILE_N;
+  const int first_row = blockIdx.x / TILES_N % TILES_M * Config::TILE_M, own_group = blockIdx.x / (TILES_N * TILES_M);
+
+  DEVICE GradientSource<Config> a() const { return {params, own_group, first_row}; }
+  DEVICE TapSource<Config> b() const { return {{params, own_group}, first_column}; }
+  DEVICE int steps() const { return (params.pixels + Config::TILE_K - 1) / Config::TILE_K; }
+
+  DEVICE Site<Config> site(int row) const {
+    const Pixel<Config> filter{int(blockIdx.y), 0, own_group * Config::FILTERS + first_row + row};
+    return {filter, filter, first_row + row < Config::FILTERS};
+  }
+};
+
+// Fills stages of the ring: a tile of A, then one of B.
+template <class Config, class Atom, class A, class B>
+struct StageLoader {
+  Loader<Config, A, typename Atom::TileA, Config::A_ASYNC> a;
+  Loader<Config, B, typename Atom::TileB, Config::B_ASYNC> b;
+
+  DEVICE void fetch(int step, char* stage) {
+    a.fetch(step, stage);
+    b.fetch(step, stage + Config::TILE_B);
+  }
+  DEVICE void land(char* stage) const {
+    a.land(stage);
+    b.land(stage + Config::TILE_B);
+  }
+};
+
+template <class Config, class Atom, class Loaders>
+DEVICE void multiply_steps(Atom& atom, Loaders& loader, int first, int last) {
   constexpr int STAGES = Config::STAGES;
-  constexpr bool ASYNC = Config::X_ASYNC || Config::F_ASYNC;
+  constexpr bool ASYNC = Config::A_ASYNC || Config::B_ASYNC;
   static_assert(Atom::SLICES % 2 == 0, "the two fragment buffers must swap back within a step");
   char* const ring = ptx::shared_memory();
 
@@ -37,7 +84,7 @@ DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int fi
     ptx::sync_block();
   };
 
-  constexpr int UNROLLED = (Config::X_ASYNC && Config::F_ASYNC) ? STAGES - 1 : 1;  // held loads cannot overlap anyway
+  constexpr int UNROLLED = (Config::A_ASYNC && Config::B_ASYNC) ? STAGES - 1 : 1;  // held loads cannot overlap anyway
 #pragma unroll UNROLLED
   for (int i = 0; i < STAGES - 1; ++i) {
     if (first + i < last) {
@@ -50,7 +97,7 @@ DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int fi
 
   ptx::pin_register(first);  // given their count, NVRTC may unroll all the steps in spite of the pragma, and spill
   int reading = 0, filling = (STAGES - 1) * Config::STAGE_BYTES;
-  atom.load(0, ring, ring + Config::FILTER_TILE);
+  atom.load(0, ring, ring + Config::TILE_B);
 #pragma unroll 1
   for (int step = first; step < last; ++step) {
     const bool refill = step + STAGES - 1 < last;
@@ -58,7 +105,7 @@ DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int fi
     if constexpr (ASYNC) ptx::cp_async_commit();
 #pragma unroll
     for (int slice = 0; slice < Atom::SLICES - 1; ++slice) {
-      atom.load(slice + 1, ring + reading, ring + reading + Config::FILTER_TILE);
+      atom.load(slice + 1, ring + reading, ring + reading + Config::TILE_B);
       atom.multiply(slice);
     }
 
@@ -67,53 +114,31 @@ DEVICE void multiply_steps(Atom& atom, StageLoader<Config, Atom>& loader, int fi
     filling = reading;
     // After the last step the stage stays put, so that the fragments loaded in vain are at least defined.
     if (step + 1 < last) reading = reading == (STAGES - 1) * Config::STAGE_BYTES ? 0 : reading + Config::STAGE_BYTES;
-    atom.load(0, ring + reading, ring + reading + Config::FILTER_TILE);
+    atom.load(0, ring + reading, ring + reading + Config::TILE_B);
     atom.multiply(Atom::SLICES - 1);
   }
 }
 
 template <class Config, class Epilogue, class Atom>
-DEVICE void store_sums(const typename Config::Params& params, const Atom& atom, int group,
-                       typename Config::Count first_pixel, int first_filter) {
-  using Count = typename Config::Count;
-  using Out = Output<Config, Epilogue, Atom::RUN>;
-  typename Out::Filters runs[Atom::RUNS];
-#pragma unroll
-  for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::filters(params, group, first_filter + atom.column(j));
-
-  store_fragment<Config, Epilogue>(params, atom, runs, [&](int row) {
-    const Count m = first_pixel + atom.row(row);
-    auto pixel = Pixel<Config>::of_result(params, lesser<Count>(m, params.pixels - 1));
-    // With split-K the result is a workspace that holds one batch of partial sums per share.
-    if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
-    return Site<Config>{pixel, pixel, m < params.pixels};
-  });
-}
-
-template <class Config, class Epilogue, class Atom>
 DEVICE void tiled_gemm(const typename Config::Params& params) {
-  using Count = typename Config::Count;
-  using PixelTile = typename Atom::PixelTile;
-  using FilterTile = typename Atom::FilterTile;
-  static_assert(
-      PixelTile::BYTES <= Config::FILTER_TILE && Config::FILTER_TILE + FilterTile::BYTES <= Config::STAGE_BYTES,
-      "the tiles must fit the stage that the host laid out");
+  static_assert(Atom::TileA::BYTES <= Config::TILE_B && Config::TILE_B + Atom::TileB::BYTES <= Config::STAGE_BYTES,
+                "the tiles must fit the stage that the host laid out");
   if constexpr (Config::DEPENDENT) ptx::launch_dependents();
 
-  // Filters vary fastest, so blocks that run together read the same pixels.
-  constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
-  const int first_filter = blockIdx.x % TILES_N * Config::TILE_N, group = blockIdx.x / TILES_N % Config::GROUPS;
-  const Count first_pixel = Count(blockIdx.x / (TILES_N * Config::GROUPS)) * Config::TILE_M;
-  int first = 0, last = ceil_div(Config::R * Config::S * Config::C, Config::TILE_K);
+  const Choose<Config::WGRAD, WeightWork<Config>, ImageWork<Config>> work{params};
+  int first = 0, last = work.steps();
   if constexpr (Config::SPLIT) {
     first = blockIdx.y * params.steps_per_share;
     last = lesser(last, first + params.steps_per_share);
   }
-
-  StageLoader<Config, Atom> loader{WindowSource<Config>{params, group, first_pixel},
-                                   FilterSource<Config>{params, group, first_filter}};
+  StageLoader<Config, Atom, decltype(work.a()), decltype(work.b())> loader{work.a(), work.b()};
   Atom atom;
   if constexpr (Config::DEPENDENT) ptx::wait_for_earlier_grids();
-  multiply_steps(atom, loader, first, last);
-  store_sums<Config, Epilogue>(params, atom, group, first_pixel, first_filter);
+  if (!Config::PHASED || first < last) multiply_steps<Config>(atom, loader, first, last);
+
+  using Out = Output<Config, Epilogue, Atom::RUN>;
+  typename Out::Filters runs[Atom::RUNS];
+#pragma unroll
+  for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::filters(params, work.group, work.first_column + atom.column(j));
+  store_fragment<Config, Epilogue>(params, atom, runs, [&](int row) { return work.site(atom.row(row)); });
 }

@@ -1,10 +1,13 @@
-// How TMA brings the operands of a forward convolution into shared memory, and how wgmma finds them there.
+// How TMA brings the operands of fprop and dgrad into shared memory, and how wgmma finds them there.
 //
 // Both operands are rows of 128 bytes (one chunk of channels) under the 128-byte swizzle. A step multiplies one chunk
 // at one tap; taps vary fastest. A slab is what one load of pixels brings, and serves SLAB_STEPS steps.
+//
+// An operand whose channels are not contiguous is turned: it is made of boxes in which a row holds 64 pixels or filters
+// of one channel, and wgmma transposes them as it reads. That is how dgrad takes a weight as it lies.
 #include "geometry.cuh"
 
-constexpr int ROW_BYTES = 128;
+constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
 
 enum class Load { im2col, patch, planar };
 
@@ -23,7 +26,6 @@ DEVICE u64 matrix_descriptor(u32 address, u32 pitch, u32 continuation = 16) {
 
 template <class Config>
 struct Step {
-  static constexpr u32 TAPS = Config::R * Config::S;
   // TMA is slow on a row that it must partly fill with zeros. So where it can, a last chunk that is not full starts
   // OVERLAP channels early, and its multiplication skips those.
   static constexpr int OVERLAP =
@@ -31,9 +33,9 @@ struct Step {
   Tap<Config> tap;
   int channel;
 
-  static DEVICE Step at(u32 index) {
-    const int channel = index / TAPS * Config::TILE_K;
-    return {Tap<Config>::at(index % TAPS), OVERLAP ? lesser(channel, Config::C - Config::TILE_K) : channel};
+  static DEVICE Step at(const Phase<Config>& phase, u32 index) {
+    const int channel = index / phase.taps() * Config::TILE_K;
+    return {phase.tap(index % phase.taps()), OVERLAP ? lesser(channel, Config::C - Config::TILE_K) : channel};
   }
 };
 
@@ -42,28 +44,38 @@ template <class Config>
 struct PixelRun {
   using Params = typename Config::Params;
   static constexpr int SLAB_STEPS = 1, SLAB_BYTES = Config::TILE_M * ROW_BYTES;
+  static constexpr bool TURNED = false;
+  Phase<Config> phase;
   int first;
   Pixel<Config> corner;
 
-  static DEVICE PixelRun at(const Params& params, int index) {
-    return {index * Config::TILE_M, Pixel<Config>::at(params, index * Config::TILE_M)};
+  static DEVICE PixelRun at(const Params& params, const Phase<Config>& phase, int index) {
+    return {phase, index * Config::TILE_M, Pixel<Config>::at(params, index * Config::TILE_M)};
   }
 
   DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
     ptx::tma_load_im2col(slab, params.x_map, barrier, group * Config::C + step.channel,
                          corner.q * Config::STRIDE_W - params.pad_left, corner.p * Config::STRIDE_H - params.pad_top,
-                         corner.n, step.tap.s * Config::DILATION_W, step.tap.r * Config::DILATION_H);
+                         corner.n, step.tap.s * Config::DILATION_W + phase.across.shift,
+                         step.tap.r * Config::DILATION_H + phase.down.shift);
   }
 
   static DEVICE u64 descriptor(u32 slab, int part, int) {
     return matrix_descriptor(slab + part * Config::WARPGROUP_M * ROW_BYTES, 8 * ROW_BYTES);
   }
 
-  DEVICE bool holds(const Params& params, int row) const { return first + row < params.pixels; }
+  DEVICE bool holds(const Params& params, int row) const {
+    return first + row < params.pixels && phase.in_result(params, placed(params, row));
+  }
+  // Row 0 can always be read, even where a phase has fewer pixels than the others.
   DEVICE Pixel<Config> pixel(const Params& params, int row) const {
-    return Pixel<Config>::of_result(params, first + row);
+    const auto at = placed(params, row);
+    return phase.in_result(params, at) ? at : Pixel<Config>{};
   }
   DEVICE Box box(const Params&, int filter, int row) const { return {filter, first + row, 0, 0}; }
+  DEVICE Pixel<Config> placed(const Params& params, int row) const {
+    return phase.placed(Pixel<Config>::of_result(params, first + row));
+  }
 };
 
 // A rectangle of one image, for stride 1: a strip 8 pixels wide for each part of the tile. It is loaded once per
@@ -75,9 +87,10 @@ struct PixelPatch {
   static constexpr int PITCH = (WIDTH + (Config::S - 1) * Config::DILATION_W) * ROW_BYTES;
   static constexpr int SLAB_STEPS = Config::R * Config::S;
   static constexpr int SLAB_BYTES = (HEIGHT + (Config::R - 1) * Config::DILATION_H) * PITCH;
+  static constexpr bool TURNED = false;
   Pixel<Config> corner;
 
-  static DEVICE PixelPatch at(const Params& params, int index) {
+  static DEVICE PixelPatch at(const Params& params, const Phase<Config>&, int index) {
     const int across = params.patches_across.split(index), down = params.patches_down.split(index);
     return {{index, down * HEIGHT, across * WIDTH}};
   }
@@ -106,32 +119,42 @@ struct PixelPatch {
   }
 };
 
-// Consecutive pixels of one image whose channels are planes, for a 1x1 filter. The slab is turned: it is made of boxes
-// in which a row holds 64 pixels of one channel, and wgmma transposes them as it reads.
+// A turned slab: each warpgroup's part of the tile is some boxes.
 template <class Config>
-struct PlaneRun {
-  using Params = typename Config::Params;
+struct TurnedSlab {
   static constexpr int PARTS = Config::TILE_M / Config::WARPGROUP_M, BOXES = ceil_div(Config::WARPGROUP_M, 64);
-  static constexpr int BOX_BYTES = Config::TILE_K * ROW_BYTES;
   static constexpr int SLAB_STEPS = 1, SLAB_BYTES = PARTS * BOXES * BOX_BYTES;
-  Pixel<Config> corner;  // its q counts through the whole plane
+  static constexpr bool TURNED = true;
 
-  static DEVICE PlaneRun at(const Params& params, int index) {
-    const int across = params.patches_across.split(index);
-    return {{index, 0, across * Config::TILE_M}};
-  }
-
-  DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
+  // Calls `load(address, first row)` for each box.
+  template <class LoadBox>
+  static DEVICE void each_box(u32 slab, LoadBox load) {
 #pragma unroll
     for (int box = 0; box < PARTS * BOXES; ++box) {
-      const int first = corner.q + box / BOXES * Config::WARPGROUP_M + box % BOXES * 64;
-      ptx::tma_load(slab + box * BOX_BYTES, params.x_map, barrier, first, group * Config::C + step.channel, corner.n,
-                    0);
+      load(slab + box * BOX_BYTES, box / BOXES * Config::WARPGROUP_M + box % BOXES * 64);
     }
   }
 
   static DEVICE u64 descriptor(u32 slab, int part, int) {
     return matrix_descriptor(slab + part * BOXES * BOX_BYTES, 8 * ROW_BYTES, BOX_BYTES);
+  }
+};
+
+// Consecutive pixels of one image whose channels are planes, for a 1x1 filter.
+template <class Config>
+struct PlaneRun : TurnedSlab<Config> {
+  using Params = typename Config::Params;
+  Pixel<Config> corner;  // its q counts through the whole plane
+
+  static DEVICE PlaneRun at(const Params& params, const Phase<Config>&, int index) {
+    const int across = params.patches_across.split(index);
+    return {{}, {index, 0, across * Config::TILE_M}};
+  }
+
+  DEVICE void load(const Params& params, u32 slab, u32 barrier, int group, Step<Config> step) const {
+    this->each_box(slab, [&](u32 box, int row) {
+      ptx::tma_load(box, params.x_map, barrier, corner.q + row, group * Config::C + step.channel, corner.n, 0);
+    });
   }
 
   DEVICE bool holds(const Params& params, int row) const { return corner.q + row < params.h * params.w; }
@@ -142,23 +165,66 @@ struct PlaneRun {
   }
 };
 
+// The slabs that one block multiplies, of a tile's whole sum. From `overlapping` on, they skip SKIPPED slices.
+struct Slabs {
+  int begin, overlapping, end;
+};
+
 // The tile scheduler's unit of work. Filters vary fastest, so blocks that run together read the same pixels.
 template <class Config>
-struct Tile {
+struct ImageTile {
+  using Params = typename Config::Params;
   using Pixels = Choose<Config::LOAD == Load::patch, PixelPatch<Config>,
                         Choose<Config::LOAD == Load::planar, PlaneRun<Config>, PixelRun<Config>>>;
-  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
+  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N), CHUNKS = ceil_div(Config::C, Config::TILE_K);
+  static constexpr int SLICES = ceil_div(lesser(Config::C, Config::TILE_K), 16), SKIPPED = Step<Config>::OVERLAP / 16;
   Pixels pixels;
+  Phase<Config> phase;
   int group, first_filter;
 
-  static DEVICE Tile at(const typename Config::Params& params, u32 index) {
+  // Phases differ in their work. They vary faster still, and turn by one in each round, so every block gets all in
+  // turn.
+  static DEVICE ImageTile at(const Params& params, u32 index) {
     index = in_order(params, index, params.tiles);
-    return {Pixels::at(params, index / (TILES_N * Config::GROUPS)), int(index / TILES_N % Config::GROUPS),
+    Phase<Config> phase;
+    if constexpr (Config::PHASED) {
+      int round = index / phase.COUNT;
+      params.round_tiles.split(round);
+      phase = phase.at(params, (index + round) % phase.COUNT);
+      index /= phase.COUNT;
+    }
+    return {Pixels::at(params, phase, index / (TILES_N * Config::GROUPS)), phase, int(index / TILES_N % Config::GROUPS),
             int(index % TILES_N * Config::TILE_N)};
   }
 
-  DEVICE void load_filters(const typename Config::Params& params, u32 stage, u32 barrier, Step<Config> step) const {
-    const auto tap = step.tap.weight();
-    ptx::tma_load(stage, params.f_map, barrier, step.channel, tap.s, tap.r, group * Config::K + first_filter);
+  DEVICE void pin() {
+    ptx::pin_register(pixels.corner.n);
+    ptx::pin_register(pixels.corner.p);
+    ptx::pin_register(pixels.corner.q);
+  }
+
+  DEVICE Slabs slabs(const Params&) const {
+    const u32 each = phase.taps() / Pixels::SLAB_STEPS, all = CHUNKS * each,
+              rank = Config::SPLIT_K > 1 ? blockIdx.y : 0;
+    return {int(all * rank / Config::SPLIT_K), int(all - each), int(all * (rank + 1) / Config::SPLIT_K)};
+  }
+
+  DEVICE void load_pixels(const Params& params, u32 stage, u32 barrier, int slab) const {
+    pixels.load(params, stage, barrier, group, Step<Config>::at(phase, slab * Pixels::SLAB_STEPS));
+  }
+
+  DEVICE void load_filters(const Params& params, u32 stage, u32 barrier, int index) const {
+    const auto step = Step<Config>::at(phase, index);
+    const auto tap = phase.weight(step.tap);
+    const int channel = step.channel + (Config::GROUPS_ALONG_CHANNELS ? group * Config::C : 0);
+    const int filter = first_filter + (Config::GROUPS_ALONG_CHANNELS ? 0 : group * Config::K);
+    if constexpr (Config::FILTERS_TURNED) {
+#pragma unroll
+      for (int band = 0; band < Config::TILE_N / 64; ++band) {
+        ptx::tma_load(stage + band * BOX_BYTES, params.f_map, barrier, filter + band * 64, tap.s, tap.r, channel);
+      }
+    } else {
+      ptx::tma_load(stage, params.f_map, barrier, channel, tap.s, tap.r, filter);
+    }
   }
 };

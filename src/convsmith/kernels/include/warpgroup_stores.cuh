@@ -3,7 +3,7 @@
 // wgmma computes the transposed tile, 64 filters by WARPGROUP_M pixels to an instruction. In each such band a thread
 // holds filters `lane / 4` and 8 above, of its warp's 16, at pixels `2 * (lane % 4)` and 1 above, of every 8.
 #include "output.cuh"
-#include "tma_loaders.cuh"
+#include "tma_wgrad.cuh"
 
 // A consumer thread's place in its tile.
 template <class Config>
@@ -243,7 +243,7 @@ struct StagedStore {
 
 #pragma unroll 1
     for (int pass = 0; pass < PASSES; pass += BATCH) {
-      const auto row = [&](int i) -> int { return ((pass + i) * SPLIT_K + blockIdx.y) * ROW_STEP + own_row(); };
+      const auto row = [&](int i) -> int { return ((pass + i) * SPLIT_K + own_rank()) * ROW_STEP + own_row(); };
       const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
       f32 values[BATCH][RUN];
 #pragma unroll
@@ -276,6 +276,7 @@ struct StagedStore {
   }
 
  private:
+  static DEVICE u32 own_rank() { return Config::WGRAD ? blockIdx.y % SPLIT_K : blockIdx.y; }
   // Neighbouring threads follow the result's contiguous axis.
   static DEVICE u32 own_row() { return Config::Y_BY_PIXEL ? threadIdx.x % ROW_STEP : threadIdx.x / COLUMNS; }
   static DEVICE u32 own_filter() { return (Config::Y_BY_PIXEL ? threadIdx.x / ROW_STEP : threadIdx.x % COLUMNS) * RUN; }

@@ -44,6 +44,10 @@ class Library(ABC):
     def current_stream(self, array: Any) -> int:
         return 0
 
+    def tracks(self, arrays: list[Any]) -> bool:
+        """Whether the library must see a call on these: to differentiate it, or to trace it."""
+        return False
+
     def autocast(self, arrays: list[Any]) -> list[Any]:
         """The operands as the library's own convolution would take them here."""
         return arrays

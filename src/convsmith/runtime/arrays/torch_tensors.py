@@ -16,6 +16,38 @@ _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 _empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _any_autocast: Any = torch._C._is_any_autocast_enabled
+_dispatch_modes: Any = torch._C._len_torch_dispatch_stack
+_jit_trace: Any = torch._C._get_tracing_state
+is_transformed: Any = torch._C._are_functorch_transforms_active
+_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def is_traced() -> bool:
+    """Whether something watches the dispatcher, and would miss a launch that goes round it."""
+    return bool(_dispatch_modes() or _jit_trace() or is_transformed())
+
+
+def needs_gradient(arrays: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for array in arrays:
+            if getattr(array, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0
+
+
+def autocast_type(lead: Any) -> Any:
+    """What autocast converts a convolution's operands to, if it is on where this one is."""
+    if not _any_autocast() or not torch.is_autocast_enabled(kind := "cuda" if lead.is_cuda else "cpu"):
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
+def is_autocast(array: Any) -> bool:
+    return isinstance(array, torch.Tensor) and array.dtype in _AUTOCAST_TYPES
+
+
+def stream_named(handle: int, device: Any) -> Any:
+    return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
 
 class Torch(Library):
@@ -25,7 +57,7 @@ class Torch(Library):
         backward = array.requires_grad and torch.is_grad_enabled()
         if backward or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None):
             raise Unsupported(
-                "a tensor requires a gradient, which convsmith does not compute; "
+                "a tensor requires a gradient, which only a convolution of PyTorch tensors computes; "
                 "call under torch.no_grad(), or pass tensor.detach()"
             )
         try:
@@ -55,8 +87,7 @@ class Torch(Library):
                     array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 return array, array.data_ptr()
             # The caching allocator orders the reuse of memory by the stream on which it was allocated.
-            on = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
-            with torch.cuda.stream(on):
+            with torch.cuda.stream(stream_named(stream, device)):
                 return allocate(None)
 
         return allocate
@@ -64,12 +95,13 @@ class Torch(Library):
     def current_stream(self, array: Any) -> int:
         return _raw_stream(array.get_device()) if array.is_cuda else 0
 
+    def tracks(self, arrays: list[Any]) -> bool:
+        return needs_gradient(arrays) or is_traced()
+
     def autocast(self, arrays: list[Any]) -> list[Any]:
-        if not _any_autocast() or not torch.is_autocast_enabled(kind := "cuda" if arrays[0].is_cuda else "cpu"):
+        if (dtype := autocast_type(arrays[0])) is None:
             return arrays
-        eligible = (torch.float16, torch.bfloat16, torch.float32)
-        dtype = torch.get_autocast_dtype(kind)
-        return [a.to(dtype) if isinstance(a, torch.Tensor) and a.dtype in eligible else a for a in arrays]
+        return [a.to(dtype) if is_autocast(a) and a.dtype is not dtype else a for a in arrays]
 
     def note_write(self, array: Any) -> None:
         if not array.is_inference():

@@ -1,0 +1,106 @@
+"""A converted model against the original: a training step in a CUDA graph and eagerly, and eager inference."""
+
+import copy
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from convsmith.bench.networks import made
+from convsmith.errors import DeviceError
+from convsmith.frontends.torch_layers import convert
+
+Step = Callable[[], Any]
+_LAPS, _CALLS, _WARM_UPS = 15, 5, 3
+
+
+@dataclass(frozen=True)
+class Result:
+    network: str
+    what: str
+    pytorch_us: float
+    convsmith_us: float
+
+
+def compare_training(name: str, batch: int) -> list[Result]:
+    """Channels-last, under autocast to float16, with SGD and momentum; cuDNN picks its kernels by timing them."""
+    original = made(name).to(memory_format=torch.channels_last).train()
+    models = {"pytorch": original, "convsmith": copy.deepcopy(original)}
+    x = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+    labels, image = torch.randint(1000, (batch,), device="cuda"), x[:1].half()
+    with warnings.catch_warnings(action="ignore"):  # of TF32, which autocast does not use
+        convert(models["convsmith"])
+
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        halves = {side: copy.deepcopy(model).half().eval() for side, model in models.items()}
+        with torch.inference_mode():
+            inference = _race({side: partial(model, image) for side, model in halves.items()})
+        steps = {side: _step(model, x, labels) for side, model in models.items()}
+        _check(steps, name)
+        eager = _race(steps)
+        replayed = _race({side: _captured(step).replay for side, step in steps.items()})
+    rows = {
+        f"training at batch {batch}, in a CUDA graph": replayed,
+        f"training at batch {batch}, eagerly": eager,
+        "inference at batch 1, eagerly": inference,
+    }
+    return [Result(name, what, times["pytorch"], times["convsmith"]) for what, times in rows.items()]
+
+
+def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> Step:
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+    def step() -> torch.Tensor:
+        optimiser.zero_grad()
+        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+            loss = nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimiser.step()
+        return loss.detach()
+
+    return step
+
+
+def _check(steps: Mapping[str, Step], name: str) -> None:
+    """The losses must stay together over a few steps, with the same dropout."""
+    losses = []
+    for step in steps.values():
+        torch.manual_seed(0)
+        losses.append(torch.stack([step() for _ in range(_WARM_UPS)]))
+    if not torch.allclose(losses[0], losses[1], rtol=0.02):
+        theirs, ours = (each.tolist() for each in losses)
+        raise DeviceError(
+            f"the converted {name} has losses {ours}, and PyTorch {theirs}; this is a bug, please report it"
+        )
+
+
+def _captured(step: Step) -> torch.cuda.CUDAGraph:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UPS):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph
+
+
+def _race(contenders: Mapping[str, Step]) -> dict[str, float]:
+    """The median wall time of a call, until the GPU is done. They take turns, and the first lap is dropped."""
+
+    def lap(step: Step) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(_CALLS):
+            step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - started) * 1e6 / _CALLS
+
+    laps = [{name: lap(step) for name, step in contenders.items()} for _ in range(_LAPS + 1)][1:]
+    return {name: statistics.median(each[name] for each in laps) for name in contenders}

@@ -1,0 +1,69 @@
+"""The two gradients of a convolution, from the parts of the forward one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convsmith.cpu.conv import BLOCK_ELEMENTS, convolve, windows_of
+from convsmith.cpu.strided import evaluate
+from convsmith.cpu.windows import boxes, stand_ins
+from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem, WgradProblem
+from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+from convsmith.spec.transposed import has_border, margins, phases_of, with_margins
+
+Arrays = Sequence[NDArray[Any]]
+
+
+def _finish(problem: ConvProblem, sums: NDArray[Any], arrays: Arrays, numbers: Sequence[float]) -> None:
+    result, *operands = arrays[OUTPUT:]
+    with np.errstate(all="ignore"):
+        result[...] = evaluate(problem.epilogue, operands, numbers, problem.sum_type, sums=sums)
+
+
+def _view(array: NDArray[Any], spec: TensorSpec, offset_bytes: int) -> NDArray[Any]:
+    """`spec` slices the height and width of the array."""
+    first = np.lib.stride_tricks.as_strided(array, (2,), (offset_bytes,))[1:]
+    return np.lib.stride_tricks.as_strided(first, spec.shape, [stride * array.itemsize for stride in spec.strides])
+
+
+def convolve_transposed(problem: ConvProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+    if has_border(problem):
+        _finish(problem, _folded_sums(problem, arrays), arrays, numbers)
+        return
+    for phase, offsets in phases_of(problem):
+        views = [arrays[INPUT], *(_view(arrays[i], phase.tensors[i], past) for i, past in offsets.items())]
+        if phase.taps:
+            convolve(phase, views, numbers)
+        else:
+            _finish(phase, np.zeros(phase.output.shape, phase.sum_type.numpy), views, numbers)
+
+
+def _folded_sums(problem: ConvProblem, arrays: Arrays) -> NDArray[Any]:
+    whole = with_margins(problem)
+    sums = _view(np.empty(whole.output.size, whole.sum_type.numpy), whole.output, 0)
+    convolve_transposed(whole, [arrays[INPUT], arrays[WEIGHT], sums], ())
+    for axis, (before, after) in zip((2, 3), margins(problem), strict=True):
+        size, lines = problem.output.shape[axis], np.moveaxis(sums, axis, 0)
+        outside = np.r_[-before:0, size : size + after]
+        with np.errstate(all="ignore"):
+            for line, target in zip(outside, stand_ins(outside, size, problem.padding_mode)[0], strict=True):
+                lines[before + target] += lines[before + line]
+        sums = np.moveaxis(lines[before : before + size], 0, axis)
+    return sums
+
+
+def weight_gradient(problem: WgradProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+    x, gradient = (array.transpose(CHANNELS_LAST) for array in arrays[:OUTPUT])
+    groups, dtype, (filters, _, r, s) = problem.groups, problem.sum_type.numpy, problem.output.shape
+    sums = np.zeros((groups, problem.k, problem.terms), dtype)
+    room = max(max(BLOCK_ELEMENTS, sums.size) // (groups * (problem.terms + problem.k)), 1)
+    with np.errstate(all="ignore"):
+        for block in boxes(gradient.shape[:3], room) if problem.pixels else ():
+            windows = windows_of(problem, x, block)
+            rows = windows.reshape(*windows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
+            columns = gradient[block].astype(dtype, order="C").reshape(-1, groups, problem.k).transpose(1, 2, 0)
+            sums += columns @ rows.astype(dtype, order="C").reshape(groups, -1, problem.terms)
+    sums = sums.reshape(filters, r, s, problem.c).transpose(0, 3, 1, 2)
+    _finish(problem, sums[..., ::-1, ::-1] if problem.flip else sums, arrays, numbers)

@@ -1,0 +1,50 @@
+"""The backward pass of `torch.compile`: its convolutions become convsmith's operators, and the rest stays PyTorch's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convsmith.ops.autograd.primitives import Call, Layer, gradients
+from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT
+from convsmith.settings import Options
+
+_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def convolution_backward(
+    options: Options,
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    _: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    """A decomposition of ATen's operator of that name."""
+    if input.ndim > 4 or input.dtype not in _TYPES or input.device.type not in ("cpu", "cuda"):
+        return NotImplemented
+    is_row = input.ndim == 3
+
+    def pair(values: Sequence[int], height: int) -> tuple[int, int]:
+        return height if is_row else int(values[0]), int(values[-1])
+
+    if is_row:
+        gradient, input, weight = (tensor.unsqueeze(2) for tensor in (gradient, input, weight))
+    steps, sides = pair(stride, 1), tuple((side, side) for side in pair(padding, 0))
+    layer = Layer(2, steps, sides, pair(dilation, 1), int(groups), "zeros", "NCHW", False, "full")
+    call = Call(layer, input.dtype, INPUT_GRADIENT if transposed else CONVOLUTION, (), (), options)
+
+    # An output_padding of a whole stride or more leaves room for further windows.
+    down, across = (extra // step * transposed for extra, step in zip(pair(output_padding, 0), steps, strict=True))
+    padded = torch.nn.functional.pad(input, (0, across, 0, down)) if down or across else input
+    of_input, of_weight, of_bias = gradients(call, padded, weight, weight, gradient, wanted)
+    if of_input is not None and (down or across):
+        of_input = of_input[..., : input.shape[2], : input.shape[3]]
+    return (*(each.squeeze(2) if is_row and each is not None else each for each in (of_input, of_weight)), of_bias)

@@ -1,0 +1,22 @@
+"""PyTorch rounds float32 convolutions to TF32 unasked, and convsmith does not. Its users are told once."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+
+
+def rounds_to_tf32(tensor: Any) -> bool:
+    if not tensor.is_cuda or tensor.dtype != torch.float32:
+        return False
+    return bool(torch.backends.cudnn.allow_tf32 and torch.cuda.get_device_capability(tensor.device) >= (8, 0))
+
+
+@cache
+def warn_of_tf32(advice: str) -> None:
+    warnings.warn(
+        "PyTorch rounds float32 convolutions to TF32 on this GPU, and convsmith computes them in full, which may be "
+        f"slower. {advice}",
+        stacklevel=3,
+    )

@@ -1,0 +1,141 @@
+"""The stem family's wgrad."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from convsmith.kernels import rectangles, strips, tensor_cores
+from convsmith.kernels.arithmetic import ceil_div
+from convsmith.kernels.family import Pins
+from convsmith.kernels.patches import PatchFamily, PixelTable, Walk, laying_sums
+from convsmith.kernels.rectangle_costs import Costs
+from convsmith.kernels.source import Constants
+from convsmith.kernels.strips import FILTER_TILES, STRIP, Terms
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+
+class StemWgradConfig(NamedTuple):
+    tile_h: int
+    tile_w: int
+    tile_g: int
+    tile_n: int
+    warp_steps: int  # of 16 terms
+    parts: int  # sets of warps that divide a tile's strips
+    schedule: str  # "loop" or "ahead"
+    prefetch: bool  # ask L2 for the operands while the grid ahead still runs
+
+
+_MAX_SUMS = 144
+
+
+def _slab_filters(problem: ConvProblem, config: StemWgradConfig) -> int:
+    return config.tile_g * min(config.tile_n, problem.k)
+
+
+def _is_ragged(problem: ConvProblem) -> bool:
+    width = rectangles.lattices(problem)[1]
+    return width.axis.outputs % (STRIP * width.spacing) != 0
+
+
+@lru_cache(maxsize=4096)
+def _walk(problem: ConvProblem, target: Target, config: StemWgradConfig) -> Walk:
+    terms, tiles_n, step = Terms.of(problem, config.tile_g), config.tile_n // 8, rectangles.lattices(problem)[1].step
+    members = config.tile_g * ceil_div(terms.steps, config.warp_steps)
+    patch = strips.patch(problem, config.tile_h, config.tile_w, config.tile_g)
+    pixel_bytes = strips.unbanked(2 * config.tile_g * config.tile_n)
+    runs, pitches = (config.tile_g, problem.k, config.tile_n), (pixel_bytes, config.tile_w * pixel_bytes)
+    gradients = PixelTable.of(problem.weight, config.tile_h, config.tile_w, runs, pitches)
+
+    window_bytes, by_pairs = step * patch.pixel_bytes, terms.pitch_c % 8 != 0
+    places = (lane % 4 * 2 * window_bytes + lane // 4 * 4 for lane in range(32))
+    read = (
+        rectangles.wavefronts(places, 4)
+        if by_pairs
+        else rectangles.wavefronts(range(0, 8 * window_bytes, window_bytes), 16)
+    )
+    turns = members * config.parts * ceil_div(config.tile_h * config.tile_w // STRIP, config.parts)
+    threads, slab_sums = 32 * members * config.parts, _slab_filters(problem, config) * problem.terms
+    return Walk(
+        threads,
+        registers=config.warp_steps * (4 * tiles_n + 1) + 2 * tiles_n + 56,
+        slabs=ceil_div(problem.groups, config.tile_g) * ceil_div(problem.k, config.tile_n),
+        tables=(patch, gradients),
+        weights=laying_sums(slab_sums, config.parts, 4),
+        multiply_clocks=turns * config.warp_steps * STRIP * config.tile_n * 16 / target.rates.tensor_macs,
+        others=turns * (8 + tiles_n / 2 + config.warp_steps * ((9 if by_pairs else 2) + 4 * _is_ragged(problem))),
+        wavefronts=turns * 4 * (config.warp_steps * read + ceil_div(tiles_n, 2)),
+        sums_bytes=4 * config.parts * slab_sums,
+    )
+
+
+class StemWgrad(PatchFamily[StemWgradConfig]):
+    name = "stem"
+    config_type = StemWgradConfig
+    costs = Costs(
+        launch_us=0.761,
+        multiply=1.5,
+        other=1.0,
+        column=12.1,
+        cell=6.0,
+        store=7.82,
+        tile_per_warp=40,
+        wavefront=1.05,
+        loaded_sector=1.0,
+        stored_sector=1.7,
+        lone_warp=1.5,
+        load_latency=346,
+        wait_latency=787,
+        looped_latency=1610,
+        overlapped_latency=500,
+        block_latency=1000,
+        memory=0.8,
+        short_run_bytes=13.2,
+        unhidden=0.456,
+        unit_sharpness=3,
+        round_sharpness=1.5,
+        total_sharpness=2,
+    )
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        return strips.obstacle(problem, target) or super().rejects(problem, target)
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemWgradConfig]:
+        height, width = rectangles.lattices(problem)
+        prefetch, rows = rectangles.usually_prefetches(problem, target), []
+        tiles = list(product(height.sides(1, (2, 4, 7, 8, 14, 16)), width.sides(STRIP, (1, 2, 4, 7))))
+        for tile_g, tile_n in product(strips.group_tiles(problem), strips.filter_tiles(problem)[-2:]):
+            steps = Terms.of(problem, tile_g).steps
+            lengths = {ceil_div(steps, bands) for bands in range(1, 12 // tile_g + 1)}
+            fitting = sorted(length for length in lengths if length * tile_n // 2 <= _MAX_SUMS)[-3:]
+            for warp_steps, (tile_h, tile_w) in product(fitting if tile_g == 1 or tile_n >= problem.k else (), tiles):
+                members, count = tile_g * ceil_div(steps, warp_steps), tile_h * tile_w // STRIP
+                for parts in sorted({min(max(warps // members, 1), count) for warps in (4, 10)}):
+                    if count <= 32 * parts and (count >= 2 * parts or (tile_h, tile_w) == tiles[-1]):
+                        config = StemWgradConfig(tile_h, tile_w, tile_g, tile_n, warp_steps, parts, "loop", prefetch)
+                        rows += self.scheduled(problem, target, config)
+        return map(StemWgradConfig._make, pins.applied(StemWgradConfig._fields, rows))
+
+    def flaw(self, problem: ConvProblem, target: Target, config: StemWgradConfig) -> str | None:
+        if config.tile_n not in FILTER_TILES or config.tile_w % STRIP:
+            return f"tile_n must be one of {', '.join(map(str, FILTER_TILES))}, and tile_w a multiple of {STRIP}"
+        if config.tile_g > 1 and config.tile_n < problem.k:
+            return "a tile of several groups must hold all their filters"
+        return super().flaw(problem, target, config)
+
+    def walk(self, problem: ConvProblem, target: Target, config: StemWgradConfig) -> Walk:
+        return _walk(problem, target, config._replace(schedule="loop"))
+
+    def specialisation(
+        self, problem: ConvProblem, target: Target, config: StemWgradConfig
+    ) -> tuple[ConvProblem, Constants]:
+        return problem, {
+            "TILE_N": config.tile_n,
+            "SLAB_FILTERS": _slab_filters(problem, config),
+            "WARP_STEPS": config.warp_steps,
+            "PARTS": config.parts,
+            "RAGGED": _is_ragged(problem),
+            "MMA_K": tensor_cores.depth(target),
+            "PITCH_C": Terms.of(problem, config.tile_g).pitch_c,
+        }

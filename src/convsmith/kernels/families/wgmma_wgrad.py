@@ -1,0 +1,236 @@
+"""The wgmma family's wgrad: the same kernel, on the tiles of tma_wgrad.cuh."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from convsmith.kernels import conv, prefetch, tma, warpgroups, wgrad
+from convsmith.kernels import parameters as fields
+from convsmith.kernels.arithmetic import ceil_div, round_up, soft_max
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.plan import Plan
+from convsmith.kernels.source import wgmma_wrapper
+from convsmith.kernels.warpgroup_costs import usable_sms
+from convsmith.kernels.warpgroups import MAX_CLUSTER, TILE_K
+from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
+from convsmith.spec.target import Target
+
+
+class WgmmaWgradConfig(NamedTuple):
+    tile_m: int  # filters
+    tile_n: int  # weights of each, in bands of 64 channels at one tap
+    warpgroups: int  # that divide the bands
+    split_k: int
+    cluster: int  # blocks of the split that add their sums in shared memory
+    blocks_per_sm: int
+    prefetch: bool  # ask L2 for the operands while the grid ahead still runs
+    relayout: str = "none"
+
+
+class Costs(NamedTuple):
+    """In clocks, unless named otherwise. benchmarks/fit.py fits them together, to timings on an H100."""
+
+    launch_us: float
+    multiply: float  # relative to the tensor cores' peak
+    operand_bytes_per_clock: float  # of shared memory, read by wgmma
+    load_bytes_per_clock: float  # into one SM
+    l2_bytes_per_clock: float  # for each SM, when all load at once
+    partial_row: float  # how much longer TMA takes over rows that are not whole lines of L2
+    load_latency: float
+    step_latency: float
+    store_per_sum: float
+    remote_per_sum: float
+    cluster_latency: float
+    summing: float  # relative to the common estimate
+    memory: float  # relative to a plain copy
+    step_sharpness: float
+    total_sharpness: float
+
+
+_BOX_BYTES = TILE_K * tma.ROW_BYTES
+_BANDS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2))  # (tile_n, warpgroups)
+_TILES_M = (16, 32, 64, 128, 192, 256)
+
+
+def _pitch(problem: ConvProblem) -> int:
+    return round_up(problem.c, 64)
+
+
+def _tiles(problem: ConvProblem, tile_m: int, tile_n: int) -> int:
+    columns = ceil_div(problem.taps * _pitch(problem), tile_n)
+    return ceil_div(wgrad.filters_of(problem), tile_m) * columns * problem.groups
+
+
+class _Layout:
+    """Shared memory holds the two rings, then barriers. The sums are staged over the rings."""
+
+    def __init__(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> None:
+        self.threads = 128 * config.warpgroups + warpgroups.PRODUCER_THREADS
+        self.registers = target.registers_for(config.blocks_per_sm, self.threads)
+        self.tiles, self.steps = _tiles(problem, config.tile_m, config.tile_n), ceil_div(problem.pixels, TILE_K)
+        self.shares = config.split_k // config.cluster
+        self.direct = wgrad.is_direct(problem, _pitch(problem), self.shares)
+        self.slab_bytes = ceil_div(config.tile_m, 64) * _BOX_BYTES
+        self.stage_bytes = self.slab_bytes + config.tile_n // 64 * _BOX_BYTES
+        budget = target.shared_bytes_for(config.blocks_per_sm) - warpgroups.BARRIER_BYTES
+        useful = min(max(ceil_div(self.steps, config.split_k), 2), warpgroups.MAX_STAGES)
+        self.stages = min(budget // self.stage_bytes, useful)
+        self.barriers = max(self.stages * self.stage_bytes, config.tile_m * warpgroups.staging_pitch(config.tile_n) * 4)
+        self.fits = self.stages >= 2 and self.barriers <= budget
+
+
+def _splits(steps: int, tiles: int, slots: int, cluster: int) -> set[int]:
+    """Those that fill the GPU, or most of it; and the cluster alone, which needs no second launch."""
+    most = min(slots // tiles, steps // 2, wgrad.MAX_SHARES) // cluster
+    return {count * cluster for count in (most, most // 2, int(0 < most < 4 or cluster == 1)) if count}
+
+
+class WgmmaWgrad(Family[WgmmaWgradConfig]):
+    name = "wgmma"
+    config_type = WgmmaWgradConfig
+    forms_addresses = False
+    costs = Costs(
+        launch_us=2.2,
+        multiply=1.1,
+        operand_bytes_per_clock=200,
+        load_bytes_per_clock=76,
+        l2_bytes_per_clock=60,
+        partial_row=1.5,
+        load_latency=1200,
+        step_latency=160,
+        store_per_sum=25,
+        remote_per_sum=13,
+        cluster_latency=800,
+        summing=1,
+        memory=1,
+        step_sharpness=4,
+        total_sharpness=4,
+    )
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if obstacle := warpgroups.obstacle(problem, target):
+            return obstacle
+        if not problem.pixels:
+            return "there is nothing to sum"
+        if obstacle := tma.obstacle(problem.weight, problem.k):
+            return f"the gradient {obstacle}"
+        return (obstacle := tma.window_obstacle(problem)) and f"TMA cannot load the windows: {obstacle}"
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[WgmmaWgradConfig]:
+        filters, columns = wgrad.filters_of(problem), problem.taps * _pitch(problem)
+        tiles_m = [side for side in _TILES_M if min(filters, 64) <= side < max(1.5 * filters, 2 * min(filters, 64), 17)]
+        bands = [row for row in _BANDS if pins or row[0] <= columns]
+        (prefetched,) = pins.among("prefetch", [True])
+        for tile_m, (tile_n, count), blocks_per_sm, cluster in product(
+            pins.among("tile_m", tiles_m),
+            pins.applied(("tile_n", "warpgroups"), bands),
+            pins.among("blocks_per_sm", (1, 2)),
+            pins.among("cluster", (1, 2, 3, 4, 6, 8)),
+        ):
+            slots, tiles = usable_sms(target, cluster) * blocks_per_sm, _tiles(problem, tile_m, tile_n)
+            for split_k in pins.among(
+                "split_k", sorted(_splits(ceil_div(problem.pixels, TILE_K), tiles, slots, cluster))
+            ):
+                yield WgmmaWgradConfig(tile_m, tile_n, count, split_k, cluster, blocks_per_sm, prefetched)
+
+    def variants(self, config: WgmmaWgradConfig) -> list[WgmmaWgradConfig]:
+        return [config._replace(prefetch=not config.prefetch)]
+
+    def padded_channels(self, c: int, vector: int) -> int:
+        return warpgroups.padded_channels(c)
+
+    def approach(self, config: WgmmaWgradConfig) -> object:
+        return config.cluster > 1, config.cluster == config.split_k
+
+    def flaw(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> str | None:
+        if config.tile_m % 16 or config.tile_m > 256 or (config.tile_n, config.warpgroups) not in _BANDS:
+            return f"tile_m must be a multiple of 16 up to 256, and (tile_n, warpgroups) one of {_BANDS}"
+        if config.cluster > MAX_CLUSTER or config.split_k % config.cluster:
+            return f"cluster must divide split_k, and be at most {MAX_CLUSTER}"
+        layout = _Layout(problem, target, config)
+        if config.split_k > (most := min(layout.steps, wgrad.MAX_SHARES)):
+            return f"split_k is {config.split_k}; here it can be at most {most}"
+        if config.tile_m * config.tile_n // (128 * config.warpgroups) > warpgroups.most_sums(layout.registers):
+            return "the tile does not fit the registers"
+        if layout.tiles > conv.MAX_GRID_X // 2:
+            return "there are too many tiles to count in 32 bits"
+        return None if layout.fits else "the stages do not fit shared memory"
+
+    def estimate(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> float:
+        costs, layout, sms = self.costs, _Layout(problem, target, config), usable_sms(target, config.cluster)
+        blocks, steps = layout.tiles * config.split_k, ceil_div(layout.steps, config.split_k)
+        on_sm = ceil_div(blocks, sms)
+        together = min(on_sm, config.blocks_per_sm)
+        loaded_bytes = layout.stage_bytes * (costs.partial_row if problem.c % 64 or problem.k % 64 else 1)
+        step = soft_max(
+            costs.step_sharpness,
+            costs.multiply * config.tile_m * config.tile_n * TILE_K / target.rates.tensor_macs,
+            config.tile_n // 64 * (64 + config.tile_m) * tma.ROW_BYTES / costs.operand_bytes_per_clock,
+            loaded_bytes / costs.load_bytes_per_clock,
+            loaded_bytes * min(blocks / target.sm_count, 1) / costs.l2_bytes_per_clock,
+            (steps > layout.stages) * costs.load_latency / (layout.stages - 1) / together,
+            costs.step_latency / together,
+        )
+        sums = config.tile_m * config.tile_n / 128
+        finish = costs.store_per_sum * sums / (config.warpgroups * config.cluster) ** 0.5
+        finish += (config.cluster > 1) * (costs.cluster_latency + costs.remote_per_sum * sums)
+        waves, clocks_per_us = ceil_div(on_sm, together), target.rates.clock_ghz * 1e3
+        memory_us = costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
+        summing_us = 0 if layout.direct else wgrad.summing_us(problem, target, _pitch(problem), layout.shares)
+        return (
+            costs.launch_us
+            + soft_max(costs.total_sharpness, on_sm * steps * step / clocks_per_us, memory_us)
+            + (waves * finish + (waves - 1) * costs.load_latency) / clocks_per_us
+            + costs.summing * summing_us
+        )
+
+    def build(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> Plan:
+        layout, dtype = _Layout(problem, target, config), problem.input.dtype
+        spans = prefetch.spans(problem, target, (INPUT, WEIGHT) * config.prefetch, layout.tiles * config.split_k)
+        steps, longer_shares = divmod(layout.steps, config.split_k)
+        counts = {"tiles": layout.tiles, "steps": steps, "longer_shares": longer_shares, "split_k": config.split_k}
+        return wgrad.plan(
+            problem,
+            target,
+            pitch=_pitch(problem),
+            count=layout.shares,
+            direct=layout.direct,
+            name=f"wgmma_wgrad_{dtype.cuda_name}_{config.tile_m}x{config.tile_n}",
+            entry="wgmma",
+            constants={
+                "TILE_M": config.tile_m,
+                "TILE_N": config.tile_n,
+                "WARPGROUP_M": config.tile_m,
+                "WARPGROUP_N": config.tile_n // config.warpgroups,
+                "TEAMS": 1,
+                "SPLIT_K": config.cluster,
+                "FILTERS_TURNED": True,
+                **dict.fromkeys(("PERSISTENT", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),
+                "PIXEL_RING": 0,
+                "PIXEL_STAGES": layout.stages,
+                "SLAB_PITCH": layout.slab_bytes,
+                "FILTER_RING": layout.stages * layout.slab_bytes,
+                "FILTER_STAGES": layout.stages,
+                **warpgroups.staging_constants(layout.registers, config.tile_n),
+                "PIXEL_BARRIERS": layout.barriers,
+                "FILTER_BARRIERS": layout.barriers + 16 * layout.stages,
+            },
+            parameters={
+                "x_map": fields.mapped(tma.gradient_map(problem, TILE_K)),
+                "f_map": fields.mapped(tma.im2col_map(problem, TILE_K)),
+                **spans,
+                **{name: fields.integer(count) for name, count in counts.items()},
+            },
+            threads=layout.threads,
+            blocks_per_sm=config.blocks_per_sm,
+            wrappers=wgmma_wrapper(dtype, config.tile_m, True, True),
+            family=self.name,
+            config=config._asdict(),
+            grid=(layout.tiles, config.split_k, 1),
+            cluster=(1, config.cluster, 1),
+            shared_bytes=target.shared_bytes_to_spread(
+                layout.tiles * config.split_k, layout.barriers + 32 * layout.stages
+            ),
+            multiply_adds=layout.tiles * layout.steps * config.tile_m * config.tile_n * TILE_K,
+            dependent=True,
+        )

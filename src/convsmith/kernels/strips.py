@@ -1,0 +1,65 @@
+"""How tensor cores read strips of 16 windows out of a patch: what the stem family shares among its directions."""
+
+from typing import NamedTuple
+
+from convsmith.kernels import rectangles, tensor_cores
+from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels.patches import PixelTable
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import Target
+
+STRIP = 16
+FILTER_TILES = (8, 16, 32, 64)
+_MAX_TERMS = 1152  # the code holds every step
+
+
+class Terms(NamedTuple):
+    """As the Terms of patch_terms.cuh."""
+
+    pitch_c: int
+    steps: int
+    layers: int
+
+    @classmethod
+    def of(cls, problem: ConvProblem, tile_g: int) -> "Terms":
+        c, step = problem.c, rectangles.lattices(problem)[1].step
+        # A pair must be aligned in every window, which an odd channel count allows only if windows lie evenly apart.
+        pitch_c = round_up(c, 8) if c > 4 else c if tile_g == 1 and step % 2 == 0 else round_up(c, 2)
+        stretch = round_up(problem.width.taps * pitch_c, 2)
+        return cls(pitch_c, ceil_div(problem.height.taps * stretch, 16), 1 if stretch % 16 else problem.height.taps)
+
+    @property
+    def filter_bytes(self) -> int:
+        """An odd number of 16 bytes, so that ldmatrix finds 8 filters in different banks."""
+        return 32 * self.steps + 16
+
+
+def obstacle(problem: ConvProblem, target: Target) -> str | None:
+    too_long = 16 * Terms.of(problem, 1).steps > _MAX_TERMS
+    return tensor_cores.obstacle(problem.input.dtype, target) or (
+        f"it keeps whole filters in a block, and takes up to {_MAX_TERMS} terms in each" if too_long else None
+    )
+
+
+def unbanked(pixel_bytes: int) -> int:
+    """No multiple of 32 bytes, so that ldmatrix finds 8 pixels in different banks."""
+    return pixel_bytes + 16 * (pixel_bytes % 32 == 0)
+
+
+def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> PixelTable:
+    (height, width), pitch_c = rectangles.lattices(problem), Terms.of(problem, tile_g).pitch_c
+    columns = width.patch(tile_w) + problem.width.taps * pitch_c % 2  # for the masked half of a pair
+    runs = (tile_g, problem.c, pitch_c) if pitch_c > problem.c else (1, tile_g * problem.c, tile_g * problem.c)
+    pixel_bytes = unbanked(2 * tile_g * pitch_c)
+    return PixelTable.of(
+        problem.input, height.patch(tile_h), columns, runs, (pixel_bytes, round_up(columns * pixel_bytes, 16))
+    )
+
+
+def filter_tiles(problem: ConvProblem) -> list[int]:
+    covering = next((size for size in FILTER_TILES if size >= problem.k), FILTER_TILES[-1])
+    return [size for size in FILTER_TILES if covering // 4 <= size <= covering]
+
+
+def group_tiles(problem: ConvProblem) -> list[int]:
+    return [count for count in (1, 2, 4, 8) if count == 1 or count * problem.c <= min(128, problem.input.shape[1])]

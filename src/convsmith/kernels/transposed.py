@@ -1,0 +1,108 @@
+"""What dgrad asks of a family beyond fprop, for those that lack it: phases, and the gradient of a border."""
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+from convsmith.kernels import shares
+from convsmith.kernels.arithmetic import round_up
+from convsmith.kernels.family import Pins, Wrapper
+from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.spec.problem import OUTPUT, ConvProblem
+from convsmith.spec.target import Target
+from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.transposed import Part, has_border, phases_of, with_margins
+
+_MAX_LAUNCHES, _MAX_PROPOSALS = 64, 256
+
+
+@lru_cache(maxsize=16)
+def _phases(problem: ConvProblem) -> list[Part]:
+    """The one with most work first."""
+    return sorted(phases_of(problem), key=lambda part: -part.problem.flops)
+
+
+def _working(problem: ConvProblem) -> list[ConvProblem]:
+    return [part.problem for part in _phases(problem) if part.problem.taps]
+
+
+class Phased(Wrapper):
+    """A launch for each phase, for a family whose code is unrolled over the taps."""
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if problem.phases > _MAX_LAUNCHES:
+            return f"it takes a launch for each of the stride's {problem.phases} phases, and {_MAX_LAUNCHES} at most"
+        reasons = [self.inner.rejects(phase, target) for phase in _working(problem)]
+        return next(filter(None, reasons), None) if reasons else "no window meets an input"
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
+        """Those that suit the longest phase best, since judging them all on every phase would hold up a first call."""
+        longest = _working(problem)[0]
+        configs = list(self.inner.proposals(longest, target, pins))
+        if len(_unlike(problem)) == 1 or len(configs) <= _MAX_PROPOSALS:
+            return iter(configs)
+        sound = [config for config in configs if not self.inner.flaw(longest, target, config)]
+        return iter(sorted(sound, key=partial(self.inner.estimate, longest, target))[:_MAX_PROPOSALS] or configs)
+
+    def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
+        return next(filter(None, (self.inner.flaw(phase, target, config) for phase in _unlike(problem))), None)
+
+    def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
+        working = sum(count * self.inner.estimate(phase, target, config) for phase, count in _unlike(problem).items())
+        idle = (part.problem.output for part in _phases(problem) if not part.problem.taps)
+        return working + sum(shares.estimate(output.distinct_bytes, target) for output in idle)
+
+    def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
+        launches: list[KernelSpec] = []
+        for phase, offsets in _phases(problem):
+            if phase.taps:
+                own = self.inner.build(phase, target, config).launches
+            else:
+                nothing = phase.output.compacted()
+                nothing = TensorSpec(nothing.shape, nothing.strides, phase.sum_type)
+                own = (shares.sum_shares(phase, target, nothing, 0, 0, family=self.name, config=config._asdict()),)
+            launches += (launch.redirected({b: (b, past) for b, past in offsets.items() if past}) for launch in own)
+        return Plan(tuple(launches), problem.tensors, OUTPUT)
+
+
+@lru_cache(maxsize=16)
+def _unlike(problem: ConvProblem) -> dict[ConvProblem, int]:
+    """One phase for each shape of filter and alignment of the result, and how many are like it."""
+    kinds: dict[object, list[ConvProblem]] = {}
+    for phase in _working(problem):
+        kinds.setdefault((phase.weight.shape, phase.output.vector_width(1, phase.k)), []).append(phase)
+    return {phases[0]: len(phases) for phases in kinds.values()}
+
+
+@lru_cache(maxsize=16)
+def _seen(problem: ConvProblem) -> ConvProblem:
+    return with_margins(problem) if has_border(problem) else problem
+
+
+class Bordered(Wrapper):
+    """Where the border is not zeros, the sums of the padded image go to the workspace, and a launch folds them."""
+
+    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        return self.inner.rejects(_seen(problem), target)
+
+    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
+        return self.inner.proposals(_seen(problem), target, pins)
+
+    def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
+        return self.inner.flaw(_seen(problem), target, config)
+
+    def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
+        moved_bytes = _seen(problem).output.span_bytes + problem.output.distinct_bytes
+        folding_us = shares.estimate(moved_bytes, target) if has_border(problem) else 0
+        return self.inner.estimate(_seen(problem), target, config) + folding_us
+
+    def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
+        """The workspace holds the sums, and then the family's own."""
+        plan = self.inner.build(seen := _seen(problem), target, config)
+        if not has_border(problem):
+            return plan
+        workspace, sums_bytes = len(problem.tensors), round_up(seen.output.span_bytes, 256)
+        moves = {OUTPUT: (workspace, 0), len(seen.tensors): (workspace, sums_bytes)}
+        folding = shares.sum_borders(problem, target, seen.output, family=self.name, config=config._asdict())
+        launches = (*(launch.redirected(moves) for launch in plan.launches), folding)
+        return Plan(launches, problem.tensors, OUTPUT, sums_bytes + plan.workspace_bytes)

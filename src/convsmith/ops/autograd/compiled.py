@@ -1,0 +1,27 @@
+"""What `torch.compile` traces of a public call. It steps over the checks, and meets them on fake tensors later."""
+
+from typing import Any
+
+import torch
+
+from convsmith.ops.autograd import tracked
+from convsmith.ops.tracing import as_function
+
+
+@torch.compiler.allow_in_graph
+def _sums(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, wide: bool) -> Any:
+    return tracked.sums(settings, first, second, bias, wide)
+
+
+@torch.compiler.allow_in_graph
+def _narrowed(result: Any, settings: tuple[Any, ...], first: Any, out: Any) -> Any:
+    return result.to(tracked.result_type(settings, first, out))
+
+
+def convolve_compiled(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Any, out: Any) -> Any:
+    if epilogue is None and out is None:
+        return _sums(settings, first, second, bias, False)
+    wide = out is not None or not (isinstance(epilogue, str) and epilogue in tracked.EXACT_ACTIVATIONS)
+    result = tracked.finished(_sums(settings, first, second, bias, wide), as_function(epilogue), out)
+    result = _narrowed(result, settings, first, out)
+    return result if out is None else out.copy_(result)

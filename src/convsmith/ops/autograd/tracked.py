@@ -1,0 +1,138 @@
+"""A public call as a primitive between views, followed by its epilogue in PyTorch's operators."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convsmith.errors import InvalidProblem
+from convsmith.ops.arguments import broadcast, state
+from convsmith.ops.autograd.epilogues import evaluate
+from convsmith.ops.autograd.primitives import Call, Layer, run
+from convsmith.ops.directions import INPUT_GRADIENT, OPERATORS, TRANSPOSED, Settings
+from convsmith.ops.launch import array_names, frozen
+from convsmith.ops.layout import Layout
+from convsmith.ops.tracing import IDENTITY, Traced
+from convsmith.runtime.arrays.library import ArrayInfo
+from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast, is_traced, stream_named
+from convsmith.settings import Options, current_options
+from convsmith.spec.dtype import DType, as_dtype
+from convsmith.spec.epilogue import SUM, Epilogue
+from convsmith.spec.tensor import CHANNELS_FIRST, TensorSpec
+
+# Rounding commutes with these, so their sums need no wider type.
+EXACT_ACTIVATIONS = ("relu", "relu6")
+
+
+class _Recipe(NamedTuple):
+    call: Call
+    layouts: tuple[Layout, ...] | None  # of the two operands and the result, unless all are N x C x H x W
+    lacking: tuple[int, ...] | None  # for a transposed convolution: zeros to put after the input's columns and rows
+
+
+def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, *described: tuple[Any, ...]) -> _Recipe:
+    """Each tensor is described by its shape, strides and type. Sizes may be symbolic."""
+    given, names = Settings(*settings), array_names(settings, len(described), len(described) > 2, False)
+    infos = {
+        name: ArrayInfo(TensorSpec(tuple(shape), strides, as_dtype(dtype, name)), None)
+        for name, (shape, strides, dtype) in zip(names, described, strict=True)
+    }
+    statement = state(given, infos, Epilogue())
+    frame, result = statement.frame, statement.frame.layouts[2].to_problem(statement.result)
+    steps = zip(*((axis.stride, (axis.before, axis.after), axis.dilation) for axis in frame.axes), strict=True)
+    layer = Layer._make((2, *steps, frame.groups, given.padding_mode, "NCHW", bool(given.flip), given.precision))
+    dtype = getattr(torch, (frame.first.dtype.sum_type if wide else result.dtype).name)
+    operator, lacking = given.operator, None
+    if operator == TRANSPOSED:
+        # An output_padding of a whole stride or more leaves room for further windows.
+        down, across = (axis.outputs - size for axis, size in zip(frame.axes, frame.first.shape[2:], strict=True))
+        operator, lacking = INPUT_GRADIENT, (0, across, 0, down) if down or across else None
+    plain = all(layout.axes == CHANNELS_FIRST for layout in frame.layouts)
+    return _Recipe(
+        Call(layer, dtype, operator, result.shape, result.strides, options), None if plain else frame.layouts, lacking
+    )
+
+
+_known_recipe = lru_cache(maxsize=4096)(_recipe)
+
+
+def _to_problem(tensor: Tensor, layout: Layout) -> Tensor:
+    ordered = tensor.permute([layout.axes.index(axis) for axis in sorted(layout.axes)])
+    return ordered[tuple(slice(None) if axis in layout.axes else None for axis in CHANNELS_FIRST)]
+
+
+def _to_caller(tensor: Tensor, layout: Layout) -> Tensor:
+    squeezed = tensor.squeeze([axis for axis in CHANNELS_FIRST if axis not in layout.axes])
+    return squeezed.permute([sorted(layout.axes).index(axis) for axis in layout.axes])
+
+
+def sums(settings: tuple[Any, ...], first: Tensor, second: Tensor, bias: Tensor | None, wide: bool) -> Tensor:
+    """The convolution and its bias; if `wide`, in the type of the sums."""
+    second_type = second.dtype
+    if (dtype := autocast_type(first)) is not None:
+        if first.dtype is not dtype and is_autocast(first):
+            first = first.to(dtype)
+        if bias is not None and is_autocast(bias):
+            bias = bias.to(dtype)
+        second_type = dtype if is_autocast(second) else second_type
+    described = [(first.shape, first.stride(), first.dtype), (second.shape, second.stride(), second_type)]
+    if bias is not None:
+        described.append((bias.shape, bias.stride(), bias.dtype))
+    options = current_options()[0]
+    try:
+        call, layouts, lacking = _known_recipe(settings, options, wide, *described)
+    except TypeError:  # a list where a tuple would do, or symbolic sizes
+        call, layouts, lacking = (_recipe if is_traced() else _known_recipe)(
+            frozen(settings), options, wide, *described
+        )
+    if layouts:
+        first, second = _to_problem(first, layouts[0]), _to_problem(second, layouts[1])
+    if lacking:
+        first = torch.nn.functional.pad(first, lacking)
+    result = run(call, first, second, bias)
+    return _to_caller(result, layouts[2]) if layouts else result
+
+
+def result_type(settings: tuple[Any, ...], first: Tensor, out: Tensor | None) -> Any:
+    asked = Settings(*settings).out_dtype
+    dtype = asked and getattr(torch, as_dtype(asked, "out_dtype").name)
+    if out is not None and dtype not in (None, out.dtype):
+        raise InvalidProblem(f"out has type {out.dtype}, but out_dtype is {dtype}; leave out_dtype out")
+    return dtype or (out.dtype if out is not None else (is_autocast(first) and autocast_type(first)) or first.dtype)
+
+
+def finished(result: Tensor, epilogue: Callable[[Tensor], Tensor] | None, out: Tensor | None) -> Tensor:
+    shape = result.shape
+    if epilogue is not None and (result := epilogue(result)).shape != shape:
+        raise InvalidProblem(f"an array of the epilogue does not broadcast to the result's {tuple(shape)}")
+    if out is not None and out.shape != shape:
+        raise InvalidProblem(f"out has shape {tuple(out.shape)}, but the result has {tuple(shape)}")
+    return result
+
+
+def convolve_tracked(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Traced, out: Any) -> Any:
+    if (
+        (stream := current_options()[1]) is not None
+        and first.is_cuda
+        and stream != torch.cuda.current_stream(first.device).cuda_stream
+    ):
+        with torch.cuda.stream(stream_named(stream, first.device)):  # autograd then takes the backward pass there too
+            return convolve_tracked(settings, first, second, bias, epilogue, out)
+    if not (isinstance(second, Tensor) and isinstance(bias, Tensor | None) and isinstance(out, Tensor | None)):
+        first_name, second_name = OPERATORS[Settings(*settings).operator].operands
+        raise InvalidProblem(
+            f"where PyTorch tracks a call, {second_name}, bias and out must be tensors, as {first_name} is"
+        )
+    if epilogue is IDENTITY and out is None:
+        return sums(settings, first, second, bias, False)
+
+    dtype = result_type(settings, first, out)
+    wide = out is not None or any(step.name not in (SUM, *EXACT_ACTIVATIONS) for step in epilogue.program.steps)
+    result = sums(settings, first, second, bias, wide)
+    for number, array in enumerate(epilogue.arrays, 1):
+        spec = TensorSpec.dense(array.shape, DType.float32)
+        broadcast(f"the epilogue's array {number}", spec, tuple(result.shape))
+    result = finished(result, partial(evaluate, epilogue), out)
+    return result.to(dtype) if out is None else out.copy_(result)

@@ -1,0 +1,62 @@
+"""Restates a transposed convolution as plain ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from convsmith.spec.epilogue import Epilogue
+from convsmith.spec.problem import INPUT, WEIGHT, Axis, ConvProblem
+from convsmith.spec.tensor import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec
+
+
+class Part(NamedTuple):
+    """A problem on views of another's arrays."""
+
+    problem: ConvProblem
+    offsets_bytes: dict[int, int]  # by buffer, for those that do not begin where the whole does
+
+
+def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, range, range]:
+    """Its own axis, its weights and its outputs."""
+    taps, outputs = axis.taps_of(phase), range(phase, axis.outputs, axis.spread)
+    before = (axis.before - phase - taps.start * axis.dilation) // axis.spread
+    own = Axis(axis.size, len(taps), 1, axis.sweep.dilation, before).with_outputs(len(outputs))
+    weights = range(axis.taps - 1 - taps[-1], axis.taps, taps.step) if flip and taps else taps
+    return own, weights[: len(taps)], outputs
+
+
+def phases_of(problem: ConvProblem) -> Iterator[Part]:
+    """Each writes its own pixels of the result. One that has no taps sums nothing, but still has its epilogue."""
+    along = [[_phase(axis, i, problem.flip) for i in range(axis.phases)] for axis in (problem.height, problem.width)]
+    for down, across in product(*along):
+        tensors, offsets = list(problem.tensors), dict.fromkeys(range(WEIGHT, len(problem.tensors)), 0)
+        for buffer in offsets:
+            for axis, (_, weights, outputs) in ((2, down), (3, across)):
+                tensors[buffer], past = tensors[buffer].sliced(axis, weights if buffer == WEIGHT else outputs)
+                offsets[buffer] += past
+        weight, output, *operands = tensors[INPUT + 1 :]
+        own = replace(problem, weight=weight, output=output, operands=tuple(operands), height=down[0], width=across[0])
+        yield Part(own, offsets)
+
+
+def margins(problem: ConvProblem) -> list[tuple[int, int]]:
+    """For the height and the width: how far the windows reach into the result's padding, on either side."""
+    axes = (problem.height, problem.width)
+    return [(axis.extent - 1 - axis.before, max(axis.extent - 1 - axis.after, 0)) for axis in axes]
+
+
+def has_border(problem: ConvProblem) -> bool:
+    return problem.transposed and problem.padding_mode != "zeros"
+
+
+def with_margins(problem: ConvProblem) -> ConvProblem:
+    """The bare sums of a problem that has a border, over the result and its padding."""
+    height, width = (
+        replace(axis, before=axis.before + before, after=axis.after + after)
+        for axis, (before, after) in zip((problem.height, problem.width), margins(problem), strict=True)
+    )
+    shape = (*problem.output.shape[:2], height.outputs, width.outputs)
+    sums = TensorSpec.dense(shape, problem.sum_type, CHANNELS_FIRST if problem.output.is_planar else CHANNELS_LAST)
+    plain = replace(problem, padding_mode="zeros", epilogue=Epilogue(), operands=())
+    return replace(plain, output=sums.canonical(), height=height, width=width)

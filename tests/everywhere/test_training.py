@@ -1,0 +1,185 @@
+"""Converted models, and the backend, against plain PyTorch."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import convsmith as cs
+import convsmith.torch
+
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = pytest.mark.filterwarnings("ignore:PyTorch rounds float32")
+
+
+class Custom(nn.Conv2d):
+    pass
+
+
+def network(device="cpu", dtype=torch.float64, padding_mode="reflect"):
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, 2, 1, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(16, 16, 3, padding="same", groups=16, padding_mode=padding_mode),
+        nn.ReLU(inplace=True),
+        nn.ConvTranspose2d(16, 8, 3, 2, 1, 1, groups=2),
+        nn.ConvTranspose2d(8, 8, 2, output_padding=1, dilation=2),
+    ).to(device, dtype)
+
+
+def images(device="cpu", dtype=torch.float64):
+    return torch.randn(2, 3, 10, 12, device=device, dtype=dtype)
+
+
+def trained(model, x, steps=2):
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        model(x).square().mean().backward()
+        optimiser.step()
+    return list(model.state_dict().values())
+
+
+def convolutions_run_by(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.name for event in profile.events() if "conv" in event.name.lower() and "::" in event.name}
+
+
+@on_both
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_a_converted_model_trains_as_the_original(device, order):
+    original, x = network(device).to(memory_format=order), images(device)
+    converted = cs.torch.convert(copy.deepcopy(original))
+    torch.testing.assert_close(trained(converted, x), trained(original, x))
+    assert not any(name.startswith("aten::conv") for name in convolutions_run_by(lambda: trained(converted, x)))
+    assert "aten::convolution_backward" in convolutions_run_by(lambda: trained(original, x))
+
+
+def test_convert_changes_only_the_class_of_exact_types():
+    model, seen = nn.Sequential(network(), Custom(8, 8, 1).double()), []
+    model[0][0].register_forward_hook(lambda layer, *_: seen.append(type(layer)))
+    model[0][5].weight.register_hook(lambda _: seen.append("gradient"))
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    assert cs.torch.convert(model) is model
+    model(images()).sum().backward()
+    assert seen == [cs.torch.Conv2d, "gradient"]
+    assert (type(model[0][5]), type(model[1])) == (cs.torch.ConvTranspose2d, Custom)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == keys
+    assert type(cs.torch.convert(nn.Conv2d(1, 1, 1))) is cs.torch.Conv2d
+
+
+def test_the_layers_take_pytorchs_arguments():
+    ours, theirs = (kind(4, 6, 3, 2, 1, dtype=torch.float64) for kind in (cs.torch.ConvTranspose2d, nn.ConvTranspose2d))
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(4, 5, 5, dtype=torch.float64)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(ours))(x, (10, 9)), theirs(x, (10, 9)))
+    assert cs.torch.Conv2d(3, 4, 3, device="meta")(torch.empty(1, 3, 5, 5, device="meta")).shape == (1, 4, 3, 3)
+
+
+def test_a_precision_applies_only_to_its_type():
+    layer = cs.torch.Conv2d(3, 4, 3, precision="tf32")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(images(dtype=torch.float32)).dtype == torch.bfloat16
+    with pytest.raises(cs.InvalidProblem, match="'full', 'tf32'"):
+        cs.torch.convert(layer, precision="fast")
+    with pytest.raises(cs.InvalidProblem, match="model is a dict"):
+        cs.torch.convert({})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_converted_model_exports_as_a_plain_one():
+    model, x = cs.torch.convert(network().eval()), images()
+    graphs = torch.export.export(model, (x,)).graph, torch.jit.trace(model, x).inlined_graph
+    assert not any(name in str(graph) for graph in graphs for name in ("convsmith::", "ops.convsmith"))
+    with torch.no_grad():
+        torch.testing.assert_close(cs.compile(model, x)(x), model(x))
+
+
+@on_both
+@pytest.mark.parametrize(("backend", "converts"), [("convsmith", False), ("convsmith", True), ("aot_eager", True)])
+def test_torch_compile_trains_on_our_kernels(device, backend, converts):
+    torch._dynamo.reset()
+    original, x = network(device, padding_mode="zeros"), images(device)
+    model = copy.deepcopy(original)
+    compiled = torch.compile(cs.torch.convert(model) if converts else model, backend=backend, fullgraph=True)
+    torch.testing.assert_close(trained(compiled, x), trained(original, x))
+    ran = convolutions_run_by(lambda: trained(compiled, x, 1))
+    assert {"convsmith::conv2d_input", "convsmith::conv2d_weight"} <= ran
+    assert not any(name.startswith("aten::conv") for name in ran)
+
+
+@on_both
+def test_the_backend_trains_one_dimension_under_autocast(device):
+    torch._dynamo.reset()
+    original = nn.Sequential(nn.Conv1d(8, 8, 3, 2), nn.GELU(), nn.ConvTranspose1d(8, 4, 4, 2, 1)).to(device)
+    model, x = copy.deepcopy(original), torch.randn(4, 8, 21, device=device)
+    for each in (original, torch.compile(model, backend="convsmith")):
+        with torch.autocast(device, torch.bfloat16):
+            y = each(x)
+        y.float().square().mean().backward()
+    torch.testing.assert_close(
+        *([p.grad for p in each.parameters()] for each in (model, original)), rtol=0.05, atol=2e-3
+    )
+
+
+@pytest.mark.gpu
+def test_inductor_takes_a_converted_model():
+    torch._dynamo.reset()
+    original, x = network("cuda").to(memory_format=torch.channels_last), images("cuda")
+    compiled = torch.compile(cs.torch.convert(copy.deepcopy(original)), fullgraph=True)
+    torch.testing.assert_close(trained(compiled, x), trained(original, x))
+
+
+@pytest.mark.gpu
+def test_a_training_step_replays_in_a_cuda_graph():
+    models = [cs.torch.convert(network("cuda", torch.float32).to(memory_format=torch.channels_last)) for _ in range(2)]
+    x, graph = images("cuda", torch.float32), torch.cuda.CUDAGraph()
+
+    def step(model):
+        model.zero_grad()
+        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+            model(x).float().square().sum().backward()
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step(models[0])
+    with torch.cuda.graph(graph, stream=stream):
+        step(models[0])
+    x.normal_()
+    graph.replay()
+    step(models[1])
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_the_stream_option_carries_the_backward_pass():
+    x, w = (torch.ones(shape, device="cuda", requires_grad=True) for shape in ((1, 4, 5, 5), (2, 4, 1, 1)))
+    cs.conv2d(x, w, epilogue="relu").sum().backward()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        doubled = 2 * x
+    with cs.options(stream=stream):
+        y = cs.conv2d(doubled, w, epilogue="relu")
+    torch.cuda.current_stream().wait_stream(stream)
+    assert (y == 8).all()
+    assert (torch.autograd.grad(y.sum(), w)[0] == 50).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error")
+def test_convert_warns_once_of_tf32():
+    from convsmith.frontends.torch_tf32 import warn_of_tf32
+
+    warn_of_tf32.cache_clear()
+    cs.torch.convert(network("cuda", torch.float16))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        with pytest.warns(UserWarning, match="TF32"):
+            cs.torch.convert(network("cuda", torch.float32))
+        cs.torch.convert(network("cuda", torch.float32))
