@@ -55,6 +55,8 @@ GRADIENT_CASES = {
     "a stride wider than the image": Case((2, 8, 3, 4), (8, 2, 3), (7, 50), ((6, 6), (0, 0))),
     "strided groups": Case((2, 64, 9, 9), (96, 4, 4), (2, 2), ONE, groups=2, dtype="bfloat16"),
     "strided depthwise": Case((2, 24, 13, 14), (24, 3, 3), (2, 2), ONE, groups=24),
+    "depthwise, nine phases": Case((1, 8, 14, 13), (16, 5, 2), (3, 3), ((2, 2), (0, 1)), groups=8, epilogue="residual"),
+    "strided, into three channels": Case((1, 3, 15, 37), (32, 5, 5), (2, 2), ((2, 2), (2, 2)), epilogue="scale"),
     "strided and reflected": Case((2, 16, 7, 8), (16, 5, 5), (2, 3), ((4, 2), (3, 4)), padding_mode="reflect"),
     "bare patches": Case((2, 3, 32, 48), (64, 16, 16), (16, 16)),
     "many pixels": Case((3, 64, 20, 23), (64, 1, 1), epilogue="residual", out_dtype="float32"),

@@ -90,7 +90,7 @@ def kernel(
 
 
 def _phase_type(axis: Axis) -> str:
-    arguments = (axis.spread, axis.dilation, axis.taps, axis.tap_inverse, axis.phases)
+    arguments = (axis.spread, axis.dilation, axis.taps, axis.before % axis.spread, axis.tap_inverse, axis.phases)
     return f"AxisPhase<{', '.join(map(str, arguments))}>"
 
 
@@ -143,8 +143,7 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
         "pad_left": width.before,
     }
     if problem.phased:
-        for name, axis in (("h", problem.height), ("w", problem.width)):
-            counts |= {f"result_{name}": axis.outputs, f"lead_{name}": axis.before % axis.spread}
+        counts |= {"result_h": problem.height.outputs, "result_w": problem.width.outputs}
     wide = needs_wide_counts(problem)
     return {
         "x": fields.view(INPUT, problem.input.strides),

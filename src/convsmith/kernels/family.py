@@ -52,6 +52,10 @@ class Family(ABC, Generic[ConfigT]):
     @abstractmethod
     def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan: ...
 
+    def takes_phases(self, problem: ConvProblem) -> bool:
+        """For a family on patches: whether one launch can run all the phases of this transposed convolution."""
+        return False
+
     def variants(self, config: ConfigT) -> list[ConfigT]:
         """Configs with the same binary that the model cannot tell from this one. Tuning tries them on its finalists."""
         return []

@@ -19,6 +19,7 @@ from convsmith.spec.tensor import TensorSpec
 # A block takes one tile; or many, one after another; or many, loading each during the one before.
 SCHEDULES = ("once", "loop", "ahead")
 _SLOTS_PER_CONFLICT = 3
+_MAX_PHASES = 16
 ConfigT = TypeVar("ConfigT", bound=Any)
 
 
@@ -138,6 +139,9 @@ class PatchFamily(Family[ConfigT]):
         if not problem.pixels:
             return "there is nothing to sum"
         return "its counts have 32 bits" if conv.needs_wide_counts(problem) else rectangles.obstacle(problem)
+
+    def takes_phases(self, problem: ConvProblem) -> bool:
+        return problem.phases <= _MAX_PHASES and all(axis.dilation == 1 for axis in problem.sweeps)
 
     def scheduled(self, problem: ConvProblem, target: Target, config: ConfigT) -> list[ConfigT]:
         """The config under each schedule, from its own on, that makes a difference."""

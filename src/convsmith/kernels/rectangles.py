@@ -25,6 +25,7 @@ class Lattice(NamedTuple):
     dilation: int  # between the inputs of a patch
     spacing: int  # between the outputs of a rectangle
     step: int  # between windows, within a patch
+    lag: int  # how much later the windows of some phase begin
 
     @property
     def outputs(self) -> int:
@@ -36,7 +37,7 @@ class Lattice(NamedTuple):
         return whole * self.spacing + min(rest, self.spacing)
 
     def patch(self, side: int) -> int:
-        return (side - 1) * self.step + self.axis.taps
+        return (side - 1) * self.step + self.axis.taps + self.lag
 
     def sides(self, unit: int, counts: Iterable[int]) -> list[int]:
         """These multiples of the unit, cut down to what covers the axis."""
@@ -45,10 +46,12 @@ class Lattice(NamedTuple):
 
 @lru_cache(maxsize=16)
 def lattices(problem: ConvProblem) -> tuple[Lattice, Lattice]:
-    def of(axis: Axis) -> Lattice:
+    def of(whole: Axis) -> Lattice:
+        axis = whole.sweep
+        lag = max((axis.before - whole.lead_of(i) for i in range(whole.phases) if whole.taps_of(i)), default=0)
         dilation = axis.dilation if axis.taps > 1 else axis.stride
         common = math.gcd(dilation, axis.stride)
-        return Lattice(axis, dilation, dilation // common, axis.stride // common)
+        return Lattice(axis, dilation, dilation // common, axis.stride // common, lag)
 
     return of(problem.height), of(problem.width)
 
@@ -70,9 +73,9 @@ def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, bo
         "STEP_W": width.step,
         "PADDING_H": Code(f"Padding::{borders[0]}"),
         "PADDING_W": Code(f"Padding::{borders[1]}"),
-        "FAR": any(max(axis.before, axis.after) >= axis.size for axis in (problem.height, problem.width)),
+        "FAR": any(max(axis.before, axis.after) >= axis.size for axis in problem.sweeps),
         "X_BY_PIXEL": problem.input.is_planar,
-        "Y_PIXEL_VECTOR": conv.pixel_vector(problem.output) if width.spacing == 1 else 1,
+        "Y_PIXEL_VECTOR": conv.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
         "HELD_WORDS": HELD_WORDS,
         "HAS_FILL": False,
         "CP_ASYNC": target.has(Feature.CP_ASYNC),

@@ -19,19 +19,20 @@ class Terms(NamedTuple):
     pitch_c: int
     steps: int
     layers: int
+    phases: int
 
     @classmethod
     def of(cls, problem: ConvProblem, tile_g: int) -> "Terms":
-        c, step = problem.c, rectangles.lattices(problem)[1].step
+        c, step, (height, width) = problem.c, rectangles.lattices(problem)[1].step, problem.sweeps
         # A pair must be aligned in every window, which an odd channel count allows only if windows lie evenly apart.
         pitch_c = round_up(c, 8) if c > 4 else c if tile_g == 1 and step % 2 == 0 else round_up(c, 2)
-        stretch = round_up(problem.width.taps * pitch_c, 2)
-        return cls(pitch_c, ceil_div(problem.height.taps * stretch, 16), 1 if stretch % 16 else problem.height.taps)
+        stretch = round_up(width.taps * pitch_c, 2)
+        return cls(pitch_c, ceil_div(height.taps * stretch, 16), 1 if stretch % 16 else height.taps, problem.phases)
 
     @property
     def filter_bytes(self) -> int:
         """An odd number of 16 bytes, so that ldmatrix finds 8 filters in different banks."""
-        return 32 * self.steps + 16
+        return 32 * self.steps * self.phases + 16
 
 
 def obstacle(problem: ConvProblem, target: Target) -> str | None:

@@ -27,9 +27,14 @@ def _working(problem: ConvProblem) -> list[ConvProblem]:
 
 
 class Phased(Wrapper):
-    """A launch for each phase, for a family whose code is unrolled over the taps."""
+    """A launch for each phase, where a family on patches cannot take them all in one."""
+
+    def _is_whole(self, problem: ConvProblem) -> bool:
+        return not problem.phased or self.inner.takes_phases(problem)
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if self._is_whole(problem):
+            return self.inner.rejects(problem, target)
         if problem.phases > _MAX_LAUNCHES:
             return f"it takes a launch for each of the stride's {problem.phases} phases, and {_MAX_LAUNCHES} at most"
         reasons = [self.inner.rejects(phase, target) for phase in _working(problem)]
@@ -37,6 +42,8 @@ class Phased(Wrapper):
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
         """Those that suit the longest phase best, since judging them all on every phase would hold up a first call."""
+        if self._is_whole(problem):
+            return self.inner.proposals(problem, target, pins)
         longest = _working(problem)[0]
         configs = list(self.inner.proposals(longest, target, pins))
         if len(_unlike(problem)) == 1 or len(configs) <= _MAX_PROPOSALS:
@@ -45,14 +52,19 @@ class Phased(Wrapper):
         return iter(sorted(sound, key=partial(self.inner.estimate, longest, target))[:_MAX_PROPOSALS] or configs)
 
     def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
-        return next(filter(None, (self.inner.flaw(phase, target, config) for phase in _unlike(problem))), None)
+        parts = [problem] if self._is_whole(problem) else _unlike(problem)
+        return next(filter(None, (self.inner.flaw(part, target, config) for part in parts)), None)
 
     def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
+        if self._is_whole(problem):
+            return self.inner.estimate(problem, target, config)
         working = sum(count * self.inner.estimate(phase, target, config) for phase, count in _unlike(problem).items())
         idle = (part.problem.output for part in _phases(problem) if not part.problem.taps)
         return working + sum(shares.estimate(output.distinct_bytes, target) for output in idle)
 
     def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
+        if self._is_whole(problem):
+            return self.inner.build(problem, target, config)
         launches: list[KernelSpec] = []
         for phase, offsets in _phases(problem):
             if phase.taps:

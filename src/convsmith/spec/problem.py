@@ -80,6 +80,10 @@ class Axis:
         units, missed = divmod(self.before - phase, self.spread // self.tap_step)
         return range(self.taps if missed else units * self.tap_inverse % self.tap_step, self.taps, self.tap_step)
 
+    def lead_of(self, phase: int) -> int:
+        """The padding ahead of its own convolution."""
+        return (self.before - phase - self.taps_of(phase).start * self.dilation) // self.spread
+
     @property
     def sweep(self) -> "Axis":
         """The plain axis that holds each phase: it has the most outputs, taps and padding of any."""

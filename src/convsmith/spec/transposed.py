@@ -20,8 +20,7 @@ class Part(NamedTuple):
 def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, range, range]:
     """Its own axis, its weights and its outputs."""
     taps, outputs = axis.taps_of(phase), range(phase, axis.outputs, axis.spread)
-    before = (axis.before - phase - taps.start * axis.dilation) // axis.spread
-    own = Axis(axis.size, len(taps), 1, axis.sweep.dilation, before).with_outputs(len(outputs))
+    own = Axis(axis.size, len(taps), 1, axis.sweep.dilation, axis.lead_of(phase)).with_outputs(len(outputs))
     weights = range(axis.taps - 1 - taps[-1], axis.taps, taps.step) if flip and taps else taps
     return own, weights[: len(taps)], outputs
 

@@ -14,6 +14,7 @@ struct GroupStencil {
   static constexpr int C = Config::C, HEIGHT = Config::THREAD_H, WIDTH = Config::THREAD_W;
   static constexpr int INPUTS = Config::THREAD_G * C, OUTPUTS = Config::THREAD_G * Config::GROUP_K;
   static constexpr u32 LANES = Config::TILE_G / Config::THREAD_G, DOWN = Config::TILE_H / HEIGHT;
+  static constexpr int TERMS = Config::R * Config::S * C;
   using Patch = typename Config::Patch;
   using Row = WindowRow<Config>;
 
@@ -33,7 +34,7 @@ struct GroupStencil {
 
   // Widened, and turned so that a line holds one term of all the slab's filters.
   DEVICE void load_weights(char* weights) const {
-    copy_table<Config, Config::TILE_N, sizeof(Sum), Config::R * Config::S * C>(
+    copy_table<Config, Config::TILE_N, sizeof(Sum), Phase<Config>::COUNT * TERMS>(
         weights, static_cast<const Element*>(params.f.data), Pack<Sum, 1>{},
         [&](int i) {
           constexpr u32 K = Config::GROUP_K;
@@ -42,7 +43,8 @@ struct GroupStencil {
                                   Config::K % Config::TILE_N == 0 || filter < Config::K);
         },
         [&](u32 term) {
-          return Column<Config>{weight_at(params, Tap<Config>::at(term / C), term % C), term * Config::TERM_BYTES};
+          return Column<Config>{weight_at(params, term / TERMS, Tap<Config>::at(term % TERMS / C), term % C),
+                                term * Config::TERM_BYTES};
         });
   }
 
@@ -56,20 +58,26 @@ struct GroupStencil {
              lane * INPUTS * sizeof(Element);
     weights += lane * OUTPUTS * sizeof(Sum);
 
-    Fragment fragment{};
-    slide_down<HEIGHT, Config::STEP_H, Config::R, Config::UNROLLED>(
-        Config::R, [&](int i) { return Row::read(patch, i); },
-        [&](const Row& row, int t, int r) {
-          add_row(fragment.sums + t * WIDTH, row, weights + r * (Config::S * C * Config::TERM_BYTES));
-        });
-    store_fragment<Config, Epilogue>(
-        params, fragment, runs, [&](int i) { return rectangle.site(params, n, top + i / WIDTH, left + i % WIDTH); });
+    Phase<Config>::each([&](const Phase<Config>& phase, u32 index) {
+      const char* const windows = patch + phase.down.shift * Patch::ROW_BYTES + phase.across.shift * Patch::PIXEL_BYTES;
+      Fragment fragment{};
+      slide_down<HEIGHT, Config::STEP_H, Config::R, Config::UNROLLED>(
+          phase.down.taps, [&](int i) { return Row::read(windows, i); },
+          [&](const Row& row, int t, int r) {
+            const char* const terms = weights + (index * TERMS + r * Config::S * C) * Config::TERM_BYTES;
+            add_row(fragment.sums + t * WIDTH, row, terms, phase.across.taps);
+          });
+      store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
+        return rectangle.site(params, phase, n, top + i / WIDTH, left + i % WIDTH);
+      });
+    });
   }
 
  private:
-  static DEVICE void add_row(Sum (*sums)[OUTPUTS], const Row& row, const char* terms) {
+  static DEVICE void add_row(Sum (*sums)[OUTPUTS], const Row& row, const char* terms, int taps) {
 #pragma unroll
     for (int term = 0; term < Config::S * C; ++term) {
+      if (term >= taps * C) break;
       Sum weights[OUTPUTS];
       read_run<Sum>(terms + term * Config::TERM_BYTES, weights);
 #pragma unroll

@@ -35,15 +35,15 @@ _COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
 
 
 def _is_unrolled(problem: ConvProblem, config: DepthwiseConfig) -> bool:
-    row_weights = problem.width.taps * problem.c * problem.k * config.thread_g
-    multiply_adds = row_weights * problem.height.taps * config.thread_h * config.thread_w
+    row_weights = problem.sweeps[1].taps * problem.c * problem.k * config.thread_g
+    multiply_adds = min(problem.phases, 2) * row_weights * problem.sweeps[0].taps * config.thread_h * config.thread_w
     return multiply_adds <= _MAX_UNROLLED and _held_weights(problem, config) <= _MAX_HELD_WEIGHTS
 
 
 def _held_weights(problem: ConvProblem, config: DepthwiseConfig) -> int:
     """In unrolled code, a row of weights stays in registers until the last row of sums has used it."""
-    rows = min(problem.height.taps, (config.thread_h - 1) * rectangles.lattices(problem)[0].step + 1)
-    return (rows * problem.width.taps * problem.c if config.thread_h > 1 else 1) * problem.k * config.thread_g
+    rows = min(problem.sweeps[0].taps, (config.thread_h - 1) * rectangles.lattices(problem)[0].step + 1)
+    return (rows * problem.sweeps[1].taps * problem.c if config.thread_h > 1 else 1) * problem.k * config.thread_g
 
 
 def _term_bytes(problem: ConvProblem, config: DepthwiseConfig) -> int:
@@ -64,7 +64,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     patch, conflicts = narrow_groups.table(problem.input, sides, lanes, inputs, down, apart)
 
     pixels, unrolled, warps = config.thread_h * config.thread_w, _is_unrolled(problem, config), threads // 32
-    held = pixels * outputs + width.patch(config.thread_w) * inputs
+    held = min(problem.phases, 2) * pixels * outputs + width.patch(config.thread_w) * inputs
     held += _held_weights(problem, config) if unrolled else 4 * outputs
     held += (outputs + 1) * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
     rows = height.patch(config.thread_h)
@@ -75,19 +75,22 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     store_bytes = problem.output.dtype.size_bytes * problem.output.vector_width(
         1, math.gcd(outputs, problem.output.shape[1])
     )
-    stores = warps * pixels * outputs * problem.output.dtype.size_bytes / store_bytes
+    stores = problem.phases * warps * pixels * outputs * problem.output.dtype.size_bytes / store_bytes
     run_bytes = store_bytes * (1 if problem.output.is_planar or store_bytes < outputs * size else min(lanes, 32))
     rate = target.rates.float64_macs if sum_bytes == 8 else target.rates.float32_macs
+    busy = problem.phases * problem.mean_taps / problem.taps  # in longest phases
     return Walk(
         threads,
         registers=held * sum_bytes // 4 + 26,
         slabs=ceil_div(problem.groups, config.tile_g),
-        weight_bytes=problem.terms * _term_bytes(problem, config),
+        weight_bytes=problem.phases * problem.terms * _term_bytes(problem, config),
         tables=(patch,),
-        weights=Transfer.of(threads, config.tile_g * problem.k, problem.terms, size, 128, size == sum_bytes),
-        multiply_clocks=threads * pixels * outputs * problem.terms / rate,
-        others=warps * (others + (0 if unrolled else rows * (4 + 2 * config.thread_h))),
-        wavefronts=warps * (reads * conflicts + weight_bytes * min(lanes, 32) / 128),
+        weights=Transfer.of(
+            threads, config.tile_g * problem.k, problem.phases * problem.terms, size, 128, size == sum_bytes
+        ),
+        multiply_clocks=busy * threads * pixels * outputs * problem.terms / rate,
+        others=busy * warps * (others + (0 if unrolled else rows * (4 + 2 * config.thread_h))),
+        wavefronts=busy * warps * (reads * conflicts + weight_bytes * min(lanes, 32) / 128),
         stores=stores,
         stored_sectors=stores * 32 * store_bytes / run_bytes * ceil_div(run_bytes, SECTOR_BYTES),
     )

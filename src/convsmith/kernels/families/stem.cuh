@@ -14,7 +14,8 @@ struct StripProduct {
   using Element = typename Config::Element;
   using Sums = Terms<Config>;
   using Patch = typename Config::Patch;
-  static constexpr int HEIGHT = Config::WARP_H, TILES_N = Config::TILE_N / 8;
+  static constexpr int HEIGHT = Config::WARP_H, TILES_N = Config::TILE_N / 8, TERMS = 16 * Sums::STEPS;
+  static_assert(!Config::PHASED || Config::PITCH_C % 16 == 0, "a phase must be able to skip whole steps");
   static constexpr u32 FILTER_TILES = ceil_div(Config::K, Config::TILE_N);
   static constexpr u32 ACROSS = Config::TILE_W / 16, DOWN = Config::TILE_H / HEIGHT;
 
@@ -42,7 +43,7 @@ struct StripProduct {
   // A filter to a row, in the order of mma's columns.
   DEVICE void load_weights(char* weights) const {
     constexpr int WIDTH = Config::F_VECTOR;
-    copy_table<Config, Config::TILE_G * Config::TILE_N, Config::FILTER_BYTES, 16 * Sums::STEPS / WIDTH>(
+    copy_table<Config, Config::TILE_G * Config::TILE_N, Config::FILTER_BYTES, Phase<Config>::COUNT * TERMS / WIDTH>(
         weights, static_cast<const Element*>(params.f.data), Pack<Element, WIDTH>{},
         [&](u32 i) {
           const int group = first_group() + i / Config::TILE_N,
@@ -51,8 +52,9 @@ struct StripProduct {
                                   group_exists(group) && (Config::K % Config::TILE_N == 0 || k < Config::K));
         },
         [&](u32 j) {
-          const u32 k = j * WIDTH, c = Sums::channel(k);
-          return Column<Config>{weight_at(params, Sums::tap(k), c, Sums::exists(k) && c < Config::C), 2 * k};
+          const u32 k = j * WIDTH % TERMS, c = Sums::channel(k);
+          return Column<Config>{weight_at(params, j * WIDTH / TERMS, Sums::tap(k), c, Sums::exists(k) && c < Config::C),
+                                2 * WIDTH * j};
         });
   }
 
@@ -70,11 +72,16 @@ struct StripProduct {
         runs[j] = Out::filters(params, group, first_filter() + (4 * j + lane % 4) * Fragment::RUN);
       }
 
-      Fragment fragment{};
-      multiply(fragment, weights + own * Config::TILE_N * Config::FILTER_BYTES,
-               patch + top * Config::STEP_H * Patch::ROW_BYTES + left * PIXEL_STEP + own * Config::PITCH_C * 2);
-      store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
-        return rectangle.site(params, n, top + i / 2, left + Fragment::pixel(lane / 4 + i % 2 * 8));
+      const char* const filters = weights + own * Config::TILE_N * Config::FILTER_BYTES;
+      const char* const windows =
+          patch + top * Config::STEP_H * Patch::ROW_BYTES + left * PIXEL_STEP + own * Config::PITCH_C * 2;
+      Phase<Config>::each([&](const Phase<Config>& phase, u32 index) {
+        Fragment fragment{};
+        multiply(fragment, phase, filters + index * TERMS * 2,
+                 windows + phase.down.shift * Patch::ROW_BYTES + phase.across.shift * Patch::PIXEL_BYTES);
+        store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
+          return rectangle.site(params, phase, n, top + i / 2, left + Fragment::pixel(lane / 4 + i % 2 * 8));
+        });
       });
     }
   }
@@ -85,7 +92,8 @@ struct StripProduct {
 
   static DEVICE bool group_exists(int group) { return Config::GROUPS % Config::TILE_G == 0 || group < Config::GROUPS; }
 
-  static DEVICE void multiply(Fragment& fragment, const char* weights, const char* windows) {
+  static DEVICE void multiply(Fragment& fragment, const Phase<Config>& phase, const char* weights,
+                              const char* windows) {
     // With many steps, offsets worked out ahead of the loops would take more registers than there are.
     int lane = threadIdx.x % 32;
     if constexpr (Sums::PASSES > MAX_HELD_STEPS || Sums::UNIT == 8) ptx::pin_register(lane);
@@ -98,6 +106,7 @@ struct StripProduct {
       u32 pixels[LINES][4];
 #pragma unroll
       for (int r = 0; r < LAYERS; ++r) {
+        if (!phase.has({r, Sums::tap(16 * pass).s})) break;
 #pragma unroll
         for (int i = 0; i < HEIGHT; ++i) {
           const int line = i * STEP + r;

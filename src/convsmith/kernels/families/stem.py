@@ -43,7 +43,7 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
     lines = min((config.warp_h - 1) * height.step + terms.layers, config.warp_h * terms.layers)
     reads, filter_reads = lines * terms.steps // terms.layers, terms.steps * max(tiles_n / 2, 1)
-    pixels = min(conv.pixel_vector(problem.output), 2) if width.spacing == 1 else 1
+    pixels = min(conv.pixel_vector(problem.output), 2) if width.spacing == 1 and not problem.phased else 1
     filters = min(problem.output.vector_width(1, problem.k), 2 * tiles_n)
     stores = config.warp_h * 4 * min(tiles_n, ceil_div(problem.k, 8)) / (pixels * filters)
     result_bytes = problem.output.dtype.size_bytes
@@ -54,7 +54,8 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     )
     registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
-    turns = round_up(count, config.warps)
+    turns, busy = round_up(count, config.warps) * problem.phases, problem.mean_taps / problem.taps
+    count *= problem.phases
     return Walk(
         threads,
         registers=max(registers, 32) + 36,
@@ -64,14 +65,22 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
         weights=Transfer.of(
             threads,
             config.tile_g * config.tile_n,
-            16 * terms.steps // f_vector,
+            16 * terms.steps * problem.phases // f_vector,
             2 * f_vector,
             128,
             target.has(Feature.CP_ASYNC),
         ),
-        multiply_clocks=turns * config.warp_h * terms.steps * STRIP * config.tile_n * 16 / target.rates.tensor_macs,
-        others=turns * (reads * (1 if by_ldmatrix else 5) + filter_reads + 6 * config.warp_h * tiles_n),
-        wavefronts=count
+        multiply_clocks=busy
+        * turns
+        * config.warp_h
+        * terms.steps
+        * STRIP
+        * config.tile_n
+        * 16
+        / target.rates.tensor_macs,
+        others=turns * (busy * (reads * (1 if by_ldmatrix else 5) + filter_reads) + 6 * config.warp_h * tiles_n),
+        wavefronts=busy
+        * count
         * (reads * _read_wavefronts(width.step * patch.pixel_bytes * pixels, by_ldmatrix) + 2 * terms.steps * tiles_n),
         stores=turns * stores,
         stored_sectors=count * stores * runs * ceil_div(run_bytes, SECTOR_BYTES),
@@ -108,6 +117,9 @@ class Stem(PatchFamily[StemConfig]):
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
         return strips.obstacle(problem, target) or super().rejects(problem, target)
+
+    def takes_phases(self, problem: ConvProblem) -> bool:
+        return Terms.of(problem, 1).pitch_c % 16 == 0 and super().takes_phases(problem)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
         height, width = rectangles.lattices(problem)

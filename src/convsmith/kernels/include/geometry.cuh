@@ -64,19 +64,19 @@ DEVICE bool within(Count x, Count size) {
 // The inputs of a transposed convolution lie SPREAD apart. Every SPREAD-th output, from `first_output`, meets them with
 // the same few of the filter's TAPS, so those outputs are a plain convolution and no gap is ever multiplied. Config
 // describes the longest such filter, and the earliest windows; this phase's lie `shift` inputs later.
-template <int SPREAD_, int DILATION, int TAPS, int INVERSE, int PHASES_>
+// LEAD is the padding ahead, modulo SPREAD. INVERSE undoes a multiplication by the dilation, modulo STEP.
+template <int SPREAD_, int DILATION, int TAPS, int LEAD, int INVERSE, int PHASES_>
 struct AxisPhase {
   static constexpr int SPREAD = SPREAD_, PHASES = PHASES_;
   static constexpr u32 COMMON = common_divisor(SPREAD, DILATION), STEP = SPREAD / COMMON;
   int first_output = 0, first_tap = 0, taps = TAPS, shift = 0;
 
-  // `lead` is the padding ahead, modulo SPREAD. INVERSE undoes a multiplication by the dilation, modulo STEP.
-  static DEVICE AxisPhase at(int index, int lead) {
+  static DEVICE AxisPhase at(int index) {
     if constexpr (SPREAD == 1) return {};
-    const u32 distance = u32(lead - index + SPREAD) % SPREAD;
+    const u32 distance = u32(LEAD - index + SPREAD) % SPREAD;
     const int first = Choose<(STEP < 1 << 16), u32, u64>(distance / COMMON) * INVERSE % STEP;
     if (distance % COMMON || first >= TAPS) return {index, 0, 0, 0};
-    return {index, first, int((TAPS - first + STEP - 1) / STEP), int((u32(first) * DILATION + index - lead) / SPREAD)};
+    return {index, first, int((TAPS - first + STEP - 1) / STEP), int((u32(first) * DILATION + index - LEAD) / SPREAD)};
   }
   template <bool FLIP>
   DEVICE int weight(int tap) const {
@@ -95,11 +95,16 @@ struct Phase {
   Down down;
   Across across;
 
-  static DEVICE Phase at(const Params& params, u32 index) {
-    if constexpr (!Config::PHASED) return {};
-    else return {Down::at(index / Across::PHASES, params.lead_h), Across::at(index % Across::PHASES, params.lead_w)};
+  static DEVICE Phase at(u32 index) { return {Down::at(index / Across::PHASES), Across::at(index % Across::PHASES)}; }
+
+  // Few phases are unrolled, so that each one's taps are constants.
+  template <class Visit>
+  static DEVICE void each(Visit visit) {
+#pragma unroll(COUNT <= 4 ? COUNT : 1)
+    for (u32 index = 0; index < COUNT; ++index) visit(at(index), index);
   }
 
+  DEVICE bool has(Tap<Config> tap) const { return !Config::PHASED || (tap.r < down.taps && tap.s < across.taps); }
   DEVICE u32 taps() const { return Config::PHASED ? down.taps * across.taps : Config::R * Config::S; }
   DEVICE Tap<Config> tap(u32 index) const {
     constexpr u32 FEWER = greater(Config::S - 1, 1);

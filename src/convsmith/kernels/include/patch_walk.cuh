@@ -4,6 +4,7 @@
 // rectangles. A patch is channels-last whatever the input's strides, and each of its elements is loaded once. With two
 // STAGES the next patch arrives during the work on this one; with one, other blocks fill that gap.
 //
+// A transposed convolution's patch serves all its phases, each with a table of weights of its own.
 // For wgrad the block keeps the slab's sums in place of its weights, and a rectangle of the result's gradient arrives
 // with each patch.
 #include "prefetch.cuh"
@@ -50,11 +51,13 @@ DEVICE void load_stage(const typename Config::Params& params, const Worker& work
       [&](int j) { return rectangle.column(params, j); });
 }
 
-// A weight, within its filter.
+// A weight of one of the phases, within its filter.
 template <class Config>
-DEVICE Line<Config> weight_at(const typename Config::Params& params, Tap<Config> tap, int c, bool exists = true) {
-  return Line<Config>::at(tap.weight().r, params.f.h) + Line<Config>::at(tap.weight().s, params.f.w) +
-         Line<Config>::at(c, params.f.c, exists);
+DEVICE Line<Config> weight_at(const typename Config::Params& params, u32 phase_index, Tap<Config> tap, int c,
+                              bool exists = true) {
+  const auto phase = Phase<Config>::at(phase_index);
+  return Line<Config>::at(phase.weight(tap).r, params.f.h) + Line<Config>::at(phase.weight(tap).s, params.f.w) +
+         Line<Config>::at(c, params.f.c, exists && phase.has(tap));
 }
 
 // A Worker is made from the parameters and its slab. It has `first_channel` and `compute`, and either `load_weights`,

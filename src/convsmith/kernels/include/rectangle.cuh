@@ -65,4 +65,11 @@ struct Rectangle {
     const Count at_p = p + i * SPACING_H, at_q = q + j * SPACING_W, rows = params.p.value, columns = params.q.value;
     return {{n, at_p, at_q}, {n, at_p < rows ? at_p : 0, at_q < columns ? at_q : 0}, at_p < rows && at_q < columns};
   }
+  DEVICE Site<Config> site(const Params& params, const Phase<Config>& phase, Count n, int i, int j) const {
+    const Site<Config> own = site(params, n, i, j);
+    if constexpr (!Config::PHASED) return own;
+    const auto pixel = phase.placed(own.pixel);
+    const bool exists = own.exists && phase.in_result(params, pixel);
+    return {pixel, exists ? pixel : Pixel<Config>{}, exists};
+  }
 };

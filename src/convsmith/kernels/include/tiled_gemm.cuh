@@ -17,7 +17,7 @@ struct ImageWork {
   static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N), COLUMNS = TILES_N * Config::GROUPS;
   const Params& params;
   const int first_column = blockIdx.x % TILES_N * Config::TILE_N, group = blockIdx.x / TILES_N % Config::GROUPS;
-  const Phase<Config> phase = Phase<Config>::at(params, blockIdx.x / COLUMNS % Phase<Config>::COUNT);
+  const Phase<Config> phase = Phase<Config>::at(blockIdx.x / COLUMNS % Phase<Config>::COUNT);
   const Count first_row = Count(blockIdx.x / COLUMNS / Phase<Config>::COUNT) * Config::TILE_M;
 
   DEVICE WindowSource<Config> a() const { return {params, group, first_row, phase}; }

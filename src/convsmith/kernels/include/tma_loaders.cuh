@@ -190,7 +190,7 @@ struct ImageTile {
     if constexpr (Config::PHASED) {
       int round = index / phase.COUNT;
       params.round_tiles.split(round);
-      phase = phase.at(params, (index + round) % phase.COUNT);
+      phase = phase.at((index + round) % phase.COUNT);
       index /= phase.COUNT;
     }
     return {Pixels::at(params, phase, index / (TILES_N * Config::GROUPS)), phase, int(index / TILES_N % Config::GROUPS),
