@@ -149,18 +149,18 @@ class Run:
         case, result = self.case, self(**options)
         _, _, function, exact = EPILOGUES[case.epilogue]
         operands = [value for name, value in self.values.items() if isinstance(name, int)]
-        truth = function(self._sums(lambda value: value), *operands).numpy()
+        truth = function(self.sums(), *operands).numpy()
         if case.integers and exact:
             np.testing.assert_array_equal(result.astype(np.float64), truth.astype(result.dtype).astype(np.float64))
             return
         sum_error = 2.0**-53 if case.dtype == "float64" else 2.0**-24
         slope = 2 + 2 * sum(operand.abs() for operand in operands)
-        allowed = (32 * sum_error * (self._sums(torch.abs) + 1) * slope).numpy()
+        allowed = (32 * sum_error * (self.sums(torch.abs) + 1) * slope).numpy()
         allowed += np.abs(truth) * float(ml_dtypes.finfo(result.dtype).eps) + 2.0**-24 * (result.itemsize == 2)
         wrong = np.argwhere(~(np.abs(result.astype(np.float64) - truth) <= allowed))
         assert not len(wrong), f"{len(wrong)} wrong; at {wrong[0]}, {result[*wrong[0]]} for {truth[*wrong[0]]}"
 
-    def _sums(self, prepare):
+    def sums(self, prepare=lambda value: value):
         case, a, b = self.case, prepare(self.values["a"]), prepare(self.values["b"])
         if case.direction == "fprop":
             return self._forward(a, b, prepare(self.values["bias"]).flatten() if "bias" in self.values else None)

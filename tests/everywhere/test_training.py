@@ -1,7 +1,13 @@
 """Converted models, and the backend, against plain PyTorch."""
 
 import copy
+import os
 import pickle
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -183,3 +189,21 @@ def test_convert_warns_once_of_tf32():
         with pytest.warns(UserWarning, match="TF32"):
             cs.torch.convert(network("cuda", torch.float32))
         cs.torch.convert(network("cuda", torch.float32))
+
+
+@pytest.mark.parametrize(("ranks", "device"), [(1, "cpu"), (2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
+def test_the_example_learns_the_digits(ranks, device):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        torchrun += ["--master-port", str(free.getsockname()[1])]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    done = subprocess.run(
+        [sys.executable, *torchrun * (ranks > 1), Path(__file__).parents[2] / "examples" / "train_digits.py"],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **hidden},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "strides" not in done.stderr  # DistributedDataParallel warns of gradients that lie unlike their weights
+    assert float(re.search(rf"([\d.]+)% of .* on {ranks} x {device}", done.stdout)[1]) > 85

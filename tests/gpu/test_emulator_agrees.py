@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from convsmith.spec.problem import DIRECTIONS
 from tests.cases import families_of, random_case, random_config
 from tests.harness import EPILOGUES, Run
 from tests.places import ARCHS, Place
@@ -11,10 +12,12 @@ from tests.places import ARCHS, Place
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("arch", "family"), [(arch, family) for arch in ARCHS for family in families_of(arch)])
-@pytest.mark.parametrize("number", range(4))
-def test_bit_for_bit_on_integers(arch, family, number):
-    case = replace(random_case(100 + number, family, arch), integers=True)
+@pytest.mark.parametrize(
+    ("arch", "direction", "family"), [(a, d, f) for a in ARCHS for d in DIRECTIONS for f in families_of(a, d)]
+)
+@pytest.mark.parametrize("number", range(2))
+def test_bit_for_bit_on_integers(arch, direction, family, number):
+    case = replace(random_case(100 + number, family, arch, direction), integers=True)
     case = case if EPILOGUES[case.epilogue][-1] else replace(case, epilogue="residual")
     emulated, real = Run(case, Place("emulator", arch)), Run(case, Place("cuda", arch))
     options = {"family": family, "config": random_config(emulated, family, number)}

@@ -63,6 +63,10 @@ def test_explain_and_source(convsmith, tmp_path):
         ("conv 1x3x8x8 8x3x3x3 --stride 0", "stride is"),
         ("conv 1x3x8x8 8x3x3x3 --config split_k", "--config is 'split_k'"),
         ("conv 1x3x8x8 8x3x3x3 --device cuda", "no NVIDIA driver"),
+        ("conv 1x3x8x8 8x3x3x3 --direction back", "fprop, dgrad, wgrad"),
+        ("conv 1x3x8x8 8x3x3x3 --direction dgrad --bias", "--bias is for fprop"),
+        ("explain 1x3x8x8 8x4x3x3 --direction wgrad", "has 3 channels"),
+        ("bench filters --direction wgrad", "device times of layers"),
         ("source 1x3x8x8 8x3x3x3", "pass --arch"),
         ("bench resnet51", "suite is 'resnet51'"),
         ("bench large --layers nothing", "matches no layer"),
@@ -109,3 +113,24 @@ def test_source_passes_over_a_relayout(convsmith):
     line = "source 8x256x14x14 256x256x3x3 --dtype float16 --arch sm_90"
     assert convsmith(line).startswith("// wgmma")
     assert convsmith(f"{line} --launch 1").startswith("// relayout")
+
+
+@pytest.mark.parametrize("direction", ["dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "2x6x9x8 4x3x3x2 --groups 2 --stride 2,1 --padding 2,0,1,1 --padding-mode reflect --flip --epilogue relu",
+        "9x8x16 16x3x3x16 --layout NHWC --stride 2 --padding same --dtype float16 --device emulator",
+        "2x4x11 6x4x3 --stride 3 --padding 2 --dilation 2 --padding-mode circular --channels-last",
+        "0x3x3x3 3x3x3x3",
+    ],
+)
+def test_a_gradient_is_checked(convsmith, layer, direction):
+    assert "agrees with float64" in convsmith(f"conv {layer} --direction {direction}")
+
+
+@pytest.mark.parametrize("direction", ["dgrad", "wgrad"])
+def test_explain_and_source_take_a_direction(convsmith, direction):
+    layer = f"32x128x28x28 256x128x3x3 --stride 2 --channels-last --dtype float16 --arch sm_90 --direction {direction}"
+    assert json.loads(convsmith(f"explain {layer} --json"))["launches"][0]["name"].startswith(f"wgmma_{direction}")
+    assert convsmith(f"source {layer}").startswith(f"// wgmma_{direction}")

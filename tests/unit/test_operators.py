@@ -83,16 +83,15 @@ def test_autocast():
         assert "autocast" in str(cs.explain(cs.conv2d, x, w, b))
 
 
-def test_a_gradient_is_refused_not_dropped():
+def test_a_gradient_that_cannot_be_given_is_refused_not_dropped():
     x, w = normal(1, 1, 3, 3), torch.nn.Parameter(normal(1, 1, 3, 3))
     with torch.no_grad():
         torch.testing.assert_close(cs.conv2d(x, w), torch.conv2d(x, w))
+    assert cs.explain(cs.conv2d, x, w).device == "cpu"
     with pytest.raises(cs.Unsupported, match="gradient"):
-        cs.conv2d(x, w)
+        cs.conv2d(x.numpy(), w)
     with pytest.raises(cs.Unsupported, match="gradient"):
-        cs.conv2d(x, x, epilogue=lambda y: y * w[..., :1, :1])
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(cs.Unsupported, match="gradient"):
-        cs.conv2d(torch.autograd.forward_ad.make_dual(x, x), x)
+        cs.ndimage.gaussian_filter(w, 1)
 
 
 def test_autograd_learns_that_out_changed():

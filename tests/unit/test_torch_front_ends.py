@@ -203,9 +203,9 @@ def part_in_training():
         (lambda: Function(lambda x: x if x.sum() > 0 else -x), cs.ModelError, "torch.compile"),
         (lambda: Function(lambda x: x.add_(1)), cs.Unsupported, "changes 'x' in place"),
         (
-            lambda: Function(lambda x, up: up(x.cumsum(1)).sort()[0].tan(), nn.ConvTranspose2d(8, 8, 2)),
+            lambda: Function(lambda x, cube: cube(x.cumsum(1)[:, None]).sort()[0].tan(), nn.Conv3d(1, 1, 1)),
             cs.ModelError,
-            "(?s)aten.cumsum.*transposed.*'parts.0'.*aten.sort.*aten.tan",
+            "(?s)aten.cumsum.*3-D.*'parts.0'.*aten.sort.*aten.tan",
         ),
     ],
 )

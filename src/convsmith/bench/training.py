@@ -30,7 +30,8 @@ class Result:
 
 def compare_training(name: str, batch: int) -> list[Result]:
     """Channels-last, under autocast to float16, with SGD and momentum; cuDNN picks its kernels by timing them."""
-    original = made(name).to(memory_format=torch.channels_last).train()
+    original: Any = made(name).train()
+    original.to(memory_format=torch.channels_last)
     models = {"pytorch": original, "convsmith": copy.deepcopy(original)}
     x = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
     labels, image = torch.randint(1000, (batch,), device="cuda"), x[:1].half()

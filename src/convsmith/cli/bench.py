@@ -46,7 +46,7 @@ def bench(
     json: Json = False,
     direction: Direction = "fprop",
 ) -> None:
-    """Time layers against cuDNN, filters against NPP, and networks and training against PyTorch. Needs a GPU and PyTorch."""
+    """Time layers against cuDNN, filters against NPP, networks and training against PyTorch. Needs it and a GPU."""
     element, layout = as_dtype(dtype, "--dtype"), layout.upper()
     direction = direction_named(direction)
     if direction != "fprop" and (host or variants or set(suites or ()) & _OWN_SUITES.keys() - {_TRAINING}):

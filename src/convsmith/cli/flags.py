@@ -13,7 +13,7 @@ import convsmith as cs
 from convsmith.ops.directions import CONVOLUTION, OPERATORS, Settings
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.spec.problem import DIRECTIONS
-from convsmith.spec.tensor import dense_strides
+from convsmith.spec.tensor import TensorSpec, dense_strides
 
 _SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."
 Direction = Annotated[str, typer.Option(help="fprop, or the gradient of the input (dgrad) or of the weight (wgrad).")]
@@ -84,11 +84,17 @@ class LayerFlags:
             return (cs.conv1d if dims == 1 else cs.conv2d), [x, weight, *bias], keywords
         if self.bias:
             raise cs.InvalidProblem(f"--bias is for fprop; {direction} has none")
-        if dims == 1:
-            raise cs.InvalidProblem(f"--direction {direction} takes 2-D shapes; give a height of one, as in 8x16x1x100")
         settings = Settings(dims, **{name: value for name, value in keywords.items() if name != "epilogue"})
         frame = OPERATORS[CONVOLUTION].frame(settings, {"input": x.spec, "weight": weight.spec})
-        gradient = self._symbol(tuple(frame.shape[axis] for axis in frame.layouts[2].axes), dims)
+        if dims == 1:  # the gradients are 2-D operators, so the arrays get a height of one
+            width = frame.axes[1]
+            keywords |= {"stride": (1, width.stride), "dilation": (1, width.dilation), "layout": "NCHW"}
+            keywords |= {"padding": ((0, 0), (width.before, width.after))}
+            x, weight = Symbol(frame.first), Symbol(frame.second)
+            result = TensorSpec.dense(frame.shape, x.spec.dtype, frame.layouts[2].result_order(x.spec, weight.spec))
+            gradient = Symbol(result)
+        else:
+            gradient = self._symbol(tuple(frame.shape[axis] for axis in frame.layouts[2].axes), dims)
         if direction == "dgrad":
             return cs.conv2d_input, [x.shape, weight, gradient], keywords
         return cs.conv2d_weight, [x, weight.shape, gradient], keywords

@@ -92,7 +92,8 @@ def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **
     )
     geometry = (keywords.get("stride", 1), keywords.get("padding", 0), keywords.get("dilation", 1))
     axes = resolve_axes(images.shape[-dims:], filters.shape[-dims:], *geometry, mode)
-    sides, padding = [(axis.before, axis.after) for axis in axes], partial(np.pad, mode=_NUMPY_PADDING[mode])
+    sides = [(axis.before, axis.after) for axis in axes]
+    padding: Any = partial(np.pad, mode=_NUMPY_PADDING[mode])
     padded, shape = padding(images, [(0, 0), (0, 0), *sides]), (len(images), len(filters), *(a.outputs for a in axes))
     y = np.zeros([shape[axis] for axis in layout.axes]) if wanted is None else third
     sums, by_group = viewed(y, layout), (len(images), groups, -1, shape[2] * shape[3])
@@ -112,7 +113,8 @@ def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **
     if wanted == 0:  # counted from one, so that a zero of the padding names no pixel
         sources = padding(np.arange(1, images[0, 0].size + 1).reshape(images.shape[2:]), sides)
         rows, columns = np.divmod(sources[sources > 0] - 1, images.shape[3])
-        np.add.at(images, (slice(None), slice(None), rows, columns), padded[..., sources > 0])
+        places: Any = (..., rows, columns)
+        np.add.at(images, places, padded[..., sources > 0])
     elif wanted is None and third is not None:
         sums += third[:, None, None]
     result: NDArray[Any] = y if wanted is None else (x, weight)[wanted]

@@ -10,7 +10,7 @@ from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
 from convsmith.ops.arguments import PRECISIONS
 from convsmith.ops.call import convolve
 from convsmith.ops.directions import TRANSPOSED
-from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast
+from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast, jit_trace
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _TYPE_OF = {name: getattr(torch, types[0].name) for name, types in PRECISIONS.items() if name != "full"}
@@ -31,7 +31,7 @@ def _precision_for(permitted: str, input: Tensor) -> str:
 def _is_only_described(input: Any) -> bool:
     """An export, a symbolic trace and the meta device compute nothing. They get PyTorch's operator, which all know."""
     exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    return exporting or not isinstance(input, Tensor) or input.is_meta or torch.jit.is_tracing()
+    return exporting or not isinstance(input, Tensor) or input.is_meta or jit_trace() is not None
 
 
 class Conv2d(nn.Conv2d):

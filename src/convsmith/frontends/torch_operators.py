@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from convsmith.errors import Unsupported
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution

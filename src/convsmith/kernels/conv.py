@@ -38,7 +38,7 @@ def needs_wide_counts(problem: ConvProblem) -> bool:
 
 
 def _addressed(axis: Axis) -> int:
-    """How many inputs of an axis a kernel may form addresses for. A phase's windows may begin later than the sweep's."""
+    """How many inputs a kernel may form addresses for. A phase's windows may begin later than the sweep's."""
     sweep = axis.sweep
     return abs(sweep.before) + sweep.size + abs(sweep.after) + (axis.spread > 1) * axis.extent
 

@@ -55,8 +55,11 @@ def _banked(least: int, lanes: int, down: int, own_bytes: int, rows_apart: int, 
 def table(
     source: TensorSpec, sides: tuple[int, int], lanes: int, own: int, down: int, apart: tuple[int, int]
 ) -> tuple[PixelTable, int]:
-    """`lanes` threads each read `own` channels of a pixel. The next `down` such sets lie some rows `apart`, and the rest
-    some columns. Also gives the wavefronts of one read."""
+    """The table, and the wavefronts of one read of it.
+
+    `lanes` threads each read `own` channels of a pixel. The next `down` such sets lie some rows `apart`, and the rest
+    some columns.
+    """
     own_bytes = own * source.dtype.size_bytes
     pixel_bytes, (rows, columns) = lanes * own_bytes, sides
     least = round_up(columns * pixel_bytes, 16)

@@ -60,7 +60,7 @@ def _form(family: Family[Any], problem: ConvProblem, name: str) -> _Form:
 
 
 def _weight_copy(family: Family[Any], problem: ConvProblem, pitch: int) -> tuple[Copy, TensorSpec]:
-    """Contiguous filters are read as a row of pixels would be. That puts the taps outermost, which TMA cannot follow."""
+    """Contiguous filters are read like a row of pixels. That puts the taps outermost, which TMA cannot follow."""
     weight, groups = problem.weight, problem.groups if problem.groups_along_channels else 1
     if weight.strides[0] == 1 and (family.forms_addresses or weight.shape[2:] == (1, 1)):
         copy = Copy(weight.permuted((2, 1, 3, 0)), groups, pitch)

@@ -199,7 +199,9 @@ def build(
         "blocks_per_sm": resident_blocks(problem, target, tiling),
         "grid": (tiles, count, 1),
         "shared_bytes": target.shared_bytes_to_spread(tiles * max(count, 1), tiling.stages * tiling.stage_bytes),
-        "multiply_adds": tiles * tiling.steps(problem) * tiling.tile_m * tiling.tile_n * tiling.tile_k,
+        "multiply_adds": round(
+            tiles * tiling.steps(problem) * problem.busy * tiling.tile_m * tiling.tile_n * tiling.tile_k
+        ),
         "dependent": dependent,
         **labels,
     }

@@ -39,7 +39,7 @@ def estimate(
     """A block's step takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
     traits, (steps, shares) = tiled.traits_of(problem), tiled.shares_of(problem, tiling)
     blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count) or 1
-    turned, busy = isinstance(problem, WgradProblem), steps * problem.mean_taps / problem.taps
+    turned, busy = isinstance(problem, WgradProblem), steps * problem.busy
     resident = min(tiled.resident_blocks(problem, target.carrier or target, tiling), blocks_on_sm)
     warps = tiling.threads / 32 / SCHEDULERS_PER_SM
 

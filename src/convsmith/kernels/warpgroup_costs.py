@@ -83,7 +83,7 @@ def _busiest_share(problem: ConvProblem, tiles: int) -> float:
         [len(axis.taps_of(i)) for i in range(min(axis.phases, 64))] for axis in (problem.height, problem.width)
     )
     taps = sorted((r * s for r in down for s in across), reverse=True)
-    return (rounds * problem.phases * problem.mean_taps + sum(taps[:rest])) / (tiles * problem.taps)
+    return (rounds * problem.phases * problem.busy + sum(taps[:rest]) / problem.taps) / tiles
 
 
 def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: Arrangement) -> float:
@@ -142,13 +142,6 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     return costs.launch_us + soft_max(
         costs.total_sharpness,
         clocks / clocks_per_us,
-        costs.sustained
-        * layout.tiles
-        * layout.steps
-        * problem.mean_taps
-        / problem.taps
-        * multiply
-        / target.sm_count
-        / clocks_per_us,
+        costs.sustained * layout.tiles * layout.steps * problem.busy * multiply / target.sm_count / clocks_per_us,
         costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3),
     )

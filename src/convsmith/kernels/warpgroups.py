@@ -36,7 +36,7 @@ def obstacle(problem: ConvProblem, target: Target) -> str | None:
 
 
 def most_sums(registers: int) -> int:
-    """From ptxas's reports: a consumer needs 40 registers beside its sums, and more where the block has few to spare."""
+    """From ptxas's reports: a consumer needs 40 registers beside its sums, and more if the block has few to spare."""
     return next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least)
 
 

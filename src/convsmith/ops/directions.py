@@ -120,8 +120,8 @@ def _backward(settings: Settings, specs: Specs, image: str, weight: str) -> tupl
     if gradient.shape != expected:
         advice = ""
         if len(gradient.shape) == len(expected) and (own := layout.to_problem(gradient).shape)[:2] == forward.shape[:2]:
-            sides = slice(-settings.dims, None)
-            advice = f"; as it is, {what_would_fit(forward.axes[sides], own[sides], name == weight, settings.padding == 'same')}"
+            axes, sides = forward.axes[-settings.dims :], own[-settings.dims :]
+            advice = f"; as it is, {what_would_fit(axes, sides, name == weight, settings.padding == 'same')}"
         raise InvalidProblem(
             f"grad_output has shape {gradient.shape}, but with {name} {given} it must be {expected}{advice}"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from convsmith.errors import InvalidProblem
 from convsmith.ops.call import convolve
 from convsmith.ops.conv import Padding, Steps
 from convsmith.ops.directions import INPUT_GRADIENT, TRANSPOSED, WEIGHT_GRADIENT
@@ -30,7 +31,7 @@ def conv_transpose2d(
 
     Args:
         weight: C x K/groups x R x S for an input of C channels; C x R x S x K/groups in the layout "NHWC".
-        padding: what is cropped from the result, in any of conv2d's forms. "same" gives the input's size times the stride.
+        padding: what is cropped from the result, in any of conv2d's forms. "same" multiplies the size by the stride.
         output_padding: an int or (h, w) to add at the result's end; below the stride or the dilation.
         padding_mode: other than with "zeros", what is cropped is added to the pixels that conv2d would pad it from.
     """
@@ -84,7 +85,9 @@ def conv2d_input(
     `out_dtype` and `out`, which apply to the gradient.
     """
     settings = (2, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
-    return convolve((*settings, INPUT_GRADIENT, input_size), grad_output, weight, None, epilogue, out)
+    return convolve(
+        (*settings, INPUT_GRADIENT, _shape("input_size", input_size)), grad_output, weight, None, epilogue, out
+    )
 
 
 def conv2d_weight(
@@ -110,4 +113,12 @@ def conv2d_weight(
     `out_dtype` and `out`, which apply to the gradient: `epilogue=lambda g: g + out` accumulates it.
     """
     settings = (2, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
-    return convolve((*settings, WEIGHT_GRADIENT, weight_size), input, grad_output, None, epilogue, out)
+    return convolve(
+        (*settings, WEIGHT_GRADIENT, _shape("weight_size", weight_size)), input, grad_output, None, epilogue, out
+    )
+
+
+def _shape(argument: str, given: Any) -> Any:
+    if getattr(given, "ndim", 1) > 1:
+        raise InvalidProblem(f"{argument} is an array; it must be a shape, so pass its .shape")
+    return given

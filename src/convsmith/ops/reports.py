@@ -7,12 +7,12 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
-from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, OPERATORS, TRANSPOSED, WEIGHT_GRADIENT, Settings
-from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
-from convsmith.ops.launch import array_names, examine
 from convsmith.ops.conv import conv1d, conv2d
+from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, OPERATORS, TRANSPOSED, WEIGHT_GRADIENT, Settings
 from convsmith.ops.filters.call import report_filter
 from convsmith.ops.filters.public import RECIPES
+from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
+from convsmith.ops.launch import array_names, examine
 from convsmith.ops.prepared import forget_untuned
 from convsmith.ops.tracing import IDENTITY, trace
 from convsmith.runtime.arrays import library_of
@@ -52,7 +52,8 @@ def measure(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timing: Timing) -> Report:
     if not callable(operator) or not (operator in _CONVOLUTIONS or operator in RECIPES):
         raise InvalidProblem(
-            f"the operator is a {type(operator).__name__}; it must be a convolution such as cs.conv2d, or a filter of cs.ndimage"
+            f"the operator is a {type(operator).__name__}; "
+            "it must be a convolution such as cs.conv2d, or a filter of cs.ndimage"
         )
     if operator in RECIPES:
         return report_filter(RECIPES[operator](*args, **kwargs), timing)

@@ -169,8 +169,9 @@ class ConvProblem:
         return self.sweeps[0].taps * self.sweeps[1].taps
 
     @cached_property
-    def mean_taps(self) -> float:
-        return self.height.taps * self.width.taps / (self.height.spread * self.width.spread)
+    def busy(self) -> float:
+        """The taps of a phase, on average, relative to that."""
+        return self.height.taps * self.width.taps / (self.height.spread * self.width.spread * self.taps)
 
     @cached_property
     def pixels(self) -> int:
@@ -188,7 +189,7 @@ class ConvProblem:
 
     @property
     def flops(self) -> int:
-        return round(2 * self.output.size * self.c * self.mean_taps)
+        return round(2 * self.output.size * self.terms * self.busy)
 
     @cached_property
     def traffic_bytes(self) -> int:
@@ -208,7 +209,7 @@ class ConvProblem:
 
 @dataclass(frozen=True)
 class WgradProblem(ConvProblem):
-    """The gradient of a weight. In the weight's place stands the gradient of the result, and the output is K x C x R x S.
+    """A weight's gradient. In the weight's place stands the result's gradient, and the output is K x C x R x S.
 
     The axes, the letters and the counts are those of the forward convolution.
     """

@@ -1,7 +1,7 @@
 """The kernel families.
 
-Listing one here makes it a candidate for every convolution of its directions, and a subject of every test. A network's other
-problems each have one family, which has no choices to make.
+Listing one here makes it a candidate for every convolution of its directions, and a subject of every test. A network's
+other problems each have one family, which has no choices to make.
 """
 
 from typing import Any

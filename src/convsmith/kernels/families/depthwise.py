@@ -78,7 +78,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     stores = problem.phases * warps * pixels * outputs * problem.output.dtype.size_bytes / store_bytes
     run_bytes = store_bytes * (1 if problem.output.is_planar or store_bytes < outputs * size else min(lanes, 32))
     rate = target.rates.float64_macs if sum_bytes == 8 else target.rates.float32_macs
-    busy = problem.phases * problem.mean_taps / problem.taps  # in longest phases
+    busy = problem.phases * problem.busy  # in longest phases
     return Walk(
         threads,
         registers=held * sum_bytes // 4 + 26,

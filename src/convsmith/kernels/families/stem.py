@@ -54,7 +54,7 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     )
     registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
-    turns, busy = round_up(count, config.warps) * problem.phases, problem.mean_taps / problem.taps
+    turns, busy = round_up(count, config.warps) * problem.phases, problem.busy
     count *= problem.phases
     return Walk(
         threads,

@@ -239,7 +239,7 @@ class Wgmma(Family[WgmmaConfig]):
             grid=(layout.blocks, config.split_k, 1),
             cluster=(1, config.split_k, 1),
             shared_bytes=layout.shared_bytes,
-            multiply_adds=layout.tiles * layout.steps * config.tile_m * config.tile_n * TILE_K,
+            multiply_adds=round(layout.tiles * layout.steps * problem.busy * config.tile_m * config.tile_n * TILE_K),
             dependent=True,
             early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )

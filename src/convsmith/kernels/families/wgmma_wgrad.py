@@ -1,5 +1,6 @@
 """The wgmma family's wgrad: the same kernel, on the tiles of tma_wgrad.cuh."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
@@ -172,7 +173,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
             costs.step_latency / together,
         )
         sums = config.tile_m * config.tile_n / 128
-        finish = costs.store_per_sum * sums / (config.warpgroups * config.cluster) ** 0.5
+        finish = costs.store_per_sum * sums / math.sqrt(config.warpgroups * config.cluster)
         finish += (config.cluster > 1) * (costs.cluster_latency + costs.remote_per_sum * sums)
         waves, clocks_per_us = ceil_div(on_sm, together), target.rates.clock_ghz * 1e3
         memory_us = costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)

@@ -8,14 +8,15 @@ from convsmith.ops.autograd import tracked
 from convsmith.ops.tracing import as_function
 
 
-@torch.compiler.allow_in_graph
 def _sums(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, wide: bool) -> Any:
     return tracked.sums(settings, first, second, bias, wide)
 
 
-@torch.compiler.allow_in_graph
 def _narrowed(result: Any, settings: tuple[Any, ...], first: Any, out: Any) -> Any:
     return result.to(tracked.result_type(settings, first, out))
+
+
+torch.compiler.allow_in_graph([_sums, _narrowed])
 
 
 def convolve_compiled(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Any, out: Any) -> Any:

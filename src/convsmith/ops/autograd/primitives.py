@@ -115,7 +115,7 @@ def _remember(ctx: Any, call: Call, *tensors: Tensor) -> None:
 
 
 # Function.apply only serves torch.func before it calls this, and takes several microseconds over it.
-_differentiable: Any = super(torch.autograd.Function, _Differentiable).apply  # type: ignore[attr-defined]
+_differentiable: Any = super(torch.autograd.Function, _Differentiable).apply
 
 
 class _Transformable(_Differentiable):

@@ -17,14 +17,14 @@ _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 _empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _any_autocast: Any = torch._C._is_any_autocast_enabled
 _dispatch_modes: Any = torch._C._len_torch_dispatch_stack
-_jit_trace: Any = torch._C._get_tracing_state
+jit_trace: Any = torch._C._get_tracing_state
 is_transformed: Any = torch._C._are_functorch_transforms_active
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def is_traced() -> bool:
     """Whether something watches the dispatcher, and would miss a launch that goes round it."""
-    return bool(_dispatch_modes() or _jit_trace() or is_transformed())
+    return bool(_dispatch_modes() or jit_trace() or is_transformed())
 
 
 def needs_gradient(arrays: Sequence[Any]) -> bool:
