@@ -2,11 +2,13 @@
 
 import random
 from dataclasses import replace
+from functools import cache
 from unittest import mock
 
-import convsmith as cs
 from convsmith.kernels.families import FAMILIES_BY_DIRECTION
+from convsmith.kernels.family import Pins
 from convsmith.ops import reports
+from convsmith.spec.target import TARGETS
 from tests.harness import EPILOGUES, STYLES, Case, Run
 from tests.places import Place
 
@@ -63,12 +65,18 @@ GRADIENT_CASES = {
 }
 
 
+@cache
+def _problem(case):
+    return problem_of(Run(case, Place("emulator", "sm_90")))[0]
+
+
 def accepts(family, case, arch):
-    try:
-        Run(case, Place("emulator", arch or "sm_90")).explain(family=family)
-    except cs.Unsupported:
+    """As the family's `configs`, but one sound config is enough."""
+    problem, target = _problem(case), TARGETS[arch or "sm_90"]
+    kernels = FAMILIES_BY_DIRECTION[case.direction][family]
+    if kernels.rejects(problem, target):
         return False
-    return True
+    return any(not kernels.flaw(problem, target, config) for config in kernels.proposals(problem, target, Pins()))
 
 
 def families_of(arch, direction="fprop"):

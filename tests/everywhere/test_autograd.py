@@ -155,7 +155,8 @@ def test_the_backward_pass_uses_the_forward_options(device, monkeypatch):
     with cs.options(device="emulator" if device == "cpu" else "auto", family="simt", arch="sm_75"):
         y = cs.conv2d(x, w)
     y.sum().backward()
-    assert [(key[0].family, key[0].arch) for key in prepared._table] == [("simt", "sm_75")] * 3
+    assert {(key[0].family, key[0].arch) for key in prepared._table} == {("simt", "sm_75")}
+    assert len({id(ready) for ready in prepared._table.values()}) == 3
 
 
 def test_a_changed_operand_is_noticed(device):

@@ -17,7 +17,7 @@ from convsmith.errors import DeviceError
 from convsmith.frontends.torch_layers import convert
 
 Step = Callable[[], Any]
-_LAPS, _CALLS, _WARM_UPS = 15, 5, 3
+_LAPS, _CALLS, _WARM_UPS = 31, 4, 3
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ def compare_training(name: str, batch: int) -> list[Result]:
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         halves = {side: copy.deepcopy(model).half().eval() for side, model in models.items()}
-        with torch.inference_mode():
-            inference = _race({side: partial(model, image) for side, model in halves.items()})
         steps = {side: _step(model, x, labels) for side, model in models.items()}
         _check(steps, name)
+        with torch.inference_mode():
+            inference = _race({side: partial(model, image) for side, model in halves.items()})
         eager = _race(steps)
         replayed = _race({side: _captured(step).replay for side, step in steps.items()})
     rows = {
@@ -59,7 +59,7 @@ def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> Step:
 
     def step() -> torch.Tensor:
         optimiser.zero_grad()
-        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+        with torch.autocast("cuda", torch.float16):
             loss = nn.functional.cross_entropy(model(x), labels)
         loss.backward()
         optimiser.step()

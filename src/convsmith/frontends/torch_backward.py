@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convsmith.ops.autograd.primitives import Call, Layer, gradients
+from convsmith.ops.autograd.calls import Call, Layer
+from convsmith.ops.autograd.derivatives import gradients
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT
 from convsmith.settings import Options
 
@@ -39,7 +40,7 @@ def convolution_backward(
         gradient, input, weight = (tensor.unsqueeze(2) for tensor in (gradient, input, weight))
     steps, sides = pair(stride, 1), tuple((side, side) for side in pair(padding, 0))
     layer = Layer(2, steps, sides, pair(dilation, 1), int(groups), "zeros", "NCHW", False, "full")
-    call = Call(layer, input.dtype, INPUT_GRADIENT if transposed else CONVOLUTION, (), (), options)
+    call = Call(layer, options, INPUT_GRADIENT if transposed else CONVOLUTION, input.dtype, (), (), is_kept=False)
 
     # An output_padding of a whole stride or more leaves room for further windows.
     down, across = (extra // step * transposed for extra, step in zip(pair(output_padding, 0), steps, strict=True))

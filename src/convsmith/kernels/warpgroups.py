@@ -20,6 +20,7 @@ MAX_STAGES, _MAX_KEPT_STAGES, _MAX_STORE_BUFFERS = 12, 48, 4
 SCHEDULES = {"single": (1, 1, 1), "halve_m": (1, 2, 1), "halve_n": (1, 1, 2), "pingpong": (2, 1, 1)}
 
 _MAX_SUMS_BY_REGISTERS = ((168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
+_MEMORY_BOUND_FLOPS_PER_BYTE = 130  # half of where an H100's tensor cores and memory balance
 MAX_CLUSTER = 8
 PREFETCHES = ("none", "filters", "both")
 
@@ -35,6 +36,11 @@ def obstacle(problem: ConvProblem, target: Target) -> str | None:
     return "TMA's coordinates have 32 bits" if needs_wide_counts(problem) else None
 
 
+def streams(problem: ConvProblem) -> bool:
+    """Whether memory, and not the tensor cores, sets the pace."""
+    return problem.flops / problem.traffic_bytes < _MEMORY_BOUND_FLOPS_PER_BYTE
+
+
 def most_sums(registers: int) -> int:
     """From ptxas's reports: a consumer needs 40 registers beside its sums, and more if the block has few to spare."""
     return next(most for least, most in _MAX_SUMS_BY_REGISTERS if registers >= least)
@@ -43,10 +49,6 @@ def most_sums(registers: int) -> int:
 def padded_channels(c: int) -> int:
     """Whole rows for TMA, unless that would more than double a copy."""
     return round_up(c, TILE_K if TILE_K // 2 < c < TILE_K else 16)
-
-
-def staging_constants(registers: int, tile_n: int) -> dict[str, int]:
-    return {"SUMS_IN_FLIGHT": 48 if registers > 128 else 16, "STAGING_PITCH": staging_pitch(tile_n)}
 
 
 def staging_pitch(tile_n: int) -> int:

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from convsmith.errors import InvalidProblem
+from convsmith.ops import prepared
 from convsmith.ops.directions import Settings
 from convsmith.ops.launch import array_names, frozen, launch
 from convsmith.ops.layers import record_convolution
@@ -12,6 +13,7 @@ from convsmith.ops.recording import current_trace
 from convsmith.ops.tracing import IDENTITY, as_function, is_compiled_by_torch, trace
 from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.settings import current_options
+from convsmith.spec.problem import OUTPUT
 
 
 def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Any, out: Any) -> Any:
@@ -25,13 +27,21 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
             raise InvalidProblem("out is given inside a traced function; return the result, and give out to the engine")
         return record_convolution(recording, Settings(*frozen(settings)), first, second, bias, as_function(epilogue))
 
-    traced = IDENTITY if epilogue is None else trace(epilogue)
     library = LIBRARIES.get(type(first)) or library_of(first, array_names(settings, 2, False, False)[0])
+    (options, stream), short_key = current_options(), None
+    if epilogue is None and out is None and stream is None and (seen := library.at_a_glance(first, second, bias)):
+        try:
+            ready = prepared.find(short_key := (options, settings, seen[0]))
+        except TypeError:  # a list where a tuple would do
+            ready = prepared.find(short_key := (options, frozen(settings), seen[0]))
+        if ready:
+            return ready.launch(seen[1], OUTPUT, None, (), seen[2], None, [])
+
+    traced = IDENTITY if epilogue is None else trace(epilogue)
     arrays = [first, second] if bias is None else [first, second, bias]
     if library.tracks(arrays if traced is IDENTITY and out is None else [*arrays, out, *traced.arrays]):
-        return _tracked().convolve_tracked(settings, first, second, bias, traced, out)
-    options, stream = current_options()
-    return launch(options, stream, settings, library, library.autocast(arrays), traced, out)
+        return _tracked().convolve_tracked(settings, options, stream, first, second, bias, traced, out)
+    return launch(options, stream, settings, library, library.autocast(arrays), traced, out, short_key)
 
 
 @cache

@@ -113,10 +113,19 @@ def keep(
     if executable.tuned:
         forget_untuned()
     if not executable.provisional:
-        if len(_table) >= _MAX_PREPARED:
-            _table.clear()
-        _table[key] = prepared
+        _enter(key, prepared)
     return prepared
+
+
+def keep_also(key: Key, other: Key) -> None:
+    if known := _table.get(key):
+        _enter(other, known)
+
+
+def _enter(key: Key, prepared: Prepared) -> None:
+    if len(_table) >= _MAX_PREPARED:
+        _table.clear()
+    _table[key] = prepared
 
 
 def forget_untuned() -> None:

@@ -171,7 +171,8 @@ class ConvProblem:
     @cached_property
     def busy(self) -> float:
         """The taps of a phase, on average, relative to that."""
-        return self.height.taps * self.width.taps / (self.height.spread * self.width.spread * self.taps)
+        height, width = self.height, self.width
+        return height.taps * width.taps / (height.spread * width.spread * self.taps) if self.phased else 1
 
     @cached_property
     def pixels(self) -> int:

@@ -65,7 +65,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
 
     pixels, unrolled, warps = config.thread_h * config.thread_w, _is_unrolled(problem, config), threads // 32
     held = min(problem.phases, 2) * pixels * outputs + width.patch(config.thread_w) * inputs
-    held += _held_weights(problem, config) if unrolled else 4 * outputs
+    held += (_held_weights(problem, config) if unrolled else 4 * outputs) + 4 * outputs * problem.phased
     held += (outputs + 1) * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
     rows = height.patch(config.thread_h)
     reads = rows * width.patch(config.thread_w) * inputs * size // math.gcd(inputs * size, 16)

@@ -62,7 +62,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseWgradConfig) ->
     values = (rows * width.patch(config.thread_w) * inputs, math.prod(block) * outputs)
     reads = [count * size / math.gcd(own * size, 16) for count, own in zip(values, (inputs, outputs), strict=True)]
     held = min(config.thread_h, ceil_div(config.thread_r, height.step)) * config.thread_w * outputs
-    held += min(width.patch(config.thread_w), config.thread_w + 4) * inputs
+    held += min(width.patch(config.thread_w), config.thread_w + 4 + problem.width.taps // 2) * inputs
     tests = _is_ragged(problem, config) * 2 * math.prod(block) * config.thread_r
     rate = target.rates.float64_macs if sum_bytes == 8 else target.rates.float32_macs
     slab_sums = config.tile_g * problem.k * problem.terms
@@ -110,28 +110,28 @@ class DepthwiseWgrad(PatchFamily[DepthwiseWgradConfig]):
     name = "depthwise"
     config_type = DepthwiseWgradConfig
     costs = Costs(
-        launch_us=0.166,
-        multiply=0.9,
-        other=1.2,
-        column=5.91,
-        cell=3.37,
+        launch_us=0.169,
+        multiply=1.02,
+        other=1.22,
+        column=5.5,
+        cell=12.7,
         store=4.68,
-        tile_per_warp=11,
-        wavefront=0.4,
-        loaded_sector=0.304,
+        tile_per_warp=10.2,
+        wavefront=0.539,
+        loaded_sector=0.2,
         stored_sector=0.373,
-        lone_warp=1.63,
+        lone_warp=0.72,
         load_latency=702,
-        wait_latency=224,
-        looped_latency=2170,
-        overlapped_latency=694,
-        block_latency=1400,
-        memory=0.864,
-        short_run_bytes=7.54,
-        unhidden=0.358,
-        unit_sharpness=1.2,
-        round_sharpness=1.49,
-        total_sharpness=2.14,
+        wait_latency=228,
+        looped_latency=2550,
+        overlapped_latency=839,
+        block_latency=1590,
+        memory=0.875,
+        short_run_bytes=11.1,
+        unhidden=0.287,
+        unit_sharpness=1.13,
+        round_sharpness=1.6,
+        total_sharpness=1.83,
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:

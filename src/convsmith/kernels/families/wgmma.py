@@ -16,7 +16,6 @@ from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvPro
 from convsmith.spec.target import Target
 
 _MAX_SUMS_PER_THREAD = 128
-_MEMORY_BOUND_FLOPS_PER_BYTE = 130  # half of where an H100's tensor cores and memory balance
 
 # (schedule, tile_n)
 _SHAPES = (
@@ -71,10 +70,9 @@ def _input_map(problem: ConvProblem, config: WgmmaConfig, layout: Arrangement) -
 def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
     """A kernel's first loads queue behind its prefetches, so those pay while they are few, or wanted first anyway."""
     few_bytes = target.l2_bytes // 12
-    streams = problem.flops / problem.traffic_bytes < _MEMORY_BOUND_FLOPS_PER_BYTE
     if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
         return "none"
-    return "both" if streams or problem.input.span_bytes < few_bytes else "filters"
+    return "both" if warpgroups.streams(problem) or problem.input.span_bytes < few_bytes else "filters"
 
 
 def _ways_to_run(
@@ -223,9 +221,8 @@ class Wgmma(Family[WgmmaConfig]):
                 "STORE_BUFFERS": layout.store_buffers,
                 "PIECE_BYTES": layout.piece_bytes,
                 "STORE_ROWS": layout.store_rows,
-                **warpgroups.staging_constants(
-                    target.registers_for(config.blocks_per_sm, layout.threads), config.tile_n
-                ),
+                "SUMS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, layout.threads) > 128 else 16,
+                "STAGING_PITCH": warpgroups.staging_pitch(config.tile_n),
                 "PIXEL_BARRIERS": layout.pixel_barriers,
                 "FILTER_BARRIERS": layout.filter_barriers,
                 "RESIDUAL_BARRIERS": layout.residual_barriers,

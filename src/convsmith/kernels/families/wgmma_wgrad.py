@@ -91,21 +91,21 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
     config_type = WgmmaWgradConfig
     forms_addresses = False
     costs = Costs(
-        launch_us=2.2,
-        multiply=1.1,
-        operand_bytes_per_clock=200,
-        load_bytes_per_clock=76,
-        l2_bytes_per_clock=60,
-        partial_row=1.5,
-        load_latency=1200,
-        step_latency=160,
-        store_per_sum=25,
-        remote_per_sum=13,
-        cluster_latency=800,
-        summing=1,
-        memory=1,
-        step_sharpness=4,
-        total_sharpness=4,
+        launch_us=0.934,
+        multiply=1.13,
+        operand_bytes_per_clock=119,
+        load_bytes_per_clock=179,
+        l2_bytes_per_clock=64.4,
+        partial_row=1.47,
+        load_latency=1010,
+        step_latency=101,
+        store_per_sum=16,
+        remote_per_sum=28.4,
+        cluster_latency=514,
+        summing=1.21,
+        memory=0.64,
+        step_sharpness=3.38,
+        total_sharpness=1.03,
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -121,7 +121,9 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         filters, columns = wgrad.filters_of(problem), problem.taps * _pitch(problem)
         tiles_m = [side for side in _TILES_M if min(filters, 64) <= side < max(1.5 * filters, 2 * min(filters, 64), 17)]
         bands = [row for row in _BANDS if pins or row[0] <= columns]
-        (prefetched,) = pins.among("prefetch", [True])
+        (prefetched,) = pins.among(
+            "prefetch", [warpgroups.streams(problem) or problem.traffic_bytes < target.l2_bytes // 12]
+        )
         for tile_m, (tile_n, count), blocks_per_sm, cluster in product(
             pins.among("tile_m", tiles_m),
             pins.applied(("tile_n", "warpgroups"), bands),
@@ -212,7 +214,8 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
                 "SLAB_PITCH": layout.slab_bytes,
                 "FILTER_RING": layout.stages * layout.slab_bytes,
                 "FILTER_STAGES": layout.stages,
-                **warpgroups.staging_constants(layout.registers, config.tile_n),
+                "SUMS_IN_FLIGHT": min(warpgroups.most_sums(layout.registers), 64),  # the accumulators are free by then
+                "STAGING_PITCH": warpgroups.staging_pitch(config.tile_n),
                 "PIXEL_BARRIERS": layout.barriers,
                 "FILTER_BARRIERS": layout.barriers + 16 * layout.stages,
             },

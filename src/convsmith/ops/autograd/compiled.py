@@ -6,10 +6,11 @@ import torch
 
 from convsmith.ops.autograd import tracked
 from convsmith.ops.tracing import as_function
+from convsmith.settings import current_options
 
 
 def _sums(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, wide: bool) -> Any:
-    return tracked.sums(settings, first, second, bias, wide)
+    return tracked.sums(settings, current_options()[0], first, second, bias, wide)
 
 
 def _narrowed(result: Any, settings: tuple[Any, ...], first: Any, out: Any) -> Any:

@@ -9,21 +9,23 @@ from torch import Tensor
 
 from convsmith.errors import InvalidProblem
 from convsmith.ops.arguments import broadcast, state
+from convsmith.ops.autograd.calls import Call, Layer
+from convsmith.ops.autograd.derivatives import differentiable, run
 from convsmith.ops.autograd.epilogues import evaluate
-from convsmith.ops.autograd.primitives import Call, Layer, run
 from convsmith.ops.directions import INPUT_GRADIENT, OPERATORS, TRANSPOSED, Settings
 from convsmith.ops.launch import array_names, frozen
 from convsmith.ops.layout import Layout
 from convsmith.ops.tracing import IDENTITY, Traced
 from convsmith.runtime.arrays.library import ArrayInfo
-from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast, is_traced, stream_named
-from convsmith.settings import Options, current_options
+from convsmith.runtime.arrays.torch_tensors import autocast_type, converted, is_autocast, is_traced, stream_named
+from convsmith.settings import Options
 from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.epilogue import SUM, Epilogue
 from convsmith.spec.tensor import CHANNELS_FIRST, TensorSpec
 
 # Rounding commutes with these, so their sums need no wider type.
 EXACT_ACTIVATIONS = ("relu", "relu6")
+_OPTIONAL = (type(None), Tensor)
 
 
 class _Recipe(NamedTuple):
@@ -32,12 +34,15 @@ class _Recipe(NamedTuple):
     lacking: tuple[int, ...] | None  # for a transposed convolution: zeros to put after the input's columns and rows
 
 
-def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, *described: tuple[Any, ...]) -> _Recipe:
-    """Each tensor is described by its shape, strides and type. Sizes may be symbolic."""
+def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, _: Any, *described: tuple[Any, ...]) -> _Recipe:
+    """Each tensor is described by its shape, strides, type and device. Sizes may be symbolic.
+
+    The unnamed argument only tells recipes apart: it is the second tensor's type before autocast, and so its gradient's.
+    """
     given, names = Settings(*settings), array_names(settings, len(described), len(described) > 2, False)
     infos = {
         name: ArrayInfo(TensorSpec(tuple(shape), strides, as_dtype(dtype, name)), None)
-        for name, (shape, strides, dtype) in zip(names, described, strict=True)
+        for name, (shape, strides, dtype, _) in zip(names, described, strict=True)
     }
     statement = state(given, infos, Epilogue())
     frame, result = statement.frame, statement.frame.layouts[2].to_problem(statement.result)
@@ -51,7 +56,7 @@ def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, *described:
         operator, lacking = INPUT_GRADIENT, (0, across, 0, down) if down or across else None
     plain = all(layout.axes == CHANNELS_FIRST for layout in frame.layouts)
     return _Recipe(
-        Call(layer, dtype, operator, result.shape, result.strides, options), None if plain else frame.layouts, lacking
+        Call(layer, options, operator, dtype, result.shape, result.strides), None if plain else frame.layouts, lacking
     )
 
 
@@ -68,30 +73,34 @@ def _to_caller(tensor: Tensor, layout: Layout) -> Tensor:
     return squeezed.permute([sorted(layout.axes).index(axis) for axis in layout.axes])
 
 
-def sums(settings: tuple[Any, ...], first: Tensor, second: Tensor, bias: Tensor | None, wide: bool) -> Tensor:
-    """The convolution and its bias; if `wide`, in the type of the sums."""
+def sums(settings: tuple[Any, ...], options: Options, first: Tensor, second: Tensor, bias: Any, wide: bool) -> Any:
+    """The convolution and its bias; if `wide`, in the type of the sums. Eager training pays for each line here."""
     second_type = second.dtype
     if (dtype := autocast_type(first)) is not None:
         if first.dtype is not dtype and is_autocast(first):
-            first = first.to(dtype)
+            first = converted(first, dtype)
         if bias is not None and is_autocast(bias):
-            bias = bias.to(dtype)
-        second_type = dtype if is_autocast(second) else second_type
-    described = [(first.shape, first.stride(), first.dtype), (second.shape, second.stride(), second_type)]
+            bias = converted(bias, dtype)
+        if is_autocast(second):
+            second_type = dtype
+    described = [
+        (first.shape, first.stride(), first.dtype, first.device),
+        (second.shape, second.stride(), second_type, second.device),
+    ]
     if bias is not None:
-        described.append((bias.shape, bias.stride(), bias.dtype))
-    options = current_options()[0]
-    try:
-        call, layouts, lacking = _known_recipe(settings, options, wide, *described)
-    except TypeError:  # a list where a tuple would do, or symbolic sizes
-        call, layouts, lacking = (_recipe if is_traced() else _known_recipe)(
-            frozen(settings), options, wide, *described
-        )
+        described.append((bias.shape, bias.stride(), bias.dtype, bias.device))
+    if traced := is_traced():
+        call, layouts, lacking = _recipe(frozen(settings), options, wide, None, *described)
+    else:
+        try:
+            call, layouts, lacking = _known_recipe(settings, options, wide, second.dtype, *described)
+        except TypeError:  # a list where a tuple would do
+            call, layouts, lacking = _known_recipe(frozen(settings), options, wide, second.dtype, *described)
     if layouts:
         first, second = _to_problem(first, layouts[0]), _to_problem(second, layouts[1])
     if lacking:
         first = torch.nn.functional.pad(first, lacking)
-    result = run(call, first, second, bias)
+    result = run(call, first, second, bias) if traced else differentiable(first, second, bias, call)
     return _to_caller(result, layouts[2]) if layouts else result
 
 
@@ -112,25 +121,30 @@ def finished(result: Tensor, epilogue: Callable[[Tensor], Tensor] | None, out: T
     return result
 
 
-def convolve_tracked(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Traced, out: Any) -> Any:
-    if (
-        (stream := current_options()[1]) is not None
-        and first.is_cuda
-        and stream != torch.cuda.current_stream(first.device).cuda_stream
-    ):
+def convolve_tracked(
+    settings: tuple[Any, ...],
+    options: Options,
+    stream: int | None,
+    first: Any,
+    second: Any,
+    bias: Any,
+    epilogue: Traced,
+    out: Any,
+) -> Any:
+    if stream is not None and first.is_cuda:
         with torch.cuda.stream(stream_named(stream, first.device)):  # autograd then takes the backward pass there too
-            return convolve_tracked(settings, first, second, bias, epilogue, out)
-    if not (isinstance(second, Tensor) and isinstance(bias, Tensor | None) and isinstance(out, Tensor | None)):
+            return convolve_tracked(settings, options, None, first, second, bias, epilogue, out)
+    if not (isinstance(second, Tensor) and isinstance(bias, _OPTIONAL) and isinstance(out, _OPTIONAL)):
         first_name, second_name = OPERATORS[Settings(*settings).operator].operands
         raise InvalidProblem(
             f"where PyTorch tracks a call, {second_name}, bias and out must be tensors, as {first_name} is"
         )
     if epilogue is IDENTITY and out is None:
-        return sums(settings, first, second, bias, False)
+        return sums(settings, options, first, second, bias, False)
 
     dtype = result_type(settings, first, out)
     wide = out is not None or any(step.name not in (SUM, *EXACT_ACTIVATIONS) for step in epilogue.program.steps)
-    result = sums(settings, first, second, bias, wide)
+    result = sums(settings, options, first, second, bias, wide)
     for number, array in enumerate(epilogue.arrays, 1):
         spec = TensorSpec.dense(array.shape, DType.float32)
         broadcast(f"the epilogue's array {number}", spec, tuple(result.shape))

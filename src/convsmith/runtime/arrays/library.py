@@ -44,6 +44,10 @@ class Library(ABC):
     def current_stream(self, array: Any) -> int:
         return 0
 
+    def at_a_glance(self, first: Any, second: Any, bias: Any) -> tuple[Signature, list[int], int] | None:
+        """One signature for all three, their addresses and the stream, if the library can take them as they are."""
+        return None
+
     def tracks(self, arrays: list[Any]) -> bool:
         """Whether the library must see a call on these: to differentiate it, or to trace it."""
         return False

@@ -15,6 +15,7 @@ from convsmith.spec.tensor import TensorSpec, alignment_of
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 _empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_grad_mode: Any = torch.is_grad_enabled
 _any_autocast: Any = torch._C._is_any_autocast_enabled
 _dispatch_modes: Any = torch._C._len_torch_dispatch_stack
 jit_trace: Any = torch._C._get_tracing_state
@@ -28,7 +29,7 @@ def is_traced() -> bool:
 
 
 def needs_gradient(arrays: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled():
+    if _grad_mode():
         for array in arrays:
             if getattr(array, "requires_grad", False):
                 return True
@@ -46,6 +47,15 @@ def is_autocast(array: Any) -> bool:
     return isinstance(array, torch.Tensor) and array.dtype in _AUTOCAST_TYPES
 
 
+def converted(tensor: Any, dtype: Any) -> Any:
+    """The named methods take half the time of `to`."""
+    if tensor.dtype is dtype:
+        return tensor
+    return (
+        tensor.half() if dtype is torch.float16 else tensor.bfloat16() if dtype is torch.bfloat16 else tensor.to(dtype)
+    )
+
+
 def stream_named(handle: int, device: Any) -> Any:
     return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
@@ -54,7 +64,7 @@ class Torch(Library):
     reserves_for_graphs = True
 
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
-        backward = array.requires_grad and torch.is_grad_enabled()
+        backward = _grad_mode() and array.requires_grad
         if backward or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None):
             raise Unsupported(
                 "a tensor requires a gradient, which only a convolution of PyTorch tensors computes; "
@@ -95,13 +105,35 @@ class Torch(Library):
     def current_stream(self, array: Any) -> int:
         return _raw_stream(array.get_device()) if array.is_cuda else 0
 
+    def at_a_glance(self, first: Any, second: Any, bias: Any) -> tuple[Signature, list[int], int] | None:
+        """Spelled out, since each Python call would add a few percent to a small layer's host time."""
+        if _any_autocast() or _dispatch_modes() or jit_trace() or is_transformed() or forward_ad._current_level >= 0:
+            return None
+        try:
+            if _grad_mode() and (first.requires_grad or second.requires_grad or getattr(bias, "requires_grad", False)):
+                return None
+            a, b, device = first.data_ptr(), second.data_ptr(), first.device
+            # fmt: off
+            signature: Signature = (
+                first.shape, first.stride(), first.dtype, device, a & 15, first.is_neg(),
+                second.shape, second.stride(), second.dtype, second.device, b & 15, second.is_neg(),
+            )
+            # fmt: on
+            stream = _raw_stream(device.index) if first.is_cuda else 0
+            if bias is None:
+                return signature, [a, b], stream
+            own, address = self.describe(bias, stream, [])
+            return signature + own, [a, b, address], stream
+        except (AttributeError, RuntimeError):  # one is no dense tensor, which the long way will explain
+            return None
+
     def tracks(self, arrays: list[Any]) -> bool:
         return needs_gradient(arrays) or is_traced()
 
     def autocast(self, arrays: list[Any]) -> list[Any]:
-        if (dtype := autocast_type(arrays[0])) is None:
+        if not _any_autocast() or (dtype := autocast_type(arrays[0])) is None:
             return arrays
-        return [a.to(dtype) if is_autocast(a) and a.dtype is not dtype else a for a in arrays]
+        return [converted(a, dtype) if is_autocast(a) else a for a in arrays]
 
     def note_write(self, array: Any) -> None:
         if not array.is_inference():

@@ -1,0 +1,102 @@
+"""fprop, dgrad and wgrad as PyTorch sees them. Each one's derivatives are the other two, so any order can be taken.
+
+A call goes the cheapest way that serves: straight to its launch; through an autograd function if it needs a gradient;
+or through a custom operator if something traces it. The dispatcher's round trip would cost an eager call more than its
+launch does.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from convsmith.ops.autograd import operators
+from convsmith.ops.autograd.calls import Call
+from convsmith.runtime.arrays.torch_tensors import converted, is_traced, is_transformed, needs_gradient
+
+
+def run(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Any:
+    """`second` is converted to the type of `first`. Its gradient comes in its own type, with no further launch."""
+    if is_traced():
+        through = _Transformable.apply if is_transformed() else operators.dispatch
+        return through(first, converted(second, first.dtype), bias, call)
+    if needs_gradient((first, second, bias)):
+        return differentiable(first, second, bias, call)
+    return call.launch(first, converted(second, first.dtype), bias)
+
+
+def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
+    """Of the two operands and the bias, as far as they are wanted. `narrow` is `second` as the forward pass took it."""
+    is_plain = not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_traced())
+    sources = (first, narrow if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
+    results: list[Any] = [None, None, gradient.sum((0, 2, 3)).to(first.dtype) if wanted[2] else None]
+    for index, (derived, a, b) in enumerate(call.derived(first, second)):
+        if wanted[index]:
+            results[index] = (
+                derived.launch(sources[a], sources[b]) if is_plain else run(derived, sources[a], sources[b])
+            )
+    return results
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
+        narrow = converted(second, first.dtype)
+        _remember(ctx, call, first, second, narrow)
+        return call.launch(first, narrow, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        first, second, narrow = ctx.saved_tensors
+        return (*gradients(ctx.call, first, second, narrow, gradient, ctx.needs_input_grad), None)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        first, second, _ = ctx.saved_tensors
+        # A tangent that is known to be zero may have no memory.
+        of_first, of_second, of_bias = (t.clone() if t is not None and t._is_zerotensor() else t for t in tangents[:3])
+        return run(ctx.call, of_first, second, of_bias) + run(ctx.call, first, of_second)
+
+
+def _remember(ctx: Any, call: Call, *tensors: Tensor) -> None:
+    ctx.call = call
+    ctx.save_for_backward(*tensors)
+    if forward_ad._current_level >= 0:
+        ctx.save_for_forward(*tensors)
+
+
+# Function.apply only serves torch.func before it calls this, and takes several microseconds over it.
+differentiable: Any = super(torch.autograd.Function, _Differentiable).apply
+
+
+class _Transformable(_Differentiable):
+    """The form that torch.func needs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:  # type: ignore[override]
+        return operators.dispatch(first, second, bias, call)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        first, second, _, call = inputs
+        _remember(ctx, replace(call, _derived=[]), first, second, second)
+
+
+def _register(operator: str) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _remember(ctx, operators.call_of(operator, *inputs[3:]), *inputs[:2])
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        first, second = ctx.saved_tensors
+        own = gradients(ctx.call, first, second, second, gradient, ctx.needs_input_grad)
+        return (*own, *[None] * (len(ctx.needs_input_grad) - len(own)))
+
+    operators.OPERATORS[operator].register_autograd(backward, setup_context=setup_context)
+
+
+for _operator in operators.OPERATORS:
+    _register(_operator)
