@@ -17,7 +17,7 @@ from convsmith.errors import DeviceError
 from convsmith.frontends.torch_layers import convert
 
 Step = Callable[[], Any]
-_LAPS, _CALLS, _WARM_UPS = 31, 4, 3
+_LAPS, _CALLS, _WARM_UPS = 101, 2, 3
 
 
 @dataclass(frozen=True)

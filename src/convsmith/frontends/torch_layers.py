@@ -41,7 +41,13 @@ class Conv2d(nn.Conv2d):
         super().__init__(*args, **kwargs)
         self.precision = _checked(precision)
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    def forward(self, input: Tensor) -> Any:
+        own = self._parameters  # a module's attributes are found only after a failed look-up, which is slow
+        if "weight" in own and "bias" in own:
+            return self._conv_forward(input, own["weight"], own["bias"])
+        return super().forward(input)
+
+    def _conv_forward(self, input: Tensor, weight: Any, bias: Tensor | None) -> Any:
         if _is_only_described(input):
             return super()._conv_forward(input, weight, bias)
         precision = "full" if self.precision == "full" else _precision_for(self.precision, input)

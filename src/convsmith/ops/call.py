@@ -30,17 +30,21 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     library = LIBRARIES.get(type(first)) or library_of(first, array_names(settings, 2, False, False)[0])
     (options, stream), short_key = current_options(), None
     if epilogue is None and out is None and stream is None and (seen := library.at_a_glance(first, second, bias)):
+        signature, addresses, own_stream = seen
+        find: Any = prepared.find if addresses else prepared.DIFFERENTIABLE.get
         try:
-            ready = prepared.find(short_key := (options, settings, seen[0]))
+            ready = find(short_key := (options, settings, signature))
         except TypeError:  # a list where a tuple would do
-            ready = prepared.find(short_key := (options, frozen(settings), seen[0]))
+            ready = find(short_key := (options, frozen(settings), signature))
+        if ready and addresses:
+            return ready.launch(addresses, OUTPUT, None, (), own_stream, None, [])
         if ready:
-            return ready.launch(seen[1], OUTPUT, None, (), seen[2], None, [])
+            return ready(first, second, bias)
 
     traced = IDENTITY if epilogue is None else trace(epilogue)
     arrays = [first, second] if bias is None else [first, second, bias]
     if library.tracks(arrays if traced is IDENTITY and out is None else [*arrays, out, *traced.arrays]):
-        return _tracked().convolve_tracked(settings, options, stream, first, second, bias, traced, out)
+        return _tracked().convolve_tracked(settings, options, stream, first, second, bias, traced, out, short_key)
     return launch(options, stream, settings, library, library.autocast(arrays), traced, out, short_key)
 
 

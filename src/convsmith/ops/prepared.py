@@ -4,7 +4,7 @@ A call is keyed by its options, and then by everything else that its plan depend
 selects and compiles; the later ones only read their arrays' addresses, allocate and launch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,8 @@ class Prepared:
 
 
 _table: dict[Key, Prepared] = {}
+# The calls that need a gradient, as functions of their two arrays and their bias.
+DIFFERENTIABLE: dict[Key, Callable[..., Any]] = {}
 
 
 def find(key: Key) -> Prepared | None:
@@ -113,19 +115,19 @@ def keep(
     if executable.tuned:
         forget_untuned()
     if not executable.provisional:
-        _enter(key, prepared)
+        enter(_table, key, prepared)
     return prepared
 
 
 def keep_also(key: Key, other: Key) -> None:
     if known := _table.get(key):
-        _enter(other, known)
+        enter(_table, other, known)
 
 
-def _enter(key: Key, prepared: Prepared) -> None:
-    if len(_table) >= _MAX_PREPARED:
-        _table.clear()
-    _table[key] = prepared
+def enter(table: dict[Key, Any], key: Key, entry: Any) -> None:
+    if len(table) >= _MAX_PREPARED:
+        table.clear()
+    table[key] = entry
 
 
 def forget_untuned() -> None:

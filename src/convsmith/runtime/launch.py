@@ -1,8 +1,9 @@
-"""Binds a KernelSpec to a loaded function. A warm launch only patches its parameter block."""
+"""Binds a KernelSpec to a loaded function. A warm launch finds its parameter block ready, or patches it."""
 
 import ctypes
 import struct
 import threading
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from convsmith.runtime.driver import call
 # Drivers up to CUDA 13.1 set a descriptor bit that is unsafe for small tensors; CUTLASS clears it likewise.
 _LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, _FAULTY_BIT = 13010, 128 * 1024, 1 << 21
 # A caching allocator hands a loop the same few addresses again and again, so their parameter blocks are kept.
-_MAX_KNOWN_BLOCKS = 64
+_MAX_KNOWN_BLOCKS, _MAX_KNOWN_STREAMS = 128, 64
+# A launch that nothing will change: the driver's arguments, what they point to, and the kernel's name.
+_Frozen = tuple[tuple[Any, ...], object, str]
 
 
 def _encode(recipe: TensorMap, address: int) -> Any:
@@ -56,12 +59,12 @@ class _MapSlot:
             raise driver.failure(status, "cuTensorMapReplaceAddress")
 
 
-def _launch_config(spec: KernelSpec) -> Any:
+def _launch_config(spec: KernelSpec, stream: int) -> Any:
     cu = driver.api()
     config, attributes = cu.CUlaunchConfig(), []
     config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
-    config.sharedMemBytes = spec.shared_bytes
+    config.sharedMemBytes, config.hStream = spec.shared_bytes, cu.CUstream(stream)
     if spec.dependent:
         attributes.append(early := cu.CUlaunchAttribute())
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -80,7 +83,7 @@ class BoundKernel:
 
     def __init__(self, spec: KernelSpec, function: Any) -> None:
         block = spec.parameters
-        self._name, self._function, self._config, self._stream = spec.name, function, _launch_config(spec), 0
+        self._spec, self._function, self._configs = spec, function, {0: _launch_config(spec, 0)}
         self._storage = ctypes.create_string_buffer(len(block.image) + MAP_ALIGNMENT_BYTES)
         start = -ctypes.addressof(self._storage) % MAP_ALIGNMENT_BYTES
         location = ctypes.addressof(self._storage) + start
@@ -91,26 +94,22 @@ class BoundKernel:
         self._redirected = spec.addresses
         self._maps = [_MapSlot(location + offset, recipe) for offset, recipe in block.tensor_maps]
         self._numbers = block.numbers
-        self._known: dict[tuple[int, ...], bytes] = {}
         self._arguments = ctypes.c_void_p(location)
         self._arguments_address = ctypes.addressof(self._arguments)
-        self._launch = driver.api().cuLaunchKernelEx
 
-    def _point_at(self, addresses: tuple[int, ...]) -> None:
+    def _config_for(self, stream: int) -> Any:
+        if stream not in self._configs:
+            if len(self._configs) == _MAX_KNOWN_STREAMS:
+                self._configs.clear()
+            self._configs[stream] = _launch_config(self._spec, stream)
+        return self._configs[stream]
+
+    def _fill(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
         own = self._redirected(addresses)
         for word, buffer, past in self._pointers:
             self._words[word] = own[buffer] + past
         for slot in self._maps:
             slot.point_at(own[slot.buffer])
-        if len(self._known) == _MAX_KNOWN_BLOCKS:
-            self._known.clear()
-        self._known[addresses] = bytes(self._bytes)
-
-    def _fill(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        if (known := self._known.get(key := tuple(addresses))) is not None:
-            self._bytes[:] = known
-        else:
-            self._point_at(key)
         if self._numbers:
             offset, layout, which = self._numbers
             struct.pack_into(layout, self._bytes, offset, *numbers[which])
@@ -120,21 +119,31 @@ class BoundKernel:
         self._fill(addresses, numbers)
         parameters = driver.api().CUDA_KERNEL_NODE_PARAMS()
         for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
-            setattr(parameters, name, getattr(self._config, name))
+            setattr(parameters, name, getattr(self._config_for(0), name))
         parameters.func, parameters.kernelParams = self._function, self._arguments_address
         call("cuGraphExecKernelNodeSetParams", replay, node, parameters)
 
     def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
         self._fill(addresses, numbers)
-        if stream != self._stream:
-            self._config.hStream, self._stream = driver.api().CUstream(stream), stream
-        if status := self._launch(self._config, self._function, self._arguments_address, 0)[0]:
-            raise driver.failure(status, f"the launch of {self._name}")
+        if status := driver.api().cuLaunchKernelEx(
+            self._config_for(stream), self._function, self._arguments_address, 0
+        )[0]:
+            raise driver.failure(status, f"the launch of {self._spec.name}")
+
+    def frozen(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> _Frozen:
+        self._fill(addresses, numbers)
+        block = ctypes.c_char_p(bytes(self._bytes))  # a pointer to a copy, which it keeps alive
+        return (self._config_for(stream), self._function, ctypes.addressof(block), 0), block, self._spec.name
 
 
 def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
     """Launches the kernels in order, from any thread, whichever context is current there."""
-    lock, get_context, context_handle = threading.Lock(), driver.api().cuCtxGetCurrent, int(context)
+    get_context, launch_kernel, context_handle = (
+        driver.api().cuCtxGetCurrent,
+        driver.api().cuLaunchKernelEx,
+        int(context),
+    )
+    lock, known = threading.Lock(), dict[tuple[Any, ...], list[_Frozen]]()
 
     def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
         status, current = get_context()
@@ -143,9 +152,15 @@ def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
         if elsewhere := int(current) != context_handle:
             call("cuCtxPushCurrent", context)
         try:
-            with lock:
-                for kernel in kernels:
-                    kernel.launch(addresses, numbers, stream)
+            key = (stream, array("d", numbers).tobytes() if numbers else None, *addresses)  # -0.0 would equal 0.0
+            if (launches := known.get(key)) is None:
+                with lock:
+                    if len(known) >= _MAX_KNOWN_BLOCKS:
+                        known.clear()
+                    launches = known[key] = [kernel.frozen(addresses, numbers, stream) for kernel in kernels]
+            for arguments, _, name in launches:
+                if status := launch_kernel(*arguments)[0]:
+                    raise driver.failure(status, f"the launch of {name}")
         finally:
             if elsewhere:
                 call("cuCtxPopCurrent")

@@ -1,6 +1,6 @@
 """One direction of one layer, on PyTorch tensors of known shapes: what the eager and the traced paths both launch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -57,13 +57,11 @@ class Call:
         if not self._derived:
             self._derived = [
                 (
-                    Call(
-                        self.layer, self.options, operator, operand.dtype, operand.shape, operand.stride(), self.is_kept
-                    ),
+                    replace(self, operator=operator, dtype=own.dtype, size=own.shape, like=own.stride(), _derived=[]),
                     a,
                     b,
                 )
-                for operand, (operator, a, b) in zip((first, second), DERIVATIVES[self.operator], strict=True)
+                for own, (operator, a, b) in zip((first, second), DERIVATIVES[self.operator], strict=True)
             ]
         return self._derived
 

@@ -17,14 +17,14 @@ from convsmith.ops.autograd.calls import Call
 from convsmith.runtime.arrays.torch_tensors import converted, is_traced, is_transformed, needs_gradient
 
 
-def run(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Any:
-    """`second` is converted to the type of `first`. Its gradient comes in its own type, with no further launch."""
+def run(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
+    """The others are converted to the type of `first`. The gradient of `second` is then written in its own."""
     if is_traced():
         through = _Transformable.apply if is_transformed() else operators.dispatch
-        return through(first, converted(second, first.dtype), bias, call)
+        return through(first, converted(second, first.dtype), converted(bias, first.dtype), call)
     if needs_gradient((first, second, bias)):
         return differentiable(first, second, bias, call)
-    return call.launch(first, converted(second, first.dtype), bias)
+    return call.launch(first, converted(second, first.dtype), converted(bias, first.dtype))
 
 
 def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
@@ -33,10 +33,10 @@ def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradien
     sources = (first, narrow if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
     results: list[Any] = [None, None, gradient.sum((0, 2, 3)).to(first.dtype) if wanted[2] else None]
     for index, (derived, a, b) in enumerate(call.derived(first, second)):
-        if wanted[index]:
-            results[index] = (
-                derived.launch(sources[a], sources[b]) if is_plain else run(derived, sources[a], sources[b])
-            )
+        if wanted[index] and is_plain:
+            results[index] = derived.launch(sources[a], sources[b])
+        elif wanted[index]:
+            results[index] = run(sources[a], sources[b], None, derived)
     return results
 
 
@@ -45,7 +45,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
         narrow = converted(second, first.dtype)
         _remember(ctx, call, first, second, narrow)
-        return call.launch(first, narrow, bias)
+        return call.launch(first, narrow, bias if bias is None else converted(bias, first.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -57,7 +57,7 @@ class _Differentiable(torch.autograd.Function):
         first, second, _ = ctx.saved_tensors
         # A tangent that is known to be zero may have no memory.
         of_first, of_second, of_bias = (t.clone() if t is not None and t._is_zerotensor() else t for t in tangents[:3])
-        return run(ctx.call, of_first, second, of_bias) + run(ctx.call, first, of_second)
+        return run(of_first, second, of_bias, ctx.call) + run(first, of_second, None, ctx.call)
 
 
 def _remember(ctx: Any, call: Call, *tensors: Tensor) -> None:

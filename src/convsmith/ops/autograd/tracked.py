@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from convsmith.errors import InvalidProblem
+from convsmith.ops import prepared
 from convsmith.ops.arguments import broadcast, state
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import differentiable, run
@@ -17,7 +18,14 @@ from convsmith.ops.launch import array_names, frozen
 from convsmith.ops.layout import Layout
 from convsmith.ops.tracing import IDENTITY, Traced
 from convsmith.runtime.arrays.library import ArrayInfo
-from convsmith.runtime.arrays.torch_tensors import autocast_type, converted, is_autocast, is_traced, stream_named
+from convsmith.runtime.arrays.torch_tensors import (
+    AUTOCAST_TYPES,
+    autocast_type,
+    converted,
+    is_autocast,
+    is_traced,
+    stream_named,
+)
 from convsmith.settings import Options
 from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.epilogue import SUM, Epilogue
@@ -30,19 +38,29 @@ _OPTIONAL = (type(None), Tensor)
 
 class _Recipe(NamedTuple):
     call: Call
+    first_type: Any  # after autocast
     layouts: tuple[Layout, ...] | None  # of the two operands and the result, unless all are N x C x H x W
     lacking: tuple[int, ...] | None  # for a transposed convolution: zeros to put after the input's columns and rows
 
+    def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None, through: Any = differentiable) -> Any:
+        call, first_type, layouts, lacking = self
+        if first.dtype is not first_type:
+            first = converted(first, first_type)
+        if layouts:
+            first, second = _to_problem(first, layouts[0]), _to_problem(second, layouts[1])
+        if lacking:
+            first = torch.nn.functional.pad(first, lacking)
+        result = through(first, second, bias, call)
+        return _to_caller(result, layouts[2]) if layouts else result
 
-def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, _: Any, *described: tuple[Any, ...]) -> _Recipe:
-    """Each tensor is described by its shape, strides, type and device. Sizes may be symbolic.
 
-    The unnamed argument only tells recipes apart: it is the second tensor's type before autocast, and so its gradient's.
-    """
+def _made(settings: tuple[Any, ...], options: Options, wide: bool, autocast: Any, *described: Any) -> _Recipe:
+    """Each tensor is described by its shape, strides, type and device. Sizes may be symbolic."""
     given, names = Settings(*settings), array_names(settings, len(described), len(described) > 2, False)
+    types = [autocast if autocast and dtype in AUTOCAST_TYPES else dtype for _, _, dtype, _ in described]
     infos = {
         name: ArrayInfo(TensorSpec(tuple(shape), strides, as_dtype(dtype, name)), None)
-        for name, (shape, strides, dtype, _) in zip(names, described, strict=True)
+        for name, (shape, strides, _, _), dtype in zip(names, described, types, strict=True)
     }
     statement = state(given, infos, Epilogue())
     frame, result = statement.frame, statement.frame.layouts[2].to_problem(statement.result)
@@ -55,12 +73,16 @@ def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, _: Any, *de
         down, across = (axis.outputs - size for axis, size in zip(frame.axes, frame.first.shape[2:], strict=True))
         operator, lacking = INPUT_GRADIENT, (0, across, 0, down) if down or across else None
     plain = all(layout.axes == CHANNELS_FIRST for layout in frame.layouts)
-    return _Recipe(
-        Call(layer, options, operator, dtype, result.shape, result.strides), None if plain else frame.layouts, lacking
-    )
+    call = Call(layer, options, operator, dtype, result.shape, result.strides)
+    return _Recipe(call, types[0], None if plain else frame.layouts, lacking)
 
 
-_known_recipe = lru_cache(maxsize=4096)(_recipe)
+_kept = lru_cache(maxsize=4096)(_made)
+
+
+def _recipe(settings: tuple[Any, ...], options: Options, wide: bool, *tensors: Any) -> _Recipe:
+    described = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors if t is not None]
+    return (_made if is_traced() else _kept)(frozen(settings), options, wide, autocast_type(tensors[0]), *described)
 
 
 def _to_problem(tensor: Tensor, layout: Layout) -> Tensor:
@@ -74,34 +96,8 @@ def _to_caller(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def sums(settings: tuple[Any, ...], options: Options, first: Tensor, second: Tensor, bias: Any, wide: bool) -> Any:
-    """The convolution and its bias; if `wide`, in the type of the sums. Eager training pays for each line here."""
-    second_type = second.dtype
-    if (dtype := autocast_type(first)) is not None:
-        if first.dtype is not dtype and is_autocast(first):
-            first = converted(first, dtype)
-        if bias is not None and is_autocast(bias):
-            bias = converted(bias, dtype)
-        if is_autocast(second):
-            second_type = dtype
-    described = [
-        (first.shape, first.stride(), first.dtype, first.device),
-        (second.shape, second.stride(), second_type, second.device),
-    ]
-    if bias is not None:
-        described.append((bias.shape, bias.stride(), bias.dtype, bias.device))
-    if traced := is_traced():
-        call, layouts, lacking = _recipe(frozen(settings), options, wide, None, *described)
-    else:
-        try:
-            call, layouts, lacking = _known_recipe(settings, options, wide, second.dtype, *described)
-        except TypeError:  # a list where a tuple would do
-            call, layouts, lacking = _known_recipe(frozen(settings), options, wide, second.dtype, *described)
-    if layouts:
-        first, second = _to_problem(first, layouts[0]), _to_problem(second, layouts[1])
-    if lacking:
-        first = torch.nn.functional.pad(first, lacking)
-    result = run(call, first, second, bias) if traced else differentiable(first, second, bias, call)
-    return _to_caller(result, layouts[2]) if layouts else result
+    """The convolution and its bias; if `wide`, in the type of the sums."""
+    return _recipe(settings, options, wide, first, second, bias)(first, second, bias, run)
 
 
 def result_type(settings: tuple[Any, ...], first: Tensor, out: Tensor | None) -> Any:
@@ -130,15 +126,18 @@ def convolve_tracked(
     bias: Any,
     epilogue: Traced,
     out: Any,
+    short_key: prepared.Key | None,
 ) -> Any:
     if stream is not None and first.is_cuda:
         with torch.cuda.stream(stream_named(stream, first.device)):  # autograd then takes the backward pass there too
-            return convolve_tracked(settings, options, None, first, second, bias, epilogue, out)
+            return convolve_tracked(settings, options, None, first, second, bias, epilogue, out, None)
     if not (isinstance(second, Tensor) and isinstance(bias, _OPTIONAL) and isinstance(out, _OPTIONAL)):
         first_name, second_name = OPERATORS[Settings(*settings).operator].operands
         raise InvalidProblem(
-            f"where PyTorch tracks a call, {second_name}, bias and out must be tensors, as {first_name} is"
+            f"{first_name} is a tensor that PyTorch tracks; {second_name}, bias and out must be tensors"
         )
+    if short_key:
+        prepared.enter(prepared.DIFFERENTIABLE, short_key, _recipe(settings, options, False, first, second, bias))
     if epilogue is IDENTITY and out is None:
         return sums(settings, options, first, second, bias, False)
 

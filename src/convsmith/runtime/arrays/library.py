@@ -45,7 +45,10 @@ class Library(ABC):
         return 0
 
     def at_a_glance(self, first: Any, second: Any, bias: Any) -> tuple[Signature, list[int], int] | None:
-        """One signature for all three, their addresses and the stream, if the library can take them as they are."""
+        """One signature for all three, their addresses and the stream, if the library has a quick way to those.
+
+        There are no addresses if the call needs a gradient.
+        """
         return None
 
     def tracks(self, arrays: list[Any]) -> bool:

@@ -20,7 +20,7 @@ _any_autocast: Any = torch._C._is_any_autocast_enabled
 _dispatch_modes: Any = torch._C._len_torch_dispatch_stack
 jit_trace: Any = torch._C._get_tracing_state
 is_transformed: Any = torch._C._are_functorch_transforms_active
-_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def is_traced() -> bool:
@@ -44,12 +44,12 @@ def autocast_type(lead: Any) -> Any:
 
 
 def is_autocast(array: Any) -> bool:
-    return isinstance(array, torch.Tensor) and array.dtype in _AUTOCAST_TYPES
+    return isinstance(array, torch.Tensor) and array.dtype in AUTOCAST_TYPES
 
 
 def converted(tensor: Any, dtype: Any) -> Any:
-    """The named methods take half the time of `to`."""
-    if tensor.dtype is dtype:
+    """None stays None. The named methods take half the time of `to`."""
+    if tensor is None or tensor.dtype is dtype:
         return tensor
     return (
         tensor.half() if dtype is torch.float16 else tensor.bfloat16() if dtype is torch.bfloat16 else tensor.to(dtype)
@@ -107,11 +107,9 @@ class Torch(Library):
 
     def at_a_glance(self, first: Any, second: Any, bias: Any) -> tuple[Signature, list[int], int] | None:
         """Spelled out, since each Python call would add a few percent to a small layer's host time."""
-        if _any_autocast() or _dispatch_modes() or jit_trace() or is_transformed() or forward_ad._current_level >= 0:
+        if _dispatch_modes() or jit_trace() or is_transformed() or forward_ad._current_level >= 0:
             return None
         try:
-            if _grad_mode() and (first.requires_grad or second.requires_grad or getattr(bias, "requires_grad", False)):
-                return None
             a, b, device = first.data_ptr(), second.data_ptr(), first.device
             # fmt: off
             signature: Signature = (
@@ -119,11 +117,17 @@ class Torch(Library):
                 second.shape, second.stride(), second.dtype, second.device, b & 15, second.is_neg(),
             )
             # fmt: on
-            stream = _raw_stream(device.index) if first.is_cuda else 0
-            if bias is None:
-                return signature, [a, b], stream
-            own, address = self.describe(bias, stream, [])
-            return signature + own, [a, b, address], stream
+            addresses = [a, b]
+            if bias is not None:
+                addresses.append(bias.data_ptr())
+                signature += (bias.shape, bias.stride(), bias.dtype, bias.device, addresses[2] & 15, bias.is_neg())
+            if _grad_mode() and (
+                second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
+            ):
+                return (signature, autocast_type(first)), [], 0
+            return (
+                None if _any_autocast() else (signature, addresses, _raw_stream(device.index) if first.is_cuda else 0)
+            )
         except (AttributeError, RuntimeError):  # one is no dense tensor, which the long way will explain
             return None
 
