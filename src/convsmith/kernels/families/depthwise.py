@@ -29,6 +29,7 @@ class DepthwiseConfig(NamedTuple):
 
 
 _MAX_UNROLLED, _MAX_HELD_WEIGHTS = 2000, 60  # multiply-adds in the code, and registers
+_MAX_UNROLLED_TAPS = 256  # 35 x 35 would take NVRTC 12 s
 # (thread_h, thread_w). Sides of 7 divide the images of networks that begin at 224.
 _THREAD_SHAPES = ((7, 2), (4, 4), (2, 7), (2, 14), (1, 14), (2, 8), (7, 1), (1, 7), (4, 2), (2, 4), (2, 2), (1, 1))
 _COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
@@ -37,7 +38,8 @@ _COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
 def _is_unrolled(problem: ConvProblem, config: DepthwiseConfig) -> bool:
     row_weights = problem.sweeps[1].taps * problem.c * problem.k * config.thread_g
     multiply_adds = min(problem.phases, 2) * row_weights * problem.sweeps[0].taps * config.thread_h * config.thread_w
-    return multiply_adds <= _MAX_UNROLLED and _held_weights(problem, config) <= _MAX_HELD_WEIGHTS
+    compiles_quickly = multiply_adds <= _MAX_UNROLLED and problem.taps <= _MAX_UNROLLED_TAPS
+    return compiles_quickly and _held_weights(problem, config) <= _MAX_HELD_WEIGHTS
 
 
 def _held_weights(problem: ConvProblem, config: DepthwiseConfig) -> int:

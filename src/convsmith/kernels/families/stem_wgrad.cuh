@@ -1,8 +1,7 @@
 // The stem family's wgrad: tensor cores sum over strips of 16 pixels, straight out of the patch.
 //
 // The terms of a window are mma's rows and the filters its columns. A warp keeps the sums of WARP_STEPS times 16 terms
-// and TILE_N filters of one group, and takes every PARTS-th strip. Terms that only fill up are summed, and then
-// dropped.
+// and TILE_N filters of one group, and takes every PARTS-th strip. Terms that only fill up are summed in vain.
 #include "patch_terms.cuh"
 #include "patch_walk.cuh"
 

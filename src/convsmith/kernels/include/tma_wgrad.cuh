@@ -1,8 +1,7 @@
 // wgrad as a tile of the wgmma family. Both operands are turned, and a step sums over 64 pixels.
 //
 // In the pixels' place stand the filters of the result's gradient. In the filters' place stand bands of the input: 64
-// channels at one tap, through the im2col load of fprop. So the stores see a filter as a pixel, and a cluster as an
-// image.
+// channels at one tap, through the im2col load of fprop. To the stores, a filter is a pixel and a cluster an image.
 #include "tma_loaders.cuh"
 
 template <class Config>
