@@ -8,11 +8,13 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
+GRADIENTS = ["dgrad", "wgrad"]
 # name: (the label in the tables, the arguments of `convsmith bench`)
 RUNS = {
     "float16": ("float16", "resnet50-b1 resnet50-b32 large awkward depthwise others other-narrow"),
@@ -23,6 +25,8 @@ RUNS = {
     "sm_75": ("float16, built for sm_75", "resnet50-b32 --arch sm_75"),
     "filters": ("", "filters separable other-filters"),
     "networks": ("", "networks"),
+    **{name: ("", f"resnet50-b32 awkward depthwise others other-narrow --direction {name}") for name in GRADIENTS},
+    "training": ("", "training --tune estimate"),
     "variants": ("", "resnet50-b32 --variants"),
     "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
 }
@@ -50,13 +54,15 @@ def speedup(row: dict[str, Any]) -> float:
     return row["cudnn_us"] / row["convsmith_us"]
 
 
-def summary(results: dict[str, dict[str, Rows]]) -> str:
+def summary(results: dict[str, dict[str, Rows]], runs: list[str] = COMPARISONS) -> str:
     lines = []
-    for name in COMPARISONS:
+    for name in runs:
         for suite, rows in results[name].items():
             times = [f"{mean(rows, column):.1f}" for column in ("cudnn_us", "convsmith_us", "floor_us")]
             ratios = [f"**{mean(rows, 'cudnn_us', 'convsmith_us'):.2f}x**", f"{min(map(speedup, rows)):.2f}x"]
-            lines.append([suite, RUNS[name][0], *times, *ratios, f"{mean(rows, 'convsmith_us', 'untuned_us'):.0%}"])
+            lines.append(
+                [suite, RUNS[name][0] or name, *times, *ratios, f"{mean(rows, 'convsmith_us', 'untuned_us'):.0%}"]
+            )
     return table("Suite, Mode, cuDNN, convsmith, Floor, Speed-up, Worst layer, Untuned", lines)
 
 
@@ -80,14 +86,27 @@ def networks(results: dict[str, dict[str, Rows]]) -> str:
     return table("Network, Batch, Eager, torch.compile, cuDNN fused, convsmith, Untuned, Over the best", lines)
 
 
-def layers(results: dict[str, dict[str, Rows]]) -> str:
+def training(results: dict[str, dict[str, Rows]]) -> str:
+    lines = [
+        [
+            r["network"],
+            r["what"],
+            *(f"{r[c] / 1e3:.2f}" for c in ("pytorch_us", "convsmith_us")),
+            f"**{r['pytorch_us'] / r['convsmith_us']:.2f}x**",
+        ]
+        for r in results["training"]["training"]
+    ]
+    return table("Network, Work, PyTorch (ms), Converted (ms), Speed-up", lines)
+
+
+def layers(results: dict[str, dict[str, Rows]], runs: list[str] = COMPARISONS) -> str:
     sections = []
-    for name in COMPARISONS:
+    for name in runs:
         for suite, rows in results[name].items():
             columns = ("cudnn_us", "convsmith_us", "untuned_us", "floor_us")
             lines = [[r["layer"], *(f"{r[c]:.2f}" for c in columns), f"{speedup(r):.2f}x", r["kernel"]] for r in rows]
             body = table("Layer, cuDNN, convsmith, Untuned, Floor, Speed-up, Kernel", lines)
-            sections.append(f"## {suite}, {RUNS[name][0]}\n\n{body}")
+            sections.append(f"## {suite}, {RUNS[name][0] or name}\n\n{body}")
     return "\n\n".join(sections)
 
 
@@ -128,26 +147,27 @@ def draw(folder: Path) -> None:
     """Whatever the folder has all the runs for."""
     results = {
         file.stem: {
-            suite: each.get("layers") or each["networks"]
+            suite: each.get("layers") or each.get("steps") or each["networks"]
             for suite, each in json.loads(file.read_text())["suites"].items()
         }
         for file in folder.glob("*.json")
         if file.stem in RUNS
     }
-    needs = {
-        summary: COMPARISONS,
-        layers: COMPARISONS,
-        filters: ["filters"],
-        networks: ["networks"],
-        extras: ["host", "variants"],
+    # A part's marker: its page, what draws it, and the runs that it needs.
+    parts = {
+        "summary": ("performance.md", summary, COMPARISONS),
+        "gradients": ("performance.md", partial(summary, runs=GRADIENTS), GRADIENTS),
+        "training": ("performance.md", training, ["training"]),
+        "filters": ("performance.md", filters, ["filters"]),
+        "networks": ("performance.md", networks, ["networks"]),
+        "extras": ("performance.md", extras, ["host", "variants"]),
+        "layers": ("layers.md", layers, COMPARISONS),
+        "gradient layers": ("layers.md", partial(layers, runs=GRADIENTS), GRADIENTS),
     }
-    for part in (part for part, runs in needs.items() if results.keys() >= set(runs)):
-        page, start, end = (
-            DOCS / ("layers.md" if part is layers else "performance.md"),
-            f"<!-- {part.__name__} -->",
-            "<!-- end -->",
-        )
-        page.write_text(re.sub(f"(?s){start}.*?{end}", f"{start}\n{part(results)}\n{end}", page.read_text()))
+    for marker, (name, part, runs) in parts.items():
+        if results.keys() >= set(runs):
+            page, start, end = DOCS / name, f"<!-- {marker} -->", "<!-- end -->"
+            page.write_text(re.sub(f"(?s){start}.*?{end}", f"{start}\n{part(results)}\n{end}", page.read_text()))
     if "float16" in results:
         chart(
             {suite: rows for suite, rows in results["float16"].items() if not suite.startswith("other")},

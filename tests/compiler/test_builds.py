@@ -57,6 +57,26 @@ def test_tuning_candidates_build_within_the_limits(arch, name):
         assert_sound(choice.build(problem, target).launches[-1], target)
 
 
+GRADIENTS = {
+    "wgmma": replace(LAYERS["large"], stride=(2, 2)),
+    "mma": replace(LAYERS["large"], stride=(2, 2)),
+    "simt": replace(LAYERS["large float32"], stride=(2, 2), padding_mode="reflect"),
+    "stem": replace(CASES["three channels last"], x=(8, 3, 224, 224), stride=(2, 2)),
+    "depthwise": replace(CASES["depthwise"], x=(8, 96, 56, 56), w=(96, 5, 5), groups=96, stride=(2, 2)),
+}
+
+
+@pytest.mark.parametrize("direction", ["dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    ("arch", "family"), [(a, f) for a in TARGETS for f in GRADIENTS if accepts(f, GRADIENTS[f], a)]
+)
+def test_gradients_build_within_the_limits(arch, family, direction):
+    for launch in (
+        Run(replace(GRADIENTS[family], direction=direction), Place("emulator", arch)).explain(family=family).launches
+    ):
+        assert_sound(launch, TARGETS[arch])
+
+
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "argument"),

@@ -11,7 +11,10 @@ import convsmith as cs
 from convsmith.ops import prepared
 from convsmith.ops.tracing import ACTIVATIONS
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = [
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
+    pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit.script"),
+]
 
 
 def tensors(device, *shapes, dtype=torch.float64):
@@ -76,7 +79,7 @@ def test_first_and_second_derivatives(device, name):
     with torch.no_grad():
         plain = function(*arguments)
     torch.testing.assert_close(function(*arguments), plain)
-    assert gradcheck(function, arguments, check_forward_ad=True)
+    assert gradcheck(function, arguments, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(function, arguments, check_fwd_over_rev=True, fast_mode=True)
 
 
@@ -168,6 +171,15 @@ def test_a_changed_operand_is_noticed(device):
         y.sum().backward()
 
 
+def test_a_weight_swapped_behind_autograds_back_is_not_misread(device):
+    x, w = tensors(device, (1, 2, 3, 3), (4, 2, 2, 2))
+    cs.conv2d(x, w).sum().backward()
+    y = cs.conv2d(x, w)
+    w.data = w.data[:2]
+    with pytest.raises(cs.InvalidProblem, match="grad_output has shape"):
+        y.sum().backward()
+
+
 def test_an_empty_batch_has_a_gradient_of_zeros(device):
     x, w, b = tensors(device, (0, 3, 3, 3), (3, 3, 3, 3), (3,))
     cs.conv2d(x, w, b).sum().backward()
@@ -183,7 +195,6 @@ def test_forward_mode_with_no_backward_mode(device):
     torch.testing.assert_close(got, torch.conv2d(tangent, w))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_gradients_for_each_sample(device):
     x, w = (each.detach() for each in tensors(device, (3, 2, 5, 5), (4, 2, 3, 3)))
 

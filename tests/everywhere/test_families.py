@@ -31,14 +31,16 @@ def _listed(place, family):
     return [key for index, key in enumerate(keys) if key[0] == "fprop" or EMULATORS[index % 3] == place]
 
 
-_TRIPLES = sorted(
-    {(place, family, key[0]) for place in EMULATORS + GPUS for family in FAMILIES for key in _listed(place, family)},
-    key=str,
-)
+_DIRECTIONS = {
+    (place, family): sorted({direction for direction, _ in _listed(place, family)})
+    for place in EMULATORS + GPUS
+    for family in FAMILIES
+    if _listed(place, family)
+}
 
 
 def test_every_family_and_case_is_tested():
-    tested = {(family, direction) for _, family, direction in _TRIPLES}
+    tested = {(family, direction) for (_, family), directions in _DIRECTIONS.items() for direction in directions}
     assert tested == {(family, direction) for family in FAMILIES for direction in DIRECTIONS} - {("filter", "wgrad")}
     assert _accepted("simt", "sm_75") == list(_LISTED)
 
@@ -60,12 +62,12 @@ def test_listed_case(place, family, key):
 
 @pytest.mark.usefixtures("small_gpus")
 @pytest.mark.parametrize(
-    ("place", "family", "direction"),
-    [pytest.param(*triple, id="-".join(map(str, triple)), marks=marks_of(triple[0])) for triple in _TRIPLES],
+    ("place", "family"), [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _DIRECTIONS]
 )
-def test_random_case_with_a_random_config(place, family, direction, seed, monkeypatch):
+def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
-    run = Run(random_case(seed, family, place.arch, direction), place, seed)
+    directions = _DIRECTIONS[place, family]
+    run = Run(random_case(seed, family, place.arch, directions[seed % len(directions)]), place, seed)
     config = random_config(run, family, seed)
     launch = run.explain(family=family, config=config).launches[0]
     assert (launch.family, launch.config) == (family, config)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import convsmith as cs
 import convsmith.torch
@@ -86,6 +87,23 @@ def test_the_layers_take_pytorchs_arguments():
     x = torch.randn(4, 5, 5, dtype=torch.float64)
     torch.testing.assert_close(pickle.loads(pickle.dumps(ours))(x, (10, 9)), theirs(x, (10, 9)))
     assert cs.torch.Conv2d(3, 4, 3, device="meta")(torch.empty(1, 3, 5, 5, device="meta")).shape == (1, 4, 3, 3)
+
+
+def test_pytorchs_flop_counter_counts_the_same():
+    totals = []
+    for converts in (False, True):
+        model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ConvTranspose2d(8, 4, 2, 2)).double()
+        with FlopCounterMode(display=False) as counter:
+            (cs.torch.convert(model) if converts else model)(images()).sum().backward()
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] > 0
+
+
+def test_a_weight_that_is_no_parameter():
+    with pytest.warns(FutureWarning):
+        layer, x = nn.utils.weight_norm(nn.Conv2d(3, 4, 3).double()), images()
+    truth = torch.autograd.grad(layer(x).square().sum(), layer.weight_g)
+    torch.testing.assert_close(torch.autograd.grad(cs.torch.convert(layer)(x).square().sum(), layer.weight_g), truth)
 
 
 def test_a_precision_applies_only_to_its_type():

@@ -52,3 +52,13 @@ def test_bench():
         "layers"
     ]
     assert min(layer["cudnn_us"], layer["convsmith_us"], *layer["variants_us"].values()) > layer["floor_us"]
+
+
+@pytest.mark.parametrize("direction", ["dgrad", "wgrad"])
+def test_a_gradient_is_run_and_benchmarked(direction):
+    outcome = convsmith(
+        f"conv 4x64x28x28 128x64x3x3 --stride 2 --dtype float16 --channels-last --direction {direction}"
+    )
+    assert direction in outcome["launches"][0]["name"]
+    suite = convsmith(f"bench resnet50-b1 --layers c256k256_3x3s2 --tune off --direction {direction}")["suites"]
+    assert direction in suite["resnet50-b1"]["layers"][0]["kernel"]

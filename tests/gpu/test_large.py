@@ -91,3 +91,19 @@ def test_groups_have_no_cliff_in_either_layout():
         times.append(device_us(lambda x=x, w=w: cs.conv2d(x, w, None, 2, 1, 1, 32)))
     print(f"NCHW takes {times[0]:.0f} us, and NHWC {times[1]:.0f}")
     assert max(times) < 4 * min(times)  # a relayout reads and writes the input once more
+
+
+@pytest.mark.parametrize(("family", "groups"), [("wgmma", 1), ("mma", 1), ("simt", 1), ("stem", 2), ("depthwise", 32)])
+def test_gradients_past_2_to_the_31(family, groups):
+    """All that is not zero lies at the far end."""
+    x, g = (ones(1, 32, side, side, order=torch.channels_last).zero_() for side in (8201, 4100))
+    x[..., -41:, -41:], g[..., -20:, -20:] = (torch.randint(-2, 3, (32, n, n), device="cuda") for n in (41, 20))
+    w = torch.randint(-2, 3, (32, 32 // groups, 3, 3), device="cuda").half()
+    near = [t.double().cpu().requires_grad_() for t in (x[..., -41:, -41:], w)]
+    dx, dw = torch.autograd.grad(torch.conv2d(*near, None, 2, 0, 1, groups), near, g[..., -20:, -20:].double().cpu())
+    with cs.options(family=family):
+        assert (cs.conv2d_weight(x, w.shape, g, 2, groups=groups).cpu() == dw).all()
+        cs.conv2d_input(x.shape, w, g, 2, groups=groups, out=x.fill_(7))
+    assert (x[..., -41:, -41:].cpu() == dx).all()
+    x[..., -41:, -41:] = 0
+    assert not x.any()

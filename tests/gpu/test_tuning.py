@@ -10,6 +10,7 @@ import torch
 import convsmith as cs
 from convsmith.kernels.families import FAMILIES
 from convsmith.ops import prepared
+from convsmith.spec.problem import DIRECTIONS
 from convsmith.tuning import decide, saved
 from tests.cases import CASES, random_case
 from tests.filter_cases import random_call
@@ -42,10 +43,11 @@ def test_effort_is_spent_once(monkeypatch):
     assert [record.effort for record in saved.records()] == ["full"]
 
 
-@pytest.mark.parametrize("number", range(8))
-def test_tuning_random_problems(number):
-    Run(random_case(number), GPU).check(tune="quick")
-    assert len(saved.records()) == 1
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("number", range(6))
+def test_tuning_random_problems(number, direction):
+    Run(random_case(number, direction=direction), GPU).check(tune="quick")
+    assert [record.subject["operation"] for record in saved.records()] == [direction]
 
 
 def sabotage(monkeypatch, change):

@@ -1,4 +1,4 @@
-"""The README's example runs."""
+"""The examples of the README and the manual run."""
 
 import re
 from pathlib import Path
@@ -14,3 +14,11 @@ def test_the_example(capsys):
     assert names["y"].shape == names["x"].shape
     assert names["y"].min() == 0
     assert "mma_fprop_f16" in capsys.readouterr().out
+
+
+def test_the_training_example():
+    (example,) = re.findall(
+        r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    )
+    exec(example, names := {})
+    assert all(parameter.grad.any() for parameter in names["model"].parameters())

@@ -22,10 +22,26 @@ def _checked(precision: Any) -> str:
     return precision
 
 
-def _precision_for(permitted: str, input: Tensor) -> str:
-    """A layer's permission is for one type, and autocast or `half()` may give it another."""
-    dtype = (is_autocast(input) and autocast_type(input)) or input.dtype
-    return permitted if dtype is _TYPE_OF[permitted] else "full"
+def _settings(layer: Any, input: Tensor) -> tuple[Any, ...]:
+    """A layer's precision is for one type, and autocast or `half()` may give it another."""
+    precision = layer.precision
+    if (
+        precision != "full"
+        and ((is_autocast(input) and autocast_type(input)) or input.dtype) is not _TYPE_OF[precision]
+    ):
+        precision = "full"
+    return (
+        2,
+        layer.stride,
+        layer.padding,
+        layer.dilation,
+        layer.groups,
+        layer.padding_mode,
+        "NCHW",
+        False,
+        precision,
+        None,
+    )
 
 
 def _is_only_described(input: Any) -> bool:
@@ -50,20 +66,7 @@ class Conv2d(nn.Conv2d):
     def _conv_forward(self, input: Tensor, weight: Any, bias: Tensor | None) -> Any:
         if _is_only_described(input):
             return super()._conv_forward(input, weight, bias)
-        precision = "full" if self.precision == "full" else _precision_for(self.precision, input)
-        settings = (
-            2,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            self.padding_mode,
-            "NCHW",
-            False,
-            precision,
-            None,
-        )
-        return convolve(settings, input, weight, bias, None, None)
+        return convolve(_settings(self, input), input, weight, bias, None, None)
 
 
 class ConvTranspose2d(nn.ConvTranspose2d):
@@ -78,20 +81,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
             return super().forward(input, output_size)
         steps: Any = (self.stride, self.padding, self.kernel_size, 2, self.dilation)
         extra = self.output_padding if output_size is None else tuple(self._output_padding(input, output_size, *steps))
-        precision = "full" if self.precision == "full" else _precision_for(self.precision, input)
-        settings = (
-            2,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            self.padding_mode,
-            "NCHW",
-            False,
-            precision,
-            None,
-        )
-        return convolve((*settings, TRANSPOSED, extra), input, self.weight, self.bias, None, None)
+        return convolve((*_settings(self, input), TRANSPOSED, extra), input, self.weight, self.bias, None, None)
 
 
 _SUBCLASSES: dict[type, type] = {nn.Conv2d: Conv2d, nn.ConvTranspose2d: ConvTranspose2d}

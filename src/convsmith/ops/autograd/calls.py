@@ -1,6 +1,6 @@
 """One direction of one layer, on PyTorch tensors of known shapes: what the eager and the traced paths both launch."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIEN
 from convsmith.ops.launch import launch
 from convsmith.ops.tracing import IDENTITY
 from convsmith.runtime.arrays import library_of
+from convsmith.runtime.arrays.torch_tensors import described_together
 from convsmith.settings import Options
 from convsmith.spec.problem import OUTPUT
 
@@ -40,7 +41,7 @@ class Layer(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """It serves operands of one set of shapes, types and devices, so a warm launch need not look at those."""
+    """Its identity stands for all its fields in the table of prepared calls, which is quicker to hash."""
 
     layer: Layer
     options: Options
@@ -55,23 +56,16 @@ class Call:
     def derived(self, first: Tensor, second: Tensor) -> list[tuple["Call", int, int]]:
         """As DERIVATIVES. Each gradient has its operand's type, and lies in memory as that does."""
         if not self._derived:
-            self._derived = [
-                (
-                    replace(self, operator=operator, dtype=own.dtype, size=own.shape, like=own.stride(), _derived=[]),
-                    a,
-                    b,
-                )
-                for own, (operator, a, b) in zip((first, second), DERIVATIVES[self.operator], strict=True)
-            ]
+            derived = []
+            for own, (operator, a, b) in zip((first, second), DERIVATIVES[self.operator], strict=True):
+                call = Call(self.layer, self.options, operator, own.dtype, own.shape, own.stride(), self.is_kept)
+                derived.append((call, a, b))
+            self._derived = derived
         return self._derived
 
     def launch(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Any:
-        addresses = [first.data_ptr(), second.data_ptr()]
-        how = (first.stride(), second.stride(), addresses[0] & 15, addresses[1] & 15, first.is_neg(), second.is_neg())
-        if bias is not None:
-            addresses.append(bias.data_ptr())
-            how += (bias.stride(), addresses[2] & 15, bias.is_neg())  # type: ignore[assignment]
-        if ready := prepared.find(key := (self.options, self, how)):
+        signature, addresses = described_together(first, second, bias)
+        if ready := prepared.find(key := (self.options, self, signature)):
             return ready.launch(addresses, OUTPUT, None, (), _TORCH.current_stream(first), None, [])
         settings = (*self.layer, self.dtype, self.operator, tuple(self.size), self.like)
         arrays = [first, second] if bias is None else [first, second, bias]

@@ -16,6 +16,9 @@ from convsmith.ops.autograd import operators
 from convsmith.ops.autograd.calls import Call
 from convsmith.runtime.arrays.torch_tensors import converted, is_traced, is_transformed, needs_gradient
 
+# As a gradient is under is_grads_batched=True. Only the dispatcher can take it apart.
+_is_batched: Any = torch._C._functorch.is_legacy_batchedtensor
+
 
 def run(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
     """The others are converted to the type of `first`. The gradient of `second` is then written in its own."""
@@ -29,14 +32,15 @@ def run(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
 
 def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
     """Of the two operands and the bias, as far as they are wanted. `narrow` is `second` as the forward pass took it."""
-    is_plain = not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_traced())
+    through = operators.dispatch if _is_batched(gradient) else run
+    is_plain = through is run and not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_traced())
     sources = (first, narrow if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
     results: list[Any] = [None, None, gradient.sum((0, 2, 3)).to(first.dtype) if wanted[2] else None]
     for index, (derived, a, b) in enumerate(call.derived(first, second)):
         if wanted[index] and is_plain:
             results[index] = derived.launch(sources[a], sources[b])
         elif wanted[index]:
-            results[index] = run(sources[a], sources[b], None, derived)
+            results[index] = through(sources[a], sources[b], None, derived)
     return results
 
 

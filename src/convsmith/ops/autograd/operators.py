@@ -1,6 +1,7 @@
 """The custom operators convsmith::conv2d, conv2d_input and conv2d_weight, which carry a Call through the dispatcher."""
 
 import json
+import math
 from functools import lru_cache, partial
 from typing import Any
 
@@ -61,3 +62,17 @@ def _defined(operator: str) -> Any:
 
 
 OPERATORS = {operator: _defined(operator) for operator in _NAMES}
+
+
+def _flops(operator: str, first: Any, second: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+    """From the tensors' shapes, as PyTorch's FlopCounterMode gives them."""
+    shapes = {CONVOLUTION: (out_shape, second), INPUT_GRADIENT: (first, second), WEIGHT_GRADIENT: (second, out_shape)}
+    result, weight = shapes[operator]
+    return int(2 * math.prod(result) * math.prod(weight[1:]))
+
+
+def teach_the_flop_counter() -> None:
+    from torch.utils.flop_counter import register_flop_formula
+
+    for operator, name in _NAMES.items():
+        register_flop_formula(getattr(torch.ops.convsmith, name))(partial(_flops, operator))

@@ -56,6 +56,21 @@ def converted(tensor: Any, dtype: Any) -> Any:
     )
 
 
+def described_together(first: Any, second: Any, bias: Any) -> tuple[Signature, list[int]]:
+    """Spelled out, since each Python call would add a few percent to a small layer's host time."""
+    addresses = [first.data_ptr(), second.data_ptr()]
+    # fmt: off
+    signature: Signature = (
+        first.shape, first.stride(), first.dtype, first.device, addresses[0] & 15, first.is_neg(),
+        second.shape, second.stride(), second.dtype, second.device, addresses[1] & 15, second.is_neg(),
+    )
+    # fmt: on
+    if bias is not None:
+        addresses.append(bias.data_ptr())
+        signature += (bias.shape, bias.stride(), bias.dtype, bias.device, addresses[2] & 15, bias.is_neg())
+    return signature, addresses
+
+
 def stream_named(handle: int, device: Any) -> Any:
     return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
@@ -106,30 +121,15 @@ class Torch(Library):
         return _raw_stream(array.get_device()) if array.is_cuda else 0
 
     def at_a_glance(self, first: Any, second: Any, bias: Any) -> tuple[Signature, list[int], int] | None:
-        """Spelled out, since each Python call would add a few percent to a small layer's host time."""
         if _dispatch_modes() or jit_trace() or is_transformed() or forward_ad._current_level >= 0:
             return None
         try:
-            a, b, device = first.data_ptr(), second.data_ptr(), first.device
-            # fmt: off
-            signature: Signature = (
-                first.shape, first.stride(), first.dtype, device, a & 15, first.is_neg(),
-                second.shape, second.stride(), second.dtype, second.device, b & 15, second.is_neg(),
-            )
-            # fmt: on
-            addresses = [a, b]
-            if bias is not None:
-                addresses.append(bias.data_ptr())
-                signature += (bias.shape, bias.stride(), bias.dtype, bias.device, addresses[2] & 15, bias.is_neg())
-            if _grad_mode() and (
-                second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
-            ):
-                return (signature, autocast_type(first)), [], 0
-            return (
-                None if _any_autocast() else (signature, addresses, _raw_stream(device.index) if first.is_cuda else 0)
-            )
+            signature, addresses = described_together(first, second, bias)
         except (AttributeError, RuntimeError):  # one is no dense tensor, which the long way will explain
             return None
+        if _grad_mode() and (second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)):
+            return (signature, autocast_type(first)), [], 0
+        return None if _any_autocast() else (signature, addresses, self.current_stream(first))
 
     def tracks(self, arrays: list[Any]) -> bool:
         return needs_gradient(arrays) or is_traced()
