@@ -1,5 +1,6 @@
 """Gradients through the public operators and the custom ones, on PyTorch's tensors."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -173,11 +174,31 @@ def test_a_changed_operand_is_noticed(device):
 
 def test_a_weight_swapped_behind_autograds_back_is_not_misread(device):
     x, w = tensors(device, (1, 2, 3, 3), (4, 2, 2, 2))
-    cs.conv2d(x, w).sum().backward()
+    for _ in range(3):
+        cs.conv2d(x, w).sum().backward()
     y = cs.conv2d(x, w)
-    w.data = w.data[:2]
+    w.data = w.data[:2].clone()
     with pytest.raises(cs.InvalidProblem, match="grad_output has shape"):
         y.sum().backward()
+
+
+def test_a_repeated_call_notices_what_changes(device):
+    """The first calls settle its launches. Later ones meet other gradients, saved copies, and a second derivative."""
+    x, w, b, g = tensors(device, (2, 3, 5, 5), (4, 3, 2, 2), (4,), (2, 4, 4, 5))
+    x = x.to(memory_format=torch.channels_last)
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous(), lambda saved: saved)
+    for gradient, context, twice in [
+        *[(g[..., :4], nullcontext(), False)] * 4,
+        *[(g[..., 1:], nullcontext(), False), (g[..., :4].mT, nullcontext(), False)] * 2,
+        (g[..., :4], hooks, False),
+        (g[..., :4], nullcontext(), True),
+    ]:
+        with context:
+            results = [convolve(x, w, b) for convolve in (cs.conv2d, torch.conv2d)]
+        torch.testing.assert_close(*results)
+        results = [torch.autograd.grad(y, (x, w, b), gradient, create_graph=twice) for y in results]
+        torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each[0].square().sum(), w) for each in results))
 
 
 def test_an_empty_batch_has_a_gradient_of_zeros(device):

@@ -42,7 +42,7 @@ def images(device="cpu", dtype=torch.float64):
     return torch.randn(2, 3, 10, 12, device=device, dtype=dtype)
 
 
-def trained(model, x, steps=2):
+def trained(model, x, steps=4):
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9)
     for _ in range(steps):
         optimiser.zero_grad()

@@ -9,7 +9,8 @@ from convsmith.spec.problem import ConvProblem, WgradProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 _SCATTER_COST = 4
-_TURNED_LOAD_COST = 1.6  # each finds its pixel anew
+# wgrad's loads each find their pixel anew, and may test its border. Those of narrow groups use a part of each line of L2.
+_TURNED_LOAD_COST, _BORDER_COST, _NARROW_GROUP_COST = 1.4, 1.0, 1.5
 _CLOCKS_PER_LONE_ELEMENT = 0.6  # of a result that takes no vectors: a store then fills only a part of each sector
 
 
@@ -45,7 +46,7 @@ def estimate(
 
     loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.a.vector)
     loads += tiled.loads_per_step(tiling, tiling.tile_n, traits.b.vector)
-    addressing = _TURNED_LOAD_COST if turned else 1
+    addressing = _TURNED_LOAD_COST + _BORDER_COST * problem.padded if turned else 1
     issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * addressing * loads * warps
     # Weights whose channels are not contiguous come a sector to an element, from L1 if not from L2.
     scattered = _SCATTER_COST if problem.c > 1 and problem.weight.strides[1] != 1 and not turned else 1
@@ -69,6 +70,8 @@ def estimate(
     bytes_per_us = target.rates.memory_gb_per_s * 1e3
     compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
     if turned:
+        if problem.groups > 1 and problem.c * problem.input.dtype.size_bytes < 128:
+            compute_us *= _NARROW_GROUP_COST
         summing_us = (
             0 if wgrad.is_direct(problem, problem.c, shares) else wgrad.summing_us(problem, target, problem.c, shares)
         )

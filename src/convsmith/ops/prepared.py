@@ -132,6 +132,7 @@ def enter(table: dict[Key, Any], key: Key, entry: Any) -> None:
 
 def forget_untuned() -> None:
     """Make calls that take saved results look again."""
+    DIFFERENTIABLE.clear()
     for key in list(_table):
         if key[0].tune == "off":
             _table.pop(key, None)

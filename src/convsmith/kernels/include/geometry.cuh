@@ -78,6 +78,13 @@ struct AxisPhase {
     if (distance % COMMON || first >= TAPS) return {index, 0, 0, 0};
     return {index, first, int((TAPS - first + STEP - 1) / STEP), int((u32(first) * DILATION + index - LEAD) / SPREAD)};
   }
+  // Leaves the quotient by `taps` in `index`, and returns the remainder. A phase with any has MOST or one fewer.
+  DEVICE int split(u32& index) const {
+    constexpr u32 MOST = ceil_div(TAPS, STEP), FEWER = greater(MOST - 1, 1u);
+    const u32 dividend = index;
+    index = SPREAD > 1 && taps < MOST ? index / FEWER : index / MOST;
+    return dividend - index * (SPREAD > 1 ? taps : TAPS);
+  }
   template <bool FLIP>
   DEVICE int weight(int tap) const {
     const int whole = first_tap + tap * STEP;
@@ -107,9 +114,8 @@ struct Phase {
   DEVICE bool has(Tap<Config> tap) const { return !Config::PHASED || (tap.r < down.taps && tap.s < across.taps); }
   DEVICE u32 taps() const { return Config::PHASED ? down.taps * across.taps : Config::R * Config::S; }
   DEVICE Tap<Config> tap(u32 index) const {
-    constexpr u32 FEWER = greater(Config::S - 1, 1);
-    if (Config::PHASED && across.taps < Config::S) return {int(index / FEWER), int(index % FEWER)};
-    return Tap<Config>::at(index);
+    const int s = across.split(index);
+    return {int(index), s};
   }
   DEVICE Tap<Config> weight(Tap<Config> tap) const {
     return {down.template weight<Config::FLIP>(tap.r), across.template weight<Config::FLIP>(tap.s)};

@@ -34,8 +34,8 @@ struct Step {
   int channel;
 
   static DEVICE Step at(const Phase<Config>& phase, u32 index) {
-    const int channel = index / phase.taps() * Config::TILE_K;
-    return {phase.tap(index % phase.taps()), OVERLAP ? lesser(channel, Config::C - Config::TILE_K) : channel};
+    const int s = phase.across.split(index), r = phase.down.split(index), channel = index * Config::TILE_K;
+    return {{r, s}, OVERLAP ? lesser(channel, Config::C - Config::TILE_K) : channel};
   }
 };
 

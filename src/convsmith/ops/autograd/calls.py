@@ -70,3 +70,8 @@ class Call:
         settings = (*self.layer, self.dtype, self.operator, tuple(self.size), self.like)
         arrays = [first, second] if bias is None else [first, second, bias]
         return launch(self.options, None, settings, _TORCH, arrays, IDENTITY, None, key if self.is_kept else None)
+
+    def settled(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> prepared.Prepared | None:
+        """What `launch` has just used for these, if it would go on using that."""
+        ready = prepared.find((self.options, self, described_together(first, second, bias)[0]))
+        return ready if ready and ready.roaming_from is None else None

@@ -30,12 +30,21 @@ def run(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
     return call.launch(first, converted(second, first.dtype), converted(bias, first.dtype))
 
 
+def needs_only_values(gradient: Tensor) -> bool:
+    """Whether nothing differentiates, traces or batches this backward pass."""
+    return not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_traced() or _is_batched(gradient))
+
+
+def bias_gradient(gradient: Tensor) -> Tensor:
+    """Autograd converts it to the bias's type."""
+    return gradient.sum((0, 2, 3))
+
+
 def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
     """Of the two operands and the bias, as far as they are wanted. `narrow` is `second` as the forward pass took it."""
-    through = operators.dispatch if _is_batched(gradient) else run
-    is_plain = through is run and not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_traced())
+    through, is_plain = operators.dispatch if _is_batched(gradient) else run, needs_only_values(gradient)
     sources = (first, narrow if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
-    results: list[Any] = [None, None, gradient.sum((0, 2, 3)).to(first.dtype) if wanted[2] else None]
+    results: list[Any] = [None, None, bias_gradient(gradient) if wanted[2] else None]
     for index, (derived, a, b) in enumerate(call.derived(first, second)):
         if wanted[index] and is_plain:
             results[index] = derived.launch(sources[a], sources[b])
@@ -71,8 +80,13 @@ def _remember(ctx: Any, call: Call, *tensors: Tensor) -> None:
         ctx.save_for_forward(*tensors)
 
 
-# Function.apply only serves torch.func before it calls this, and takes several microseconds over it.
-differentiable: Any = super(torch.autograd.Function, _Differentiable).apply
+def bare_apply(function: Any) -> Any:
+    """PyTorch's Python wrappers of both passes serve only what these functions do not use, and cost microseconds."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+differentiable: Any = bare_apply(_Differentiable)
 
 
 class _Transformable(_Differentiable):

@@ -13,6 +13,7 @@ from convsmith.ops.arguments import broadcast, state
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import differentiable, run
 from convsmith.ops.autograd.epilogues import evaluate
+from convsmith.ops.autograd.repeats import Repeat
 from convsmith.ops.directions import INPUT_GRADIENT, OPERATORS, TRANSPOSED, Settings
 from convsmith.ops.launch import array_names, frozen
 from convsmith.ops.layout import Layout
@@ -137,7 +138,11 @@ def convolve_tracked(
             f"{first_name} is a tensor that PyTorch tracks; {second_name}, bias and out must be tensors"
         )
     if short_key:
-        prepared.enter(prepared.DIFFERENTIABLE, short_key, _recipe(settings, options, False, first, second, bias))
+        recipe = _recipe(settings, options, False, first, second, bias)
+        as_given = not (recipe.layouts or recipe.lacking) and first.dtype == recipe.first_type == recipe.call.dtype
+        prepared.enter(
+            prepared.DIFFERENTIABLE, short_key, Repeat(recipe.call, first.get_device()) if as_given else recipe
+        )
     if epilogue is IDENTITY and out is None:
         return sums(settings, options, first, second, bias, False)
 

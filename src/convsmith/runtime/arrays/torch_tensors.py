@@ -71,6 +71,11 @@ def described_together(first: Any, second: Any, bias: Any) -> tuple[Signature, l
     return signature, addresses
 
 
+def stream_on(gpu: int) -> int:
+    """The current one. A CPU tensor's device is -1."""
+    return _raw_stream(gpu) if gpu >= 0 else 0
+
+
 def stream_named(handle: int, device: Any) -> Any:
     return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
