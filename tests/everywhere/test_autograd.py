@@ -153,6 +153,18 @@ def test_autocast_gives_each_gradient_its_operands_type(device):
     torch.testing.assert_close(*again, rtol=0.03, atol=0.01)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_autocast_converts_a_weight_anew_at_each_call(device, dtype, offset):
+    x, store = tensors(device, (1, 5, 4, 4), (1 + 7 * 5 * 9,), dtype=torch.float32)
+    x, w = x.to(dtype), store.detach()[offset : offset + 315].view(7, 3, 3, 5).permute(0, 3, 1, 2).requires_grad_()
+    for _ in range(3):
+        w.data.normal_()
+        with torch.autocast(device, dtype):
+            y = cs.conv2d(x, w)
+        assert torch.equal(y, cs.conv2d(x, w.to(dtype)))
+
+
 def test_the_backward_pass_uses_the_forward_options(device, monkeypatch):
     monkeypatch.setattr(prepared, "_table", {})
     x, w = tensors(device, (1, 4, 5, 5), (4, 4, 3, 3), dtype=torch.float32)

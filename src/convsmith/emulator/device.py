@@ -67,7 +67,7 @@ class Emulator:
                 ctypes.memset(addresses[-1], 0xFF, plan.workspace_bytes)
                 buffers.append(_Buffer(addresses[-1], plan.workspace_bytes, 0, True))
             for spec, entry in zip(plan.launches, entries, strict=True):
-                if finding := _run(spec, entry, _parameters(spec, spec.addresses(addresses), numbers), buffers):
+                if finding := _run(spec, entry, _parameters(spec, addresses, numbers), buffers):
                     raise DeviceError(f"the emulator stopped {spec.name} ({target.arch}, seed {_seed()}): {finding}")
 
         return launch
@@ -121,10 +121,15 @@ def _encoded(recipe: TensorMap, address: int) -> bytes:
 def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[float]) -> bytearray:
     block = spec.parameters
     image = bytearray(block.image)
+
+    def address(buffer: int, past: int = 0) -> int:
+        holder, offset_bytes = spec.place_of(buffer, past)
+        return addresses[holder] + offset_bytes
+
     for offset, buffer, past in block.pointers:
-        struct.pack_into("Q", image, offset, addresses[buffer] + past)
+        struct.pack_into("Q", image, offset, address(buffer, past))
     for offset, recipe in block.tensor_maps:
-        encoded = _encoded(recipe, addresses[recipe.buffer])
+        encoded = _encoded(recipe, address(recipe.buffer))
         image[offset : offset + len(encoded)] = encoded
     if block.numbers:
         offset, layout, which = block.numbers

@@ -7,9 +7,16 @@ from functools import partial
 from convsmith.execute.copies import run_through_copies
 from convsmith.execute.on_cpu import run_on_cpu
 from convsmith.execute.route import Route
+from convsmith.kernels.families import strided_plan
 from convsmith.runtime.device import Launcher
+from convsmith.runtime.gpu import Gpu
 from convsmith.settings import Options
+from convsmith.spec.dtype import DType
+from convsmith.spec.epilogue import OPERAND, Epilogue, Step
 from convsmith.spec.problem import ConvProblem
+from convsmith.spec.strided import ProgramProblem
+from convsmith.spec.target import Target
+from convsmith.spec.tensor import TensorSpec
 from convsmith.tuning import decide
 
 
@@ -48,3 +55,10 @@ def prepare(problem: ConvProblem, route: Route, options: Options, numbers: Seque
         )
         return Executable(copying, 0, provisional, tuned)
     return Executable(launch, plan.workspace_bytes, provisional, tuned)
+
+
+def conversion(gpu: Gpu, target: Target, source: TensorSpec, dtype: DType) -> Launcher:
+    """Copies an array to an aligned one of another type, with the same strides. It takes that one's address first."""
+    result = TensorSpec(source.shape, source.strides, dtype)
+    problem = ProgramProblem(result, (source,), Epilogue((Step(OPERAND, (0,)),)), source.dtype.sum_type)
+    return gpu.load(strided_plan(problem, target), target)

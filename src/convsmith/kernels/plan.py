@@ -1,6 +1,6 @@
 """What a device runs, as plain data. A device binds it and knows no family."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from convsmith.kernels.parameters import ParameterBlock
@@ -40,12 +40,9 @@ class KernelSpec:
         onward = {buffer: (*moves.get(holder, (holder, 0)), past) for buffer, (holder, past) in held.items()}
         return replace(self, redirections=tuple((b, to, more + past) for b, (to, more, past) in onward.items()))
 
-    def addresses(self, of_plan: Sequence[int]) -> list[int]:
-        """Of the buffers that this launch's parameters name."""
-        own = list(of_plan)
-        for buffer, holder, past in self.redirections:
-            own[buffer] = of_plan[holder] + past
-        return own
+    def place_of(self, buffer: int, past: int = 0) -> tuple[int, int]:
+        """The plan's buffer that holds one that this launch's parameters name, and the bytes past its address."""
+        return next(((holder, more + past) for own, holder, more in self.redirections if own == buffer), (buffer, past))
 
 
 @dataclass(frozen=True)

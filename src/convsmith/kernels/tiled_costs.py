@@ -9,7 +9,7 @@ from convsmith.spec.problem import ConvProblem, WgradProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 _SCATTER_COST = 4
-# wgrad's loads each find their pixel anew, and may test its border. Those of narrow groups use a part of each line of L2.
+# wgrad's loads each find their pixel anew, and may test its border. Narrow groups use a part of each line of L2.
 _TURNED_LOAD_COST, _BORDER_COST, _NARROW_GROUP_COST = 1.4, 1.0, 1.5
 _CLOCKS_PER_LONE_ELEMENT = 0.6  # of a result that takes no vectors: a store then fills only a part of each sector
 

@@ -66,6 +66,8 @@ COSTS = Costs(
 )
 # A cluster's blocks need SMs of one group, which leaves some idle: an H100's groups have 16 or 18.
 _SMS_IN_A_GROUP = 16
+# L2 serves blocks faster that read the same filters at the same time, and those in different phases do not.
+_PHASED_L2_SHARE = 0.4
 
 
 def usable_sms(target: Target, cluster: int) -> int:
@@ -104,6 +106,7 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     )
     if problem.c % TILE_K:
         loaded_bytes *= costs.split_row + (not overlaps) * costs.partial_row / chunks
+    l2_bytes_per_clock = costs.l2_bytes_per_clock * (_PHASED_L2_SHARE if problem.phased else 1)
     ahead = (layout.pixel_stages - 1) * layout.slab_steps
     if not config.keep_filters:
         ahead = min(ahead, layout.filter_stages - 1)
@@ -112,7 +115,7 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
         costs.multiply * multiply,
         operand_bytes / costs.operand_bytes_per_clock,
         loaded_bytes / costs.load_bytes_per_clock,
-        loaded_bytes * min(layout.tiles * split_k / sms, 1) / costs.l2_bytes_per_clock,
+        loaded_bytes * min(layout.tiles * split_k / sms, 1) / l2_bytes_per_clock,
         (steps * tiles_on_sm > ahead + 1) * costs.load_latency / ahead / blocks_on_sm,
         (costs.step_latency + costs.instruction_latency * slices * layout.warpgroup_n / 64) / blocks_on_sm,
     )

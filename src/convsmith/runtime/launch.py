@@ -1,9 +1,8 @@
-"""Binds a KernelSpec to a loaded function. A warm launch finds its parameter block ready, or patches it."""
+"""Binds a KernelSpec to a loaded function. A warm launch only patches its parameter block."""
 
 import ctypes
 import struct
 import threading
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,10 +15,7 @@ from convsmith.runtime.driver import call
 
 # Drivers up to CUDA 13.1 set a descriptor bit that is unsafe for small tensors; CUTLASS clears it likewise.
 _LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, _FAULTY_BIT = 13010, 128 * 1024, 1 << 21
-# A caching allocator hands a loop the same few addresses again and again, so their parameter blocks are kept.
-_MAX_KNOWN_BLOCKS, _MAX_KNOWN_STREAMS = 128, 64
-# A launch that nothing will change: the driver's arguments, what they point to, and the kernel's name.
-_Frozen = tuple[tuple[Any, ...], object, str]
+_PROBE_BITS = 0x5555_5555_5550  # flips some of an address, and leaves it aligned
 
 
 def _encode(recipe: TensorMap, address: int) -> Any:
@@ -39,32 +35,26 @@ def _encode(recipe: TensorMap, address: int) -> Any:
     return call("cuTensorMapEncodeTiled", *tensor, [*map(cu.cuuint32_t, recipe.box)], *manner)
 
 
-class _MapSlot:
-    """A tensor map inside a parameter block. Encoding is slow, so later calls only replace the address."""
+def _is_plain(tensor_map: Any, address: int) -> bool:
+    """Whether the driver moves this map to another address by writing its first word, and nothing else.
 
-    def __init__(self, location: int, recipe: TensorMap) -> None:
-        self.location, self.recipe, self.buffer = location, recipe, recipe.buffer
-        self._encoded = False
-        self._map = driver.api().CUtensorMap(_ptr=location)
-        self._replace = driver.api().cuTensorMapReplaceAddress
-
-    def point_at(self, address: int) -> None:
-        if not self._encoded:
-            encoded = _encode(self.recipe, address)
-            ctypes.memmove(self.location, encoded.getPtr(), MAP_BYTES)
-            if driver.version() <= _LAST_FAULTY_DRIVER and self.recipe.span_bytes < _SMALL_TENSOR_BYTES:
-                ctypes.c_uint64.from_address(self.location + 8).value &= ~_FAULTY_BIT
-            self._encoded = True
-        elif status := self._replace(self._map, address)[0]:
-            raise driver.failure(status, "cuTensorMapReplaceAddress")
+    A map is opaque, so this asks the driver. Doing that write ourselves saves a microsecond for each map and launch.
+    """
+    before = ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
+    refused = driver.api().cuTensorMapReplaceAddress(tensor_map, address ^ _PROBE_BITS)[0]
+    after = ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
+    ctypes.memmove(tensor_map.getPtr(), before, MAP_BYTES)
+    return not refused and [before, after] == [
+        struct.pack("Q", a) + before[8:] for a in (address, address ^ _PROBE_BITS)
+    ]
 
 
-def _launch_config(spec: KernelSpec, stream: int) -> Any:
+def _launch_config(spec: KernelSpec) -> Any:
     cu = driver.api()
     config, attributes = cu.CUlaunchConfig(), []
     config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
-    config.sharedMemBytes, config.hStream = spec.shared_bytes, cu.CUstream(stream)
+    config.sharedMemBytes = spec.shared_bytes
     if spec.dependent:
         attributes.append(early := cu.CUlaunchAttribute())
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -83,33 +73,45 @@ class BoundKernel:
 
     def __init__(self, spec: KernelSpec, function: Any) -> None:
         block = spec.parameters
-        self._spec, self._function, self._configs = spec, function, {0: _launch_config(spec, 0)}
+        self._name, self._function, self._config, self._stream = spec.name, function, _launch_config(spec), 0
         self._storage = ctypes.create_string_buffer(len(block.image) + MAP_ALIGNMENT_BYTES)
         start = -ctypes.addressof(self._storage) % MAP_ALIGNMENT_BYTES
-        location = ctypes.addressof(self._storage) + start
+        self._location = ctypes.addressof(self._storage) + start
         self._bytes = memoryview(self._storage).cast("B")[start : start + len(block.image)]
         self._bytes[:] = block.image
         self._words = self._bytes.cast("Q")
-        self._pointers = [(offset // 8, buffer, past) for offset, buffer, past in block.pointers]
-        self._redirected = spec.addresses
-        self._maps = [_MapSlot(location + offset, recipe) for offset, recipe in block.tensor_maps]
+        # Each entry has a place in the block, one of the plan's buffers, and how far past its address to point.
+        self._pointers = [(offset // 8, *spec.place_of(buffer, past)) for offset, buffer, past in block.pointers]
+        self._new_maps = [((offset, recipe), *spec.place_of(recipe.buffer)) for offset, recipe in block.tensor_maps]
+        self._opaque_maps: list[tuple[Any, int, int]] = []
         self._numbers = block.numbers
-        self._arguments = ctypes.c_void_p(location)
+        self._arguments = ctypes.c_void_p(self._location)
         self._arguments_address = ctypes.addressof(self._arguments)
+        self._launch = driver.api().cuLaunchKernelEx
 
-    def _config_for(self, stream: int) -> Any:
-        if stream not in self._configs:
-            if len(self._configs) == _MAX_KNOWN_STREAMS:
-                self._configs.clear()
-            self._configs[stream] = _launch_config(self._spec, stream)
-        return self._configs[stream]
+    def _encode_maps(self, addresses: Sequence[int]) -> None:
+        """Encoding is slow, so later launches only replace the address."""
+        while self._new_maps:
+            (offset, recipe), buffer, past = self._new_maps[-1]
+            location, address = self._location + offset, addresses[buffer] + past
+            encoded = _encode(recipe, address)
+            ctypes.memmove(location, encoded.getPtr(), MAP_BYTES)
+            if driver.version() <= _LAST_FAULTY_DRIVER and recipe.span_bytes < _SMALL_TENSOR_BYTES:
+                self._words[offset // 8 + 1] &= ~_FAULTY_BIT
+            if _is_plain(tensor_map := driver.api().CUtensorMap(_ptr=location), address):
+                self._pointers.append((offset // 8, buffer, past))
+            else:
+                self._opaque_maps.append((tensor_map, buffer, past))
+            self._new_maps.pop()
 
     def _fill(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        own = self._redirected(addresses)
+        if self._new_maps:
+            self._encode_maps(addresses)
+        words = self._words
         for word, buffer, past in self._pointers:
-            self._words[word] = own[buffer] + past
-        for slot in self._maps:
-            slot.point_at(own[slot.buffer])
+            words[word] = addresses[buffer] + past
+        for tensor_map, buffer, past in self._opaque_maps:
+            call("cuTensorMapReplaceAddress", tensor_map, addresses[buffer] + past)
         if self._numbers:
             offset, layout, which = self._numbers
             struct.pack_into(layout, self._bytes, offset, *numbers[which])
@@ -119,31 +121,21 @@ class BoundKernel:
         self._fill(addresses, numbers)
         parameters = driver.api().CUDA_KERNEL_NODE_PARAMS()
         for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
-            setattr(parameters, name, getattr(self._config_for(0), name))
+            setattr(parameters, name, getattr(self._config, name))
         parameters.func, parameters.kernelParams = self._function, self._arguments_address
         call("cuGraphExecKernelNodeSetParams", replay, node, parameters)
 
     def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
         self._fill(addresses, numbers)
-        if status := driver.api().cuLaunchKernelEx(
-            self._config_for(stream), self._function, self._arguments_address, 0
-        )[0]:
-            raise driver.failure(status, f"the launch of {self._spec.name}")
-
-    def frozen(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> _Frozen:
-        self._fill(addresses, numbers)
-        block = ctypes.c_char_p(bytes(self._bytes))  # a pointer to a copy, which it keeps alive
-        return (self._config_for(stream), self._function, ctypes.addressof(block), 0), block, self._spec.name
+        if stream != self._stream:
+            self._config.hStream, self._stream = driver.api().CUstream(stream), stream
+        if status := self._launch(self._config, self._function, self._arguments_address, 0)[0]:
+            raise driver.failure(status, f"the launch of {self._name}")
 
 
 def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
     """Launches the kernels in order, from any thread, whichever context is current there."""
-    get_context, launch_kernel, context_handle = (
-        driver.api().cuCtxGetCurrent,
-        driver.api().cuLaunchKernelEx,
-        int(context),
-    )
-    lock, known = threading.Lock(), dict[tuple[Any, ...], list[_Frozen]]()
+    lock, get_context, context_handle = threading.Lock(), driver.api().cuCtxGetCurrent, int(context)
 
     def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
         status, current = get_context()
@@ -152,15 +144,9 @@ def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
         if elsewhere := int(current) != context_handle:
             call("cuCtxPushCurrent", context)
         try:
-            key = (stream, array("d", numbers).tobytes() if numbers else None, *addresses)  # -0.0 would equal 0.0
-            if (launches := known.get(key)) is None:
-                with lock:
-                    if len(known) >= _MAX_KNOWN_BLOCKS:
-                        known.clear()
-                    launches = known[key] = [kernel.frozen(addresses, numbers, stream) for kernel in kernels]
-            for arguments, _, name in launches:
-                if status := launch_kernel(*arguments)[0]:
-                    raise driver.failure(status, f"the launch of {name}")
+            with lock:
+                for kernel in kernels:
+                    kernel.launch(addresses, numbers, stream)
         finally:
             if elsewhere:
                 call("cuCtxPopCurrent")

@@ -4,17 +4,23 @@ PyTorch's own convolution runs no Python in either pass, so to keep up with it t
 is unusual goes the general way of derivatives.py.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from convsmith.execute.executable import conversion
 from convsmith.ops.autograd.calls import Call
 from convsmith.ops.autograd.derivatives import bare_apply, bias_gradient, gradients, needs_only_values
 from convsmith.ops.prepared import Prepared
+from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.torch_tensors import converted, stream_on
+from convsmith.runtime.gpu import gpu_at
+from convsmith.spec.dtype import as_dtype
 from convsmith.spec.problem import OUTPUT
+from convsmith.spec.tensor import TensorSpec, alignment_of, gapless_like
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +29,7 @@ class Repeat:
 
     call: Call
     gpu: int  # or -1
+    narrowed: Callable[[Tensor, int], tuple[Tensor, int]]  # the second operand in that type, and its address
     forward: Prepared | None = None
     # By how the gradient lies and what is wanted: each operand's index, its launch, and the sources of that.
     backward: dict[Any, list[tuple[int, Prepared, int, int]]] = field(default_factory=dict)
@@ -31,17 +38,44 @@ class Repeat:
         return _repeated(first, second, bias, self)
 
 
+def repeat_of(call: Call, first: Tensor, second: Tensor) -> Repeat:
+    return Repeat(call, first.get_device(), _narrowing(call, second))
+
+
+def _narrowing(call: Call, second: Tensor) -> Callable[[Tensor, int], tuple[Tensor, int]]:
+    """Autocast converts a float32 weight at each call, and a launch of ours costs the host less than PyTorch's."""
+
+    def by_pytorch(tensor: Tensor, stream: int) -> tuple[Tensor, int]:
+        return (narrow := converted(tensor, call.dtype)), narrow.data_ptr()
+
+    shape, strides = tuple(second.shape), second.stride()
+    is_gapless = second.numel() and not second.is_neg() and gapless_like(shape, strides) == strides
+    if not (second.is_cuda and is_gapless) or second.dtype is call.dtype:
+        return by_pytorch
+    gpu, dtype = gpu_at(second.get_device()), as_dtype(call.dtype, "autocast")
+    source = TensorSpec((second.numel(),), (1,), as_dtype(second.dtype, "weight"), alignment_of(second.data_ptr()))
+    convert = conversion(gpu, gpu.target, source, dtype)
+    allocate = library_of(second, "weight").allocator(TensorSpec(shape, strides, dtype), gpu.ordinal)
+
+    def by_us(tensor: Tensor, stream: int) -> tuple[Tensor, int]:
+        narrow, address = allocate(None)
+        convert([address, tensor.data_ptr()], (), stream)
+        return narrow, address
+
+    return by_us
+
+
 class _Repeated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, repeat: Repeat) -> Any:
-        narrow = converted(second, repeat.call.dtype)
-        addresses = [first.data_ptr(), narrow.data_ptr()]
+        narrow, address = repeat.narrowed(second, stream := stream_on(repeat.gpu))
+        addresses = [first.data_ptr(), address]
         ctx.save_for_backward(first, second, narrow)
         ctx.seen = (repeat, *addresses)
         if bias is not None:
             addresses.append((bias := converted(bias, repeat.call.dtype)).data_ptr())
         if ready := repeat.forward:
-            return ready.launch(addresses, OUTPUT, None, (), stream_on(repeat.gpu), None, [])
+            return ready.launch(addresses, OUTPUT, None, (), stream, None, [])
         result = repeat.call.launch(first, narrow, bias)
         repeat.forward = repeat.call.settled(first, narrow, bias)
         return result

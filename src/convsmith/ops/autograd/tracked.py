@@ -13,7 +13,7 @@ from convsmith.ops.arguments import broadcast, state
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import differentiable, run
 from convsmith.ops.autograd.epilogues import evaluate
-from convsmith.ops.autograd.repeats import Repeat
+from convsmith.ops.autograd.repeats import repeat_of
 from convsmith.ops.directions import INPUT_GRADIENT, OPERATORS, TRANSPOSED, Settings
 from convsmith.ops.launch import array_names, frozen
 from convsmith.ops.layout import Layout
@@ -141,8 +141,9 @@ def convolve_tracked(
         recipe = _recipe(settings, options, False, first, second, bias)
         as_given = not (recipe.layouts or recipe.lacking) and first.dtype == recipe.first_type == recipe.call.dtype
         prepared.enter(
-            prepared.DIFFERENTIABLE, short_key, Repeat(recipe.call, first.get_device()) if as_given else recipe
+            prepared.DIFFERENTIABLE, short_key, repeat_of(recipe.call, first, second) if as_given else recipe
         )
+        return prepared.DIFFERENTIABLE.get(short_key, recipe)(first, second, bias)  # so that no later call compiles
     if epilogue is IDENTITY and out is None:
         return sums(settings, options, first, second, bias, False)
 
