@@ -52,7 +52,7 @@ def cache(tmp_path, monkeypatch):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(driver, "absence", lambda: "no NVIDIA driver is installed")
     monkeypatch.setattr(driver, "api", driver.api.__wrapped__)
-    monkeypatch.setattr(prepared, "_table", {})
+    monkeypatch.setattr(prepared, "table", {})
 
 
 @pytest.fixture
@@ -60,4 +60,4 @@ def small_gpus(monkeypatch):
     """Emulated GPUs of 3 SMs, on which a persistent block gets several tiles of a small problem."""
     for arch, target in TARGETS.items():
         monkeypatch.setitem(TARGETS, arch, replace(target, sm_count=3))
-    monkeypatch.setattr(prepared, "_table", {})
+    monkeypatch.setattr(prepared, "table", {})

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("side", [6, 120])
 def test_tensor_maps_follow_the_arrays(trusts, side, monkeypatch):
     verdicts, real = [], launch._is_plain
-    monkeypatch.setattr(prepared, "_table", {})
+    monkeypatch.setattr(prepared, "table", {})
     monkeypatch.setattr(launch, "_is_plain", lambda *given: verdicts.append(real(*given)) or (trusts and verdicts[-1]))
     pool = torch.randint(-2, 3, (1 << 24,), device="cuda").half()
     for start in (0, 8, 4088, (1 << 23) + 24):

@@ -37,7 +37,7 @@ def test_effort_is_spent_once(monkeypatch):
     efforts, real = [], decide.by_timing
     monkeypatch.setattr(decide, "by_timing", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
     for tune in ("quick", "quick", "full", "quick", "off"):
-        monkeypatch.setattr(prepared, "_table", {})  # as in a new process
+        monkeypatch.setattr(prepared, "table", {})  # as in a new process
         Run(CASES["float32"], GPU).check(tune=tune)
     assert efforts == ["quick", "full"]
     assert [record.effort for record in saved.records()] == ["full"]

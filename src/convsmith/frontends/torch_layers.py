@@ -22,32 +22,20 @@ def _checked(precision: Any) -> str:
     return precision
 
 
-def _settings(layer: Any, input: Tensor) -> tuple[Any, ...]:
-    """A layer's precision is for one type, and autocast or `half()` may give it another."""
-    precision = layer.precision
-    if (
-        precision != "full"
-        and ((is_autocast(input) and autocast_type(input)) or input.dtype) is not _TYPE_OF[precision]
-    ):
-        precision = "full"
-    return (
-        2,
-        layer.stride,
-        layer.padding,
-        layer.dilation,
-        layer.groups,
-        layer.padding_mode,
-        "NCHW",
-        False,
-        precision,
-        None,
-    )
-
-
-def _is_only_described(input: Any) -> bool:
-    """An export, a symbolic trace and the meta device compute nothing. They get PyTorch's operator, which all know."""
+def _settings(layer: Any, input: Any) -> tuple[Any, ...] | None:
+    """None for an export, a symbolic trace or the meta device. Those compute nothing, and get PyTorch's operator."""
     exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    return exporting or not isinstance(input, Tensor) or input.is_meta or jit_trace() is not None
+    if exporting or not isinstance(input, Tensor) or input.is_meta or jit_trace() is not None:
+        return None
+    precision = layer.precision if layer.precision == "full" else _precision_for(layer.precision, input)
+    steps = (layer.stride, layer.padding, layer.dilation, layer.groups)
+    return 2, *steps, layer.padding_mode, "NCHW", False, precision, None
+
+
+def _precision_for(permitted: str, input: Tensor) -> str:
+    """A layer's permission is for one type, and autocast or `half()` may give it another."""
+    dtype = (is_autocast(input) and autocast_type(input)) or input.dtype
+    return permitted if dtype is _TYPE_OF[permitted] else "full"
 
 
 class Conv2d(nn.Conv2d):
@@ -64,9 +52,9 @@ class Conv2d(nn.Conv2d):
         return super().forward(input)
 
     def _conv_forward(self, input: Tensor, weight: Any, bias: Tensor | None) -> Any:
-        if _is_only_described(input):
+        if (settings := _settings(self, input)) is None:
             return super()._conv_forward(input, weight, bias)
-        return convolve(_settings(self, input), input, weight, bias, None, None)
+        return convolve(settings, input, weight, bias, None, None)
 
 
 class ConvTranspose2d(nn.ConvTranspose2d):
@@ -77,11 +65,11 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         self.precision = _checked(precision)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
-        if _is_only_described(input):
+        if (settings := _settings(self, input)) is None:
             return super().forward(input, output_size)
         steps: Any = (self.stride, self.padding, self.kernel_size, 2, self.dilation)
         extra = self.output_padding if output_size is None else tuple(self._output_padding(input, output_size, *steps))
-        return convolve((*_settings(self, input), TRANSPOSED, extra), input, self.weight, self.bias, None, None)
+        return convolve((*settings, TRANSPOSED, extra), input, self.weight, self.bias, None, None)
 
 
 _SUBCLASSES: dict[type, type] = {nn.Conv2d: Conv2d, nn.ConvTranspose2d: ConvTranspose2d}

@@ -13,7 +13,6 @@ from convsmith.ops.recording import current_trace
 from convsmith.ops.tracing import IDENTITY, as_function, is_compiled_by_torch, trace
 from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.settings import current_options
-from convsmith.spec.problem import OUTPUT
 
 
 def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Any, out: Any) -> Any:
@@ -31,15 +30,12 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     (options, stream), short_key = current_options(), None
     if epilogue is None and out is None and stream is None and (seen := library.at_a_glance(first, second, bias)):
         signature, addresses, own_stream = seen
-        find: Any = prepared.find if addresses else prepared.DIFFERENTIABLE.get
         try:
-            ready = find(short_key := (options, settings, signature))
+            shortcut = prepared.table.get(short_key := (options, settings, signature))
         except TypeError:  # a list where a tuple would do
-            ready = find(short_key := (options, frozen(settings), signature))
-        if ready and addresses:
-            return ready.launch(addresses, OUTPUT, None, (), own_stream, None, [])
-        if ready:
-            return ready(first, second, bias)
+            shortcut = prepared.table.get(short_key := (options, frozen(settings), signature))
+        if shortcut:
+            return shortcut(addresses, own_stream) if addresses else shortcut(first, second, bias)
 
     traced = IDENTITY if epilogue is None else trace(epilogue)
     arrays = [first, second] if bias is None else [first, second, bias]

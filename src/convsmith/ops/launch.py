@@ -38,7 +38,7 @@ def launch(
 ) -> Any:
     """`arrays` holds the operator's two, the first of which is the library's, and perhaps a bias.
 
-    A caller that knows more can give a `short_key`, by which it will find the prepared call itself.
+    A caller that knows more can give a `short_key`, by which it will find the prepared call's shortcut.
     """
     (program, operands, numbers), has_bias, has_out = epilogue, len(arrays) > 2, out is not None
     stream = library.current_stream(arrays[0]) if chosen_stream is None else chosen_stream
@@ -65,7 +65,7 @@ def launch(
         ready = prepared.find(key)
     ready = ready or _prepare(key, addresses, numbers, stream)
     if short_key:
-        prepared.keep_also(key, short_key)
+        prepared.keep_shortcut(key, short_key)
     if has_out:
         _check_aliasing(settings, ready.tensors, addresses, has_bias)
     return ready.launch(addresses, OUTPUT, out, numbers, stream, chosen_stream, held)

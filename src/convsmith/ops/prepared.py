@@ -4,7 +4,7 @@ A call is keyed by its options, and then by everything else that its plan depend
 selects and compiles; the later ones only read their arrays' addresses, allocate and launch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import Executable
 from convsmith.execute.route import Residence, Route, route
 from convsmith.runtime.arrays import LIBRARIES
-from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
+from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Shortcut, Signature
 from convsmith.runtime.arrays.lifetimes import hold_until_done
 from convsmith.runtime.arrays.symbol import Symbols
 from convsmith.runtime.device import Launcher
@@ -34,6 +34,7 @@ class Prepared:
     gpu: Gpu | None  # that holds the arrays
     roaming_from: int | None  # for host arrays that follow the current GPU: the one that was current
     tensors: tuple[TensorSpec, ...]
+    shortcut: Shortcut | None
 
     def launch(
         self,
@@ -61,13 +62,12 @@ class Prepared:
         return out
 
 
-_table: dict[Key, Prepared] = {}
-# The calls that need a gradient, as functions of their two arrays and their bias.
-DIFFERENTIABLE: dict[Key, Callable[..., Any]] = {}
+# A short key leads to a function instead: a Prepared's shortcut, or what differentiates a call.
+table: dict[Key, Any] = {}
 
 
 def find(key: Key) -> Prepared | None:
-    found = _table.get(key)
+    found: Prepared | None = table.get(key)
     return None if found and found.roaming_from is not None and found.roaming_from != current_ordinal() else found
 
 
@@ -111,20 +111,21 @@ def keep(
         None if residence.gpu is None else way.gpu,
         way.gpu.ordinal if way.gpu and way.copies and ":" not in key[0].device else None,
         tensors,
+        library.shortcut(executable.run, result, workspace, residence.gpu),
     )
     if executable.tuned:
         forget_untuned()
     if not executable.provisional:
-        enter(_table, key, prepared)
+        enter(key, prepared)
     return prepared
 
 
-def keep_also(key: Key, other: Key) -> None:
-    if known := _table.get(key):
-        enter(_table, other, known)
+def keep_shortcut(key: Key, short_key: Key) -> None:
+    if (known := table.get(key)) and known.shortcut and known.roaming_from is None:
+        enter(short_key, known.shortcut)
 
 
-def enter(table: dict[Key, Any], key: Key, entry: Any) -> None:
+def enter(key: Key, entry: Any) -> None:
     if len(table) >= _MAX_PREPARED:
         table.clear()
     table[key] = entry
@@ -132,7 +133,6 @@ def enter(table: dict[Key, Any], key: Key, entry: Any) -> None:
 
 def forget_untuned() -> None:
     """Make calls that take saved results look again."""
-    DIFFERENTIABLE.clear()
-    for key in list(_table):
+    for key in list(table):
         if key[0].tune == "off":
-            _table.pop(key, None)
+            table.pop(key, None)

@@ -73,7 +73,7 @@ class BoundKernel:
 
     def __init__(self, spec: KernelSpec, function: Any) -> None:
         block = spec.parameters
-        self._name, self._function, self._config, self._stream = spec.name, function, _launch_config(spec), 0
+        self.name, self._function, self._config, self._stream = spec.name, function, _launch_config(spec), 0
         self._storage = ctypes.create_string_buffer(len(block.image) + MAP_ALIGNMENT_BYTES)
         start = -ctypes.addressof(self._storage) % MAP_ALIGNMENT_BYTES
         self._location = ctypes.addressof(self._storage) + start
@@ -87,7 +87,6 @@ class BoundKernel:
         self._numbers = block.numbers
         self._arguments = ctypes.c_void_p(self._location)
         self._arguments_address = ctypes.addressof(self._arguments)
-        self._launch = driver.api().cuLaunchKernelEx
 
     def _encode_maps(self, addresses: Sequence[int]) -> None:
         """Encoding is slow, so later launches only replace the address."""
@@ -104,7 +103,8 @@ class BoundKernel:
                 self._opaque_maps.append((tensor_map, buffer, past))
             self._new_maps.pop()
 
-    def _fill(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
+    def aimed(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> tuple[Any, ...]:
+        """Fills the block, and returns the arguments of cuLaunchKernelEx."""
         if self._new_maps:
             self._encode_maps(addresses)
         words = self._words
@@ -115,10 +115,13 @@ class BoundKernel:
         if self._numbers:
             offset, layout, which = self._numbers
             struct.pack_into(layout, self._bytes, offset, *numbers[which])
+        if stream != self._stream:
+            self._config.hStream, self._stream = driver.api().CUstream(stream), stream
+        return self._config, self._function, self._arguments_address, 0
 
     def redirect(self, replay: Any, node: Any, addresses: Sequence[int], numbers: Sequence[float]) -> None:
         """Give this kernel's node of a graph other arguments, for the launches from now on."""
-        self._fill(addresses, numbers)
+        self.aimed(addresses, numbers, self._stream)
         parameters = driver.api().CUDA_KERNEL_NODE_PARAMS()
         for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
             setattr(parameters, name, getattr(self._config, name))
@@ -126,16 +129,14 @@ class BoundKernel:
         call("cuGraphExecKernelNodeSetParams", replay, node, parameters)
 
     def launch(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-        self._fill(addresses, numbers)
-        if stream != self._stream:
-            self._config.hStream, self._stream = driver.api().CUstream(stream), stream
-        if status := self._launch(self._config, self._function, self._arguments_address, 0)[0]:
-            raise driver.failure(status, f"the launch of {self._name}")
+        if status := driver.api().cuLaunchKernelEx(*self.aimed(addresses, numbers, stream))[0]:
+            raise driver.failure(status, f"the launch of {self.name}")
 
 
 def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
     """Launches the kernels in order, from any thread, whichever context is current there."""
     lock, get_context, context_handle = threading.Lock(), driver.api().cuCtxGetCurrent, int(context)
+    launch_kernel = driver.api().cuLaunchKernelEx
 
     def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
         status, current = get_context()
@@ -146,7 +147,8 @@ def launcher(context: Any, kernels: Sequence[BoundKernel]) -> Launcher:
         try:
             with lock:
                 for kernel in kernels:
-                    kernel.launch(addresses, numbers, stream)
+                    if status := launch_kernel(*kernel.aimed(addresses, numbers, stream))[0]:
+                        raise driver.failure(status, f"the launch of {kernel.name}")
         finally:
             if elsewhere:
                 call("cuCtxPopCurrent")

@@ -11,9 +11,9 @@ from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIEN
 from convsmith.ops.launch import launch
 from convsmith.ops.tracing import IDENTITY
 from convsmith.runtime.arrays import library_of
+from convsmith.runtime.arrays.library import Shortcut
 from convsmith.runtime.arrays.torch_tensors import described_together
 from convsmith.settings import Options
-from convsmith.spec.problem import OUTPUT
 
 _TORCH = library_of(torch.empty(0), "a tensor")
 FIRST, SECOND, GRADIENT = range(3)
@@ -65,13 +65,12 @@ class Call:
 
     def launch(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Any:
         signature, addresses = described_together(first, second, bias)
-        if ready := prepared.find(key := (self.options, self, signature)):
-            return ready.launch(addresses, OUTPUT, None, (), _TORCH.current_stream(first), None, [])
+        if shortcut := prepared.table.get(key := (self.options, self, signature)):
+            return shortcut(addresses, _TORCH.current_stream(first))
         settings = (*self.layer, self.dtype, self.operator, tuple(self.size), self.like)
         arrays = [first, second] if bias is None else [first, second, bias]
         return launch(self.options, None, settings, _TORCH, arrays, IDENTITY, None, key if self.is_kept else None)
 
-    def settled(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> prepared.Prepared | None:
+    def settled(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Shortcut | None:
         """What `launch` has just used for these, if it would go on using that."""
-        ready = prepared.find((self.options, self, described_together(first, second, bias)[0]))
-        return ready if ready and ready.roaming_from is None else None
+        return prepared.table.get((self.options, self, described_together(first, second, bias)[0]))

@@ -14,12 +14,11 @@ from torch import Tensor
 from convsmith.execute.executable import conversion
 from convsmith.ops.autograd.calls import Call
 from convsmith.ops.autograd.derivatives import bare_apply, bias_gradient, gradients, needs_only_values
-from convsmith.ops.prepared import Prepared
 from convsmith.runtime.arrays import library_of
+from convsmith.runtime.arrays.library import Shortcut
 from convsmith.runtime.arrays.torch_tensors import converted, stream_on
 from convsmith.runtime.gpu import gpu_at
 from convsmith.spec.dtype import as_dtype
-from convsmith.spec.problem import OUTPUT
 from convsmith.spec.tensor import TensorSpec, alignment_of, gapless_like
 
 
@@ -30,9 +29,9 @@ class Repeat:
     call: Call
     gpu: int  # or -1
     narrowed: Callable[[Tensor, int], tuple[Tensor, int]]  # the second operand in that type, and its address
-    forward: Prepared | None = None
+    forward: Shortcut | None = None
     # By how the gradient lies and what is wanted: each operand's index, its launch, and the sources of that.
-    backward: dict[Any, list[tuple[int, Prepared, int, int]]] = field(default_factory=dict)
+    backward: dict[Any, list[tuple[int, Shortcut, int, int]]] = field(default_factory=dict)
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Any:
         return _repeated(first, second, bias, self)
@@ -75,7 +74,7 @@ class _Repeated(torch.autograd.Function):
         if bias is not None:
             addresses.append((bias := converted(bias, repeat.call.dtype)).data_ptr())
         if ready := repeat.forward:
-            return ready.launch(addresses, OUTPUT, None, (), stream, None, [])
+            return ready(addresses, stream)
         result = repeat.call.launch(first, narrow, bias)
         repeat.forward = repeat.call.settled(first, narrow, bias)
         return result
@@ -94,7 +93,7 @@ class _Repeated(torch.autograd.Function):
             return (*results, None)
         results, stream = [None, None, bias_gradient(gradient) if wanted[2] else None, None], stream_on(repeat.gpu)
         for index, ready, i, j in steps:
-            results[index] = ready.launch([addresses[i], addresses[j]], OUTPUT, None, (), stream, None, [])
+            results[index] = ready([addresses[i], addresses[j]], stream)
         return tuple(results)
 
 

@@ -140,10 +140,8 @@ def convolve_tracked(
     if short_key:
         recipe = _recipe(settings, options, False, first, second, bias)
         as_given = not (recipe.layouts or recipe.lacking) and first.dtype == recipe.first_type == recipe.call.dtype
-        prepared.enter(
-            prepared.DIFFERENTIABLE, short_key, repeat_of(recipe.call, first, second) if as_given else recipe
-        )
-        return prepared.DIFFERENTIABLE.get(short_key, recipe)(first, second, bias)  # so that no later call compiles
+        prepared.enter(short_key, shortcut := repeat_of(recipe.call, first, second) if as_given else recipe)
+        return shortcut(first, second, bias)  # now, so that no later call compiles
     if epilogue is IDENTITY and out is None:
         return sums(settings, options, first, second, bias, False)
 

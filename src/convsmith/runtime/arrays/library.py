@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from convsmith.errors import InvalidProblem
+from convsmith.runtime.device import Launcher
 from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.tensor import TensorSpec, alignment_of
 
@@ -13,6 +14,8 @@ from convsmith.spec.tensor import TensorSpec, alignment_of
 Signature = tuple[Any, ...]
 # Makes an array, on the given stream or else the library's current one; returns it and its address.
 Allocator = Callable[[int | None], tuple[Any, int]]
+# A whole call with no epilogue, from the addresses of its operands and its stream. It returns a new result.
+Shortcut = Callable[[list[int], int], Any]
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Library(ABC):
 
         There are no addresses if the call needs a gradient.
         """
+        return None
+
+    def shortcut(self, run: Launcher, result: TensorSpec, workspace: TensorSpec, gpu: int | None) -> Shortcut | None:
+        """For a library that has `at_a_glance`."""
         return None
 
     def tracks(self, arrays: list[Any]) -> bool:

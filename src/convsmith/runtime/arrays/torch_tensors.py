@@ -7,8 +7,10 @@ import torch
 from torch.autograd import forward_ad
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature
+from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Shortcut, Signature
+from convsmith.runtime.device import Launcher
 from convsmith.spec.dtype import DType, as_dtype
+from convsmith.spec.problem import OUTPUT
 from convsmith.spec.tensor import TensorSpec, alignment_of
 
 # Private, but what PyTorch's own compiler calls: the public equivalents cost several microseconds.
@@ -71,6 +73,11 @@ def described_together(first: Any, second: Any, bias: Any) -> tuple[Signature, l
     return signature, addresses
 
 
+def _empty_on(gpu: int | None) -> Any:
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def stream_on(gpu: int) -> int:
     """The current one. A CPU tensor's device is -1."""
     return _raw_stream(gpu) if gpu >= 0 else 0
@@ -107,17 +114,15 @@ class Torch(Library):
 
     def allocator(self, spec: TensorSpec, gpu: int | None) -> Allocator:
         shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype.name)
-        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        anywhere = _empty_on(gpu)
 
         def allocate(stream: int | None) -> tuple[Any, int]:
             if stream is None or gpu is None:
-                if gpu is not None and _empty_on_current_gpu and _current_gpu() == gpu:
-                    array = _empty_on_current_gpu(shape, strides, dtype)
-                else:
-                    array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                is_quick = gpu is not None and _empty_on_current_gpu and _current_gpu() == gpu
+                array = (_empty_on_current_gpu if is_quick else anywhere)(shape, strides, dtype)
                 return array, array.data_ptr()
             # The caching allocator orders the reuse of memory by the stream on which it was allocated.
-            with torch.cuda.stream(stream_named(stream, device)):
+            with torch.cuda.stream(stream_named(stream, torch.device("cuda", gpu))):
                 return allocate(None)
 
         return allocate
@@ -134,7 +139,25 @@ class Torch(Library):
             return None
         if _grad_mode() and (second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)):
             return (signature, autocast_type(first)), [], 0
-        return None if _any_autocast() else (signature, addresses, self.current_stream(first))
+        return (
+            None if _any_autocast() else (signature, addresses, _raw_stream(first.get_device()) if first.is_cuda else 0)
+        )
+
+    def shortcut(self, run: Launcher, result: TensorSpec, workspace: TensorSpec, gpu: int | None) -> Shortcut:
+        own, spare = ((t.shape, t.strides, getattr(torch, t.dtype.name)) for t in (result, workspace))
+        anywhere, needs_workspace = _empty_on(gpu), workspace.size > 0
+        can_be_quick = gpu is not None and _empty_on_current_gpu is not None
+
+        def call(addresses: list[int], stream: int) -> Any:
+            empty = _empty_on_current_gpu if can_be_quick and _current_gpu() == gpu else anywhere
+            addresses.insert(OUTPUT, (array := empty(*own)).data_ptr())
+            if needs_workspace:
+                scratch = empty(*spare)  # it must outlive the launch
+                addresses.append(scratch.data_ptr())
+            run(addresses, (), stream)
+            return array
+
+        return call
 
     def tracks(self, arrays: list[Any]) -> bool:
         return needs_gradient(arrays) or is_traced()
