@@ -24,15 +24,24 @@ def _accepted(family, arch):
 
 
 def _listed(place, family):
-    """The emulator takes each gradient's case on one architecture in turn, unless only one has the family."""
+    """To save time, the emulator takes a gradient's case on one architecture, and a forward one in one gradient."""
     keys = _accepted(family, place.arch or "sm_90")
-    if place.device == "cuda" or family == "wgmma":
+    if place.device == "cuda":
         return keys
-    return [key for index, key in enumerate(keys) if key[0] == "fprop" or EMULATORS[index % 3] == place]
+    turns = [(key, list(CASES | GRADIENT_CASES).index(key[1])) for key in keys]
+    return [
+        (direction, name)
+        for (direction, name), turn in turns
+        if direction == "fprop"
+        or (
+            (name in GRADIENT_CASES or direction == DIRECTIONS[1 + turn % 2])
+            and (family == "wgmma" or place == EMULATORS[turn % 3])
+        )
+    ]
 
 
 _DIRECTIONS = {
-    (place, family): sorted({direction for direction, _ in _listed(place, family)})
+    (place, family): sorted({direction for direction, _ in _accepted(family, place.arch or "sm_90")})
     for place in EMULATORS + GPUS
     for family in FAMILIES
     if _listed(place, family)

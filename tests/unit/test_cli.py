@@ -41,7 +41,9 @@ def test_conv(convsmith, line):
 def test_the_check_can_fail():
     x = np.ones((1, 2, 3, 3), np.float32)
     with pytest.raises(cs.DeviceError, match="1 of 1 outputs differ"):
-        trial._checked(np.full((1, 1, 1, 1), 18.1, np.float32), [x, x], {})
+        trial._checked(np.full((1, 1, 1, 1), 18.1, np.float32), cs.conv2d, [x, x], {})
+    with pytest.raises(cs.DeviceError, match="18 of 18 outputs differ"):
+        trial._checked(1.1 * x, cs.conv2d_weight, [x, x.shape, x[:, :1, :1, :1]], {})
 
 
 def test_explain_and_source(convsmith, tmp_path):
