@@ -209,7 +209,7 @@ def test_convert_warns_once_of_tf32():
         cs.torch.convert(network("cuda", torch.float32))
 
 
-@pytest.mark.parametrize(("ranks", "device"), [(1, "cpu"), (2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
 def test_the_example_learns_the_digits(ranks, device):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -22,8 +22,9 @@ _NATIVE = Path(__file__).with_name("native")
 _FLAGS = ("-x", "c++", "-std=c++17", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off")
 _RUNTIME_FLAGS = ("-O3", "-fno-semantic-interposition", "-fcf-protection=none")
 # The sanitizers call a hook at each access. No sanitizer library is linked: the runtime defines the hooks.
+# Those take most of a run, so optimising further would only lengthen the build.
 _KERNEL_FLAGS = (
-    *("-O1", "-nostdlib", "-fno-exceptions", "-fno-semantic-interposition", "-fvisibility=hidden"),
+    *("-Og", "-nostdlib", "-fno-exceptions", "-fno-semantic-interposition", "-fvisibility=hidden"),
     "-fsanitize=kernel-address,alignment,bounds,integer-divide-by-zero,signed-integer-overflow",
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0"),
 )
