@@ -27,8 +27,8 @@ FAMILIES, WGRAD = FAMILIES_BY_DIRECTION["fprop"], FAMILIES_BY_DIRECTION["wgrad"]
 SLOTS = {
     ("wgmma", "sm_90", "fprop"): (vars(warpgroup_costs), "COSTS", warpgroup_costs.COSTS),
     ("simt", "sm_90", "fprop"): (vars(simt), "COSTS", simt.COSTS),
-    ("mma", "sm_75", "fprop"): (mma.COSTS, 8, mma.COSTS[8]),
-    ("mma", "sm_80", "fprop"): (mma.COSTS, 16, mma.COSTS[16]),
+    ("mma", "sm_75", "fprop"): (mma.COSTS, 16, mma.COSTS[16]),
+    ("mma", "sm_80", "fprop"): (mma.COSTS, 32, mma.COSTS[32]),
     ("wgmma", "sm_90", "wgrad"): (vars(WGRAD["wgmma"].inner), "costs", WGRAD["wgmma"].inner.costs),
     **{(n, "sm_90", "fprop"): (vars(FAMILIES[n]), "costs", FAMILIES[n].costs) for n in ("stem", "depthwise", "filter")},
     **{(n, "sm_90", "wgrad"): (vars(WGRAD[n]), "costs", WGRAD[n].costs) for n in ("stem", "depthwise")},

@@ -1,6 +1,8 @@
 """Time far more configs than tuning would, as data for the cost models. Needs a GPU.
 
 python benchmarks/sweep.py OUT.jsonl COUNT:SUITE:DTYPE:ARCH:LAYOUT:DIRECTION[:LAYERS]...
+
+DTYPE may be followed by a precision, as in float32+tf32.
 """
 
 import json
@@ -17,12 +19,13 @@ from unittest import mock
 
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
-from convsmith.bench.layers import read_suite
+from convsmith.bench.layers import keywords, read_suite
 from convsmith.execute import stages
 from convsmith.ops import reports
 from convsmith.runtime import binaries
 from convsmith.runtime.gpu import gpu_at
 from convsmith.settings import Options
+from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import TARGETS, Target
 from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
@@ -64,8 +67,11 @@ def problem_of(label: dict[str, str]) -> tuple[ConvProblem, list[float]]:
         else:
             order = CHANNELS_LAST if label["layout"] == "NHWC" else None
             shapes = case.operand_shapes(label["direction"])
+            dtype, _, precision = label["dtype"].partition("+")
+            scale = cs.symbol((case.k, 1, 1), "float32") if DType[dtype] in EIGHT_BIT else None
             cs.explain(
-                *case.call(label["direction"], *(cs.symbol(s, label["dtype"], dense_strides(s, order)) for s in shapes))
+                *case.call(label["direction"], *(cs.symbol(s, dtype, dense_strides(s, order)) for s in shapes)),
+                **keywords(precision or "full", scale, dtype),
             )
     return report.call_args.args[0], report.call_args.kwargs["numbers"]
 

@@ -9,7 +9,7 @@ from convsmith.kernels.families import FAMILIES_BY_DIRECTION
 from convsmith.kernels.family import Pins
 from convsmith.ops import reports
 from convsmith.spec.target import TARGETS
-from tests.harness import EPILOGUES, STYLES, Case, Run
+from tests.harness import EPILOGUES, FLOAT8, STYLES, Case, Run
 from tests.places import Place
 
 ONE, NCHW = ((1, 1), (1, 1)), ("nchw",) * 3
@@ -118,10 +118,24 @@ def _draw(chance):
     return replace(case, dtype="float16") if dtype == "bfloat16" and "reversed" in case.styles else case
 
 
-def random_case(seed, family=None, arch=None, direction="fprop"):
+def _in_another_precision(case, chance):
+    modes = [("float32", "tf32"), ("float32", "tf32x3"), ("float16", "half")]
+    modes += [("int8", "full"), ("uint8", "full"), (FLOAT8, "full")] * (case.direction != "wgrad")
+    (dtype, precision), pick = chance.choice(modes), chance.choice
+    results = (None, None, "int8", "uint8", "float16", "float32", "int32", FLOAT8)
+    weight = pick(("int8", "int8", "uint8")) if "int" in dtype else None
+    case = replace(case, dtype=dtype, precision=precision, weight_dtype=weight, out_dtype=pick(results))
+    unnamed = FLOAT8 in (dtype, case.out_dtype)  # like bfloat16
+    return replace(case, styles=tuple("odd" if unnamed and s == "reversed" else s for s in case.styles))
+
+
+def random_case(seed, family=None, arch=None, direction="fprop", plain=None):
+    """Unless `plain` says, every other pair of seeds takes an 8-bit type or a lower precision."""
     chance = random.Random(f"{seed} {family} {arch}")
+    plain = seed // 2 % 2 == 0 if plain is None else plain
     while True:
         case = replace(_draw(chance), direction=direction)
+        case = case if plain or family == "filter" else _in_another_precision(case, chance)
         if family is None or accepts(family, case, arch):
             return case
 

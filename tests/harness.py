@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import convsmith as cs
 
+FLOAT8 = "float8_e4m3fn"
 GUARD = 64  # elements on either side
 STYLES = ("nchw", "nhwc", "slice", "pitched", "odd", "reversed")
 
@@ -49,6 +50,8 @@ class Case:
     out_dtype: str | None = None
     styles: tuple = ("nhwc", "nhwc", "nhwc")  # of the input, the weight, and the output and epilogue arrays
     integers: bool = True
+    precision: str = "full"
+    weight_dtype: str | None = None
     direction: str = "fprop"  # the fields above describe the forward convolution, and the styles go by role
 
     @property
@@ -60,6 +63,10 @@ class Case:
         return (self.x[0], self.w[0], *sides)
 
     @property
+    def result_dtype(self):
+        return self.out_dtype or {"int8": "int32", "uint8": "int32", FLOAT8: "float16"}.get(self.dtype, self.dtype)
+
+    @property
     def shapes(self):
         """Of the two operands and the result."""
         w = (self.w[0], self.x[1] // self.groups, *self.w[1:])
@@ -69,7 +76,15 @@ class Case:
 
 
 def numpy_type(name):
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def rounded(values, dtype):
+    """The nearest values of the type, in float64. 8-bit types and int32 saturate."""
+    if dtype.kind in "iu":
+        values = np.clip(np.rint(values), np.iinfo(dtype).min, np.iinfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return (np.clip(values, -448, 448) if dtype.name == FLOAT8 else values).astype(dtype).astype(np.float64)
 
 
 def embed(values, dtype, style, filler):
@@ -78,6 +93,8 @@ def embed(values, dtype, style, filler):
     shape = {"slice": (n, c + 16, h, w), "pitched": (n, c, h + 1, w + 3), "odd": (n, 2 * c + 1, h, w + 1)}.get(
         style, values.shape
     )
+    if "int" in dtype:
+        filler, values = np.nan_to_num(filler, nan=101), np.nan_to_num(values, nan=103)
     buffer = np.full(np.prod(shape) + 2 * GUARD + 1, filler, numpy_type(dtype))
     body = buffer[GUARD + (style == "odd") :][: np.prod(shape)]
     whole = body.reshape(shape) if style == "nchw" else body.reshape(n, *shape[2:], shape[1]).transpose(0, 3, 1, 2)
@@ -96,19 +113,30 @@ class Run:
         first, second, result = case.shapes
         terms = np.prod(case.y) * np.prod(case.w[1:]) * case.x[1] / case.groups / max(np.prod(result), 1)
         self.values = {}
-        a, b = self._array("a", first, case.styles[0]), self._array("b", second, case.styles[1], max(terms, 1) ** -0.5)
+        a = self._array("a", first, case.styles[0], case.dtype)
+        b = self._array("b", second, case.styles[1], case.weight_dtype or case.dtype, max(terms, 1) ** -0.5)
         biased = case.bias and case.direction == "fprop"
-        bias = self._array("bias", (1, case.w[0], 1, 1), "nchw")[0, :, 0, 0] if biased else None
+        bias = (
+            self._array("bias", (1, case.w[0], 1, 1), "nchw", "int32" if "int" in case.dtype else case.dtype)[
+                0, :, 0, 0
+            ]
+            if biased
+            else None
+        )
         shapes, function, _, _ = EPILOGUES[case.epilogue]
+        # An integer convolution's residual is like its result, and its scales are floats.
+        own, scales = (case.result_dtype, "float32") if "int" in case.dtype else (case.dtype, case.dtype)
         operands = [
             self._array(
                 index,
                 [size if letter != "1" else 1 for size, letter in zip(result, shape, strict=True)],
                 case.styles[2],
+                own if shape == "nkpq" else scales,
+                2.0**-10 if "int" in case.dtype else 1,
             )
             for index, shape in enumerate(shapes)
         ]
-        buffer, self.result = embed(np.full(result, np.nan), case.out_dtype or case.dtype, case.styles[2], 77)
+        buffer, self.result = embed(np.full(result, np.nan), case.result_dtype, case.styles[2], 72)
         self.out = place.mirror(buffer)
         self.operator, *given = {
             "fprop": (cs.conv2d, a, b, bias),
@@ -119,15 +147,19 @@ class Run:
         self.keywords = {
             "padding_mode": case.padding_mode,
             "flip": case.flip,
+            "precision": case.precision,
             "epilogue": function and (lambda y: function(y, *operands)),
             "out": self.out.view_like(self.result),
         }
 
-    def _array(self, name, shape, style, scale=1.0):
-        values = (
-            self.random.integers(-2, 3, shape) if self.case.integers else scale * self.random.standard_normal(shape)
-        )
-        buffer, view = embed(values, self.case.dtype, style, np.nan)
+    def _array(self, name, shape, style, dtype, scale=1.0):
+        if "int" in dtype:
+            values = self.random.integers(256, size=shape) - (0 if dtype == "uint8" else 128)
+        elif self.case.integers:
+            values = self.random.integers(-2, 3, shape)
+        else:
+            values = scale * self.random.standard_normal(shape)
+        buffer, view = embed(values, dtype, style, np.nan)
         self.values[name] = torch.from_numpy(view.astype(np.float64, order="C"))
         return self.place.mirror(buffer).view_like(view)
 
@@ -141,8 +173,8 @@ class Run:
             assert self.operator(*self.arguments, **self.keywords) is self.keywords["out"]
         buffer = self.out.fetch()
         result = self.result.copy()
-        self.result[...] = 77
-        assert (buffer == 77).all(), "bytes outside `out` were written"
+        self.result[...] = 72
+        assert (buffer == 72).all(), "bytes outside `out` were written"
         return result
 
     def check(self, **options):
@@ -150,14 +182,23 @@ class Run:
         _, _, function, exact = EPILOGUES[case.epilogue]
         operands = [value for name, value in self.values.items() if isinstance(name, int)]
         truth = function(self.sums(), *operands).numpy()
-        if case.integers and exact:
-            np.testing.assert_array_equal(result.astype(np.float64), truth.astype(result.dtype).astype(np.float64))
+        dtype, result, magnitudes = result.dtype, result.astype(np.float64), self.sums(torch.abs) + 1
+        if "int" in case.dtype:  # the sums are exact, and so are these epilogues of them
+            exact = case.epilogue in ("none", "relu") or (case.epilogue == "residual" and dtype.kind in "iu")
+        elif case.precision == "half" or case.dtype == FLOAT8:
+            exact &= case.integers and bool((magnitudes <= 2048).all())
+        else:
+            exact &= case.integers
+        if exact:
+            np.testing.assert_array_equal(result, rounded(truth, dtype))
             return
-        sum_error = 2.0**-53 if case.dtype == "float64" else 2.0**-24
-        slope = 2 + 2 * sum(operand.abs() for operand in operands)
-        allowed = (32 * sum_error * (self.sums(torch.abs) + 1) * slope).numpy()
-        allowed += np.abs(truth) * float(ml_dtypes.finfo(result.dtype).eps) + 2.0**-24 * (result.itemsize == 2)
-        wrong = np.argwhere(~(np.abs(result.astype(np.float64) - truth) <= allowed))
+        sum_error = {"float64": 2.0**-48, FLOAT8: 2.0**-11}.get(case.dtype, 2.0**-19)
+        sum_error += {"tf32": 2.0**-11, "half": 2.0**-9}.get(case.precision, 0)
+        allowed = (sum_error * magnitudes * (2 + 2 * sum(operand.abs() for operand in operands))).numpy()
+        allowed += np.abs(truth) * 2.0**-22 * (case.dtype != "float64")
+        wrong = np.argwhere(
+            ~((rounded(truth - allowed, dtype) <= result) & (result <= rounded(truth + allowed, dtype)))
+        )
         assert not len(wrong), f"{len(wrong)} wrong; at {wrong[0]}, {result[*wrong[0]]} for {truth[*wrong[0]]}"
 
     def sums(self, prepare=lambda value: value):

@@ -47,7 +47,7 @@ KERNELS = {
         for (int i = t; i < 2048; i += 128) tile[i] = 0;
         ptx::fence_async_proxy(); ptx::sync_block();
         f32 sums[4]; const u64 operand = 1ull << 62 | 64ull << 32 | shared >> 4;
-        ptx::wgmma_fence(); ptx::wgmma<f16, 8, false, false>(sums, operand, operand, false);
+        ptx::wgmma_fence(); ptx::wgmma<f16, f16, 8, false, false>(sums, operand, operand, false);
         ptx::wgmma_commit(); ptx::wgmma_wait<0>();
         ptx::barrier_sync(1, 128); tile[t] = 1; y[t] = x[127 - t] + sums[0];""",
     "cluster": """

@@ -38,7 +38,7 @@ def test_float16_stem_on_turing_uses_tensor_cores(place):
     if place.arch:
         (launch,) = run.explain().launches
         assert launch.family == "stem"
-        assert "MMA_K = 8" in launch.source
+        assert "MMA_BYTES = 16" in launch.source
 
 
 @on(PLACES)

@@ -1,7 +1,11 @@
-"""One layer against cuDNN, through PyTorch, in the same type, layout and precision of sums."""
+"""One layer against cuDNN, through PyTorch, in the same type, layout and precision of sums.
+
+PyTorch has no 8-bit convolution and no tf32x3: those meet its float16 and its float32.
+"""
 
 import csv
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,13 +13,13 @@ from typing import Any
 
 import torch
 
-from convsmith.bench.layers import Layer
+from convsmith.bench.layers import Layer, keywords
 from convsmith.bench.stopwatch import Calls, race
 from convsmith.errors import DeviceError
 from convsmith.ops.reports import explain
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import options
-from convsmith.spec.dtype import DType
+from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.target import Target
 from convsmith.tuning.measure import operand_sets
 
@@ -32,6 +36,12 @@ class Mode:
     tune: str
     variants: bool = False  # also time bfloat16, and bias + ReLU
     direction: str = "fprop"
+    precision: str = "full"
+
+    @property
+    def peer(self) -> "Mode":
+        dtype = DType.float16 if self.dtype in EIGHT_BIT else self.dtype
+        return replace(self, dtype=dtype, precision=self.precision if self.precision == "tf32" else "full")
 
 
 @dataclass(frozen=True)
@@ -45,35 +55,50 @@ class Result:
     config: dict[str, Any]
     cudnn_measured_us: float
     variants_us: dict[str, float] = field(default_factory=dict)
+    error: float | None = None  # root-mean-square, relative to the result's
 
 
 def compare(suite: str, layer: Layer, mode: Mode) -> Result:
-    target = gpu_at(current_ordinal()).target
-    dtype = getattr(torch, mode.dtype.name)
+    target, peer = gpu_at(current_ordinal()).target, mode.peer
     size_bytes = layer.elements(mode.direction) * mode.dtype.size_bytes
-    count = operand_sets(target.l2_bytes, size_bytes)
-    sets = [random_operands(layer, dtype, mode.layout, mode.direction) for _ in range(count)]
-    contenders = {
-        "convsmith": _our_calls(layer, mode, sets),
-        "untuned": _our_calls(layer, replace(mode, tune="estimate"), sets),
-    }
+    sets = _operand_sets(layer, mode, target)
+    scale = _scale(layer, sets[0]) if mode.dtype in EIGHT_BIT else None
+    ours, error = _our_calls(layer, mode, sets, scale=scale)
+    contenders = {"convsmith": ours, "untuned": _our_calls(layer, replace(mode, tune="estimate"), sets, scale=scale)[0]}
     if mode.variants:
-        bias = torch.randn(layer.k, device="cuda", dtype=dtype)
-        contenders["bias_relu"] = _our_calls(layer, mode, sets, bias)
-        contenders["bfloat16"] = _our_calls(layer, mode, [(a.bfloat16(), b.bfloat16()) for a, b in sets])
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        times = race({"cudnn": [_peer(layer, mode, *operands) for operands in sets], **contenders})
+        bias = torch.randn(layer.k, device="cuda", dtype=sets[0][0].dtype)
+        contenders["bias_relu"] = _our_calls(layer, mode, sets, bias)[0]
+        contenders["bfloat16"] = _our_calls(layer, mode, [(a.bfloat16(), b.bfloat16()) for a, b in sets])[0]
+    peer_sets = sets if peer.dtype is mode.dtype else _operand_sets(layer, peer, target)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=peer.precision == "tf32"):
+        times = race({"cudnn": [_peer(layer, mode, *operands) for operands in peer_sets], **contenders})
     with options(tune=mode.tune):
-        launches = explain(*layer.call(mode.direction, *sets[0])).launches
+        launches = explain(
+            *layer.call(mode.direction, *sets[0]), **keywords(mode.precision, scale, mode.dtype)
+        ).launches
 
     # cuDNN's autotuner sometimes picks badly, which must not count in our favour.
     measured = times.pop("cudnn")
-    column = f"{mode.dtype}_{mode.layout}_{mode.direction}".removesuffix("_fprop")
+    column = f"{'tf32' if peer.precision == 'tf32' else peer.dtype}_{mode.layout}_{mode.direction}".removesuffix(
+        "_fprop"
+    )
     recorded = _recorded_us().get((suite, layer.name, column), measured)
     fair = recorded if target.model == _RECORDED_MODEL and measured > _BAD_PICK * recorded else measured
-    ours, floor = (times.pop("convsmith"), times.pop("untuned")), floor_us(layer.flops, size_bytes, mode.dtype, target)
+    own_us = (times.pop("convsmith"), times.pop("untuned"))
+    floor = floor_us(layer.flops, size_bytes, mode.dtype, target, mode.precision)
     kernels = " + ".join(launch.name for launch in launches)
-    return Result(layer.name, fair, *ours, floor, kernels, dict(launches[0].config), measured, times)
+    return Result(layer.name, fair, *own_us, floor, kernels, dict(launches[0].config), measured, times, error)
+
+
+def _operand_sets(layer: Layer, mode: Mode, target: Target) -> list[tuple[torch.Tensor, ...]]:
+    count = operand_sets(target.l2_bytes, layer.elements(mode.direction) * mode.dtype.size_bytes)
+    return [random_operands(layer, getattr(torch, mode.dtype.name), mode.layout, mode.direction) for _ in range(count)]
+
+
+def _scale(layer: Layer, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One for each filter, which brings its sums to some 30."""
+    typical = math.prod(float(each.float().square().mean().sqrt()) for each in operands)
+    return (25 + 10 * torch.rand(layer.k, 1, 1, device="cuda")) / (typical * math.prod(layer.shapes[1][1:]) ** 0.5)
 
 
 def _order(layout: str) -> torch.memory_format:
@@ -83,8 +108,12 @@ def _order(layout: str) -> torch.memory_format:
 def random_operands(
     layer: Layer, dtype: torch.dtype, layout: str, direction: str = "fprop"
 ) -> tuple[torch.Tensor, ...]:
-    shapes = layer.operand_shapes(direction)
-    return tuple(torch.randn(shape, device="cuda", dtype=dtype).to(memory_format=_order(layout)) for shape in shapes)
+    def draw(shape: tuple[int, ...]) -> torch.Tensor:
+        if not dtype.is_floating_point:
+            return torch.randint(256, shape, device="cuda", dtype=torch.uint8).view(dtype)
+        return torch.randn(shape, device="cuda", dtype=torch.float16 if dtype.itemsize == 1 else dtype).to(dtype)
+
+    return tuple(draw(shape).to(memory_format=_order(layout)) for shape in layer.operand_shapes(direction))
 
 
 def _peer(layer: Layer, mode: Mode, first: torch.Tensor, second: torch.Tensor) -> Callable[[], Any]:
@@ -97,37 +126,39 @@ def _peer(layer: Layer, mode: Mode, first: torch.Tensor, second: torch.Tensor) -
     return lambda: torch.ops.aten.convolution_backward(*arrays, None, *steps, False, [0, 0], groups, wanted)[is_wgrad]
 
 
-def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target) -> float:
+def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target, precision: str = "full") -> float:
     rates = target.rates
-    fma_macs = rates.float64_macs if dtype is DType.float64 else rates.float32_macs
-    macs = _SUSTAINED_TENSOR * rates.tensor_macs if dtype.size_bytes == 2 else _SUSTAINED_FMA * fma_macs
+    macs = _SUSTAINED_TENSOR * rates.tensor_macs * 2 / dtype.size_bytes / (3 if precision == "tf32x3" else 1)
+    if dtype.size_bytes > 2 and precision == "full":
+        macs = _SUSTAINED_FMA * rates.macs_in(dtype)
     arithmetic_us = flops / (2 * macs * target.sm_count * rates.clock_ghz * 1e3)
     return max(arithmetic_us, size_bytes / (rates.memory_gb_per_s * 1e3), _EMPTY_KERNEL_US)
 
 
-def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None) -> Calls:
-    """The public call, checked element by element before it is timed. A bias comes with a ReLU."""
+def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scale: Any = None) -> tuple[Calls, float]:
+    """The public call, checked element by element before it is timed; and its error. A bias comes with a ReLU."""
+    named = keywords(mode.precision, scale, mode.dtype)
 
     def call(first: torch.Tensor, second: torch.Tensor) -> Any:
         operator, *arguments = layer.call(mode.direction, first, second)
         with options(tune=mode.tune):
-            return (
-                operator(*arguments)
-                if bias is None
-                else operator(first, second, bias, *layer.arguments, epilogue="relu")
-            )
+            if bias is None:
+                return operator(*arguments, **named)
+            return operator(first, second, bias, *layer.arguments, epilogue="relu", **named)
 
     first, second = sets[0]
-    wide = torch.float32 if first.dtype.itemsize == 2 else torch.float64
+    wide = torch.float32 if first.dtype.itemsize <= 2 else torch.float64
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         truth = _peer(layer, mode, first.to(wide), second.to(wide))()
     truth = truth if bias is None else truth + bias.to(wide)[:, None, None]
-    allowed = truth.abs() * torch.finfo(first.dtype).eps + truth.abs().mean() * (
-        1e-3 if wide is torch.float32 else 1e-4
-    )
-    if wrong := int((~((call(first, second) - (truth if bias is None else truth.relu())).abs() <= allowed)).sum()):
+    truth = truth if scale is None else (truth * scale).clip(*mode.dtype.limits)
+    of_sums = {"tf32": 4e-3, "half": 5e-2}.get(mode.precision, 1e-3 if wide is torch.float32 else 1e-4)
+    allowed = truth.abs().mean() * (4e-3 if mode.dtype is DType.float8_e4m3fn else of_sums)
+    allowed = allowed + (0.5 if mode.dtype.is_integer else truth.abs() * torch.finfo(first.dtype).eps)
+    errors = call(first, second).to(wide) - (truth if bias is None else truth.relu())
+    if wrong := int((~(errors.abs() <= allowed)).sum()):
         raise DeviceError(f"{wrong} outputs of {layer.name} differ from PyTorch's; this is a bug, please report it")
-    return [partial(call, *operands) for operands in sets]
+    return [partial(call, *operands) for operands in sets], float(errors.norm() / truth.norm())
 
 
 @cache

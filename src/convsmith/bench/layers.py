@@ -73,6 +73,11 @@ class Layer:
         return self.n * (self.c * pixels_read + self.k * p * q) + self.k * self.r * self.s * self.c // self.groups
 
 
+def keywords(precision: str, scale: Any, dtype: Any) -> dict[str, Any]:
+    """Of a layer's call. An 8-bit layer has a scale for each filter, and a result of its own type."""
+    return {"precision": precision} if scale is None else {"epilogue": lambda y: y * scale, "out_dtype": dtype}
+
+
 def suite_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.csv"))
 

@@ -11,11 +11,11 @@ import typer
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
 from convsmith.bench.layers import read_suite, suite_names
-from convsmith.cli.flags import Direction, direction_named
+from convsmith.cli.flags import TYPES_HELP, Direction, Precision, direction_named
 from convsmith.cli.output import Json, print_json, print_table
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import current_options
-from convsmith.spec.dtype import as_dtype
+from convsmith.spec.dtype import EIGHT_BIT, FACTOR_TYPES, as_dtype, checked_precision
 
 
 class _Network(NamedTuple):
@@ -36,7 +36,7 @@ _DEFAULT_SUITES = ["resnet50-b1", "resnet50-b32", "large"]
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help=f"{_SUITES}, or a CSV file.")] = None,
-    dtype: Annotated[str, typer.Option(help="float16, bfloat16, float32 or float64.")] = "float16",
+    dtype: Annotated[str, typer.Option(help=f"{TYPES_HELP} Networks take float16 or int8.")] = "float16",
     layout: Annotated[str, typer.Option(help="The order in memory: NHWC or NCHW.")] = "NHWC",
     arch: Annotated[str | None, typer.Option(help="Build our kernels for an older GPU, such as sm_75.")] = None,
     tune: Annotated[str, typer.Option(help="off, estimate, quick or full.")] = "full",
@@ -45,9 +45,16 @@ def bench(
     host: Annotated[bool, typer.Option("--host", help="Time the host instead: a first call and a warm one.")] = False,
     json: Json = False,
     direction: Direction = "fprop",
+    precision: Precision = "full",
 ) -> None:
     """Time layers against cuDNN, filters against NPP, networks and training against PyTorch. Needs it and a GPU."""
-    element, layout = as_dtype(dtype, "--dtype"), layout.upper()
+    element, layout = as_dtype(dtype, "--dtype", FACTOR_TYPES), layout.upper()
+    if checked_precision(precision, [element]) != "full" and (
+        host or variants or _OWN_SUITES.keys() & set(suites or ())
+    ):
+        raise cs.InvalidProblem("--precision is for the device times of layers, without --variants")
+    if element in EIGHT_BIT and (host or variants or direction != "fprop"):
+        raise cs.InvalidProblem(f"--dtype {dtype} is for device times in fprop, without --variants")
     direction = direction_named(direction)
     if direction != "fprop" and (host or variants or set(suites or ()) & _OWN_SUITES.keys() - {_TRAINING}):
         raise cs.InvalidProblem(f"--direction {direction} is for the device times of layers; try the suite {_TRAINING}")
@@ -58,8 +65,9 @@ def bench(
     }
     if (host or variants) and chosen.keys() & _OWN_SUITES:
         raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters or networks")
-    if chosen.keys() & {_NETWORKS, _TRAINING} and (dtype, layout) != ("float16", "NHWC"):
-        raise cs.InvalidProblem("networks are timed in float16 and channels-last; leave out --dtype and --layout")
+    network_types = ("float16",) if _TRAINING in chosen else ("float16", "int8")
+    if chosen.keys() & {_NETWORKS, _TRAINING} and (dtype not in network_types or layout != "NHWC"):
+        raise cs.InvalidProblem("networks are timed in float16 and channels-last, or for inference with --dtype int8")
     with cs.options(device="cuda", tune=tune, arch=arch or current_options()[0].arch):
         versions = _versions()
         from convsmith.bench.compare import Mode, compare
@@ -92,12 +100,13 @@ def bench(
                 results[suite] = {"layers": rows, **_summary(rows)}
             else:
                 rows = [
-                    asdict(compare(suite, layer, Mode(element, layout, tune, variants, direction)))
+                    asdict(compare(suite, layer, Mode(element, layout, tune, variants, direction, precision)))
                     for layer in its_layers
                 ]
                 results[suite] = {"layers": rows, **_summary(rows)}
             if not json:
                 mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout} {direction}".removesuffix(" fprop")
+                mode += f", precision {precision}" * (precision != "full")
                 print(f"\n{suite}, {mode}, on {versions['gpu']}; times in us\n")
                 printers = {_NETWORKS: _print_networks, _TRAINING: _print_training}
                 (_print_host if host else printers.get(suite, _print_device))(results[suite])
@@ -106,6 +115,7 @@ def bench(
             {
                 **versions,
                 "dtype": dtype,
+                "precision": precision,
                 "layout": layout,
                 "direction": direction,
                 "arch": arch,

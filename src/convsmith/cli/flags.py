@@ -16,6 +16,8 @@ from convsmith.spec.problem import DIRECTIONS
 from convsmith.spec.tensor import TensorSpec, dense_strides
 
 _SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."
+TYPES_HELP = "float16, bfloat16, float32, float64, int8, uint8 or float8_e4m3fn."
+Precision = Annotated[str, typer.Option(help="full, or a permission: tf32, tf32x3 or half.")]
 Direction = Annotated[str, typer.Option(help="fprop, or the gradient of the input (dgrad) or of the weight (wgrad).")]
 
 
@@ -53,9 +55,9 @@ class LayerFlags:
     flip: Annotated[bool, typer.Option("--flip", help="True convolution, not correlation.")] = False
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False
     epilogue: Annotated[str | None, typer.Option(help="An activation, such as relu.")] = None
-    dtype: Annotated[str, typer.Option(help="float16, bfloat16, float32 or float64.")] = "float32"
-    out_dtype: Annotated[str | None, typer.Option(help="The result's type; by default the input's.")] = None
-    precision: Annotated[str, typer.Option(help="full, or a permission: tf32, tf32x3 or half.")] = "full"
+    dtype: Annotated[str, typer.Option(help=TYPES_HELP)] = "float32"
+    out_dtype: Annotated[str | None, typer.Option(help="The result's type; by default conv2d's.")] = None
+    precision: Precision = "full"
     device: Annotated[str | None, typer.Option(help="auto, cuda, cuda:N, cpu or emulator.")] = None
     arch: Annotated[str | None, typer.Option(help="Build for this GPU, such as sm_75.")] = None
     tune: Annotated[str | None, typer.Option(help="off, estimate, quick or full.")] = None
@@ -80,7 +82,7 @@ class LayerFlags:
         dims = 1 if len(shapes[1]) == 3 else 2
         (x, weight), keywords = (self._symbol(shape, dims) for shape in shapes), self._keywords(dims)
         if direction == "fprop":
-            bias = [cs.symbol(shapes[1][:1], self.dtype)] if self.bias else []
+            bias = [cs.symbol(shapes[1][:1], "int32" if x.spec.dtype.is_integer else self.dtype)] if self.bias else []
             return (cs.conv1d if dims == 1 else cs.conv2d), [x, weight, *bias], keywords
         if self.bias:
             raise cs.InvalidProblem(f"--bias is for fprop; {direction} has none")

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from convsmith.cpu.strided import evaluate
+from convsmith.cpu.strided import evaluate, nearest
 from convsmith.cpu.windows import boxes, window_indices
+from convsmith.spec.dtype import FLOATS, DType
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import CHANNELS_LAST
 
@@ -28,10 +29,29 @@ def _scratch(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     return memory.view(dtype)
 
 
+def _product_type(problem: ConvProblem) -> DType:
+    """BLAS has only floats, and one that can hold every partial sum of integers is exact."""
+    if not problem.sum_type.is_integer:
+        return problem.sum_type
+    return DType.float32 if problem.largest_sum <= 2**24 else DType.float64
+
+
+def finish(
+    problem: ConvProblem, sums: NDArray[Any], operands: Sequence[NDArray[Any]], numbers: Sequence[float], result: Any
+) -> None:
+    """Write the epilogue of the sums, which it may overwrite."""
+    values = evaluate(
+        problem.epilogue, operands, numbers, problem.real_type, sums=sums, out=result, whole=problem.whole_steps
+    )
+    if values is not result:
+        with np.errstate(all="ignore"):
+            result[...] = values if problem.output.dtype in FLOATS else nearest(values, problem.output.dtype)
+
+
 def convolve(problem: ConvProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> None:
     """`arrays` match `problem.tensors`."""
     x, weight, y, *operands = (array.transpose(CHANNELS_LAST) for array in arrays)
-    sum_type, groups, terms = problem.sum_type, problem.groups, problem.terms
+    sum_type, groups, terms = _product_type(problem), problem.groups, problem.terms
     if problem.flip:
         weight = weight[:, ::-1, ::-1]
     if problem.groups_along_channels:
@@ -49,11 +69,9 @@ def convolve(problem: ConvProblem, arrays: Sequence[NDArray[Any]], numbers: Sequ
             direct = apart and result.dtype == sum_type.numpy and result.flags.c_contiguous
             sums = result if direct else scratch[rows.size :].reshape(result.shape)
             np.matmul(rows.reshape(groups, -1, terms), filters, out=sums.reshape(-1, groups, problem.k).swapaxes(0, 1))
-            values = evaluate(
-                problem.epilogue, [each[block] for each in operands], numbers, sum_type, sums=sums, out=result
-            )
-            if values is not result:
-                result[...] = values
+            if problem.sum_type.is_integer:
+                sums = sums.astype(np.int64 if sum_type is DType.float64 else np.int32).astype(np.int32, copy=False)
+            finish(problem, sums, [each[block] for each in operands], numbers, result)
 
 
 def windows_of(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:
@@ -67,7 +85,7 @@ def windows_of(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) 
         if problem.padding_mode != "zeros" or math.prod(spans) > math.prod(counts[1:]) * problem.taps:
             return _gathered(problem, x, block)
         (top, left), (height, width) = (max(-first, 0) for first in firsts), patch.shape[1:3]
-        padded = np.zeros((counts[0], *spans, x.shape[3]), x.dtype)
+        padded = np.full((counts[0], *spans, x.shape[3]), problem.padding_value, x.dtype)
         padded[:, top : top + height, left : left + width] = patch
         patch = padded
     image, row, column, channel = patch.strides
@@ -81,6 +99,6 @@ def _gathered(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -
     h, zero_h = window_indices(problem.height, rows, problem.padding_mode)
     w, zero_w = window_indices(problem.width, columns, problem.padding_mode)
     windows: NDArray[Any] = x[images[:, None, None, None, None], h[:, None, :, None], w[:, None, :]]
-    windows.transpose(1, 3, 0, 2, 4, 5)[zero_h] = 0
-    windows.transpose(2, 4, 0, 1, 3, 5)[zero_w] = 0
+    windows.transpose(1, 3, 0, 2, 4, 5)[zero_h] = problem.padding_value
+    windows.transpose(2, 4, 0, 1, 3, 5)[zero_w] = problem.padding_value
     return windows

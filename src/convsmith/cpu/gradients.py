@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.cpu.conv import BLOCK_ELEMENTS, convolve, windows_of
-from convsmith.cpu.strided import evaluate
+from convsmith.cpu.conv import BLOCK_ELEMENTS, convolve, finish, windows_of
 from convsmith.cpu.windows import boxes, stand_ins
-from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem, WgradProblem
+from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem, WgradProblem
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 from convsmith.spec.transposed import has_border, margins, phases_of, with_margins
 
@@ -17,9 +16,7 @@ Arrays = Sequence[NDArray[Any]]
 
 
 def _finish(problem: ConvProblem, sums: NDArray[Any], arrays: Arrays, numbers: Sequence[float]) -> None:
-    result, *operands = arrays[OUTPUT:]
-    with np.errstate(all="ignore"):
-        result[...] = evaluate(problem.epilogue, operands, numbers, problem.sum_type, sums=sums)
+    finish(problem, sums, arrays[FIRST_OPERAND:], numbers, arrays[OUTPUT])
 
 
 def _view(array: NDArray[Any], spec: TensorSpec, offset_bytes: int) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """Programs and resampling, on whole arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,24 @@ def unbroadcast(array: NDArray[Any]) -> NDArray[Any]:
 
 def narrowed(values: Any, dtype: DType) -> NDArray[Any]:
     """A float that does not fit an integer type wraps, as it does on a GPU."""
+    if dtype is DType.float8_e4m3fn:
+        return nearest(values, dtype)
     array = np.asarray(values)
     with np.errstate(all="ignore"):
         if array.dtype.kind == "f" and dtype.is_integer and dtype is not DType.bool:
             array = array.astype(np.int64)
+        return array.astype(dtype.numpy, copy=False)
+
+
+def nearest(values: Any, dtype: DType) -> NDArray[Any]:
+    """The nearest value of the type, and the even one of two. An integer type or float8 saturates."""
+    array = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if dtype is DType.float8_e4m3fn:
+            array = np.clip(array.astype(np.float32), *dtype.limits)
+        elif dtype.is_integer and array.dtype != dtype.numpy:
+            wide = dtype.size_bytes > 2 or array.itemsize > 4
+            array = np.nan_to_num(np.clip(np.rint(array, dtype=np.float64 if wide else np.float32), *dtype.limits))
         return array.astype(dtype.numpy, copy=False)
 
 
@@ -45,19 +59,21 @@ def evaluate(
     axes: tuple[int, ...] = (),
     sums: Any = None,
     out: Any = None,
+    whole: Collection[int] = (),
 ) -> Any:
     """The result in the sum type, which broadcasts to its shape.
 
-    A convolution's `sums` may be overwritten, and the result may be `out`.
+    A convolution's `sums` may be overwritten, and the result may be `out`. The `whole` steps are in int32 instead.
     """
     values: list[Any] = []
     last_use = {each: i for i, (name, inputs) in enumerate(program.steps) if name not in LEAVES for each in inputs}
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
         for index, (name, inputs) in enumerate(program.steps):
+            own = DType.int32.numpy if index in whole else sum_type.numpy
             if name == SUM:
                 values.append(sums)
             elif name == OPERAND:
-                values.append(unbroadcast(operands[inputs[0]]).astype(sum_type.numpy, copy=False))
+                values.append(unbroadcast(operands[inputs[0]]).astype(own, copy=False))
             elif name == NUMBER:
                 values.append(sum_type.numpy.type(numbers[inputs[0]]))
             elif name in TOTALS:
@@ -68,9 +84,11 @@ def evaluate(
                 values.append(total.astype(sum_type.numpy))
             else:
                 arguments, function = [values[each] for each in inputs], FUNCTIONS[name].numpy
+                if whole:
+                    arguments = [each.astype(own, copy=False) for each in arguments]
                 if name == "relu":
-                    arguments, function = [*arguments, sum_type.numpy.type(0)], np.maximum
-                spent = any(values[each] is sums and last_use[each] == index for each in inputs)
+                    arguments, function = [*arguments, own.type(0)], np.maximum
+                spent = not whole and any(values[each] is sums and last_use[each] == index for each in inputs)
                 if spent and isinstance(function, np.ufunc):
                     into = (
                         out if index + 1 == len(program.steps) and out is not None and out.dtype == sums.dtype else sums

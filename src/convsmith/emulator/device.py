@@ -14,7 +14,7 @@ from convsmith.emulator import build
 from convsmith.errors import DeviceError, InvalidProblem, Unsupported
 from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES, MAX_BLOCK_BYTES
 from convsmith.kernels.plan import KernelSpec, Plan
-from convsmith.kernels.tensor_map import SWIZZLE_BYTES, Im2col, TensorMap
+from convsmith.kernels.tensor_map import Im2col, TensorMap
 from convsmith.runtime.device import Launcher
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
@@ -115,7 +115,8 @@ def _encoded(recipe: TensorMap, address: int) -> bytes:
         raise DeviceError(f"a tensor map's address {address:#x} is not a multiple of 16")
     walk = recipe.im2col or Im2col((0, 0), (0, 0), (1, 1))
     shape = (*recipe.sizes, *recipe.strides_bytes, *(*recipe.box, 1, 1)[:4], *walk.lower, *walk.upper, *walk.steps)
-    return struct.pack("Q7q13i", address, *shape, recipe.element_bytes, recipe.im2col is not None, SWIZZLE_BYTES)
+    manner = (recipe.element_bytes, recipe.im2col is not None, recipe.row_bytes, recipe.rounds_to_tf32)
+    return struct.pack("Q7q14i", address, *shape, *manner)
 
 
 def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[float]) -> bytearray:

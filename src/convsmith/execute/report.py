@@ -123,7 +123,7 @@ def report(
         note = (
             "runs in NumPy and BLAS; set arch to see a GPU's kernels" if problem.output.size else "nothing to compute"
         )
-        return Report(str(problem), result, route.device, target, notes=[*notes, note])
+        return Report(str(problem), result, route.device, target, notes=[*notes, *_unused(problem, []), note])
 
     timing = timing if problem.pixels else Timing.NOTHING
     if route.copies:
@@ -152,8 +152,13 @@ def report(
         estimate_us=decision.choice.estimate_us,
         time_us=decision.time_us,
         candidates=[Candidate(c.family, c.config._asdict(), us, c.estimate_us) for c, us in decision.timings],
-        notes=notes,
+        notes=notes + _unused(problem, plan.launches),
     )
+
+
+def _unused(problem: ConvProblem, launches: Sequence[KernelSpec]) -> list[str]:
+    used = problem.precision == "full" or any(launch.precision != "full" for launch in launches)
+    return [] if used else [f"precision={problem.precision!r} permits less, but the sums are computed in full"]
 
 
 def _passed_over(ranking: Ranking, decision: decide.Decision) -> dict[str, str]:

@@ -7,19 +7,13 @@ from torch import Tensor, nn
 
 from convsmith.errors import InvalidProblem
 from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
-from convsmith.ops.arguments import PRECISIONS
 from convsmith.ops.call import convolve
 from convsmith.ops.directions import TRANSPOSED
 from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast, jit_trace
+from convsmith.spec.dtype import PRECISIONS, checked_precision
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-_TYPE_OF = {name: getattr(torch, types[0].name) for name, types in PRECISIONS.items() if name != "full"}
-
-
-def _checked(precision: Any) -> str:
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise InvalidProblem(f"precision is {precision!r}; it must be one of {', '.join(map(repr, PRECISIONS))}")
-    return precision
+_TYPE_OF = {name: getattr(torch, dtype.name) for name, dtype in PRECISIONS.items() if dtype}
 
 
 def _settings(layer: Any, input: Any) -> tuple[Any, ...] | None:
@@ -43,7 +37,7 @@ class Conv2d(nn.Conv2d):
 
     def __init__(self, *args: Any, precision: str = "full", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.precision = _checked(precision)
+        self.precision = checked_precision(precision)
 
     def forward(self, input: Tensor) -> Any:
         own = self._parameters  # a module's attributes are found only after a failed look-up, which is slow
@@ -62,7 +56,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
 
     def __init__(self, *args: Any, precision: str = "full", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.precision = _checked(precision)
+        self.precision = checked_precision(precision)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
         if (settings := _settings(self, input)) is None:
@@ -83,7 +77,7 @@ def convert(model: ModuleT, precision: str = "full") -> ModuleT:
     """
     if not isinstance(model, nn.Module):
         raise InvalidProblem(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    _checked(precision)
+    checked_precision(precision)
     layers: list[Any] = [module for module in model.modules() if type(module) in _SUBCLASSES]
     for layer in layers:
         layer.__class__, layer.precision = _SUBCLASSES[type(layer)], precision

@@ -51,6 +51,11 @@ def needs_wide_offsets(problem: ConvProblem) -> bool:
     return any(high - low >= 2**31 for low, high in (tensor.reach for tensor in (padded, *problem.tensors)))
 
 
+def has_fill(problem: ConvProblem) -> bool:
+    """Whether the padding is a byte other than zero."""
+    return bool(problem.padding_value) and problem.padded and problem.padding_mode == "zeros"
+
+
 def has_even_result(problem: ConvProblem) -> bool:
     return not problem.phased and all(tensor.pixel_stride is not None for tensor in problem.tensors[OUTPUT:])
 
@@ -58,6 +63,11 @@ def has_even_result(problem: ConvProblem) -> bool:
 def result_strides(problem: ConvProblem, tensor: TensorSpec) -> tuple[int, ...]:
     """With EVEN_RESULT a kernel steps through all the pixels along the width, even if that has length one."""
     return (*tensor.strides[:3], tensor.pixel_stride or 0) if has_even_result(problem) else tensor.strides
+
+
+def kernel_name(family: str, problem: ConvProblem, precision: str, tile: str) -> str:
+    arithmetic = {"full": problem.input.dtype.cuda_name, "half": "f16_half"}.get(precision, precision)
+    return f"{family}_{problem.direction}_{arithmetic}_{tile}"
 
 
 def kernel(
@@ -99,6 +109,8 @@ def _types(problem: ConvProblem) -> dict[str, str]:
         "Down": _phase_type(problem.height),
         "Across": _phase_type(problem.width),
         "Element": problem.input.dtype.cuda_name,
+        "Weight": problem.weight.dtype.cuda_name,
+        "Real": problem.real_type.cuda_name,
         "Sum": problem.sum_type.cuda_name,
         "Result": problem.output.dtype.cuda_name,
         "Count": "i64" if needs_wide_counts(problem) else "int",
@@ -124,7 +136,9 @@ def _constants(problem: ConvProblem) -> Constants:
         "DILATION_W": width.dilation,
         "PADDED": problem.padded,
         "PADDING": Code(f"Padding::{problem.padding_mode}"),
+        "HAS_FILL": has_fill(problem),
         "FLIP": problem.flip,
+        "SATURATES": problem.saturates,
         "EVEN_RESULT": has_even_result(problem),
         "Y_VECTOR": problem.output.vector_width(1, problem.k),
         "Y_BY_PIXEL": problem.output.is_planar,
@@ -144,35 +158,43 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
     }
     if problem.phased:
         counts |= {"result_h": problem.height.outputs, "result_w": problem.width.outputs}
+    if has_fill(problem):
+        counts["fill"] = problem.padding_value
     wide = needs_wide_counts(problem)
     return {
         "x": fields.view(INPUT, problem.input.strides),
         "f": fields.view(WEIGHT, problem.weight.strides),
         "y": fields.view(OUTPUT, result_strides(problem, problem.output)),
         "operands": fields.views(FIRST_OPERAND, [result_strides(problem, operand) for operand in problem.operands]),
-        "numbers": fields.numbers(problem.epilogue.number_count, problem.sum_type),
+        "numbers": fields.numbers(problem.epilogue.number_count, problem.real_type),
         "p": fields.divisor(height.outputs),
         "q": fields.divisor(width.outputs),
         **{name: fields.integer(count, wide) for name, count in counts.items()},
     }
 
 
+def operand_type(problem: ConvProblem, index: int) -> str:
+    """The Operand of output.cuh."""
+    operand = problem.operands[index]
+    flags = (varies_by_pixel(operand), operand.dtype.is_integer and problem.sum_type.is_integer)
+    arguments = (index, operand.dtype.cuda_name, operand.vector_width(1, problem.k), *flags)
+    return f"Operand<{', '.join(map(str, arguments)).lower()}>"
+
+
 def _epilogue_functor(problem: ConvProblem) -> str:
-    visits = "".join(
-        f"    visit(Operand<{index}, {operand.dtype.cuda_name}, {operand.vector_width(1, problem.k)}, "
-        f"{str(varies_by_pixel(operand)).lower()}>{{}});\n"
-        for index, operand in enumerate(problem.operands)
-    )
+    count, last, whole = len(problem.operands), len(problem.epilogue.steps) - 1, problem.whole_steps
+    visits = "".join(f"    visit({operand_type(problem, index)}{{}});\n" for index in range(count))
     return f"""struct Epilogue {{
-  using Sum = Config::Sum;
-  static constexpr int OPERANDS = {len(problem.operands)};
+  using Real = Config::Real;
+  using Value = {"i32" if last in whole else "Real"};
+  static constexpr int OPERANDS = {count};
 
   template <class Visit>
   static DEVICE void each_operand([[maybe_unused]] Visit visit) {{
 {visits}  }}
 
-  static DEVICE Sum apply(Sum sum, const Sum* operands, const Sum* numbers) {{
-{statements(problem.epilogue, len(problem.epilogue.steps) - 1)}  }}
+  static DEVICE Value apply(Config::Sum sum, const Operands<Real, OPERANDS>& operands, const Real* numbers) {{
+{statements(problem.epilogue, last, whole, "operands.reals")}  }}
 }};
 
 """

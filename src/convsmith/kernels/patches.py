@@ -135,6 +135,10 @@ class PatchFamily(Family[ConfigT]):
     def specialisation(self, problem: ConvProblem, target: Target, config: ConfigT) -> tuple[ConvProblem, Constants]:
         """The problem as the kernel's output map sees it, and the family's own constants."""
 
+    def precision(self, problem: ConvProblem) -> str:
+        """The permission that its kernel makes use of."""
+        return "full"
+
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
         if not problem.pixels:
             return "there is nothing to sum"
@@ -209,7 +213,8 @@ class PatchFamily(Family[ConfigT]):
         blocks, count = _blocks(problem, target, walk, config), _rectangles(problem, config)
         is_wgrad, tile = isinstance(problem, WgradProblem), f"{config.tile_h}x{config.tile_w}x{config.tile_g}"
         kernel: dict[str, Any] = {
-            "name": f"{self.name}_{problem.direction}_{problem.input.dtype.cuda_name}_{tile}",
+            "name": conv.kernel_name(self.name, problem, self.precision(problem), tile),
+            "precision": self.precision(problem),
             "entry": f"{self.name}_wgrad" if is_wgrad else self.name,
             "types": {name: table.cuda_type for name, table in zip(("Patch", "Gradients"), walk.tables, strict=False)},
             "constants": {

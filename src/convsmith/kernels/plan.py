@@ -21,6 +21,7 @@ class KernelSpec:
     shared_bytes: int = 0
     cluster: tuple[int, int, int] = (1, 1, 1)
     multiply_adds: int = 0  # those of partly empty tiles included
+    precision: str = "full"  # the permission that it makes use of
     dependent: bool = False  # may start before the launch ahead of it ends, and waits for that one itself
     early_reads: tuple[int, ...] = ()  # the buffers that it may read before it waits, since no launch writes them
     # (buffer, the one that holds it instead, bytes past its address)

@@ -77,7 +77,6 @@ def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, bo
         "X_BY_PIXEL": problem.input.is_planar,
         "Y_PIXEL_VECTOR": conv.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
         "HELD_WORDS": HELD_WORDS,
-        "HAS_FILL": False,
         "CP_ASYNC": target.has(Feature.CP_ASYNC),
         **prefetch.constants(target),
     }

@@ -1,14 +1,14 @@
 """Assembles a kernel's text: our headers expanded, its constants, its epilogue, and its entry point."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from convsmith.kernels.parameters import ParameterBlock
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import NUMBER, OPERAND, SUM, Epilogue
+from convsmith.spec.epilogue import LEAVES, NUMBER, OPERAND, SUM, Epilogue
 from convsmith.spec.functions import FUNCTIONS, TOTALS
 
 PTX_BEGIN, PTX_END = "// ==== PTX layer ====\n", "// ==== end of the PTX layer ====\n"
@@ -92,41 +92,54 @@ def assemble(
     )
 
 
-def statements(program: Epilogue, last: int) -> str:
-    """The body of a function that returns one step of a program. The n-th total is read from `totals[n]`."""
-    leaves = {SUM: "sum", OPERAND: "operands[{0}]", NUMBER: "numbers[{0}]"}
+def statements(program: Epilogue, last: int, whole: Collection[int] = (), operand: str = "operands") -> str:
+    """The body of a function that returns one step of a program. The n-th total is read from `totals[n]`.
+
+    The `whole` steps are of type i32, and the rest of type Real.
+    """
     totals = [index for index, step in enumerate(program.steps) if step.name in TOTALS]
     needed, lines = {last}, [f"    return v{last};\n"]
     for index in range(last, -1, -1):
         if index in needed:
-            name, inputs = program.steps[index]
-            if name in leaves:
-                value = leaves[name].format(*inputs)
+            (name, inputs), cuda_type = program.steps[index], "i32" if index in whole else "Real"
+            if name in LEAVES:
+                array = "operands.wholes" if index in whole else operand
+                value = {SUM: "sum", OPERAND: array + "[{0}]", NUMBER: "numbers[{0}]"}[name].format(*inputs)
             elif name in TOTALS:
                 value = f"totals[{totals.index(index)}]"
             else:
-                value = FUNCTIONS[name].cuda.format(*(f"v{i}" for i in inputs))
+                arguments = (f"Real(v{i})" if i in whole and index not in whole else f"v{i}" for i in inputs)
+                value = FUNCTIONS[name].cuda.format(*arguments, T=cuda_type)
                 needed.update(inputs)
-            lines.append(f"    const Sum v{index} = {value};\n")
+            lines.append(f"    const {cuda_type} v{index} = {value};\n")
     return "".join(reversed(lines))
 
 
-def wgmma_wrapper(dtype: DType, width: int, a_turned: bool, b_turned: bool) -> str:
-    """The specialisation of ptx::wgmma for one type and width."""
-    count, cuda_type, turned = width // 2, dtype.cuda_name, f"{int(a_turned)}, {int(b_turned)}"
+def wgmma_wrapper(a: DType, b: DType, width: int, a_turned: bool, b_turned: bool) -> str:
+    """The specialisation of ptx::wgmma for these types and this width. Only 16-bit operands can be turned."""
+    count, size = width // 2, a.size_bytes
+    sum_type, constraint = ("i32", "r") if a.is_integer else ("f32", "f")
+    turned = "0, 0" if size != 2 else f"{int(a_turned)}, {int(b_turned)}"
+    types = ".".join({"i32": "s32", "i8": "s8"}.get(name, name) for name in (sum_type, *map(_factor_name, (a, b))))
+    immediates = "" if a.is_integer else ", 1, 1" + f", {turned}" * (size == 2)
 
     def wrapped(items: list[str], separator: str) -> str:
         return separator.join(", ".join(items[i : i + 8]) for i in range(0, count, 8))
 
     registers = wrapped([f"%{i}" for i in range(count)], ', "\n      "')
-    operands = wrapped([f'"+f"(d[{i}])' for i in range(count)], ",\n        ")
+    operands = wrapped([f'"+{constraint}"(d[{i}])' for i in range(count)], ",\n        ")
     return f"""template <>
-DEVICE void ptx::wgmma<{cuda_type}, {width}, {turned}>(f32 (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+DEVICE void ptx::wgmma<{a.cuda_name}, {b.cuda_name}, {width}, {turned}, {sum_type}>(
+    {sum_type} (&d)[{count}], u64 a, u64 b, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
-      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{cuda_type}.{cuda_type} {{"
-      "{registers}}}, %{count}, %{count + 1}, p, 1, 1, {turned}; }}"
+      "wgmma.mma_async.sync.aligned.m64n{width}k{32 // size}.{types} {{"
+      "{registers}}}, %{count}, %{count + 1}, p{immediates}; }}"
       : {operands}
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }}
 """
+
+
+def _factor_name(dtype: DType) -> str:
+    return "tf32" if dtype is DType.float32 else dtype.cuda_name

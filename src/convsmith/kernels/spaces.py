@@ -70,10 +70,11 @@ def functor(problem: ProgramProblem, accessors: Sequence[str]) -> str:
         arguments = f"Constant<{stage}>, const Sum* operands, const Sum* totals, const Sum* numbers"
         members.append(f"\n  static DEVICE Sum apply({arguments}) {{\n{statements(problem.program, last)}  }}\n")
     for stage, step in enumerate(totals):
-        joined = FUNCTIONS[TOTALS[step.name]].cuda.format("a", "b")
+        joined = FUNCTIONS[TOTALS[step.name]].cuda.format("a", "b", T="Sum")
         members.append(f"\n  static DEVICE Sum join(Constant<{stage}>, Sum a, Sum b) {{ return {joined}; }}\n")
     return (
-        f"struct Epilogue {{\n  using Sum = Config::Sum;\n  using Result = {accessors[RESULT]};\n"
+        f"struct Epilogue {{\n  using Sum = Config::Sum;\n  using Real = Sum;\n"
+        f"  using Result = {accessors[RESULT]};\n"
         f"  static constexpr int OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n\n"
         f"{''.join(members)}}};\n\n"
     )

@@ -10,7 +10,7 @@ from convsmith.spec.target import Target
 
 STRIP = 16
 FILTER_TILES = (8, 16, 32, 64)
-_MAX_TERMS = 1152  # the code holds every step
+_MAX_STEPS = 72  # the code holds every one
 
 
 class Terms(NamedTuple):
@@ -20,14 +20,19 @@ class Terms(NamedTuple):
     steps: int
     layers: int
     phases: int
+    by_ldmatrix: bool
 
     @classmethod
     def of(cls, problem: ConvProblem, tile_g: int) -> "Terms":
         c, step, (height, width) = problem.c, rectangles.lattices(problem)[1].step, problem.sweeps
-        # A pair must be aligned in every window, which an odd channel count allows only if windows lie evenly apart.
-        pitch_c = round_up(c, 8) if c > 4 else c if tile_g == 1 and step % 2 == 0 else round_up(c, 2)
-        stretch = round_up(width.taps * pitch_c, 2)
-        return cls(pitch_c, ceil_div(height.taps * stretch, 16), 1 if stretch % 16 else height.taps, problem.phases)
+        terms = tensor_cores.slice_terms(problem)
+        word, vector = max(terms // 8, 1), terms // 2
+        # A word must be aligned in every window, which other channel counts allow only if windows lie whole words apart.
+        pitch_c = c if tile_g == 1 and step * c % word == 0 else round_up(c, word)
+        pitch_c = round_up(c, vector) if c > max(4, vector // 2) else pitch_c
+        stretch = round_up(width.taps * pitch_c, word)
+        layers = 1 if stretch % terms else height.taps
+        return cls(pitch_c, ceil_div(height.taps * stretch, terms), layers, problem.phases, pitch_c % vector == 0)
 
     @property
     def filter_bytes(self) -> int:
@@ -36,10 +41,13 @@ class Terms(NamedTuple):
 
 
 def obstacle(problem: ConvProblem, target: Target) -> str | None:
-    too_long = 16 * Terms.of(problem, 1).steps > _MAX_TERMS
-    return tensor_cores.obstacle(problem.input.dtype, target) or (
-        f"it keeps whole filters in a block, and takes up to {_MAX_TERMS} terms in each" if too_long else None
+    if obstacle := tensor_cores.obstacle(problem, target):
+        return obstacle
+    most = _MAX_STEPS // tensor_cores.passes(problem, target)
+    limit = (
+        f"it keeps whole filters in a block, and takes up to {most * tensor_cores.slice_terms(problem)} terms in each"
     )
+    return limit if Terms.of(problem, 1).steps > most else None
 
 
 def unbanked(pixel_bytes: int) -> int:
@@ -49,9 +57,12 @@ def unbanked(pixel_bytes: int) -> int:
 
 def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> PixelTable:
     (height, width), pitch_c = rectangles.lattices(problem), Terms.of(problem, tile_g).pitch_c
-    columns = width.patch(tile_w) + problem.width.taps * pitch_c % 2  # for the masked half of a pair
+    size = problem.input.dtype.size_bytes
+    columns = width.patch(tile_w) + ceil_div(
+        -problem.width.taps * pitch_c % (4 // size), pitch_c
+    )  # a word's masked end
     runs = (tile_g, problem.c, pitch_c) if pitch_c > problem.c else (1, tile_g * problem.c, tile_g * problem.c)
-    pixel_bytes = unbanked(2 * tile_g * pitch_c)
+    pixel_bytes = unbanked(size * tile_g * pitch_c)
     return PixelTable.of(
         problem.input, height.patch(tile_h), columns, runs, (pixel_bytes, round_up(columns * pixel_bytes, 16))
     )

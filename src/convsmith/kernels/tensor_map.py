@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from convsmith.kernels.arithmetic import round_up
 
-SWIZZLE_BYTES = 128
+SWIZZLES_BYTES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Im2col:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A rank-4 map with the 128-byte swizzle and zeros out of bounds. Axes go from the innermost out.
+    """A rank-4 map with zeros out of bounds, swizzled across its box's rows. Axes go from the innermost out.
 
     An im2col map's box is (channels, pixels).
     """
@@ -30,6 +30,7 @@ class TensorMap:
     strides_bytes: tuple[int, ...]  # of the three outer axes
     box: tuple[int, ...]
     im2col: Im2col | None = None
+    rounds_to_tf32: bool = False
 
     @classmethod
     def of(
@@ -50,6 +51,10 @@ class TensorMap:
         return cls(buffer, element_bytes, tuple(size for size, _ in padded), tuple(strides), full_box, im2col)
 
     @property
+    def row_bytes(self) -> int:
+        return self.box[0] * self.element_bytes
+
+    @property
     def span_bytes(self) -> int:
         return self.sizes[-1] * self.strides_bytes[-1]
 
@@ -65,9 +70,8 @@ class TensorMap:
             for size, inner, outer in zip(self.sizes, inner_strides, self.strides_bytes, strict=False)
         ):
             return f"byte strides {self.strides_bytes} do not each span the axis below"
-        row_bytes = self.box[0] * self.element_bytes
-        if row_bytes % 16 or row_bytes > SWIZZLE_BYTES:
-            return f"the box's rows have {row_bytes} bytes, not a multiple of 16 up to {SWIZZLE_BYTES}"
+        if self.row_bytes not in SWIZZLES_BYTES:
+            return f"the box's rows have {self.row_bytes} bytes, not one of {SWIZZLES_BYTES}"
         if self.im2col is None:
             return None if all(1 <= side <= 256 for side in self.box) else f"the box {self.box} has a side above 256"
         lower, upper, steps = self.im2col.lower, self.im2col.upper, self.im2col.steps

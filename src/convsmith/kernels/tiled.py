@@ -168,6 +168,7 @@ def build(
     family: str,
     config: Mapping[str, Any],
     constants: Constants,
+    precision: str = "full",
 ) -> Plan:
     """One launch; or with split-K, one that writes each share's sums to the workspace, and one that adds them."""
     traits, (steps, count) = traits_of(problem), shares_of(problem, tiling)
@@ -176,7 +177,8 @@ def build(
     shape = f"{tiling.tile_m}x{tiling.tile_n}x{tiling.tile_k}"
     parameters = {"steps_per_share": fields.integer(steps)} if count > 1 else {}
     kernel: dict[str, Any] = {
-        "name": f"{family}_{problem.direction}_{problem.input.dtype.cuda_name}_{shape}",
+        "name": conv.kernel_name(family, problem, precision, shape),
+        "precision": precision,
         "entry": family,
         "constants": {
             "TILE_M": tiling.tile_m,

@@ -3,9 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from convsmith.kernels import tensor_cores, tma
 from convsmith.kernels.arithmetic import ceil_div, soft_max
 from convsmith.kernels.conv import pixel_vector
-from convsmith.kernels.warpgroups import TILE_K, Arrangement, WgmmaConfig
+from convsmith.kernels.warpgroups import Arrangement, WgmmaConfig
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
@@ -22,11 +23,16 @@ class Costs(NamedTuple):
     l2_bytes_per_clock: float  # for each SM, when all load at once
     split_row: float  # how much longer TMA takes over a row that is not one line of L2
     partial_row: float  # and longer still, if it fills a part with zeros
+    short_row: float  # what a row takes of the time that its shortness might have saved
+    refined_bytes_per_clock: float  # by one warp
+    promotion_latency: float
+    promotion_per_sum: float
     load_latency: float
     step_latency: float  # of a warpgroup's waits and releases
     instruction_latency: float
     tile_latency: float
     tma_store_per_sum: float
+    lone_store_per_sum: float  # more, if the result does not have 16 bits
     staged_store_per_sum: float
     thread_store: float  # of a store instruction, where TMA does not write the result
     remote_per_sum: float
@@ -48,11 +54,16 @@ COSTS = Costs(
     l2_bytes_per_clock=141,
     split_row=1.96,
     partial_row=0.608,
+    short_row=0.5,
+    refined_bytes_per_clock=20,
+    promotion_latency=100,
+    promotion_per_sum=1.5,
     load_latency=1220,
     step_latency=144,
     instruction_latency=3.53,
     tile_latency=96.8,
     tma_store_per_sum=0.929,
+    lone_store_per_sum=3,
     staged_store_per_sum=39.3,
     thread_store=50.1,
     remote_per_sum=13.1,
@@ -96,15 +107,20 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     blocks_on_sm = min(ceil_div(layout.blocks * split_k, sms), config.blocks_per_sm)
     together = min(tiles_on_sm, blocks_on_sm * layout.teams)
 
-    chunks, overlaps = ceil_div(problem.c, TILE_K), problem.c > TILE_K and problem.c % 16 == 0
-    slices = ceil_div(problem.c, 16) / chunks if overlaps or chunks == 1 else TILE_K / 16
+    feed, slice_terms = layout.feed, tensor_cores.slice_terms(problem)
+    chunks, overlaps = ceil_div(problem.c, feed.terms), problem.c > feed.terms and problem.c % slice_terms == 0
+    slices = ceil_div(problem.c, slice_terms) / chunks if overlaps or chunks == 1 else feed.terms / slice_terms
+    slices *= tensor_cores.passes(problem, target, by_warpgroups=True)
+    sums = layout.warpgroup_m * layout.warpgroup_n / 128
     instructions = config.tile_n // 64 * layout.parts_m * slices
     multiply = instructions * 64 * layout.warpgroup_m * 16 / target.rates.tensor_macs
     operand_bytes = instructions * (64 + layout.warpgroup_m) * 32
-    loaded_bytes = layout.slab_bytes / layout.slab_steps + layout.filter_bytes / (
-        tiles_on_sm if config.keep_filters else 1
-    )
-    if problem.c % TILE_K:
+    loads = (layout.slab_bytes / layout.slab_steps, layout.filter_bytes / (tiles_on_sm if config.keep_filters else 1))
+    loaded_bytes = sum(loads) * (1 + costs.short_row * (tma.ROW_BYTES / feed.row_bytes - 1))
+    # A warpgroup that promotes its sums leaves the tensor cores idle meanwhile, unless another is at work.
+    alone = costs.multiply * multiply / (layout.warpgroups // layout.teams)
+    promoting = feed.promotes * (alone + costs.promotion_latency + costs.promotion_per_sum * sums)
+    if problem.c % feed.terms:
         loaded_bytes *= costs.split_row + (not overlaps) * costs.partial_row / chunks
     l2_bytes_per_clock = costs.l2_bytes_per_clock * (_PHASED_L2_SHARE if problem.phased else 1)
     ahead = (layout.pixel_stages - 1) * layout.slab_steps
@@ -113,6 +129,7 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     step = soft_max(
         costs.step_sharpness,
         costs.multiply * multiply,
+        max(promoting, max(feed.refined_bytes(*loads)) / costs.refined_bytes_per_clock) / blocks_on_sm,
         operand_bytes / costs.operand_bytes_per_clock,
         loaded_bytes / costs.load_bytes_per_clock,
         loaded_bytes * min(layout.tiles * split_k / sms, 1) / l2_bytes_per_clock,
@@ -120,8 +137,8 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
         (costs.step_latency + costs.instruction_latency * slices * layout.warpgroup_n / 64) / blocks_on_sm,
     )
 
-    sums = layout.warpgroup_m * layout.warpgroup_n / 128
     per_sum = costs.tma_store_per_sum if layout.persistent else costs.staged_store_per_sum
+    per_sum += costs.lone_store_per_sum * (layout.persistent and problem.output.dtype.size_bytes != 2)
     if config.store != "tma":
         result = problem.output if layout.patch else problem.output.flattened()
         width = result.vector_width(1, problem.k) if problem.phased or not result.is_planar else pixel_vector(result)

@@ -5,16 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.ops.directions import OPERATORS, Frame, Settings
+from convsmith.ops.directions import OPERATORS, Frame, Operator, Settings
 from convsmith.ops.geometry import INTEGER_LIMIT
 from convsmith.runtime.arrays.library import ArrayInfo
 from convsmith.runtime.overlap import overlaps_itself
-from convsmith.spec.dtype import FLOATS, DType, as_dtype
+from convsmith.spec.dtype import CONV_TYPES, EIGHT_BIT, FACTOR_TYPES, FLOATS, DType, as_dtype, checked_precision
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.problem import ConvProblem, WgradProblem
 from convsmith.spec.tensor import TensorSpec, gapless_like
 
-PRECISIONS = {"full": FLOATS, "tf32": (DType.float32,), "tf32x3": (DType.float32,), "half": (DType.float16,)}
+_INTEGERS = (DType.int8, DType.uint8)
+# For each type of input that differs from the rest: the types of its weight, of its bias, and of its result by default.
+_PARTNERS = {
+    **dict.fromkeys(_INTEGERS, (_INTEGERS, (DType.int32, *_INTEGERS), DType.int32)),
+    DType.float8_e4m3fn: ((DType.float8_e4m3fn,), (*FLOATS[:3], DType.float8_e4m3fn), DType.float16),
+}
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,11 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
     """`arrays` holds the operator's two, perhaps "out" and "bias", and then the epilogue's, under any other names."""
     specs, operator = {name: info.spec for name, info in arrays.items()}, OPERATORS[settings.operator]
     frame = operator.frame(settings, specs)
-    _check_types(specs, operator.operands, settings.precision)
+    dtype = _result_type(specs, operator, settings)
     if settings.flip not in (False, True):
         raise InvalidProblem(f"flip is {settings.flip!r}; it must be True or False")
 
     layout = frame.layouts[2]
-    dtype = frame.first.dtype if settings.out_dtype is None else as_dtype(settings.out_dtype, "out_dtype")
     result = layout.to_caller(TensorSpec.dense(frame.shape, dtype, layout.result_order(frame.first, frame.second)))
     if settings.like:
         result = replace(result, strides=gapless_like(result.shape, settings.like))
@@ -55,12 +59,13 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
         bool(settings.flip),
         program.after_bias() if "bias" in specs else program,
         tuple(operand.canonical() for operand in operands),
+        precision=settings.precision,
     )
     weight = frame.shape if operator.direction == "wgrad" else frame.second.shape
     if max(weight[0], weight[1] * frame.groups, math.prod(weight[1:])) >= INTEGER_LIMIT:
         raise Unsupported(f"weight has shape {weight}; the filters, and each one's size, must be below 2^30")
-    unused = f"precision={settings.precision!r} permits less, but the sums are computed in full"
-    notes = () if settings.precision == "full" else (unused,)
+    may_wrap = problem.sum_type.is_integer and problem.largest_sum >= 2**31
+    notes = (f"a sum of {problem.terms} such terms may not fit int32, and would then wrap",) * may_wrap
     return Statement(_as_dgrad(problem) if operator.direction == "dgrad" else problem, result, frame, notes)
 
 
@@ -77,14 +82,21 @@ def _as_dgrad(given: ConvProblem) -> ConvProblem:
     )
 
 
-def _check_types(specs: dict[str, TensorSpec], operands: tuple[str, str], precision: Any) -> None:
-    first, dtype = operands[0], specs[operands[0]].dtype
-    for name in (operands[1], "bias"):
-        if name in specs and specs[name].dtype is not dtype:
-            raise InvalidProblem(f"{name} has type {specs[name].dtype}, but {first} has {dtype}; convert one of them")
-    if dtype not in PRECISIONS.get(precision, ()):
-        fitting = ", ".join(repr(name) for name, types in PRECISIONS.items() if dtype in types)
-        raise InvalidProblem(f"precision is {precision!r}; for {dtype} it must be one of {fitting}")
+def _result_type(specs: dict[str, TensorSpec], operator: Operator, settings: Settings) -> DType:
+    """Also checks that the other types go together."""
+    first, second = operator.operands
+    dtype = as_dtype(specs[first].dtype, first, FACTOR_TYPES)
+    if dtype in EIGHT_BIT and operator.direction == "wgrad":
+        raise Unsupported(f"{first} has type {dtype}; a weight's gradient takes one of {', '.join(map(str, FLOATS))}")
+    weights, biases, result = _PARTNERS.get(dtype, ((dtype,), (dtype,), dtype))
+    for name, fitting in ((second, weights), ("bias", biases)):
+        if name in specs and specs[name].dtype not in fitting:
+            advice = f"it must be {' or '.join(map(str, fitting))}" if fitting[1:] else "convert one of them"
+            if name == "bias" and dtype.is_integer:
+                advice += ". A float bias goes after the scale, as in epilogue=lambda y: y * scale + bias"
+            raise InvalidProblem(f"{name} has type {specs[name].dtype}, but {first} has {dtype}; {advice}")
+    checked_precision(settings.precision, [dtype])
+    return result if settings.out_dtype is None else as_dtype(settings.out_dtype, "out_dtype", CONV_TYPES)
 
 
 def checked_out(out: ArrayInfo, new: TensorSpec, out_dtype: Any, name: str = "out") -> TensorSpec:

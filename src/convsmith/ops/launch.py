@@ -14,7 +14,7 @@ from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.runtime.arrays.library import Library, Signature
 from convsmith.runtime.overlap import share_elements
 from convsmith.settings import Options
-from convsmith.spec.dtype import FLOATS
+from convsmith.spec.dtype import CONV_TYPES
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.problem import FIRST_OPERAND, OUTPUT
 from convsmith.spec.tensor import TensorSpec
@@ -84,7 +84,7 @@ def examine(
     settings: tuple[Any, ...], program: Epilogue, names: Sequence[str], signatures: Sequence[Signature]
 ) -> tuple[Statement, Residence]:
     """Check a call's arguments, and find where its arrays are."""
-    infos, residence = prepared.locate(names, signatures, FLOATS)
+    infos, residence = prepared.locate(names, signatures, CONV_TYPES)
     return state(Settings(*frozen(settings)), infos, program), residence
 
 

@@ -20,13 +20,14 @@ _PROBE_BITS = 0x5555_5555_5550  # flips some of an address, and leaves it aligne
 
 def _encode(recipe: TensorMap, address: int) -> Any:
     cu = driver.api()
-    data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * recipe.element_bytes}")
+    element = "TFLOAT32" if recipe.rounds_to_tf32 else f"UINT{8 * recipe.element_bytes}"
+    data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")
     tensor = (data_type, 4, address, [*map(cu.cuuint64_t, recipe.sizes)], [*map(cu.cuuint64_t, recipe.strides_bytes)])
     walk = recipe.im2col
     manner = (
         [*map(cu.cuuint32_t, (1, *(walk.steps if walk else (1, 1)), 1))],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{recipe.row_bytes}B"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -18,6 +18,7 @@ class DType(Enum):
     bfloat16 = ("bf16", 2, 2.0**-8)
     float32 = ("f32", 4, 2.0**-24)
     float64 = ("f64", 8, 2.0**-53)
+    float8_e4m3fn = ("e4m3", 1, 2.0**-4)
     int8 = ("i8", 1, 0.0)
     uint8 = ("u8", 1, 0.0)
     int16 = ("i16", 2, 0.0)
@@ -44,23 +45,34 @@ class DType(Enum):
 
     @property
     def sum_type(self) -> "DType":
-        """The type in which products of this type are added and the epilogue runs."""
+        """The float type in which to compute with values of this type."""
         return self if self is DType.float64 else DType.float32
 
     @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest finite value of an integer type, or of float8."""
+        if self is DType.float8_e4m3fn:
+            return -448, 448
+        return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bfloat16:
+        if self in (DType.bfloat16, DType.float8_e4m3fn):
             import ml_dtypes  # slow to import, so only on demand
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
+            extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+            return extended
         return np.dtype(self.name)
 
 
-FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
+FLOATS = (DType.float16, DType.bfloat16, DType.float32, DType.float64)
+EIGHT_BIT = (DType.int8, DType.uint8, DType.float8_e4m3fn)
+FACTOR_TYPES = FLOATS + EIGHT_BIT  # what a convolution multiplies
+CONV_TYPES = (*FACTOR_TYPES, DType.int32)  # what it may read in its epilogue, and write
 ALL_TYPES = tuple(DType)
-IMAGE_TYPES = tuple(dtype for dtype in DType if dtype not in (DType.uint64, DType.bool))
-_QUANTISED = ("int8", "uint8", "int32", "float8_e4m3fn")
+IMAGE_TYPES = tuple(dtype for dtype in DType if dtype not in (DType.uint64, DType.bool, DType.float8_e4m3fn))
+# Each is a permission, for the one type that it names.
+PRECISIONS = {"full": None, "tf32": DType.float32, "tf32x3": DType.float32, "half": DType.float16}
 
 
 def dtype_name(dtype: Any) -> str:
@@ -77,13 +89,23 @@ def as_dtype(dtype: Any, argument: str, among: Sequence[DType] = FLOATS) -> DTyp
     name = dtype_name(dtype)
     if DType.__members__.get(name) in among:
         return DType[name]
-    error = Unsupported if name in _QUANTISED else InvalidProblem
+    error = Unsupported if DType.__members__.get(name) in CONV_TYPES[len(FLOATS) :] else InvalidProblem
     raise error(f"{argument} has type {name}; convert it to one of {', '.join(map(str, among))}")
 
 
 def working_type(dtypes: Iterable[DType]) -> DType:
     """The one type in which a kernel computes with arrays of all these."""
     given = set(dtypes)
-    if given.isdisjoint(FLOATS) and given != {DType.bool}:
+    if all(dtype.is_integer for dtype in given) and given != {DType.bool}:
         return DType.uint64 if DType.uint64 in given else DType.int64
     return DType.float64 if DType.float64 in given else DType.float32
+
+
+def checked_precision(precision: Any, dtypes: Iterable[DType] = ALL_TYPES) -> str:
+    """It must suit one of these types."""
+    given = list(dict.fromkeys(dtypes))
+    fitting = [name for name, dtype in PRECISIONS.items() if dtype is None or dtype in given]
+    if precision not in fitting:
+        subject = "it" if len(given) == len(ALL_TYPES) else f"for {' and '.join(map(str, given))} it"
+        raise InvalidProblem(f"precision is {precision!r}; {subject} must be one of {', '.join(map(repr, fitting))}")
+    return str(precision)

@@ -3,10 +3,10 @@
 The same programs, with no convolution's sum and perhaps with totals along axes, describe a network's other arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from convsmith.spec.functions import FUNCTIONS
+from convsmith.spec.functions import EXACT_ON_INTEGERS, FUNCTIONS
 
 SUM, OPERAND, NUMBER = LEAVES = "sum", "operand", "number"
 
@@ -37,6 +37,15 @@ class Epilogue(NamedTuple):
                 shift = {OPERAND: 1, NUMBER: 0}.get(name, 2)
                 steps.append(Step(name, tuple(index + shift for index in inputs)))
         return Epilogue(tuple(steps))
+
+    def whole_steps(self, whole_operands: Collection[int]) -> frozenset[int]:
+        """The steps that stay integers, if the sum and these operands are."""
+        whole: set[int] = set()
+        for index, (name, inputs) in enumerate(self.steps):
+            is_leaf = name == SUM or (name == OPERAND and inputs[0] in whole_operands)
+            if is_leaf or (name in EXACT_ON_INTEGERS and whole.issuperset(inputs)):
+                whole.add(index)
+        return frozenset(whole)
 
     def values(self, sums: Any, operands: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
         """The value of every step, in NumPy and in the type of `sums`."""

@@ -46,6 +46,10 @@ class FilterProblem(ConvProblem):
         return self.sums
 
     @property
+    def saturates(self) -> bool:
+        return False
+
+    @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         return (*super().tensors, *self.weights[1:])
 

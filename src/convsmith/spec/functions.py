@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from convsmith.spec.dtype import DType
+
 
 @dataclass(frozen=True)
 class Function:
-    """`cuda` is an expression in the arguments {0}, {1}, ..., whose type is `Sum`."""
+    """`cuda` is an expression in the arguments {0}, {1}, ..., whose type is {T}."""
 
     cuda: str
     numpy: Callable[..., Any]
@@ -41,7 +43,17 @@ def _hardsigmoid(x: Any) -> Any:
     return np.clip(x + 3, 0, 6) / 6
 
 
-_HARDSIGMOID = "(ptx::minimum(ptx::maximum({0} + 3, Sum(0)), Sum(6)) * Sum(1.0 / 6))"
+def _quantiser(dtype: DType) -> Function:
+    low, high = dtype.limits
+    return Function(f"quantised({{0}}, {{1}}, {low}, {high})", lambda x, zero: np.clip(np.rint(x) + zero, low, high))
+
+
+# Each rounds its first argument, adds its second, and saturates.
+QUANTISERS = {dtype: f"to_{dtype}" for dtype in (DType.int8, DType.uint8, DType.int16, DType.uint16)}
+# These keep integers whole, so an integer convolution computes them exactly.
+EXACT_ON_INTEGERS = ("add", "subtract", "negative", "minimum", "maximum", "abs", "relu", "relu6")
+
+_HARDSIGMOID = "(ptx::minimum(ptx::maximum({0} + 3, {T}(0)), {T}(6)) * {T}(1.0 / 6))"
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 FUNCTIONS = {
@@ -57,8 +69,8 @@ FUNCTIONS = {
     "sqrt": Function("ptx::sqrt({0})", np.sqrt, ()),
     "round": Function("ptx::round({0})", np.rint, ()),
     "tanh": Function("ptx::tanh({0})", np.tanh, ()),
-    "relu": Function("ptx::maximum({0}, Sum(0))", lambda x: np.maximum(x, 0), ()),
-    "relu6": Function("ptx::minimum(ptx::maximum({0}, Sum(0)), Sum(6))", lambda x: np.clip(x, 0, 6), ()),
+    "relu": Function("ptx::maximum({0}, {T}(0))", lambda x: np.maximum(x, 0), ()),
+    "relu6": Function("ptx::minimum(ptx::maximum({0}, {T}(0)), {T}(6))", lambda x: np.clip(x, 0, 6), ()),
     "leaky_relu": Function("{0} < 0 ? {0} * {1} : {0}", lambda x, slope: np.where(x < 0, x * slope, x), (0.01,)),
     "elu": Function(
         "{0} < 0 ? {1} * ptx::expm1({0}) : {0}", lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1.0,)
@@ -70,7 +82,7 @@ FUNCTIONS = {
     "mish": Function("{0} * ptx::tanh(ptx::log1p(ptx::exp({0})))", lambda x: x * np.tanh(np.log1p(np.exp(x))), ()),
     "gelu": Function("gelu({0})", lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))), ()),
     "gelu_tanh": Function(
-        f"{{0}} * sigmoid({{0}} * (Sum({2 * _GELU_SCALE}) + Sum({2 * _GELU_SCALE * _GELU_CUBIC}) * {{0}} * {{0}}))",
+        f"{{0}} * sigmoid({{0}} * ({{T}}({2 * _GELU_SCALE}) + {{T}}({2 * _GELU_SCALE * _GELU_CUBIC}) * {{0}} * {{0}}))",
         lambda x: x * 0.5 * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))),
         (),
     ),
@@ -86,12 +98,13 @@ FUNCTIONS = {
     "power": Function("ptx::pow({0}, {1})", np.power),
     "fmod": Function("ptx::fmod({0}, {1})", np.fmod),
     "softplus": Function(
-        "ptx::maximum({0}, Sum(0)) + ptx::log1p(ptx::exp(-ptx::abs({0})))", lambda x: np.logaddexp(x, x.dtype.type(0))
+        "ptx::maximum({0}, {T}(0)) + ptx::log1p(ptx::exp(-ptx::abs({0})))", lambda x: np.logaddexp(x, x.dtype.type(0))
     ),
     "quotient": Function("{1} ? {0} / {1} : 0", _quotient),  # of integers, toward zero
     "less": Function("{0} < {1}", _test(np.less)),
     "equal": Function("{0} == {1}", _test(np.equal)),
     "where": Function("{0} != 0 ? {1} : {2}", lambda test, yes, no: np.where(test != 0, yes, no)),
+    **{name: _quantiser(dtype) for dtype, name in QUANTISERS.items()},
 }
 
 # How values are totalled along axes: each name's function of two.

@@ -116,6 +116,8 @@ class ConvProblem:
     fixed_weight: bool = False
     # A dgrad. A padding mode then describes the result: what falls on its padding is added to what that stands in for.
     transposed: bool = False
+    precision: str = "full"  # a permission, which suits the input's type
+    padding_value: int = 0  # what the mode "zeros" pads an 8-bit integer input with: its zero point
 
     def __hash__(self) -> int:
         return hash((self.input.shape, self.weight.shape, self.input.strides))  # the cost model asks very often
@@ -137,7 +139,23 @@ class ConvProblem:
 
     @property
     def sum_type(self) -> DType:
-        return self.input.dtype.sum_type
+        return DType.int32 if self.input.dtype.is_integer else self.input.dtype.sum_type
+
+    @property
+    def real_type(self) -> DType:
+        """That of the epilogue's numbers, and of its steps that are not whole."""
+        return self.sum_type.sum_type
+
+    @cached_property
+    def whole_steps(self) -> frozenset[int]:
+        """The steps of the epilogue that are computed in int32."""
+        integers = [index for index, operand in enumerate(self.operands) if operand.dtype.is_integer]
+        return self.epilogue.whole_steps(integers) if self.sum_type.is_integer else frozenset()
+
+    @property
+    def saturates(self) -> bool:
+        """Whether an integer result is rounded and saturated; if not, it is truncated and wraps."""
+        return True
 
     @cached_property
     def c(self) -> int:
@@ -183,6 +201,11 @@ class ConvProblem:
     def terms(self) -> int:
         """The length of the longest sum."""
         return self.taps * self.c
+
+    @property
+    def largest_sum(self) -> float:
+        """For integers: the magnitude that no sum can pass."""
+        return self.terms * math.prod(max(map(abs, tensor.dtype.limits)) for tensor in (self.input, self.weight))
 
     @property
     def padded(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Flag, auto
 
 from convsmith.errors import Unsupported
+from convsmith.spec.dtype import DType
 
 KIB = 1024
 REGISTERS_PER_SCHEDULER = 16384
@@ -12,8 +13,9 @@ MAX_REGISTERS_PER_THREAD = 255
 
 
 class Feature(Flag):
-    MMA = auto()  # ldmatrix, and mma.sync m16n8k8 on float16
-    MMA_K16 = auto()  # mma.sync m16n8k16, on float16 and bfloat16
+    MMA = auto()  # ldmatrix, and mma.sync m16n8k8 on float16 and m8n8k16 on 8-bit integers
+    MMA_K16 = auto()  # mma.sync on 32 bytes of terms: float16, bfloat16, TF32 and 8-bit integers
+    MMA_FP8 = auto()  # the same on float8, in hardware
     CP_ASYNC = auto()
     DEPENDENT_LAUNCH = auto()
     WGMMA = auto()  # with TMA and clusters
@@ -25,9 +27,13 @@ class Rates:
 
     clock_ghz: float
     memory_gb_per_s: float
-    tensor_macs: int
+    tensor_macs: int  # of float16
     float32_macs: int
     float64_macs: int
+
+    def macs_in(self, sum_type: DType) -> int:
+        """Without tensor cores. Every GPU multiplies 64 integers a clock."""
+        return {DType.float64: self.float64_macs, DType.int32: 64}.get(sum_type, self.float32_macs)
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,9 @@ class Target:
 
 _TURING = Feature.MMA
 _AMPERE = _TURING | Feature.MMA_K16 | Feature.CP_ASYNC
+_ADA = _AMPERE | Feature.MMA_FP8
 _BLACKWELL = _AMPERE | Feature.DEPENDENT_LAUNCH
+_SM_120 = _BLACKWELL | Feature.MMA_FP8
 _HOPPER = _BLACKWELL | Feature.WGMMA
 
 # One well-known GPU stands for each architecture when there is none at hand.
@@ -107,10 +115,10 @@ TARGETS = {target.arch: target for target in (
     Target(75, _TURING, 64 * KIB, 64 * KIB, 1024, 16, "T4", 40, 4 << 20, Rates(1.5, 300, 512, 64, 2)),
     Target(80, _AMPERE, 164 * KIB, 163 * KIB, 2048, 32, "A100", 108, 40 << 20, Rates(1.4, 1500, 1024, 64, 32)),
     Target(86, _AMPERE, 100 * KIB, 99 * KIB, 1536, 16, "A10", 72, 6 << 20, Rates(1.7, 550, 512, 128, 2)),
-    Target(89, _AMPERE, 100 * KIB, 99 * KIB, 1536, 24, "L40S", 142, 96 << 20, Rates(2.5, 800, 512, 128, 2)),
+    Target(89, _ADA, 100 * KIB, 99 * KIB, 1536, 24, "L40S", 142, 96 << 20, Rates(2.5, 800, 512, 128, 2)),
     Target(90, _HOPPER, 228 * KIB, 227 * KIB, 2048, 32, "H100", 132, 50 << 20, Rates(1.98, 2900, 2048, 128, 64)),
     Target(100, _BLACKWELL, 228 * KIB, 227 * KIB, 2048, 32, "B200", 148, 126 << 20, Rates(1.9, 7000, 2048, 128, 64)),
-    Target(120, _BLACKWELL, 100 * KIB, 99 * KIB, 1536, 24, "RTX 5090", 170, 96 << 20, Rates(2.4, 1600, 256, 128, 2)),
+    Target(120, _SM_120, 100 * KIB, 99 * KIB, 1536, 24, "RTX 5090", 170, 96 << 20, Rates(2.4, 1600, 256, 128, 2)),
 )}
 # fmt: on
 OLDEST_CAPABILITY = min(target.capability for target in TARGETS.values())

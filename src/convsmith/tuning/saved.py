@@ -77,6 +77,10 @@ def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[s
         subject["spread"] = [axis.spread for axis in axes]
     if problem.fixed_weight:
         subject["fixed_weight"] = True
+    if problem.precision != "full":
+        subject["precision"] = problem.precision
+    if problem.padding_value:
+        subject["padding_value"] = problem.padding_value
     if isinstance(problem, FilterProblem):
         own = ("borders", "skips_zeros", "first_axis", "truncates_between")
         subject |= {"operation": "filter", "sums": problem.sums.name, **{name: getattr(problem, name) for name in own}}

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convsmith.cpu.strided import nearest
 from convsmith.cpu.windows import window_indices
-from convsmith.spec.dtype import DType
+from convsmith.spec.dtype import FLOATS, DType
 from convsmith.spec.problem import FIRST_OPERAND, INPUT, WEIGHT, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
@@ -22,10 +23,17 @@ def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
 
 
 def _pattern(dtype: DType, scale: float, random: np.random.Generator) -> NDArray[Any]:
-    values = (
-        random.integers(100, size=PERIOD) if dtype.is_integer else random.standard_normal(PERIOD, np.float32) * scale
-    )
-    return values.astype(dtype.numpy)
+    if dtype.is_integer:
+        return random.integers(max(dtype.limits[0], -100), 100, PERIOD).astype(dtype.numpy)
+    return (random.standard_normal(PERIOD, np.float32) * scale).astype(dtype.numpy)
+
+
+def sum_error(problem: ConvProblem, length: float) -> float:
+    """The most that a sum of random terms may be off, relative to the sum of their magnitudes."""
+    # Tensor cores round toward zero, so their error grows faster with the length than that of rounded sums.
+    rounding = (32 + 2 * length**0.5) * problem.sum_type.unit_roundoff
+    shortcut = {"tf32": 2.0**-10, "half": 2.0**-8}.get(problem.precision, 0)
+    return float(rounding + shortcut + 2.0**-10 * (problem.input.dtype is DType.float8_e4m3fn))
 
 
 def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
@@ -40,10 +48,10 @@ class Truth:
     def __init__(self, problem: ConvProblem, numbers: Sequence[float]) -> None:
         self._problem = problem
         random = np.random.default_rng(0)
-        self.patterns = [
-            _pattern(tensor.dtype, self._length**-0.5 if index == WEIGHT else 1, random)
-            for index, tensor in enumerate(problem.tensors)
-        ]
+        # Sums of floats come to about one. An integer sum's scale, if it has one, keeps most results from saturating.
+        scales = {INPUT: 1, WEIGHT: self._length**-0.5}
+        other = self._length**-0.5 / 100 if problem.sum_type.is_integer else 1
+        self.patterns = [_pattern(t.dtype, scales.get(i, other), random) for i, t in enumerate(problem.tensors)]
         images, filters, rows, columns = problem.output.shape
         n, p, q = (_spread(size, self._PIXELS, random) for size in (images, rows, columns))
         n[:2], p[:2], q[:2] = (0, images - 1), (0, rows - 1), (0, columns - 1)
@@ -93,7 +101,8 @@ class Truth:
             x = self._values(
                 INPUT, n[:, None, None, None], group * problem.c + c, h[:, None, :, None], w[:, None, None, :]
             )
-            x = (x * ~(zero_h[:, None, :, None] | zero_w[:, None, None, :])).reshape(len(n), -1)
+            outside = zero_h[:, None, :, None] | zero_w[:, None, None, :]
+            x = np.where(outside, problem.padding_value, x).reshape(len(n), -1)
             moved = group * problem.groups_along_channels
             filters = self._values(WEIGHT, k[own, None, None, None] - moved * problem.k, c + moved * problem.c, r, s)
             filters = filters.reshape(-1, x.shape[1]).T
@@ -103,15 +112,24 @@ class Truth:
     def _bounds(self, sums: Any, magnitudes: Any, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The epilogue's range over the sums' rounding errors, widened by its own. NaN marks what cannot be judged."""
         problem = self._problem
-        sum_type, result_type = problem.input.dtype.sum_type, problem.output.dtype
-        # Tensor cores round toward zero, so their error grows faster with the length than that of rounded sums.
-        error = (32 + 2 * self._length**0.5) * sum_type.unit_roundoff * (magnitudes + 1)
+        sum_type, result_type = problem.real_type, problem.output.dtype
+        if is_whole := len(problem.epilogue.steps) - 1 in problem.whole_steps:
+            sum_type = DType.float64
+        if problem.sum_type.is_integer:
+            sums = sums.astype(np.int64).astype(np.int32)
+        error = sum_error(problem, self._length) * (magnitudes + 1)
         operands = [self._values(FIRST_OPERAND + i, *self._sites) for i in range(len(problem.operands))]
         trials = np.stack([sums - error, sums, sums + error]).astype(sum_type.numpy)
         steps = np.broadcast_arrays(trials, *problem.epilogue.values(trials, operands, numbers))
         results = steps[-1].astype(np.float64)
         low, high = results.min(axis=0), results.max(axis=0)
         slack = 32 * sum_type.unit_roundoff * np.abs(steps).max(axis=(0, 1)) + (high - low)
+        if result_type not in FLOATS:
+            low, high = (
+                nearest(each, result_type).astype(np.float64)
+                for each in (low - slack * (not is_whole), high + slack * (not is_whole))
+            )
+            return np.where(np.isfinite(slack), low, np.nan), high
         slack += 2 * result_type.unit_roundoff * np.abs(results).max(axis=0) + 2.0**-24 * (result_type.size_bytes == 2)
         overflows = ~np.isfinite((np.abs(high) + np.abs(low) + slack).astype(result_type.numpy).astype(np.float64))
         return np.where(overflows, np.nan, low - slack), high + slack

@@ -5,6 +5,12 @@ struct EmulatedIndex {
   unsigned x, y, z;
 };
 
+// The formats of tensor cores' factors and sums.
+enum class EmulatedType { f16, bf16, e4m3, tf32, i8, u8, f32, i32 };
+struct EmulatedTypes {
+  EmulatedType a, b, sum;
+};
+
 extern "C" {
 // scheduler.cpp
 EmulatedIndex emulated_thread_index();
@@ -41,13 +47,16 @@ void emulated_tma_store(unsigned source, const void* map, const int* at);
 void emulated_tma_store_commit();
 void emulated_tma_store_wait(int pending);
 
+// numbers.cpp
+float emulated_widen(unsigned bits, EmulatedType type);
+unsigned short emulated_narrow(float value, EmulatedType type);
+unsigned emulated_to_tf32(unsigned bits);
+
 // matrices.cpp
-float emulated_widen(unsigned short bits, bool bfloat);
-unsigned short emulated_narrow(float value, bool bfloat);
 void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed);
 void emulated_stmatrix_transposed(unsigned row, const unsigned* registers);
-void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bfloat);
-void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat,
+void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, EmulatedTypes types);
+void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, bool accumulate, EmulatedTypes types,
                     bool a_turned, bool b_turned);
 void emulated_wgmma_fence();
 void emulated_wgmma_commit();

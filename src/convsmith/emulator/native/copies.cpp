@@ -9,7 +9,7 @@ struct Map {
   u8* address;
   i64 sizes[4], strides_bytes[3];
   int box[4], lower[2], upper[2], steps[2];
-  int element_bytes, im2col, swizzle_bytes;
+  int element_bytes, im2col, swizzle_bytes, rounds_to_tf32;
 };
 
 const Map& map_at(const void* address) {
@@ -105,6 +105,10 @@ void emulated_tma_load(unsigned destination, const void* map, unsigned barrier_a
   Transfer transfer{current, current->clock[current->id]};
   const auto load = [&](u32 shared, const u8* global, u32 bytes) {
     transfer.parcels.push_back(fetch(shared, 16, global, bytes));
+    for (int i = 0; i < 16 * map_at(map).rounds_to_tf32; i += 4) {
+      u32& word = reinterpret_cast<u32&>(transfer.parcels.back().data[i]);
+      word = emulated_to_tf32(word);
+    }
   };
   if (offsets) walk_windows(map_at(map), destination, at, offsets, load);
   else walk_box(map_at(map), destination, at, load);

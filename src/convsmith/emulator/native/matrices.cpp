@@ -1,4 +1,4 @@
-// The 16-bit types, and the matrix instructions. The lane maps follow the PTX manual's fragment figures, and share
+// The matrix instructions. The lane maps follow the PTX manual's fragment figures, and share
 // nothing with the kernels. There, "group" is lane / 4 and "member" is lane % 4.
 #include <cmath>
 
@@ -7,38 +7,34 @@
 namespace emulator {
 namespace {
 
-struct Format {
-  int fraction_bits, bias;
-  u16 infinity() const { return 0x7fff >> fraction_bits << fraction_bits; }
-};
-constexpr Format FORMATS[] = {{10, 15}, {7, 127}};  // float16, bfloat16
+int size_of(EmulatedType type) { return type == EmulatedType::tf32 ? 4 : type <= EmulatedType::bf16 ? 2 : 1; }
 
-std::vector<float> all_values(const Format& format) {
-  std::vector<float> values(1 << 16);
-  for (int bits = 0; bits < 1 << 15; ++bits) {
-    const int one = 1 << format.fraction_bits, exponent = bits / one, fraction = bits % one;
-    const float finite =
-        std::ldexp(fraction + (exponent ? one : 0), std::max(exponent, 1) - format.bias - format.fraction_bits);
-    values[bits] = bits < format.infinity() ? finite : fraction ? NAN : INFINITY;
-    values[bits | 1 << 15] = -values[bits];
+// The elements of some words, `stride` apart.
+void unpack(const u32* words, int count, EmulatedType type, float* out, int stride) {
+  const int size = size_of(type);
+  for (int byte = 0; byte < 4 * count; byte += size, out += stride) {
+    *out = emulated_widen(words[byte / 4] >> byte % 4 * 8, type);
   }
-  return values;
-}
-const std::vector<float> VALUES[] = {all_values(FORMATS[0]), all_values(FORMATS[1])};
-
-float element(const u32* registers, int index, bool bfloat) {
-  return VALUES[bfloat][u16(registers[index / 2] >> index % 2 * 16)];
 }
 
 // Where element i of a lane's accumulator lies in its warp's 16 rows: the same for mma and for wgmma.
 int sum_row(int lane, int i) { return lane / 4 + (i & 2 ? 8 : 0); }
 int sum_column(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + (i & 1); }
 
-// sums[16][n] += a[16][k] * b[k][n]
-void multiply(float* __restrict sums, const float (&a)[16][16], const float* __restrict b, int n, int k) {
-  for (int row = 0; row < 16; ++row) {
+constexpr int MAX_TERMS = 32;
+
+// sums[16][n] += a[16][k] * b[k][n]. Integer sums are the bits of the floats; one instruction's are exact in a float.
+void multiply(float* __restrict sums, const float (&a)[16][MAX_TERMS], const float* __restrict b, int n, int k,
+              bool integers) {
+  for (int row = 0; row < 16; ++row, sums += n) {
+    float own[256];
+    std::fill_n(own, n, 0.0f);
     for (int term = 0; term < k; ++term) {
-      for (int column = 0; column < n; ++column) sums[row * n + column] += a[row][term] * b[term * n + column];
+      for (int column = 0; column < n; ++column) own[column] += a[row][term] * b[term * n + column];
+    }
+    for (int column = 0; column < n; ++column) {
+      float& sum = sums[column];
+      sum = integers ? __builtin_bit_cast(float, __builtin_bit_cast(u32, sum) + int(own[column])) : sum + own[column];
     }
   }
 }
@@ -55,32 +51,34 @@ struct Descriptor {
     if (bits >> 62 == 0 || (bits >> 49 & 7)) fault(thread, "uses a wgmma descriptor that is not modelled: 0x%lx", bits);
   }
 
-  void read_eight(const Thread& thread, u32 offset, bool bfloat, Product& product, float* out, int stride) const {
+  void read_piece(const Thread& thread, u32 offset, EmulatedType type, Product& product, float* out, int stride) const {
     const u32 address = swizzled(start + offset, span);
     u32 words[4];
     std::memcpy(words, hold(thread, address, 16), 16);
     product.operands.push_back(address);
-    for (int i = 0; i < 8; ++i) out[i * stride] = element(words, i, bfloat);
+    unpack(words, 4, type, out, stride);
   }
 };
 
-// The 16 terms of one row of a K-major operand.
-void read_operand_row(const Thread& thread, u64 bits, int row, bool bfloat, Product& product, float* out, int stride) {
+// The 32 bytes of one row of a K-major operand.
+void read_operand_row(const Thread& thread, u64 bits, int row, EmulatedType type, Product& product, float* out,
+                      int stride) {
   const Descriptor operand(thread, bits);
   for (int piece = 0; piece < 2; ++piece) {
     const u32 offset = row / 8 * operand.stride_offset + row % 8 * operand.span + piece * 16;
-    operand.read_eight(thread, offset, bfloat, product, out + piece * 8 * stride, stride);
+    operand.read_piece(thread, offset, type, product, out + piece * 16 / size_of(type) * stride, stride);
   }
 }
 
 // The 16 terms of 8 rows of an MN-major operand. There the leading offset leads to the next span of rows, and the
 // stride offset to the next 8 terms.
-void read_turned_rows(const Thread& thread, u64 bits, int row, bool bfloat, Product& product, float* out, int stride) {
+void read_turned_rows(const Thread& thread, u64 bits, int row, EmulatedType type, Product& product, float* out,
+                      int stride) {
   const Descriptor operand(thread, bits);
   const u32 along = 2 * row / operand.span * operand.leading_offset + 2 * row % operand.span;
   for (int term = 0; term < 16; ++term) {
     const u32 offset = along + term / 8 * operand.stride_offset + term % 8 * operand.span;
-    operand.read_eight(thread, offset, bfloat, product, out + term * stride, 1);
+    operand.read_piece(thread, offset, type, product, out + term * stride, 1);
   }
 }
 
@@ -122,19 +120,6 @@ void retire(Warp& warp, const Product& product) {
 
 using namespace emulator;
 
-float emulated_widen(unsigned short bits, bool bfloat) { return VALUES[bfloat][bits]; }
-
-// Counts the value in units of its last place; a carry out of the fraction then raises the exponent by itself.
-unsigned short emulated_narrow(float value, bool bfloat) {
-  const Format& format = FORMATS[bfloat];
-  if (std::isnan(value)) return 0x7fff;
-  const u16 sign = std::signbit(value) << 15;
-  if (std::isinf(value)) return sign | format.infinity();
-  const int exponent = std::max(std::ilogb(value), 1 - format.bias);
-  const i64 units = std::llrint(std::ldexp(std::fabs(double(value)), format.fraction_bits - exponent));
-  return sign | std::min<i64>((i64(exponent + format.bias - 1) << format.fraction_bits) + units, format.infinity());
-}
-
 // Lane 8m + r names row r of matrix m; each lane receives elements 2 * member and the next, of row `group`, or if
 // `transposed` of that column.
 void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed) {
@@ -175,34 +160,43 @@ void emulated_stmatrix_transposed(unsigned row, const unsigned* registers) {
   });
 }
 
-void emulated_mma(float* d, const unsigned* a, const unsigned* b, int k, bool bfloat) {
+// A lane's word of either operand is the `member`-th of 16 bytes of terms. A's words go down the rows first.
+void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, EmulatedTypes types) {
   struct {
     float* d;
     const u32 *a, *b;
-  } own{d, a, b};
+  } own{static_cast<float*>(d), a, b};
   warp_wide("mma.sync", own, [=](Warp&, auto lanes) {
-    float left[16][16], right[16 * 8], sums[16 * 8];
+    const int size = size_of(types.a);
+    const bool in_pairs = types.sum == EmulatedType::f16;
+    float left[16][MAX_TERMS], right[MAX_TERMS * 8], sums[16 * 8];
     for (int lane = 0; lane < WARP; ++lane) {
-      const int group = lane / 4, pair = lane % 4 * 2;
-      for (int i = 0; i < k / 2; ++i) {
-        left[group + (i & 2 ? 8 : 0)][pair + (i & 1) + (i & 4 ? 8 : 0)] = element(lanes[lane]->a, i, bfloat);
+      const int group = lane / 4;
+      for (int half = 0; half < bytes / 16; ++half) {
+        const int term = (16 * half + lane % 4 * 4) / size;
+        for (int i = 0; i < 2; ++i) unpack(lanes[lane]->a + 2 * half + i, 1, types.a, &left[group + 8 * i][term], 1);
+        unpack(lanes[lane]->b + half, 1, types.b, right + term * 8 + group, 8);
       }
-      for (int i = 0; i < k / 4; ++i) {
-        right[(pair + (i & 1) + (i & 2 ? 8 : 0)) * 8 + group] = element(lanes[lane]->b, i, bfloat);
-      }
-      for (int i = 0; i < 4; ++i) sums[sum_row(lane, i) * 8 + sum_column(lane, i)] = lanes[lane]->d[i];
+      float values[4];
+      if (in_pairs) unpack(reinterpret_cast<u32*>(lanes[lane]->d), 2, types.sum, values, 1);
+      else std::memcpy(values, lanes[lane]->d, sizeof values);
+      for (int i = 0; i < 4; ++i) sums[sum_row(lane, i) * 8 + sum_column(lane, i)] = values[i];
     }
-    multiply(sums, left, right, 8, k);
+    multiply(sums, left, right, 8, bytes / size, types.sum == EmulatedType::i32);
     for (int lane = 0; lane < WARP; ++lane) {
-      for (int i = 0; i < 4; ++i) lanes[lane]->d[i] = sums[sum_row(lane, i) * 8 + sum_column(lane, i)];
+      for (int i = 0; i < 4; ++i) {
+        const float sum = sums[sum_row(lane, i) * 8 + sum_column(lane, i)];
+        if (in_pairs) reinterpret_cast<u16*>(lanes[lane]->d)[i] = emulated_narrow(sum, types.sum);
+        else lanes[lane]->d[i] = sum;
+      }
     }
   });
 }
 
 // Each warp of the warpgroup does its own 16 rows, at its own pace: one warp's wait says nothing of the others.
-void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b, bool accumulate, bool bfloat,
+void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, bool accumulate, EmulatedTypes types,
                     bool a_turned, bool b_turned) {
-  WgmmaArguments own{d, a, b, accumulate};
+  WgmmaArguments own{static_cast<float*>(d), a, b, accumulate};
   warp_wide("wgmma", own, [=](Warp& warp, auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
       if (lanes[lane]->a != a || lanes[lane]->b != b || lanes[lane]->accumulate != accumulate) {
@@ -214,16 +208,17 @@ void emulated_wgmma(float* d, int n, unsigned long long a, unsigned long long b,
     if (!accumulate) std::fill(accumulator.sums.begin(), accumulator.sums.end(), 0.0f);
 
     Product product{lanes[0]->d};
-    float left[16][16], by_term[16 * 16], right[16 * 256];
+    const int terms = 32 / size_of(types.a);
+    float left[16][MAX_TERMS], by_term[MAX_TERMS * 16], right[MAX_TERMS * 256];
     const int first_row = thread.index / WARP % 4 * 16;
     for (int row = 0; row < 16; row += a_turned ? 8 : 1) {
-      (a_turned ? read_turned_rows : read_operand_row)(thread, a, first_row + row, bfloat, product, by_term + row, 16);
+      (a_turned ? read_turned_rows : read_operand_row)(thread, a, first_row + row, types.a, product, by_term + row, 16);
     }
-    for (int i = 0; i < 16 * 16; ++i) left[i % 16][i / 16] = by_term[i];
+    for (int i = 0; i < terms * 16; ++i) left[i % 16][i / 16] = by_term[i];
     for (int column = 0; column < n; column += b_turned ? 8 : 1) {
-      (b_turned ? read_turned_rows : read_operand_row)(thread, b, column, bfloat, product, right + column, n);
+      (b_turned ? read_turned_rows : read_operand_row)(thread, b, column, types.b, product, right + column, n);
     }
-    multiply(accumulator.sums.data(), left, right, n, 16);
+    multiply(accumulator.sums.data(), left, right, n, terms, types.sum == EmulatedType::i32);
     warp.products.open.push_back(std::move(product));
   });
 }

@@ -24,6 +24,8 @@ inline T* pinned_global(T* pointer) {
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 inline f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
+inline i32 fma(i32 a, i32 b, i32 c) { return u32(a) * u32(b) + u32(c); }
+inline i32 abs(i32 x) { return x < 0 ? -u32(x) : x; }
 #define LIBM(NAME, BUILTIN)                                    \
   inline f32 NAME(f32 x) { return __builtin_##BUILTIN##f(x); } \
   inline f64 NAME(f64 x) { return __builtin_##BUILTIN(x); }
@@ -69,26 +71,69 @@ inline T minimum(T a, T b) {
   return a != a || b != b ? a + b : a < b ? a : b;
 }
 
-inline f32 widen(f16 x) { return emulated_widen(x.bits, false); }
-inline f32 widen(bf16 x) { return emulated_widen(x.bits, true); }
+template <class T>
+constexpr EmulatedType TYPE = same_type<T, f16>    ? EmulatedType::f16
+                              : same_type<T, bf16> ? EmulatedType::bf16
+                              : same_type<T, e4m3> ? EmulatedType::e4m3
+                              : same_type<T, i8>   ? EmulatedType::i8
+                              : same_type<T, u8>   ? EmulatedType::u8
+                                                   : EmulatedType::tf32;
+
+inline i32 nearest(i32 x) { return x; }
+inline i32 nearest(f64 x) { return x != x ? 0 : i32(round(minimum(maximum(x, -0x1p31), 0x1p31 - 1))); }
+inline i32 nearest(f32 x) { return nearest(f64(x)); }
+template <class T>
+inline u32 saturate_pair(i32 low, i32 high, u32 above) {
+  constexpr i32 LEAST = same_type<T, i8> ? -128 : 0;
+  const auto byte = [](i32 x) { return u8(minimum(maximum(x, LEAST), LEAST + 255)); };
+  return byte(low) | byte(high) << 8 | above << 16;
+}
+inline i32 opaque(i32 byte) { return byte; }
+template <class T>
+inline i32 extract(u32 word, int byte) {
+  return T(word >> 8 * byte);
+}
+
+inline f32 widen(f16 x) { return emulated_widen(x.bits, TYPE<f16>); }
+inline f32 widen(bf16 x) { return emulated_widen(x.bits, TYPE<bf16>); }
 template <class T>
 inline u32 narrow_pair(f32 low, f32 high) {
-  return emulated_narrow(low, same_type<T, bf16>) | u32(emulated_narrow(high, same_type<T, bf16>)) << 16;
+  return emulated_narrow(low, TYPE<T>) | u32(emulated_narrow(high, TYPE<T>)) << 8 * sizeof(T);
+}
+inline u32 e4m3_to_f16(u16 pair) {
+  return narrow_pair<f16>(emulated_widen(pair, TYPE<e4m3>), emulated_widen(pair >> 8, TYPE<e4m3>));
+}
+inline u32 tf32_remainder(u32 bits) {
+  const f32 x = __builtin_bit_cast(f32, bits), missed = x - emulated_widen(bits, TYPE<tf32>);
+  const u32 rounded = (missed == missed ? __builtin_bit_cast(u32, missed) : 0x7fffffff) + 0x1000;
+  return __builtin_bit_cast(u32, fma(x, 0x1p-48f, __builtin_bit_cast(f32, rounded)));
 }
 
 #define NEEDS(FEATURE) HAS_##FEATURE inline
 
 NEEDS(MMA) void ldmatrix_x4(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row, false); }
 NEEDS(MMA) void ldmatrix_x4_transposed(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row, true); }
-NEEDS(MMA) void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
+NEEDS(MMA_K16) u32 to_tf32(u32 bits) { return emulated_to_tf32(bits); }
+
+template <class A, class B, class Sum>
+constexpr EmulatedTypes TYPES = {TYPE<A>, TYPE<B>,
+                                 same_type<Sum, i32>   ? EmulatedType::i32
+                                 : same_type<Sum, u32> ? EmulatedType::f16
+                                                       : EmulatedType::f32};
+NEEDS(MMA_FP8) void need_float8() { asm(""); }
+
+template <class A = f16, class B = A, class Sum, int COUNT>
+NEEDS(MMA)
+void mma_16_bytes(Sum (&d)[COUNT], u32 a0, u32 a1, u32 b) {
   const u32 a[] = {a0, a1};
-  emulated_mma(d, a, &b, 8, false);
+  emulated_mma(d, a, &b, 16, TYPES<A, B, Sum>);
 }
-template <class T>
+template <class A, class B = A, class Sum, int COUNT>
 NEEDS(MMA_K16)
-void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+void mma_32_bytes(Sum (&d)[COUNT], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (same_type<A, e4m3>) need_float8();
   const u32 b[] = {b0, b1};
-  emulated_mma(d, a, b, 16, same_type<T, bf16>);
+  emulated_mma(d, a, b, 32, TYPES<A, B, Sum>);
 }
 
 template <int BYTES>
@@ -141,7 +186,9 @@ NEEDS(WGMMA) void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) { emulated_
 NEEDS(WGMMA) void cluster_arrive() { emulated_cluster_arrive(true); }
 NEEDS(WGMMA) void cluster_arrive_relaxed() { emulated_cluster_arrive(false); }
 NEEDS(WGMMA) void cluster_wait() { emulated_cluster_wait(); }
-NEEDS(WGMMA) void load_from_rank(f32 (&v)[4], u32 address, int rank, bool wanted) {
+template <class T>
+NEEDS(WGMMA)
+void load_from_rank(T (&v)[4], u32 address, int rank, bool wanted) {
   if (wanted) emulated_load_from_rank(v, address, rank);
 }
 
@@ -152,11 +199,12 @@ NEEDS(WGMMA)
 void wgmma_wait() {
   emulated_wgmma_wait(PENDING);
 }
-template <class T, int N, bool A_TURNED, bool B_TURNED>
+template <class A, class B, int N, bool A_TURNED, bool B_TURNED, class Sum>
 NEEDS(WGMMA)
-void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+void wgmma(Sum (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
-  emulated_wgmma(d, N, a, b, accumulate, same_type<T, bf16>, A_TURNED, B_TURNED);
+  static_assert(sizeof(A) == 2 || !(A_TURNED || B_TURNED), "wgmma transposes only 16-bit operands");
+  emulated_wgmma(d, N, a, b, accumulate, TYPES<A, B, Sum>, A_TURNED, B_TURNED);
 }
 
 #undef NEEDS

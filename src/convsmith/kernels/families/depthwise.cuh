@@ -35,7 +35,7 @@ struct GroupStencil {
   // Widened, and turned so that a line holds one term of all the slab's filters.
   DEVICE void load_weights(char* weights) const {
     copy_table<Config, Config::TILE_N, sizeof(Sum), Phase<Config>::COUNT * TERMS>(
-        weights, static_cast<const Element*>(params.f.data), Pack<Sum, 1>{},
+        weights, static_cast<const typename Config::Weight*>(params.f.data), Pack<Sum, 1>{},
         [&](int i) {
           constexpr u32 K = Config::GROUP_K;
           const u32 filter = slab * Config::TILE_N + i;

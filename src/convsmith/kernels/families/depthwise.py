@@ -1,4 +1,4 @@
-"""The depthwise family: depthwise layers and very narrow groups, in any float type, on ordinary multiply-adds."""
+"""The depthwise family: depthwise layers and very narrow groups, in any type, on ordinary multiply-adds."""
 
 import math
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     held += (outputs + 1) * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
     rows = height.patch(config.thread_h)
     reads = rows * width.patch(config.thread_w) * inputs * size // math.gcd(inputs * size, 16)
-    conversions = rows * width.patch(config.thread_w) * inputs * (size == 2)
+    conversions = rows * width.patch(config.thread_w) * inputs * (size < 4)
     weight_bytes = problem.terms * outputs * sum_bytes * (1 if unrolled else config.thread_h)
     others = reads + conversions + weight_bytes / math.gcd(outputs * sum_bytes, 16)
     store_bytes = problem.output.dtype.size_bytes * problem.output.vector_width(
@@ -79,7 +79,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     )
     stores = problem.phases * warps * pixels * outputs * problem.output.dtype.size_bytes / store_bytes
     run_bytes = store_bytes * (1 if problem.output.is_planar or store_bytes < outputs * size else min(lanes, 32))
-    rate = target.rates.float64_macs if sum_bytes == 8 else target.rates.float32_macs
+    rate = target.rates.macs_in(problem.sum_type)
     busy = problem.phases * problem.busy  # in longest phases
     return Walk(
         threads,

@@ -16,6 +16,7 @@ from convsmith.kernels.plan import KernelSpec, Plan
 from convsmith.kernels.planes import NUMBER_BYTES, FilterConfig, Layout
 from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer, Work
 from convsmith.kernels.source import Code, Constants, assemble
+from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.filter import FIRST_WEIGHT, FilterProblem
 from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Feature, Target
@@ -166,6 +167,8 @@ class Filter(Family[FilterConfig]):
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
         if problem.direction == "wgrad":
             return "it has no wgrad"
+        if problem.input.dtype in EIGHT_BIT and not isinstance(problem, FilterProblem):
+            return "it takes no 8-bit convolutions"
         if problem.c > 1:
             return f"it takes one channel to a group, not {problem.c}"
         if problem.groups_along_channels:

@@ -1,4 +1,4 @@
-"""The mma family: 16-bit tensor cores through mma.sync, for any channel count, strides and alignment."""
+"""The mma family: tensor cores through mma.sync, for any channel count, strides and alignment."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,9 +29,9 @@ _SHAPES = (
 )
 _SHAPE_FIELDS = ("tile_m", "tile_n", "warp_m", "warp_n")
 
-# By the instruction's depth.
+# By the bytes of an instruction's terms.
 COSTS = {
-    8: tiled_costs.Costs(
+    16: tiled_costs.Costs(
         launch_us=2.53,
         multiply=1.92,
         read_issue=0.231,
@@ -48,7 +48,7 @@ COSTS = {
         step_sharpness=2.15,
         total_sharpness=0.915,
     ),
-    16: tiled_costs.Costs(
+    32: tiled_costs.Costs(
         launch_us=2.02,
         multiply=0.928,
         read_issue=0.228,
@@ -71,11 +71,16 @@ COSTS = {
 def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
     """For each operand. cp.async moves 4 bytes at the least."""
     traits, able = tiled.traits_of(problem), target.has(Feature.CP_ASYNC)
-    return able and traits.a.vector > 1, able and traits.b.vector > 1
+    least = 4 // problem.input.dtype.size_bytes
+    return able and traits.a.vector >= least, able and traits.b.vector >= least
 
 
 def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Tiling:
-    a_async, b_async = _copies_asynchronously(problem, target)
+    (a_async, b_async), size = _copies_asynchronously(problem, target), problem.input.dtype.size_bytes
+    sums = config.warp_m * config.warp_n // (64 if tensor_cores.precision(problem) == "half" else 32)
+    # Prepared fragments, and tf32x3's sums of one slice.
+    prepared = 16 + (config.warp_m + config.warp_n) // 2 if tensor_cores.passes(problem, target) > 1 else 0
+    prepared += sums * (problem.precision == "tf32x3")
     return tiled.Tiling(
         config.tile_m,
         config.tile_n,
@@ -83,13 +88,18 @@ def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Ti
         config.split_k,
         threads=32 * (config.tile_m // config.warp_m) * (config.tile_n // config.warp_n),
         stages=config.stages,
-        a_bytes=2 * config.tile_m * config.tile_k,
-        b_bytes=2 * config.tile_n * config.tile_k,
-        chunk=8,
-        atom_registers=config.warp_m * config.warp_n // 32 + (config.warp_m + config.warp_n) // 2,
+        a_bytes=size * config.tile_m * config.tile_k,
+        b_bytes=size * config.tile_n * config.tile_k,
+        chunk=16 // size,
+        atom_registers=sums + (config.warp_m + config.warp_n) // 2 + prepared,
         a_async=a_async,
         b_async=b_async,
     )
+
+
+def _depths(problem: ConvProblem) -> tuple[int, int]:
+    """A step has four slices, or two."""
+    return 4 * tensor_cores.slice_terms(problem), 2 * tensor_cores.slice_terms(problem)
 
 
 def _would_spill(problem: ConvProblem, tiling: tiled.Tiling) -> bool:
@@ -101,22 +111,22 @@ class Mma(Family[MmaConfig]):
     config_type = MmaConfig
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        return tensor_cores.obstacle(problem.input.dtype, target)
+        return tensor_cores.obstacle(problem, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[MmaConfig]:
         # A load that waits in registers lands within its step, so more stages would not hide it better.
-        depths = (3, 4) if all(_copies_asynchronously(problem, target)) else (2,)
+        stage_counts = (3, 4) if all(_copies_asynchronously(problem, target)) else (2,)
         for tile_m, tile_n, warp_m, warp_n in pins.applied(_SHAPE_FIELDS, _SHAPES):
-            for tile_k in pins.among("tile_k", (64, 32)):
-                for stages in pins.among("stages", depths):
+            for tile_k in pins.among("tile_k", _depths(problem)):
+                for stages in pins.among("stages", stage_counts):
                     for split_k in pins.among("split_k", tiled.usual_splits(problem, target, tile_m, tile_n, tile_k)):
                         config = MmaConfig(tile_m, tile_n, tile_k, warp_m, warp_n, stages, split_k)
                         if pins or not _would_spill(problem, _tiling(problem, target, config)):
                             yield config
 
     def flaw(self, problem: ConvProblem, target: Target, config: MmaConfig) -> str | None:
-        if config.tile_k not in (32, 64):
-            return f"tile_k is {config.tile_k}; it must be 32 or 64"
+        if config.tile_k not in (depths := _depths(problem)):
+            return f"tile_k is {config.tile_k}; it must be {depths[1]} or {depths[0]}"
         if config.warp_m % 16 or config.warp_n % 32 or config.tile_m % config.warp_m or config.tile_n % config.warp_n:
             return "warp_m and warp_n must be multiples of 16 and 32 that divide tile_m and tile_n"
         if config.stages < 2:
@@ -125,13 +135,23 @@ class Mma(Family[MmaConfig]):
 
     def estimate(self, problem: ConvProblem, target: Target, config: MmaConfig) -> float:
         tiling = _tiling(problem, target, config)
-        multiply = config.tile_m * config.tile_n * config.tile_k / target.rates.tensor_macs
-        read_bytes = tiling.threads // 32 * (config.warp_m + config.warp_n) * config.tile_k * 2
+        slices = config.tile_k // tensor_cores.slice_terms(problem)
+        products = config.tile_m * config.tile_n * 16 * slices * tensor_cores.passes(problem, target)
+        reads = tiling.threads // 32 * (config.warp_m + config.warp_n) // 16 * slices
+        # Each read brings a lane four words, and each of an SM's four schedulers issues an instruction a clock.
+        multiply = products / target.rates.tensor_macs + reads * tensor_cores.preparation(problem, target)
         return tiled_costs.estimate(
-            problem, target, tiling, COSTS[tensor_cores.depth(target)], multiply, read_bytes / 512
+            problem, target, tiling, COSTS[tensor_cores.instruction_bytes(target)], multiply, reads
         )
 
     def build(self, problem: ConvProblem, target: Target, config: MmaConfig) -> Plan:
-        constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, "MMA_K": tensor_cores.depth(target)}
-        tiling = _tiling(problem, target, config)
-        return tiled.build(problem, target, tiling, family=self.name, config=config._asdict(), constants=constants)
+        constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, **tensor_cores.constants(problem, target)}
+        return tiled.build(
+            problem,
+            target,
+            _tiling(problem, target, config),
+            family=self.name,
+            config=config._asdict(),
+            constants=constants,
+            precision=tensor_cores.precision(problem),
+        )

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from convsmith.kernels import tiled, tiled_costs
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
-from convsmith.spec.dtype import DType
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
@@ -99,7 +98,7 @@ class Simt(Family[SimtConfig]):
 
     def estimate(self, problem: ConvProblem, target: Target, config: SimtConfig) -> float:
         tiling = _tiling(problem, config)
-        rate = target.rates.float64_macs if problem.input.dtype is DType.float64 else target.rates.float32_macs
+        rate = target.rates.macs_in(problem.sum_type)
         read_bytes = (config.thread_m + config.thread_n) * problem.input.dtype.sum_type.size_bytes
         reads = tiling.threads // 32 * config.tile_k * read_bytes / 16
         multiply = config.tile_m * config.tile_n * config.tile_k / rate

@@ -1,4 +1,4 @@
-"""The stem family: 16-bit tensor cores for few channels, few filters or narrow groups, from any layout."""
+"""The stem family: tensor cores for few channels, few filters or narrow groups, from any layout."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -37,7 +37,8 @@ def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
 @lru_cache(maxsize=4096)
 def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     (height, width), terms = rectangles.lattices(problem), Terms.of(problem, config.tile_g)
-    threads, by_ldmatrix = 32 * config.warps, terms.pitch_c % 8 == 0
+    threads, by_ldmatrix, size = 32 * config.warps, terms.by_ldmatrix, problem.input.dtype.size_bytes
+    passes, preparation = tensor_cores.passes(problem, target), 4 * tensor_cores.preparation(problem, target)
     patch = strips.patch(problem, config.tile_h, config.tile_w, config.tile_g)
 
     count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
@@ -54,6 +55,7 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     )
     registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
+    registers += (32 + 8 * config.warp_h) * (preparation > 0) + 24 * (passes == 3)
     turns, busy = round_up(count, config.warps) * problem.phases, problem.busy
     count *= problem.phases
     return Walk(
@@ -65,20 +67,25 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
         weights=Transfer.of(
             threads,
             config.tile_g * config.tile_n,
-            16 * terms.steps * problem.phases // f_vector,
-            2 * f_vector,
+            32 // size * terms.steps * problem.phases // f_vector,
+            size * f_vector,
             128,
             target.has(Feature.CP_ASYNC),
         ),
         multiply_clocks=busy
         * turns
+        * passes
         * config.warp_h
         * terms.steps
         * STRIP
         * config.tile_n
         * 16
         / target.rates.tensor_macs,
-        others=turns * (busy * (reads * (1 if by_ldmatrix else 5) + filter_reads) + 6 * config.warp_h * tiles_n),
+        others=turns
+        * (
+            busy * (reads * (1 if by_ldmatrix else 5) + filter_reads + preparation * (reads + filter_reads))
+            + 6 * config.warp_h * tiles_n
+        ),
         wavefronts=busy
         * count
         * (reads * _read_wavefronts(width.step * patch.pixel_bytes * pixels, by_ldmatrix) + 2 * terms.steps * tiles_n),
@@ -119,7 +126,7 @@ class Stem(PatchFamily[StemConfig]):
         return strips.obstacle(problem, target) or super().rejects(problem, target)
 
     def takes_phases(self, problem: ConvProblem) -> bool:
-        return Terms.of(problem, 1).pitch_c % 16 == 0 and super().takes_phases(problem)
+        return Terms.of(problem, 1).pitch_c % tensor_cores.slice_terms(problem) == 0 and super().takes_phases(problem)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
         height, width = rectangles.lattices(problem)
@@ -142,6 +149,9 @@ class Stem(PatchFamily[StemConfig]):
             return f"tile_w must be a multiple of {STRIP}, and tile_h of warp_h"
         return super().flaw(problem, target, config)
 
+    def precision(self, problem: ConvProblem) -> str:
+        return tensor_cores.precision(problem)
+
     def walk(self, problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="once"))
 
@@ -150,7 +160,7 @@ class Stem(PatchFamily[StemConfig]):
         return problem, {
             "TILE_N": config.tile_n,
             "WARP_H": config.warp_h,
-            "MMA_K": tensor_cores.depth(target),
+            **tensor_cores.constants(problem, target),
             "PITCH_C": terms.pitch_c,
             "FILTER_BYTES": terms.filter_bytes,
             "F_VECTOR": problem.weight.vector_width(1, problem.c),

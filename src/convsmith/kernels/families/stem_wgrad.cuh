@@ -21,7 +21,7 @@ struct StripCorrelation {
   const u32 lane = threadIdx.x % 32, own = threadIdx.x / 32 % Config::TILE_G;
   const u32 first_term = threadIdx.x / 32 / Config::TILE_G % BANDS * (16 * STEPS);
   const u32 part = threadIdx.x / 32 / (Config::TILE_G * BANDS);
-  f32 sums[STEPS][TILES_N][4] = {};
+  Product<Config> sums[STEPS][TILES_N] = {};
 
   // A slab of several groups holds them whole, so its filters are always one run.
   DEVICE int first_group() const { return slab / FILTER_TILES * Config::TILE_G; }
@@ -78,8 +78,7 @@ struct StripCorrelation {
         for (int i = 0; i < 4; ++i) a[i] &= columns > i / 2 * 8 + 1 ? ~0u : columns > i / 2 * 8 ? 0xffff : 0;
       }
 #pragma unroll
-      for (int j = 0; j < TILES_N; ++j)
-        add_product<Config>(sums[step][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+      for (int j = 0; j < TILES_N; ++j) sums[step][j].add(a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
   }
 

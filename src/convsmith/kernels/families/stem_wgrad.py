@@ -99,6 +99,8 @@ class StemWgrad(PatchFamily[StemWgradConfig]):
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+        if problem.input.dtype.size_bytes != 2:
+            return "its wgrad transposes with ldmatrix, which takes float16 and bfloat16"
         return strips.obstacle(problem, target) or super().rejects(problem, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemWgradConfig]:
@@ -136,6 +138,6 @@ class StemWgrad(PatchFamily[StemWgradConfig]):
             "WARP_STEPS": config.warp_steps,
             "PARTS": config.parts,
             "RAGGED": _is_ragged(problem),
-            "MMA_K": tensor_cores.depth(target),
+            **tensor_cores.constants(problem, target),
             "PITCH_C": Terms.of(problem, config.tile_g).pitch_c,
         }

@@ -8,8 +8,10 @@
 // size the tiles to fill the last wave. A team of one or two warpgroups owns a tile; two teams take turns at the tensor
 // cores, so that one's epilogue hides behind the other's multiplication. With split-K, a cluster shares one tile.
 //
-// A Tile says what is loaded into the rings, and so which direction this is.
+// A Tile says what is loaded into the rings, and so which direction this is. Where float32 needs work before wgmma can
+// read it, each ring has one more warp, its refiner.
 #include "prefetch.cuh"
+#include "refiner.cuh"
 #include "ring.cuh"
 #include "warpgroup_stores.cuh"
 
@@ -19,17 +21,23 @@ struct WarpSpecialisedGemm {
   using Work = Tile<Config>;
   using Pixels = typename Work::Pixels;
   using Store = Choose<Config::PERSISTENT, PieceStore<Config, Epilogue>, StagedStore<Config, Epilogue>>;
+  using Sums = typename Seat<Config>::Sums;
   static constexpr int TEAMS = Config::TEAMS, TEAM_THREADS = Seat<Config>::TEAM_THREADS;
-  static constexpr int CONSUMER_WARPS = TEAMS * TEAM_THREADS / 32, FILTER_BYTES = Config::TILE_N * ROW_BYTES;
+  static constexpr int CONSUMER_WARPS = TEAMS * TEAM_THREADS / 32, FILTER_BYTES = Config::TILE_N * Config::ROW_BYTES;
   static constexpr int SLAB_STEPS = Pixels::SLAB_STEPS;
   static_assert(Pixels::SLAB_BYTES <= Config::SLAB_PITCH, "a slab must fit the stage that the host laid out");
 
+  // For tf32x3 a stage has a second half, for the remainders.
+  static constexpr bool WIDE = sizeof(typename Config::Element) == 4, SPLITS = Config::PRECISION == Precision::tf32x3;
+  using PixelRefiner = Refiner<Pixels::SLAB_BYTES, WIDE && Pixels::TURNED, SPLITS * Config::SLAB_PITCH>;
+  using FilterRefiner = Refiner<FILTER_BYTES, WIDE && Config::FILTERS_TURNED, SPLITS * FILTER_BYTES>;
+
   const Params& params;
   const u32 shared = ptx::shared_address(ptx::shared_memory());
-  Ring<Config::PIXEL_STAGES, Config::SLAB_PITCH> pixel_ring{shared + Config::PIXEL_RING,
-                                                            shared + Config::PIXEL_BARRIERS};
-  Ring<Config::FILTER_STAGES, FILTER_BYTES, Config::KEEP_FILTERS> filter_ring{shared + Config::FILTER_RING,
-                                                                              shared + Config::FILTER_BARRIERS};
+  Ring<Config::PIXEL_STAGES, (1 + SPLITS) * Config::SLAB_PITCH, false, PixelRefiner::NEEDED> pixel_ring{
+      shared + Config::PIXEL_RING, shared + Config::PIXEL_BARRIERS};
+  Ring<Config::FILTER_STAGES, (1 + SPLITS) * FILTER_BYTES, Config::KEEP_FILTERS, FilterRefiner::NEEDED> filter_ring{
+      shared + Config::FILTER_RING, shared + Config::FILTER_BARRIERS};
 
   DEVICE void run() {
     ptx::launch_dependents();
@@ -45,7 +53,10 @@ struct WarpSpecialisedGemm {
     if (warp < CONSUMER_WARPS) {
       consume({warp / 4, warp % 4, threadIdx.x % 32});
     } else {
-      if (ptx::elect_one()) {
+      if ((PixelRefiner::NEEDED || FilterRefiner::NEEDED) && warp >= CONSUMER_WARPS + 2) {
+        if (warp == CONSUMER_WARPS + 2) refine<PixelRefiner, !Config::PERSISTENT>(pixel_ring, 1);
+        else refine<FilterRefiner, !Config::PERSISTENT || Config::KEEP_FILTERS>(filter_ring, SLAB_STEPS);
+      } else if (ptx::elect_one()) {
         if (warp == CONSUMER_WARPS) produce_pixels();
         else produce_filters();
       }
@@ -100,12 +111,24 @@ struct WarpSpecialisedGemm {
     });
   }
 
+  template <class AnyRefiner, bool ONLY_ONE, class AnyRing>
+  DEVICE void refine(AnyRing& ring, int stages_per_slab) {
+    if constexpr (AnyRefiner::NEEDED) {
+      each_tile<1, ONLY_ONE, false>(0, [&](const Work& tile, int) {
+        const Slabs slabs = tile.slabs(params);
+#pragma unroll 1
+        for (int i = slabs.begin * stages_per_slab; i < slabs.end * stages_per_slab; ++i, ring.advance())
+          ring.refine(AnyRefiner{});
+      });
+    }
+  }
+
   DEVICE void consume(const Seat<Config> seat) {
     Store store{params, seat};
     const int team = TEAMS > 1 ? seat.team() : 0;
     if (team == 1) skip_tile(blockIdx.x);
     each_tile<TEAMS, !Config::PERSISTENT>(team, [&](const Work& tile, int index) {
-      typename Seat<Config>::Sums sums;
+      Sums sums;
       const Slabs slabs = tile.slabs(params);
       store.prepare(tile);
       // A barrier's parity tells only two laps apart, so a team stays off the rings until the other is through.
@@ -126,8 +149,8 @@ struct WarpSpecialisedGemm {
     filter_ring.skip(slabs * SLAB_STEPS);
   }
 
-  DEVICE void start_multiplying(const Seat<Config> seat, typename Seat<Config>::Sums& sums, const Slabs& slabs) {
-    if constexpr (Config::PHASED) each_sum(sums, [](f32& sum) { sum = 0; });  // a phase may have no taps
+  DEVICE void start_multiplying(const Seat<Config> seat, Sums& sums, const Slabs& slabs) {
+    if constexpr (Config::PHASED || Config::PROMOTES) each_sum([&](int band, int i) { sums[band][i] = 0; });
     if constexpr (Work::SKIPPED) {
       multiply_slabs<0>(seat, sums, slabs.begin, slabs.begin, lesser(slabs.end, slabs.overlapping));
       multiply_slabs<Work::SKIPPED>(seat, sums, slabs.begin, greater(slabs.begin, slabs.overlapping), slabs.end);
@@ -137,54 +160,83 @@ struct WarpSpecialisedGemm {
   }
 
   // Keeps one step in flight: each step is issued before the one ahead of it is awaited and its stages released.
+  //
+  // Tensor cores round a sum toward zero, and keep only 13 bits of one of float8 products. Where that would show, they
+  // sum each step alone, and ordinary additions promote it to the total while another warpgroup multiplies.
   template <int FIRST_SLICE>
-  DEVICE void multiply_slabs(const Seat<Config> seat, typename Seat<Config>::Sums& sums, int first_slab, int begin,
-                             int end) {
-    // A slice is 16 terms: 32 bytes of each row, or 16 turned rows.
-    constexpr int FILTER_SLICE = (Config::FILTERS_TURNED ? 16 * ROW_BYTES : 32) >> 4;
-    constexpr int PIXEL_SLICE = (Pixels::TURNED ? 16 * ROW_BYTES : 32) >> 4;
+  DEVICE void multiply_slabs(const Seat<Config> seat, Sums& sums, int first_slab, int begin, int end) {
 #pragma unroll 1
     for (int slab = begin; slab < end; ++slab, pixel_ring.advance()) {
       pixel_ring.await();
-#pragma unroll(SLAB_STEPS <= 9 ? SLAB_STEPS : 1)
+#pragma unroll(SLAB_STEPS <= 9 && !Config::PROMOTES ? SLAB_STEPS : 1)
       for (int step = 0; step < SLAB_STEPS; ++step, filter_ring.advance()) {
-        const bool continues = slab > first_slab || step > 0;
-        const u64 pixels = Pixels::descriptor(pixel_ring.data(), seat.part(), step);
-        const u64 filters = matrix_descriptor(filter_ring.data() + seat.band_filter(0) * ROW_BYTES, 8 * ROW_BYTES);
-        filter_ring.await();
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int slice = FIRST_SLICE; slice < Work::SLICES; ++slice) {
-#pragma unroll
-          for (int band = 0; band < Seat<Config>::BANDS; ++band) {
-            ptx::wgmma<typename Config::Element, Config::WARPGROUP_M, Config::FILTERS_TURNED, Pixels::TURNED>(
-                sums[band], filters + band * (BOX_BYTES >> 4) + slice * FILTER_SLICE, pixels + slice * PIXEL_SLICE,
-                continues || slice > FIRST_SLICE);
-          }
+        if constexpr (Config::PROMOTES) {
+          Sums part;
+          issue_step<FIRST_SLICE>(seat, part, step, false);
+          ptx::wgmma_wait<0>();
+          filter_ring.release();
+          if (step == SLAB_STEPS - 1) pixel_ring.release();
+          each_sum([&](int band, int i) { ptx::pin_register(part[band][i]); });
+          each_sum([&](int band, int i) { sums[band][i] += part[band][i]; });
+        } else {
+          const bool continues = slab > first_slab || step > 0;
+          issue_step<FIRST_SLICE>(seat, sums, step, continues);
+          ptx::wgmma_wait<1>();
+          if (continues) filter_ring.release_previous();
+          if (continues && step == 0) pixel_ring.release_previous();
         }
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<1>();
-        if (continues) filter_ring.release_previous();
-        if (continues && step == 0) pixel_ring.release_previous();
       }
     }
   }
 
-  DEVICE void finish_multiplying(typename Seat<Config>::Sums& sums, const Slabs& slabs) const {
-    ptx::wgmma_wait<0>();
-    if (!Config::PHASED || slabs.begin < slabs.end) {
-      filter_ring.release_previous();
-      pixel_ring.release_previous();
+  template <int FIRST_SLICE>
+  DEVICE void issue_step(const Seat<Config> seat, Sums& sums, int step, bool continues) const {
+    const u64 pixels = Pixels::descriptor(pixel_ring.data(), seat.part(), step);
+    const u64 filters = matrix_descriptor<Config>(filter_ring.data() + seat.band_filter(0) * Config::ROW_BYTES);
+    filter_ring.await();
+    ptx::wgmma_fence();
+    if constexpr (SPLITS) {  // the small products go first, and lose nothing to the large
+      issue_slices<FIRST_SLICE>(sums, filters + (FILTER_BYTES >> 4), pixels, continues);
+      issue_slices<FIRST_SLICE>(sums, filters, pixels + (Config::SLAB_PITCH >> 4), true);
     }
-    each_sum(sums, [](f32& sum) { ptx::pin_register(sum); });
+    issue_slices<FIRST_SLICE>(sums, filters, pixels, continues || SPLITS);
+    ptx::wgmma_commit();
+  }
+
+  template <int FIRST_SLICE>
+  static DEVICE void issue_slices(Sums& sums, u64 filters, u64 pixels, bool continues) {
+    constexpr bool TURNS_FILTERS = Config::FILTERS_TURNED && !WIDE, TURNS_PIXELS = Pixels::TURNED && !WIDE;
+    // A slice is 32 bytes of each row, or 16 turned rows.
+    constexpr int FILTER_SLICE = (TURNS_FILTERS ? 16 * Config::ROW_BYTES : 32) >> 4;
+    constexpr int PIXEL_SLICE = (TURNS_PIXELS ? 16 * Config::ROW_BYTES : 32) >> 4;
+#pragma unroll
+    for (int slice = FIRST_SLICE; slice < Work::SLICES; ++slice) {
+#pragma unroll
+      for (int band = 0; band < Seat<Config>::BANDS; ++band) {
+        ptx::wgmma<typename Config::Weight, typename Config::Element, Config::WARPGROUP_M, TURNS_FILTERS, TURNS_PIXELS>(
+            sums[band], filters + band * (64 * Config::ROW_BYTES >> 4) + slice * FILTER_SLICE,
+            pixels + slice * PIXEL_SLICE, continues || slice > FIRST_SLICE);
+      }
+    }
+  }
+
+  DEVICE void finish_multiplying(Sums& sums, const Slabs& slabs) const {
+    if constexpr (!Config::PROMOTES) {
+      ptx::wgmma_wait<0>();
+      if (!Config::PHASED || slabs.begin < slabs.end) {  // a phase may have no taps
+        filter_ring.release_previous();
+        pixel_ring.release_previous();
+      }
+      each_sum([&](int band, int i) { ptx::pin_register(sums[band][i]); });
+    }
   }
 
   template <class Visit>
-  static DEVICE void each_sum(typename Seat<Config>::Sums& sums, Visit visit) {
+  static DEVICE void each_sum(Visit visit) {
 #pragma unroll
-    for (auto& band : sums) {
+    for (int band = 0; band < Seat<Config>::BANDS; ++band) {
 #pragma unroll
-      for (f32& sum : band) visit(sum);
+      for (int i = 0; i < Config::WARPGROUP_M / 2; ++i) visit(band, i);
     }
   }
 };

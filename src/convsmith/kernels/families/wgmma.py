@@ -4,18 +4,16 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 
-from convsmith.kernels import conv, prefetch, tma, warpgroup_costs, warpgroups
+from convsmith.kernels import conv, prefetch, tensor_cores, tma, warpgroup_costs, warpgroups
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.source import Code, wgmma_wrapper
 from convsmith.kernels.tensor_map import TensorMap
-from convsmith.kernels.warpgroups import MAX_CLUSTER, PREFETCHES, SCHEDULES, TILE_K, Arrangement, WgmmaConfig
+from convsmith.kernels.warpgroups import MAX_CLUSTER, PREFETCHES, SCHEDULES, Arrangement, WgmmaConfig
 from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Target
-
-_MAX_SUMS_PER_THREAD = 128
 
 # (schedule, tile_n)
 _SHAPES = (
@@ -44,12 +42,12 @@ def _store_obstacles(problem: ConvProblem, load: str) -> dict[str, str | None]:
     """The fastest store first."""
     result, varying = problem.output, [problem.operands[index] for index in conv.pixel_operands(problem)]
     pieces = by_tma = None
-    if result.dtype.size_bytes != 2:
-        pieces = "the result is not of a 16-bit type"
+    if result.dtype.size_bytes == 8:
+        pieces = "the result has 64 bits"
     elif result.strides[1] != 1 and not result.is_planar:
         pieces = "the result is neither channels-last nor planar"
-    if len(varying) > 1 or any(operand.dtype is not result.dtype for operand in varying):
-        by_tma = "only one epilogue operand may vary by pixel, and it must have the result's type"
+    if len(varying) > 1 or any(operand.dtype.size_bytes != result.dtype.size_bytes for operand in varying):
+        by_tma = "only one epilogue operand may vary by pixel, and it must be as wide as the result"
     elif problem.groups > 1 and problem.k % 64:
         by_tma = "a band of 64 filters would reach into the next group"
     for name, tensor in zip(("the result", "an epilogue operand"), (result, *varying), strict=False):
@@ -100,7 +98,7 @@ class Wgmma(Family[WgmmaConfig]):
             return obstacle
         if obstacle := tma.weight_obstacle(problem):
             return f"the weight {obstacle}"
-        if problem.groups > 1 and problem.c % 16:
+        if problem.groups > 1 and problem.c % tensor_cores.slice_terms(problem):
             return f"with {problem.c} channels to a group, a step would read the next group's"
         obstacles = _load_obstacles(problem)
         return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
@@ -110,7 +108,7 @@ class Wgmma(Family[WgmmaConfig]):
         loads = pins.among("load", [load for load in able if load != "patch" or problem.taps > 1] or able)
         for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
             _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
-            widest = 2 * _MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
+            widest = 2 * warpgroups.MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
             if not pins and tile_n > 64 and tile_n >= 2 * problem.k:
                 continue
             across = tma.PATCH_STRIP * parts_m if load == "patch" else problem.width.outputs
@@ -124,7 +122,7 @@ class Wgmma(Family[WgmmaConfig]):
         return [config._replace(prefetch=other) for other in PREFETCHES if other != config.prefetch]
 
     def padded_channels(self, c: int, vector: int) -> int:
-        return warpgroups.padded_channels(c)
+        return warpgroups.padded_channels(c, vector)
 
     def approach(self, config: WgmmaConfig) -> object:
         return config.load
@@ -157,8 +155,9 @@ class Wgmma(Family[WgmmaConfig]):
         sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         layout = _arrange(problem, target, config)
         registers = target.registers_for(config.blocks_per_sm, layout.threads)
-        sums += 8 * (config.store == "threads" or layout.residual is not None)  # its addresses, or its values
-        if sums > warpgroups.most_sums(registers):
+        # Its addresses, or its values. Promotion's registers are free by then.
+        sums += 8 * (config.store == "threads" or layout.residual is not None) * (not layout.feed.promotes)
+        if sums > warpgroups.most_sums(registers, layout.feed.promotes):
             return "the tile does not fit the registers"
         if config.split_k > min(layout.slabs, MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, MAX_CLUSTER)}"
@@ -176,7 +175,7 @@ class Wgmma(Family[WgmmaConfig]):
         prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
             "x_map": fields.mapped(_input_map(problem, config, layout)),
-            "f_map": fields.mapped(tma.filter_map(problem, config.tile_n)),
+            "f_map": fields.mapped(tma.filter_map(problem, config.tile_n, layout.feed.terms)),
             **prefetch.spans(problem, target, prefetched, layout.blocks * config.split_k),
             "tiles": fields.integer(layout.tiles),
             "backwards": fields.integer(0),
@@ -192,14 +191,22 @@ class Wgmma(Family[WgmmaConfig]):
             parameters["patches_across"] = fields.divisor(layout.patches_across)
         if layout.patch:
             parameters["patches_down"] = fields.divisor(layout.patches_down)
+        precision, tile = tensor_cores.precision(problem, by_warpgroups=True), config.tile_m * config.tile_n
+        residual = (
+            "Operand<-1, Result, 1, true, false>"
+            if layout.residual is None
+            else conv.operand_type(problem, layout.residual)
+        )
         launch = conv.kernel(
             problem,
-            name=f"wgmma_{problem.direction}_{problem.input.dtype.cuda_name}_{config.tile_m}x{config.tile_n}_{config.load}",
+            name=conv.kernel_name(self.name, problem, precision, f"{config.tile_m}x{config.tile_n}_{config.load}"),
+            precision=precision,
+            types={"Residual": residual},
             entry="wgmma",
             constants={
                 "TILE_M": config.tile_m,
                 "TILE_N": config.tile_n,
-                "TILE_K": TILE_K,
+                **layout.feed.constants(problem),
                 "WARPGROUP_M": layout.warpgroup_m,
                 "WARPGROUP_N": layout.warpgroup_n,
                 "TEAMS": layout.teams,
@@ -210,7 +217,6 @@ class Wgmma(Family[WgmmaConfig]):
                 "PERSISTENT": layout.persistent,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
-                "RESIDUAL": -1 if layout.residual is None else layout.residual,
                 "FIXED_WEIGHT": problem.fixed_weight,
                 "PIXEL_RING": 0,
                 "PIXEL_STAGES": layout.pixel_stages,
@@ -230,13 +236,15 @@ class Wgmma(Family[WgmmaConfig]):
             parameters=parameters,
             threads=layout.threads,
             blocks_per_sm=config.blocks_per_sm,
-            wrappers=wgmma_wrapper(problem.input.dtype, layout.warpgroup_m, turned, config.load == "planar"),
+            wrappers=wgmma_wrapper(
+                problem.weight.dtype, problem.input.dtype, layout.warpgroup_m, turned, config.load == "planar"
+            ),
             family=self.name,
             config=config._asdict(),
             grid=(layout.blocks, config.split_k, 1),
             cluster=(1, config.split_k, 1),
             shared_bytes=layout.shared_bytes,
-            multiply_adds=round(layout.tiles * layout.steps * problem.busy * config.tile_m * config.tile_n * TILE_K),
+            multiply_adds=round(layout.tiles * layout.steps * problem.busy * tile * layout.feed.terms),
             dependent=True,
             early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from convsmith.kernels import conv, prefetch, tma, warpgroups, wgrad
+from convsmith.kernels import conv, prefetch, tensor_cores, tma, warpgroups, wgrad
 from convsmith.kernels import parameters as fields
 from convsmith.kernels.arithmetic import ceil_div, round_up, soft_max
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.source import wgmma_wrapper
 from convsmith.kernels.warpgroup_costs import usable_sms
-from convsmith.kernels.warpgroups import MAX_CLUSTER, TILE_K
+from convsmith.kernels.warpgroups import MAX_CLUSTER, Feed
 from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Target
 
@@ -37,6 +37,7 @@ class Costs(NamedTuple):
     load_bytes_per_clock: float  # into one SM
     l2_bytes_per_clock: float  # for each SM, when all load at once
     partial_row: float  # how much longer TMA takes over rows that are not whole lines of L2
+    refined_bytes_per_clock: float  # by one warp
     load_latency: float
     step_latency: float
     store_per_sum: float
@@ -48,13 +49,12 @@ class Costs(NamedTuple):
     total_sharpness: float
 
 
-_BOX_BYTES = TILE_K * tma.ROW_BYTES
 _BANDS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2))  # (tile_n, warpgroups)
 _TILES_M = (16, 32, 64, 128, 192, 256)
 
 
 def _pitch(problem: ConvProblem) -> int:
-    return round_up(problem.c, 64)
+    return round_up(problem.c, tma.row_terms(problem))
 
 
 def _tiles(problem: ConvProblem, tile_m: int, tile_n: int) -> int:
@@ -66,13 +66,15 @@ class _Layout:
     """Shared memory holds the two rings, then barriers. The sums are staged over the rings."""
 
     def __init__(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> None:
-        self.threads = 128 * config.warpgroups + warpgroups.PRODUCER_THREADS
+        self.feed = feed = Feed.of(problem)
+        self.threads = 128 * config.warpgroups + feed.threads
         self.registers = target.registers_for(config.blocks_per_sm, self.threads)
-        self.tiles, self.steps = _tiles(problem, config.tile_m, config.tile_n), ceil_div(problem.pixels, TILE_K)
+        self.tiles, self.steps = _tiles(problem, config.tile_m, config.tile_n), ceil_div(problem.pixels, feed.terms)
         self.shares = config.split_k // config.cluster
         self.direct = wgrad.is_direct(problem, _pitch(problem), self.shares)
-        self.slab_bytes = ceil_div(config.tile_m, 64) * _BOX_BYTES
-        self.stage_bytes = self.slab_bytes + config.tile_n // 64 * _BOX_BYTES
+        self.slab_bytes = round_up(config.tile_m, feed.terms) * feed.row_bytes
+        self.filter_bytes = config.tile_n * feed.row_bytes
+        self.stage_bytes = feed.copies * (self.slab_bytes + self.filter_bytes)
         budget = target.shared_bytes_for(config.blocks_per_sm) - warpgroups.BARRIER_BYTES
         useful = min(max(ceil_div(self.steps, config.split_k), 2), warpgroups.MAX_STAGES)
         self.stages = min(budget // self.stage_bytes, useful)
@@ -97,6 +99,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         load_bytes_per_clock=179,
         l2_bytes_per_clock=64.4,
         partial_row=1.47,
+        refined_bytes_per_clock=36,
         load_latency=1010,
         step_latency=101,
         store_per_sum=16,
@@ -120,7 +123,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[WgmmaWgradConfig]:
         filters, columns = wgrad.filters_of(problem), problem.taps * _pitch(problem)
         tiles_m = [side for side in _TILES_M if min(filters, 64) <= side < max(1.5 * filters, 2 * min(filters, 64), 17)]
-        bands = [row for row in _BANDS if pins or row[0] <= columns]
+        bands = [row for row in _BANDS if pins or row[0] <= max(columns, 64)]
         (prefetched,) = pins.among(
             "prefetch", [warpgroups.streams(problem) or problem.traffic_bytes < target.l2_bytes // 12]
         )
@@ -132,7 +135,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         ):
             slots, tiles = usable_sms(target, cluster) * blocks_per_sm, _tiles(problem, tile_m, tile_n)
             for split_k in pins.among(
-                "split_k", sorted(_splits(ceil_div(problem.pixels, TILE_K), tiles, slots, cluster))
+                "split_k", sorted(_splits(ceil_div(problem.pixels, tma.row_terms(problem)), tiles, slots, cluster))
             ):
                 yield WgmmaWgradConfig(tile_m, tile_n, count, split_k, cluster, blocks_per_sm, prefetched)
 
@@ -140,7 +143,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         return [config._replace(prefetch=not config.prefetch)]
 
     def padded_channels(self, c: int, vector: int) -> int:
-        return warpgroups.padded_channels(c)
+        return warpgroups.padded_channels(c, vector)
 
     def approach(self, config: WgmmaWgradConfig) -> object:
         return config.cluster > 1, config.cluster == config.split_k
@@ -153,7 +156,9 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         layout = _Layout(problem, target, config)
         if config.split_k > (most := min(layout.steps, wgrad.MAX_SHARES)):
             return f"split_k is {config.split_k}; here it can be at most {most}"
-        if config.tile_m * config.tile_n // (128 * config.warpgroups) > warpgroups.most_sums(layout.registers):
+        if config.tile_m * config.tile_n // (128 * config.warpgroups) > warpgroups.most_sums(
+            layout.registers, layout.feed.promotes
+        ):
             return "the tile does not fit the registers"
         if layout.tiles > conv.MAX_GRID_X // 2:
             return "there are too many tiles to count in 32 bits"
@@ -164,11 +169,16 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         blocks, steps = layout.tiles * config.split_k, ceil_div(layout.steps, config.split_k)
         on_sm = ceil_div(blocks, sms)
         together = min(on_sm, config.blocks_per_sm)
-        loaded_bytes = layout.stage_bytes * (costs.partial_row if problem.c % 64 or problem.k % 64 else 1)
+        feed, passes = layout.feed, tensor_cores.passes(problem, target, by_warpgroups=True)
+        loaded_bytes = layout.slab_bytes + layout.filter_bytes
+        refined = feed.refined_bytes(layout.slab_bytes, layout.filter_bytes)
+        operand_bytes = passes * config.tile_n // 64 * (64 + config.tile_m) * feed.row_bytes
+        loaded_bytes *= costs.partial_row if problem.c % feed.terms or problem.k % feed.terms else 1
         step = soft_max(
             costs.step_sharpness,
-            costs.multiply * config.tile_m * config.tile_n * TILE_K / target.rates.tensor_macs,
-            config.tile_n // 64 * (64 + config.tile_m) * tma.ROW_BYTES / costs.operand_bytes_per_clock,
+            costs.multiply * passes * config.tile_m * config.tile_n * 64 / target.rates.tensor_macs,
+            (operand_bytes + (1 + feed.copies) * sum(refined)) / costs.operand_bytes_per_clock,
+            max(refined) * feed.copies / costs.refined_bytes_per_clock / together,
             loaded_bytes / costs.load_bytes_per_clock,
             loaded_bytes * min(blocks / target.sm_count, 1) / costs.l2_bytes_per_clock,
             (steps > layout.stages) * costs.load_latency / (layout.stages - 1) / together,
@@ -189,6 +199,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
 
     def build(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> Plan:
         layout, dtype = _Layout(problem, target, config), problem.input.dtype
+        feed, precision = layout.feed, tensor_cores.precision(problem, by_warpgroups=True)
         spans = prefetch.spans(problem, target, (INPUT, WEIGHT) * config.prefetch, layout.tiles * config.split_k)
         steps, longer_shares = divmod(layout.steps, config.split_k)
         counts = {"tiles": layout.tiles, "steps": steps, "longer_shares": longer_shares, "split_k": config.split_k}
@@ -198,11 +209,13 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
             pitch=_pitch(problem),
             count=layout.shares,
             direct=layout.direct,
-            name=f"wgmma_wgrad_{dtype.cuda_name}_{config.tile_m}x{config.tile_n}",
+            name=conv.kernel_name(self.name, problem, precision, f"{config.tile_m}x{config.tile_n}"),
+            precision=precision,
             entry="wgmma",
             constants={
                 "TILE_M": config.tile_m,
                 "TILE_N": config.tile_n,
+                **feed.constants(problem),
                 "WARPGROUP_M": config.tile_m,
                 "WARPGROUP_N": config.tile_n // config.warpgroups,
                 "TEAMS": 1,
@@ -212,29 +225,29 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
                 "PIXEL_RING": 0,
                 "PIXEL_STAGES": layout.stages,
                 "SLAB_PITCH": layout.slab_bytes,
-                "FILTER_RING": layout.stages * layout.slab_bytes,
+                "FILTER_RING": layout.stages * feed.copies * layout.slab_bytes,
                 "FILTER_STAGES": layout.stages,
                 "SUMS_IN_FLIGHT": min(warpgroups.most_sums(layout.registers), 64),  # the accumulators are free by then
                 "STAGING_PITCH": warpgroups.staging_pitch(config.tile_n),
                 "PIXEL_BARRIERS": layout.barriers,
-                "FILTER_BARRIERS": layout.barriers + 16 * layout.stages,
+                "FILTER_BARRIERS": layout.barriers + feed.barrier_bytes * layout.stages,
             },
             parameters={
-                "x_map": fields.mapped(tma.gradient_map(problem, TILE_K)),
-                "f_map": fields.mapped(tma.im2col_map(problem, TILE_K)),
+                "x_map": fields.mapped(tma.gradient_map(problem, feed.terms)),
+                "f_map": fields.mapped(tma.im2col_map(problem, feed.terms)),
                 **spans,
                 **{name: fields.integer(count) for name, count in counts.items()},
             },
             threads=layout.threads,
             blocks_per_sm=config.blocks_per_sm,
-            wrappers=wgmma_wrapper(dtype, config.tile_m, True, True),
+            wrappers=wgmma_wrapper(dtype, dtype, config.tile_m, True, True),
             family=self.name,
             config=config._asdict(),
             grid=(layout.tiles, config.split_k, 1),
             cluster=(1, config.cluster, 1),
             shared_bytes=target.shared_bytes_to_spread(
-                layout.tiles * config.split_k, layout.barriers + 32 * layout.stages
+                layout.tiles * config.split_k, layout.barriers + 2 * feed.barrier_bytes * layout.stages
             ),
-            multiply_adds=layout.tiles * layout.steps * config.tile_m * config.tile_n * TILE_K,
+            multiply_adds=layout.tiles * layout.steps * config.tile_m * config.tile_n * feed.terms,
             dependent=True,
         )

@@ -1,4 +1,4 @@
-// The activations that would otherwise outweigh a short convolution. In float32 their error is below 5e-7, and
+// The functions that would otherwise outweigh a short convolution. In float32 their error is below 5e-7, and
 // relative to the result where that is above one.
 
 DEVICE f64 sigmoid(f64 x) { return 1 / (1 + ptx::exp(-x)); }
@@ -14,4 +14,12 @@ DEVICE f32 gelu(f32 x) {
 #pragma unroll
   for (const f32 term : TERMS) log2_tail = ptx::fma(log2_tail, t, term);
   return ptx::fma(-t, ptx::exp2(log2_tail), ptx::maximum(x, 0.f));
+}
+
+// round(x) + zero, within the limits of a type of 16 bits at most. Adding and taking away BIG rounds to even, and
+// takes a quarter of the time of the instruction for that.
+template <class Real>
+DEVICE Real quantised(Real x, Real zero, int low, int high) {
+  constexpr Real BIG = sizeof(Real) == 4 ? 0x1.8p23 : 0x1.8p52;
+  return (ptx::minimum(ptx::maximum(x, low - zero), high - zero) + BIG) - (BIG - zero);
 }

@@ -27,13 +27,14 @@ DEVICE void store_fragment(const typename Config::Params& params, const Fragment
   static_assert(Fragment::ROWS % BATCH == 0 && BATCH % WIDTH == 0, "batches must be whole, and hold whole vectors");
 #pragma unroll
   for (int batch = 0; batch < Fragment::ROWS; batch += BATCH) {
-    typename Config::Sum sums[BATCH / WIDTH][Fragment::RUNS][WIDTH][Fragment::RUN];
+    typename Out::Value values[BATCH / WIDTH][Fragment::RUNS][WIDTH][Fragment::RUN];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
 #pragma unroll
       for (int j = 0; j < Fragment::RUNS; ++j) {
-        fragment.read(batch + i, j, sums[i / WIDTH][j][i % WIDTH]);
-        Out::finish(params, site_of(batch + i).readable, runs[j], sums[i / WIDTH][j][i % WIDTH]);
+        typename Config::Sum sums[Fragment::RUN];
+        fragment.read(batch + i, j, sums);
+        Out::finish(params, site_of(batch + i).readable, runs[j], sums, values[i / WIDTH][j][i % WIDTH]);
       }
     }
 #pragma unroll
@@ -44,11 +45,12 @@ DEVICE void store_fragment(const typename Config::Params& params, const Fragment
 #pragma unroll
       for (int j = 0; j < Fragment::RUNS; ++j) {
         if (WIDTH > 1 && (!RAGGED || site_of(batch + i + WIDTH - 1).exists)) {
-          Out::write_across(params, offset, runs[j], sums[i / WIDTH][j]);
+          Out::write_across(params, offset, runs[j], values[i / WIDTH][j]);
         } else {
 #pragma unroll
           for (int k = 0; k < greater(WIDTH - 1, 1); ++k) {
-            if (k == 0 || site_of(batch + i + k).exists) Out::write(params, offset + k, runs[j], sums[i / WIDTH][j][k]);
+            if (k == 0 || site_of(batch + i + k).exists)
+              Out::write(params, offset + k, runs[j], values[i / WIDTH][j][k]);
           }
         }
       }

@@ -9,7 +9,7 @@
 // to shared memory; otherwise they wait in registers until `land`.
 template <class Config, class Source, class Tile, bool ASYNC>
 struct Loader {
-  using Element = typename Config::Element;
+  using Element = typename Source::Element;
   static constexpr bool TURNED = Tile::TURNED;
   static constexpr int LINES = TURNED ? Config::TILE_K : Tile::ROWS;
   static constexpr int COLUMNS = (TURNED ? Tile::ROWS : Config::TILE_K) / Tile::CHUNK;
@@ -44,9 +44,10 @@ struct Loader {
         const auto [address, inside] = source.locate(rows[TURNED ? piece : pass], term);
         if constexpr (ASYNC) {
           const u32 chunk = ptx::shared_address(tile) + chunk_offset(pass);
-          ptx::cp_async<sizeof(Piece)>(chunk + piece * sizeof(Piece), address, inside);
+          if (Source::HAS_FILL && !inside) fill().store(tile + chunk_offset(pass) + piece * sizeof(Piece));
+          else ptx::cp_async<sizeof(Piece)>(chunk + piece * sizeof(Piece), address, inside);
         } else {
-          held[pass][piece] = Piece{};
+          held[pass][piece] = fill();
           if (inside) held[pass][piece] = Piece::load(address);
         }
       }
@@ -63,6 +64,10 @@ struct Loader {
   }
 
  private:
+  DEVICE Piece fill() const {
+    if constexpr (Source::HAS_FILL) return Piece::repeating(source.params.fill);
+    else return {};
+  }
   DEVICE int line(int pass) const { return first_line + pass * LINE_STEP; }
   DEVICE int along_line(int piece) const { return column * Tile::CHUNK + piece * WIDTH; }
   DEVICE bool serves(int pass) const { return (pass + 1) * LINE_STEP <= LINES || line(pass) < LINES; }

@@ -1,35 +1,129 @@
 // N neighbouring elements that move in one aligned access, and their conversion to and from the type of the sums.
 
-// 16-bit floats travel as pairs in 32-bit words, which spares the compiler from splitting and rejoining them.
+// Narrow floats and bytes travel in 32-bit words, which spares the compiler from splitting and rejoining them.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Pack {
-  static_assert(sizeof(T) * N <= 16, "no access is wider than 16 bytes");
-  static constexpr bool NARROW = is_narrow_float<T>;
-  using Word = Choose<NARROW, Choose<N == 1, u16, u32>, T>;
-  static constexpr int WORDS = sizeof(T) * N / sizeof(Word);
+  static constexpr int BYTES = sizeof(T) * N;
+  static_assert(BYTES <= 16, "no access is wider than 16 bytes");
+  static constexpr bool PACKED = is_narrow_float<T> || is_byte_integer<T>;
+  using Word = Choose<PACKED, Choose<BYTES == 1, u8, Choose<BYTES == 2, u16, u32>>, T>;
+  static constexpr int WORDS = BYTES / sizeof(Word), PER_WORD = N / WORDS;
   Word words[WORDS];
 
   template <class Sum>
   DEVICE Sum get(int i) const {
-    if constexpr (NARROW) return ptx::widen(T{u16(words[i / 2] >> i % 2 * 16)});
+    if constexpr (same_type<T, e4m3>) return ptx::widen(f16{u16(ptx::e4m3_to_f16(pair(i / 2)) >> i % 2 * 16)});
+    else if constexpr (is_narrow_float<T>) return ptx::widen(T{u16(words[i / 2] >> i % 2 * 16)});
+    else if constexpr (PACKED && N == 1) return Sum(ptx::opaque(T(words[0])));
+    else if constexpr (PACKED) return Sum(ptx::extract<T>(words[i / 4], i % 4));
     else return Sum(words[i]);
   }
 
+  // A float that is to be an integer is truncated, and wraps.
   template <class Sum>
   static DEVICE Pack of(const Sum* values) {
     Pack pack;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
-      if constexpr (NARROW) pack.words[i] = ptx::narrow_pair<T>(values[2 * i], N == 1 ? 0 : values[2 * i + 1]);
-      else if constexpr (!is_integer<T> || is_integer<Sum> || same_type<T, bool>) pack.words[i] = T(values[i]);
-      else if constexpr (sizeof(T) == 8 || same_type<T, u32>) pack.words[i] = T(ptx::truncate(f64(values[i])));
-      else pack.words[i] = T(ptx::truncate(values[i]));
+      if constexpr (PACKED) pack.words[i] = packed(values + PER_WORD * i);
+      else pack.words[i] = converted<T>(values[i]);
     }
+    return pack;
+  }
+
+  // A value that is to be an integer is rounded half to even, and saturates.
+  template <class Sum>
+  static DEVICE Pack nearest(const Sum* values) {
+    if constexpr (is_integer<T>) {
+      static_assert(PACKED || same_type<T, i32>, "convolutions write no other integers");
+      // From sm_86 on, two conversions and their packing become one instruction. So a lone value goes twice.
+      const auto whole = [&](int i) { return ptx::nearest(values[lesser(i, N - 1)]); };
+      Pack pack;
+#pragma unroll
+      for (int i = 0; i < N; i += PER_WORD) {
+        if constexpr (!PACKED) pack.words[i] = whole(i);
+        else if constexpr (N < 4) pack.words[0] = ptx::saturate_pair<T>(whole(0), whole(1), 0);
+        else
+          pack.words[i / 4] =
+              ptx::saturate_pair<T>(whole(i), whole(i + 1), ptx::saturate_pair<T>(whole(i + 2), whole(i + 3), 0));
+      }
+      return pack;
+    } else {
+      return of(values);
+    }
+  }
+
+  // Element i is element `at(i).index` of the word `at(i).word`.
+  struct Place {
+    Word word;
+    int index;
+  };
+  template <class At>
+  static DEVICE Pack gathered(At at) {
+    const auto joined = [&](int i) {  // two neighbours
+      constexpr u32 FIRST = sizeof(T) == 2 ? 0x5410 : 0x40, LOW = sizeof(T) == 2 ? 0x22 : 1,
+                    HIGH = LOW << 4 * sizeof(T);
+      const auto low = at(i), high = at(lesser(i + 1, N - 1));
+      return ptx::permute_bytes(low.word, high.word, FIRST + low.index * LOW + high.index * HIGH);
+    };
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      if constexpr (!PACKED) pack.words[i] = at(i).word;
+      else if constexpr (PER_WORD == 4) pack.words[i] = ptx::permute_bytes(joined(4 * i), joined(4 * i + 2), 0x5410);
+      else pack.words[i] = joined(2 * i);
+    }
+    return pack;
+  }
+
+  // From shorter packs, end to end.
+  template <class Piece, int PIECES>
+  static DEVICE Pack joined(const Piece (&pieces)[PIECES]) {
+    constexpr int WIDTH = N / PIECES;
+    if constexpr (Piece::PER_WORD < PER_WORD) {
+      return gathered([&](int i) { return pieces[i / WIDTH].place(i % WIDTH); });
+    } else {
+      Pack pack;
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) pack.words[i] = pieces[i / Piece::WORDS].words[i % Piece::WORDS];
+      return pack;
+    }
+  }
+  DEVICE Place place(int i) const { return {words[i / PER_WORD], i % PER_WORD}; }
+
+  // Every element is this byte.
+  static DEVICE Pack repeating(u8 byte) {
+    Pack pack;
+#pragma unroll
+    for (Word& word : pack.words) word = byte * 0x01010101u;
     return pack;
   }
 
   static DEVICE Pack load(const void* address) { return *static_cast<const Pack*>(address); }
   DEVICE void store(void* address) const { *static_cast<Pack*>(address) = *this; }
+
+ private:
+  DEVICE u16 pair(int i) const { return words[i / 2] >> i % 2 * 16; }
+
+  template <class To, class Sum>
+  static DEVICE To converted(Sum value) {
+    if constexpr (!is_integer<To> || is_integer<Sum> || same_type<To, bool>) return To(value);
+    else if constexpr (sizeof(To) == 8 || same_type<To, u32>) return To(ptx::truncate(f64(value)));
+    else return To(ptx::truncate(value));
+  }
+
+  template <class Sum>
+  static DEVICE u32 packed(const Sum* values) {
+    u32 word = 0;
+    if constexpr (is_narrow_float<T>) {
+#pragma unroll
+      for (int i = 0; i < PER_WORD; i += 2) word |= ptx::narrow_pair<T>(values[i], N == 1 ? 0 : values[i + 1]) << 8 * i;
+    } else {
+#pragma unroll
+      for (int i = 0; i < PER_WORD; ++i) word |= u32(converted<u8>(values[i])) << 8 * i;
+    }
+    return word;
+  }
 };
 
 // Reads COUNT neighbours, from an address aligned as their size allows.

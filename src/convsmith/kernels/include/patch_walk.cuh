@@ -21,11 +21,13 @@ struct PixelTable {
   static constexpr bool BY_PIXEL = BY_PIXEL_;
 
   template <class Config, class RowAt, class ColumnAt>
-  static DEVICE void load(char* table, const View& source, int image, int first_channel, RowAt row_at,
-                          ColumnAt column_at) {
+  static DEVICE void load(const typename Config::Params& params, char* table, const View& source, int image,
+                          int first_channel, RowAt row_at, ColumnAt column_at) {
     using Element = typename Config::Element;
+    Pack<Element, VECTOR> fill{};
+    if constexpr (Config::HAS_FILL) fill = fill.repeating(params.fill);
     copy_table<Config, ROWS, ROW_BYTES, COLUMNS * CELLS>(
-        table, static_cast<const Element*>(source.data), Pack<Element, VECTOR>{}, row_at, [&](u32 j) {
+        table, static_cast<const Element*>(source.data), fill, row_at, [&](u32 j) {
           const u32 pixel = BY_PIXEL ? j % COLUMNS : j / CELLS, element = (BY_PIXEL ? j / COLUMNS : j % CELLS) * VECTOR;
           const u32 c = element % RUN_PITCH, channel = first_channel + element / RUN_PITCH * RUN_C + c;
           const Line<Config> line =
@@ -42,12 +44,12 @@ DEVICE void load_stage(const typename Config::Params& params, const Worker& work
   const auto rectangle = Rectangle<Config>::split(params, index);
   if constexpr (Config::WGRAD) {
     Config::Gradients::template load<Config>(
-        stage + Config::GRADIENTS, params.f, index, worker.first_filter(),
+        params, stage + Config::GRADIENTS, params.f, index, worker.first_filter(),
         [&](int i) { return rectangle.own_row(params, params.f, i); },
         [&](int j) { return rectangle.own_column(params, params.f, j); });
   }
   Config::Patch::template load<Config>(
-      stage, params.x, index, worker.first_channel(), [&](int i) { return rectangle.row(params, i); },
+      params, stage, params.x, index, worker.first_channel(), [&](int i) { return rectangle.row(params, i); },
       [&](int j) { return rectangle.column(params, j); });
 }
 

@@ -31,9 +31,9 @@ DEVICE T* pinned(T* pointer) {
 }
 template <class T>
 DEVICE T* pinned_global(T* pointer) {
-  pointer = pinned(pointer);
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
+  const char* const bytes = pinned(reinterpret_cast<const char*>(pointer));  // NVRTC 13.0 fails on a one-byte struct
+  __builtin_assume(__isGlobal(bytes));
+  return reinterpret_cast<T*>(bytes);
 }
 
 // ---- Numbers ----
@@ -41,6 +41,7 @@ DEVICE T* pinned_global(T* pointer) {
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
 DEVICE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
+DEVICE i32 fma(i32 a, i32 b, i32 c) { return u32(a) * u32(b) + u32(c); }
 DEVICE f32 exp(f32 x) { return ::expf(x); }
 DEVICE f64 exp(f64 x) { return ::exp(x); }
 DEVICE f32 expm1(f32 x) { return ::expm1f(x); }
@@ -55,6 +56,7 @@ DEVICE f32 sqrt(f32 x) { return ::sqrtf(x); }
 DEVICE f64 sqrt(f64 x) { return ::sqrt(x); }
 DEVICE f32 abs(f32 x) { return ::fabsf(x); }
 DEVICE f64 abs(f64 x) { return ::fabs(x); }
+DEVICE i32 abs(i32 x) { return ::abs(x); }
 DEVICE f32 round(f32 x) { return ::rintf(x); }
 DEVICE f64 round(f64 x) { return ::rint(x); }
 DEVICE f32 floor(f32 x) { return ::floorf(x); }
@@ -75,6 +77,19 @@ DEVICE f64 fmod(f64 x, f64 y) { return ::fmod(x, y); }
 // Toward zero. A value that does not fit gives the nearest that does.
 DEVICE i32 truncate(f32 x) { return __float2int_rz(x); }
 DEVICE i64 truncate(f64 x) { return __double2ll_rz(x); }
+
+// The same, but to the nearest, and to the even one of two. NaN gives zero.
+DEVICE i32 nearest(i32 x) { return x; }
+DEVICE i32 nearest(f32 x) { return __float2int_rn(x); }
+DEVICE i32 nearest(f64 x) { return x == x ? __double2int_rn(x) : 0; }
+
+// Two values saturated to bytes, `low` lowest, under the low half of `above`.
+template <class T>
+DEVICE u32 saturate_pair(i32 low, i32 high, u32 above) {
+  if constexpr (same_type<T, i8>) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(high), "r"(low));
+  else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(high), "r"(low));
+  return above;
+}
 
 // One instruction each, within two units in the last place. What would be subnormal is zero.
 DEVICE f32 exp2(f32 x) {
@@ -108,6 +123,34 @@ DEVICE f32 minimum(f32 a, f32 b) {
 
 // Byte i of the result is the byte of `high`:`low` that digit i of the selector names.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+// A byte by itself, and one of a word. The compiler cannot see that either is short, and so avoids the slow
+// conversion of bytes to floats.
+DEVICE i32 opaque(i32 byte) {
+  asm("" : "+r"(byte));
+  return byte;
+}
+template <class T>
+DEVICE i32 extract(u32 word, int byte) {
+  i32 value;
+  asm("prmt.b32 %0, %1, 0, %2;"
+      : "=r"(value)
+      : "r"(word), "r"(same_type<T, i8> ? 0x8880 + 0x1111 * byte : 0x4440 + byte));
+  return value;
+}
+
+// Two float8 values as two of float16, exactly.
+DEVICE u32 e4m3_to_f16(u16 pair) {
+  u32 wide;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+#else
+  // Moved to their places, the fields give 2^-8 of the value. Only NaN's carry into the exponent's top bit.
+  const u32 spread = __byte_perm(pair, 0, 0x1404), magnitudes = (spread & 0x7f007f00) >> 1;
+  wide = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(wide) : "r"(0x5c005c00));
+#endif
+  return wide;
+}
 
 DEVICE f32 widen(f16 x) {
   f32 result;
@@ -116,7 +159,7 @@ DEVICE f32 widen(f16 x) {
 }
 DEVICE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 
-// Rounds two values to nearest even and packs them, `low` in the low half.
+// Rounds two values to nearest even and packs them, `low` lowest. float8 saturates.
 template <class T>
 DEVICE u32 narrow_pair(f32 low, f32 high) {
   u32 pair;
@@ -139,7 +182,42 @@ DEVICE u32 narrow_pair(f32 low, f32 high) {
   return pair;
 }
 
-// ---- Warp-wide matrix instructions (sm_75; m16n8k16 from sm_80) ----
+template <>
+DEVICE u32 narrow_pair<e4m3>(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  auto rounded = [](f32 x) {
+    const f32 size = ::fminf(::fabsf(x), 448);
+    const u32 bits = __float_as_uint(size), normal = (bits + 0x7ffff + (bits >> 20 & 1) - (120 << 23)) >> 20;
+    const u32 subnormal = __float_as_uint(size + 0x1p14f) & 15;  // that sum's last place is worth 2^-9
+    return x != x ? 0x7fu : (__float_as_uint(x) >> 24 & 0x80) | (size < 0x1p-6f ? subnormal : normal);
+  };
+  return rounded(low) | rounded(high) << 8;
+#endif
+}
+
+// The bits of a float32, rounded to TF32 (sm_80).
+DEVICE u32 to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
+// What tensor cores miss of a float32, rounded for them to read. It is zero only if the value is, and has its sign: so
+// its product with an infinity is what the value's own would be. An infinity's remainder is itself.
+DEVICE u32 tf32_remainder(u32 bits) {
+  const f32 x = __uint_as_float(bits), missed = x - __uint_as_float(bits & 0xffffe000);
+  // Half a last place rounds it, and turns the NaN that an infinity gives (0x7fffffff) into a subnormal.
+  return __float_as_uint(::fmaf(x, 0x1p-48f, __uint_as_float(__float_as_uint(missed) + 0x1000)));
+}
+
+// ---- Warp-wide matrix instructions (sm_75; those on 32 bytes of terms from sm_80, and on float8 from sm_89) ----
 
 DEVICE void ldmatrix_x4(u32 (&r)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -155,23 +233,63 @@ DEVICE void ldmatrix_x4_transposed(u32 (&r)[4], u32 row) {
                : "memory");
 }
 
-DEVICE void mma_m16n8k8(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
+// On 16 bytes of terms. Sums in float16 come in pairs.
+DEVICE void mma_16_bytes(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
                : "r"(a0), "r"(a1), "r"(b));
 }
+DEVICE void mma_16_bytes(u32 (&d)[2], u32 a0, u32 a1, u32 b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+               : "+r"(d[0]), "+r"(d[1])
+               : "r"(a0), "r"(a1), "r"(b));
+}
 
-template <class T>
-DEVICE void mma_m16n8k16(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(TYPE)                                                                     \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (same_type<T, f16>) MMA("f16");
-  else MMA("bf16");
+#define FOR_BYTE_TYPES(MMA)                                         \
+  if constexpr (same_type<A, i8> && same_type<B, i8>) MMA("s8.s8"); \
+  else if constexpr (same_type<A, i8>) MMA("s8.u8");                \
+  else if constexpr (same_type<B, i8>) MMA("u8.s8");                \
+  else MMA("u8.u8")
+
+template <class A, class B>
+DEVICE void mma_16_bytes(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
+#define MMA(TYPES)                                                                                  \
+  asm volatile("mma.sync.aligned.m8n8k16.row.col.s32." TYPES                                        \
+               ".s32 {%0, %1}, {%4}, {%6}, {%0, %1};"                                               \
+               "mma.sync.aligned.m8n8k16.row.col.s32." TYPES ".s32 {%2, %3}, {%5}, {%6}, {%2, %3};" \
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                     \
+               : "r"(a0), "r"(a1), "r"(b))
+  FOR_BYTE_TYPES(MMA);
 #undef MMA
 }
+
+// On 32 bytes of terms.
+#define MMA_32_BYTES(FORM, SUM)                                                                            \
+  asm volatile("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])                                                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <class T>
+DEVICE void mma_32_bytes(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (same_type<T, f16>) MMA_32_BYTES("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (same_type<T, bf16>) MMA_32_BYTES("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (same_type<T, tf32>) MMA_32_BYTES("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else MMA_32_BYTES("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+}
+template <class A, class B>
+DEVICE void mma_32_bytes(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(TYPES) MMA_32_BYTES("m16n8k32.row.col.s32." TYPES ".s32", "+r")
+  FOR_BYTE_TYPES(MMA);
+#undef MMA
+}
+template <class T>
+DEVICE void mma_32_bytes(u32 (&d)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+               : "+r"(d[0]), "+r"(d[1])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#undef MMA_32_BYTES
+#undef FOR_BYTE_TYPES
 
 // ---- Asynchronous copies (sm_80) ----
 
@@ -279,11 +397,13 @@ DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.rela
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
 
 // If `wanted`, reads 16 bytes at `address` in the shared memory of block `rank` of this cluster.
-DEVICE void load_from_rank(f32 (&v)[4], u32 address, int rank, bool wanted) {
+template <class T>
+DEVICE void load_from_rank(T (&values)[4], u32 address, int rank, bool wanted) {
+  u32(&v)[4] = reinterpret_cast<u32(&)[4]>(values);
   asm volatile(
       "{ .reg .u32 a; .reg .pred p; setp.ne.b32 p, %6, 0; mapa.shared::cluster.u32 a, %4, %5;"
-      " @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
-      : "+f"(v[0]), "+f"(v[1]), "+f"(v[2]), "+f"(v[3])
+      " @p ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [a]; }"
+      : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])
       : "r"(address), "r"(rank), "r"(int(wanted))
       : "memory");
 }
@@ -297,9 +417,9 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// d = a * b, plus d if `accumulate`, for a 64 x N tile. The operand list grows with N, so Python prints each width.
-// An operand's terms are contiguous; but if it is turned, a's rows or b's columns are.
-template <class T, int N, bool A_TURNED, bool B_TURNED>
-DEVICE void wgmma(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate);
+// d = a * b, plus d if `accumulate`, for a 64 x N tile and 32 bytes of terms. The operand list grows with N, so Python
+// prints each width. An operand's terms are contiguous; but if a 16-bit one is turned, a's rows or b's columns are.
+template <class A, class B, int N, bool A_TURNED, bool B_TURNED, class Sum>
+DEVICE void wgmma(Sum (&d)[N / 2], u64 a, u64 b, bool accumulate);
 
 }  // namespace ptx

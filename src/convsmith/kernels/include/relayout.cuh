@@ -45,21 +45,12 @@ DEVICE void copy_array(u32 block, const View& from, void* to, const Divisor& row
     if (Job::C == Job::PITCH || c + i < Job::C) pieces[i / Job::WIDTH] = Piece::load(source + i * from.c);
   }
 
-  // The word that holds channel i of pixel p.
-  constexpr u32 PER_WORD = Piece::NARROW ? 2 : 1;
-  const auto word = [&](u32 p, u32 i) { return pieces[i / Job::WIDTH].words[(p + i % Job::WIDTH) / PER_WORD]; };
 #pragma unroll
   for (u32 p = 0; p < Job::PIXELS; ++p) {
-    Pack<Element, VECTOR> vector;
-#pragma unroll
-    for (u32 i = 0; i < VECTOR; i += PER_WORD) {
-      if constexpr (Piece::NARROW && Job::WIDTH == 1) {
-        const u32 next = lesser(i + 1, VECTOR - 1), halves = p % 2 ? 0x7632 : 0x5410;
-        vector.words[i / 2] = ptx::permute_bytes(word(p, i), word(p, next), halves);
-      } else {
-        vector.words[i / PER_WORD] = word(p, i);
-      }
-    }
+    using Vector = Pack<Element, VECTOR>;
+    Vector vector;
+    if constexpr (Job::PIXELS == 1) vector = Vector::joined(pieces);
+    else vector = Vector::gathered([&](int i) { return pieces[i].place(p); });
     vector.store(static_cast<Element*>(to) + i64(first + p) * (VECTORS * VECTOR) + element);
   }
 }

@@ -29,7 +29,7 @@ struct Term {
 template <class Element>
 struct Location {
   const Element* address;
-  bool inside;  // if not, the value is zero and the address must not be read
+  bool inside;  // if not, the value is zero or the fill, and the address must not be read
 };
 
 // The im2col matrix of the input, a pixel to a row.
@@ -41,6 +41,7 @@ struct WindowSource {
   static constexpr int VECTOR = VECTOR_;
   static constexpr Axis CONTIGUOUS = Config::A_BY_PIXEL ? Axis::rows : Axis::reduction;
   static constexpr bool ZERO_BORDER = Config::PADDED && Config::PADDING == Padding::zeros;
+  static constexpr bool HAS_FILL = Config::HAS_FILL;
   static constexpr bool FOLDED_BORDER = Config::PADDED && !ZERO_BORDER;
   // One word can say which of a window's rows and columns lie in the image; the border test is then two instructions.
   static constexpr bool MASKED = ZERO_BORDER && Config::R + Config::S <= 32 && !Config::WGRAD;
@@ -101,7 +102,8 @@ struct WindowSource {
 // The weights, a filter to a row.
 template <class Config>
 struct FilterSource {
-  using Element = typename Config::Element;
+  using Element = typename Config::Weight;
+  static constexpr bool HAS_FILL = false;
   using Offset = typename Config::Offset;
   using Row = Offset;
   static constexpr int VECTOR = Config::B_VECTOR;
@@ -141,6 +143,7 @@ struct PixelTerm {
 template <class Config>
 struct GradientSource {
   using Element = typename Config::Element;
+  static constexpr bool HAS_FILL = false;
   using Offset = typename Config::Offset;
   using Row = Offset;
   static constexpr int VECTOR = Config::A_VECTOR;
@@ -164,6 +167,8 @@ struct GradientSource {
 // For wgrad: the im2col matrix transposed, a weight of the filter to a row.
 template <class Config>
 struct TapSource {
+  using Element = typename Config::Element;
+  static constexpr bool HAS_FILL = false;
   using Row = Term<Config>;
   static constexpr int VECTOR = Config::B_VECTOR;
   static constexpr Axis CONTIGUOUS = Config::B_BY_PIXEL ? Axis::reduction : Axis::rows;

@@ -38,8 +38,9 @@ struct Finisher {
   DEVICE void finish() {
     if (!exists) return;
     const auto run = Out::filters(params, 0, first);
-    Out::finish(params, pixel, run, sums);
-    Out::write(params, pixel.offset_in(params.y), run, sums);
+    typename Out::Value values[RUN];
+    Out::finish(params, pixel, run, sums, values);
+    Out::write(params, pixel.offset_in(params.y), run, values);
   }
 };
 

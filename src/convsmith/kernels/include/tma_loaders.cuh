@@ -1,13 +1,13 @@
 // How TMA brings the operands of fprop and dgrad into shared memory, and how wgmma finds them there.
 //
-// Both operands are rows of 128 bytes (one chunk of channels) under the 128-byte swizzle. A step multiplies one chunk
-// at one tap; taps vary fastest. A slab is what one load of pixels brings, and serves SLAB_STEPS steps.
+// Both operands are swizzled rows of ROW_BYTES, each one chunk of channels: 128 bytes, unless there are few. A step
+// multiplies one chunk at one tap; taps vary fastest. A slab is what one load of pixels brings, and serves SLAB_STEPS
+// steps.
 //
-// An operand whose channels are not contiguous is turned: it is made of boxes in which a row holds 64 pixels or filters
-// of one channel, and wgmma transposes them as it reads. That is how dgrad takes a weight as it lies.
+// An operand whose channels are not contiguous is turned: it is made of square boxes in which a row holds pixels or
+// filters of one channel. wgmma transposes those of 16 bits as it reads, and a refiner those of 32 beforehand. That is
+// how dgrad takes a weight as it lies.
 #include "geometry.cuh"
-
-constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
 
 enum class Load { im2col, patch, planar };
 
@@ -19,17 +19,19 @@ struct Box {
 // Describes rows that start at `address` to wgmma; groups of 8 rows lie `pitch` bytes apart. The swizzle follows the
 // absolute address, so the first row may be any row of a tile, and the pitch any whole number of rows.
 // Only a turned operand uses `continuation`: the distance to where its rows go on after their 128 bytes.
-DEVICE u64 matrix_descriptor(u32 address, u32 pitch, u32 continuation = 16) {
-  constexpr u64 SWIZZLE_128 = 1ull << 62;
-  return SWIZZLE_128 | u64(pitch >> 4) << 32 | continuation >> 4 << 16 | (address & 0x3ffff) >> 4;
+template <class Config>
+DEVICE u64 matrix_descriptor(u32 address, u32 pitch = 8 * Config::ROW_BYTES, u32 continuation = 16) {
+  constexpr u64 SWIZZLE = Config::ROW_BYTES == 128 ? 1 : Config::ROW_BYTES == 64 ? 2 : 3;
+  return SWIZZLE << 62 | u64(pitch >> 4) << 32 | continuation >> 4 << 16 | (address & 0x3ffff) >> 4;
 }
 
 template <class Config>
 struct Step {
   // TMA is slow on a row that it must partly fill with zeros. So where it can, a last chunk that is not full starts
   // OVERLAP channels early, and its multiplication skips those.
+  static constexpr int SLICE = 32 / sizeof(typename Config::Element);
   static constexpr int OVERLAP =
-      Config::C > Config::TILE_K&& Config::C % 16 == 0 ? round_up(Config::C, Config::TILE_K) - Config::C : 0;
+      Config::C > Config::TILE_K&& Config::C % SLICE == 0 ? round_up(Config::C, Config::TILE_K) - Config::C : 0;
   Tap<Config> tap;
   int channel;
 
@@ -43,7 +45,7 @@ struct Step {
 template <class Config>
 struct PixelRun {
   using Params = typename Config::Params;
-  static constexpr int SLAB_STEPS = 1, SLAB_BYTES = Config::TILE_M * ROW_BYTES;
+  static constexpr int SLAB_STEPS = 1, SLAB_BYTES = Config::TILE_M * Config::ROW_BYTES;
   static constexpr bool TURNED = false;
   Phase<Config> phase;
   int first;
@@ -61,7 +63,7 @@ struct PixelRun {
   }
 
   static DEVICE u64 descriptor(u32 slab, int part, int) {
-    return matrix_descriptor(slab + part * Config::WARPGROUP_M * ROW_BYTES, 8 * ROW_BYTES);
+    return matrix_descriptor<Config>(slab + part * Config::WARPGROUP_M * Config::ROW_BYTES);
   }
 
   DEVICE bool holds(const Params& params, int row) const {
@@ -84,7 +86,7 @@ template <class Config>
 struct PixelPatch {
   using Params = typename Config::Params;
   static constexpr int WIDTH = 8 * (Config::TILE_M / Config::WARPGROUP_M), HEIGHT = Config::WARPGROUP_M / 8;
-  static constexpr int PITCH = (WIDTH + (Config::S - 1) * Config::DILATION_W) * ROW_BYTES;
+  static constexpr int PITCH = (WIDTH + (Config::S - 1) * Config::DILATION_W) * Config::ROW_BYTES;
   static constexpr int SLAB_STEPS = Config::R * Config::S;
   static constexpr int SLAB_BYTES = (HEIGHT + (Config::R - 1) * Config::DILATION_H) * PITCH;
   static constexpr bool TURNED = false;
@@ -102,8 +104,8 @@ struct PixelPatch {
 
   static DEVICE u64 descriptor(u32 slab, int part, int tap_index) {
     const auto tap = Tap<Config>::at(tap_index);
-    const int shift = tap.r * Config::DILATION_H * PITCH + tap.s * Config::DILATION_W * ROW_BYTES;
-    return matrix_descriptor(slab + part * 8 * ROW_BYTES, PITCH) + (shift >> 4);
+    const int shift = tap.r * Config::DILATION_H * PITCH + tap.s * Config::DILATION_W * Config::ROW_BYTES;
+    return matrix_descriptor<Config>(slab + part * 8 * Config::ROW_BYTES, PITCH) + (shift >> 4);
   }
 
   DEVICE bool holds(const Params& params, int row) const {
@@ -122,7 +124,8 @@ struct PixelPatch {
 // A turned slab: each warpgroup's part of the tile is some boxes.
 template <class Config>
 struct TurnedSlab {
-  static constexpr int PARTS = Config::TILE_M / Config::WARPGROUP_M, BOXES = ceil_div(Config::WARPGROUP_M, 64);
+  static constexpr int SIDE = Config::TILE_K, BOX_BYTES = SIDE * Config::ROW_BYTES;
+  static constexpr int PARTS = Config::TILE_M / Config::WARPGROUP_M, BOXES = ceil_div(Config::WARPGROUP_M, SIDE);
   static constexpr int SLAB_STEPS = 1, SLAB_BYTES = PARTS * BOXES * BOX_BYTES;
   static constexpr bool TURNED = true;
 
@@ -131,12 +134,12 @@ struct TurnedSlab {
   static DEVICE void each_box(u32 slab, LoadBox load) {
 #pragma unroll
     for (int box = 0; box < PARTS * BOXES; ++box) {
-      load(slab + box * BOX_BYTES, box / BOXES * Config::WARPGROUP_M + box % BOXES * 64);
+      load(slab + box * BOX_BYTES, box / BOXES * Config::WARPGROUP_M + box % BOXES * SIDE);
     }
   }
 
   static DEVICE u64 descriptor(u32 slab, int part, int) {
-    return matrix_descriptor(slab + part * BOXES * BOX_BYTES, 8 * ROW_BYTES, BOX_BYTES);
+    return matrix_descriptor<Config>(slab + part * BOXES * BOX_BYTES, 8 * Config::ROW_BYTES, BOX_BYTES);
   }
 };
 
@@ -177,7 +180,8 @@ struct ImageTile {
   using Pixels = Choose<Config::LOAD == Load::patch, PixelPatch<Config>,
                         Choose<Config::LOAD == Load::planar, PlaneRun<Config>, PixelRun<Config>>>;
   static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N), CHUNKS = ceil_div(Config::C, Config::TILE_K);
-  static constexpr int SLICES = ceil_div(lesser(Config::C, Config::TILE_K), 16), SKIPPED = Step<Config>::OVERLAP / 16;
+  static constexpr int SLICES = ceil_div(lesser(Config::C, Config::TILE_K), Step<Config>::SLICE);
+  static constexpr int SKIPPED = Step<Config>::OVERLAP / Step<Config>::SLICE;
   Pixels pixels;
   Phase<Config> phase;
   int group, first_filter;
@@ -220,8 +224,8 @@ struct ImageTile {
     const int filter = first_filter + (Config::GROUPS_ALONG_CHANNELS ? 0 : group * Config::K);
     if constexpr (Config::FILTERS_TURNED) {
 #pragma unroll
-      for (int band = 0; band < Config::TILE_N / 64; ++band) {
-        ptx::tma_load(stage + band * BOX_BYTES, params.f_map, barrier, filter + band * 64, tap.s, tap.r, channel);
+      for (int row = 0; row < Config::TILE_N; row += Config::TILE_K) {
+        ptx::tma_load(stage + row * Config::ROW_BYTES, params.f_map, barrier, filter + row, tap.s, tap.r, channel);
       }
     } else {
       ptx::tma_load(stage, params.f_map, barrier, channel, tap.s, tap.r, filter);

@@ -1,7 +1,8 @@
-// wgrad as a tile of the wgmma family. Both operands are turned, and a step sums over 64 pixels.
+// wgrad as a tile of the wgmma family. Both operands are turned, and a step sums over TILE_K pixels.
 //
-// In the pixels' place stand the filters of the result's gradient. In the filters' place stand bands of the input: 64
-// channels at one tap, through the im2col load of fprop. To the stores, a filter is a pixel and a cluster an image.
+// In the pixels' place stand the filters of the result's gradient. In the filters' place stand boxes of the input:
+// TILE_K channels at one tap, through the im2col load of fprop. To the stores, a filter is a pixel and a cluster an
+// image.
 #include "tma_loaders.cuh"
 
 template <class Config>
@@ -21,7 +22,7 @@ struct WeightTile {
   using Pixels = GradientRows<Config>;
   static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N),
                        TILES_M = ceil_div(Config::FILTERS, Config::TILE_M);
-  static constexpr u32 CHUNKS = ceil_div(Config::C, 64), BANDS = Config::K / 64;
+  static constexpr u32 SIDE = Config::TILE_K, CHUNKS = ceil_div(Config::C, SIDE), BOXES = Config::K / SIDE;
   static constexpr int SLICES = 4, SKIPPED = 0, group = 0;
   Pixels pixels;
   int first_filter;
@@ -49,18 +50,19 @@ struct WeightTile {
   DEVICE void load_filters(const Params& params, u32 stage, u32 barrier, int step) const {
     const auto at = first_pixel(params, step);
 #pragma unroll
-    for (int i = 0; i < Config::TILE_N / 64; ++i) {
-      const u32 band = lesser(u32(first_filter) / 64 + i, BANDS - 1);
-      const auto tap = Tap<Config>::at(band / CHUNKS).weight();
-      ptx::tma_load_im2col(stage + i * BOX_BYTES, params.f_map, barrier, pixels.group * Config::C + band % CHUNKS * 64,
-                           at.q * Config::STRIDE_W - params.pad_left, at.p * Config::STRIDE_H - params.pad_top, at.n,
-                           tap.s * Config::DILATION_W, tap.r * Config::DILATION_H);
+    for (int i = 0; i < Config::TILE_N / SIDE; ++i) {
+      const u32 box = lesser(u32(first_filter) / SIDE + i, BOXES - 1);
+      const auto tap = Tap<Config>::at(box / CHUNKS).weight();
+      ptx::tma_load_im2col(stage + i * Pixels::BOX_BYTES, params.f_map, barrier,
+                           pixels.group * Config::C + box % CHUNKS * SIDE, at.q * Config::STRIDE_W - params.pad_left,
+                           at.p * Config::STRIDE_H - params.pad_top, at.n, tap.s * Config::DILATION_W,
+                           tap.r * Config::DILATION_H);
     }
   }
 
  private:
   static DEVICE Pixel<Config> first_pixel(const Params& params, int step) {
-    return Pixel<Config>::at(params, (step * params.split_k + int(blockIdx.y)) * 64);
+    return Pixel<Config>::at(params, (step * params.split_k + int(blockIdx.y)) * Config::TILE_K);
   }
 };
 

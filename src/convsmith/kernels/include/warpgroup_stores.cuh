@@ -11,7 +11,7 @@ struct Seat {
   static constexpr int BANDS = Config::WARPGROUP_N / 64;
   static constexpr int PARTS_N = Config::TILE_N / Config::WARPGROUP_N, PARTS_M = Config::TILE_M / Config::WARPGROUP_M;
   static constexpr int TEAM_THREADS = 128 * PARTS_N * PARTS_M;
-  using Sums = f32[BANDS][Config::WARPGROUP_M / 2];
+  using Sums = typename Config::Sum[BANDS][Config::WARPGROUP_M / 2];
   u32 warpgroup, warp, lane;
 
   DEVICE int team() const { return warpgroup / (PARTS_N * PARTS_M); }
@@ -23,19 +23,24 @@ struct Seat {
 // Named barriers; 0 is the whole block's.
 enum NamedBarrier : int { STORE_BARRIER = 1, TURN_BARRIER = 5 };
 
-// Applies the epilogue in registers, and lays pieces of 64 x 64 results in swizzled buffers, in rows that follow the
-// result's contiguous axis. TMA takes them from there if it can, and clips the edges; the warpgroup is then free for
-// its next tile as soon as the last piece is in shared memory. Otherwise the threads copy the rows out themselves.
+// Applies the epilogue in registers, and lays pieces of 64 filters by SIDE pixels in swizzled buffers, in rows that
+// follow the result's contiguous axis. TMA takes them from there if it can, and clips the edges; the warpgroup is then
+// free for its next tile as soon as the last piece is in shared memory. Otherwise the threads copy the rows out
+// themselves.
 //
-// One operand may vary by pixel, as a RESIDUAL does. Each piece then has a buffer of its own, into which TMA brings
+// One operand may vary by pixel, as a residual does. Each piece then has a buffer of its own, into which TMA brings
 // that operand during the multiplication; a warp reads its part and lays the results over it.
 template <class Config, class Epilogue>
 struct PieceStore {
   using Result = typename Config::Result;
+  using Sum = typename Config::Sum;
   using Out = Output<Config, Epilogue, 1>;
+  static constexpr int SIZE = sizeof(Result), SIDE = SIZE == 4 ? 32 : 64;
+  // A row of 64 results that is longer than a swizzle spans goes on in a second box.
+  static constexpr int ROW_BYTES = lesser(64 * SIZE, 128), COLUMNS = ROW_BYTES / SIZE;
   static constexpr int BANDS = Seat<Config>::BANDS, BUFFERS = Config::STORE_BUFFERS;
-  static constexpr int PIECE = lesser(64, Config::WARPGROUP_M), PIECES = ceil_div(Config::WARPGROUP_M, PIECE);
-  static constexpr bool HAS_RESIDUAL = Config::RESIDUAL >= 0;
+  static constexpr int PIECE = lesser(SIDE, Config::WARPGROUP_M), PIECES = ceil_div(Config::WARPGROUP_M, PIECE);
+  static constexpr bool HAS_RESIDUAL = Config::Residual::INDEX >= 0;
   static_assert(!HAS_RESIDUAL || (Config::TMA_STORE && BUFFERS == BANDS * PIECES), "each piece needs its buffer");
   const typename Config::Params& params;
   const Seat<Config> seat;
@@ -96,7 +101,11 @@ struct PieceStore {
   static DEVICE void accompany() {}
 
  private:
-  static DEVICE u32 cell(u32 row, u32 element) { return row * ROW_BYTES + (element * 2 ^ row % 8 * 16); }
+  static DEVICE u32 cell(u32 row, u32 element) {
+    const u32 box = SIZE == 4 ? element / COLUMNS * (PIECE * ROW_BYTES) : 0,
+              column = SIZE == 4 ? element % COLUMNS : element;
+    return box + row * ROW_BYTES + (column * SIZE ^ row % 8 / (128 / ROW_BYTES) * 16);
+  }
   static DEVICE u32 landed(u32 warpgroup) {
     return ptx::shared_address(ptx::shared_memory()) + Config::RESIDUAL_BARRIERS + 8 * warpgroup;
   }
@@ -110,34 +119,66 @@ struct PieceStore {
   DEVICE void fetch_residual(const Tile<Config>& tile) const {
     const int bands = BANDS > 1 && has_band(tile, 1) ? 2 : 1;
     ptx::tma_store_wait<0>();  // the last tile has left the buffers
-    ptx::mbarrier_arrive_expecting(landed(seat.warpgroup), bands * Config::WARPGROUP_M * ROW_BYTES);
+    ptx::mbarrier_arrive_expecting(landed(seat.warpgroup), bands * Config::WARPGROUP_M * 64 * SIZE);
     for (int band = 0; band < bands; ++band) {
       const int filter = tile.group * Config::K + tile.first_filter + seat.band_filter(band);
 #pragma unroll
       for (int row = 0; row < Config::WARPGROUP_M; row += Config::STORE_ROWS) {
         const Box at = tile.pixels.box(params, filter, seat.part() * Config::WARPGROUP_M + row);
-        ptx::tma_load(ptx::shared_address(buffer_at(band * PIECES)) + row * ROW_BYTES, params.residual_map,
-                      landed(seat.warpgroup), at.c, at.w, at.h, at.n);
+        const u32 piece = ptx::shared_address(buffer_at(band * PIECES + row / PIECE));
+#pragma unroll
+        for (int column = 0; column < 64; column += COLUMNS) {
+          ptx::tma_load(piece + cell(row % PIECE, column), params.residual_map, landed(seat.warpgroup), at.c + column,
+                        at.w, at.h, at.n);
+        }
       }
     }
   }
 
   // Writes 16 pixels of the warp's 16 filters.
-  DEVICE void lay(char* piece, int first, int band, const f32* sums) const {
+  DEVICE void lay(char* piece, int first, int band, const Sum* sums) const {
+    if constexpr (SIZE == 2) lay_pairs(piece, first, band, sums);
+    else lay_singly(piece, first, band, sums);
+  }
+
+  template <class Residuals>
+  DEVICE auto finished(int band, int half, Sum sum, const Residuals& residuals, int which) const {
+    auto operands = filters[band][half].operands[0];
+    if constexpr (HAS_RESIDUAL) operands.take(typename Config::Residual{}, residuals, which);
+    return Epilogue::apply(sum, operands, params.numbers);
+  }
+
+  // The matrix instructions move only 16-bit values. These accesses at least share no bank, in a pixel's row.
+  DEVICE void lay_singly(char* piece, int first, int band, const Sum* sums) const {
+    const auto place = [&](int i) {
+      const u32 pixel = seat.lane % 4 * 2 + i % 2, filter = 16 * seat.warp + seat.lane / 4 + i / 2 % 2 * 8;
+      if constexpr (Config::Y_BY_PIXEL) return piece + cell(filter, first + i / 4 * 8 + pixel);
+      else return piece + (first + i / 4 * 8) * ROW_BYTES + cell(pixel, filter);
+    };
+    Pack<typename Config::Residual::Element, 1> residuals[8];
+    if constexpr (HAS_RESIDUAL) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) residuals[i] = residuals[i].load(place(i));
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto value = finished(band, i / 2 % 2, sums[i], residuals[i], 0);
+      Out::template narrowed<1>(&value).store(place(i));
+    }
+  }
+
+  DEVICE void lay_pairs(char* piece, int first, int band, const Sum* sums) const {
     const u32 own_row = ptx::shared_address(piece) + first * ROW_BYTES +
                         cell(seat.lane / 16 * 8 + seat.lane % 8, 16 * seat.warp + (seat.lane & 8));
     u32 pairs[4];
     if constexpr (HAS_RESIDUAL) ptx::ldmatrix_x4_transposed(pairs, own_row);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      f32 values[2];
+      const Pack<typename Config::Residual::Element, 2> residuals{{HAS_RESIDUAL ? pairs[i] : 0}};
+      typename Out::Value values[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        auto run = filters[band][i % 2];
-        if constexpr (HAS_RESIDUAL) run.operands[0][Config::RESIDUAL] = ptx::widen(Result{u16(pairs[i] >> 16 * j)});
-        values[j] = Epilogue::apply(sums[2 * i + j], run.operands[0], params.numbers);
-      }
-      pairs[i] = ptx::narrow_pair<Result>(values[0], values[1]);
+      for (int j = 0; j < 2; ++j) values[j] = finished(band, i % 2, sums[2 * i + j], residuals, j);
+      pairs[i] = Out::template narrowed<2>(values).words[0];
     }
     if constexpr (Config::Y_BY_PIXEL) {
       char* const rows = piece + seat.warp * 16 * ROW_BYTES;
@@ -162,7 +203,10 @@ struct PieceStore {
 #pragma unroll
       for (int row = 0; row < rows; row += Config::STORE_ROWS) {
         const Box at = tile.pixels.box(params, tile.group * Config::K + filter, first + row);
-        ptx::tma_store(ptx::shared_address(piece) + row * ROW_BYTES, params.y_map, at.c, at.w, at.h, at.n);
+#pragma unroll
+        for (int column = 0; column < 64; column += COLUMNS) {
+          ptx::tma_store(ptx::shared_address(piece) + cell(row, column), params.y_map, at.c + column, at.w, at.h, at.n);
+        }
       }
       ptx::tma_store_commit();
     }
@@ -170,7 +214,7 @@ struct PieceStore {
 
   // A row is a pixel, and holds filters from all four warps.
   DEVICE void copy_pixel_rows(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
-    constexpr u32 WIDTH = Config::Y_VECTOR, LANES = lesser(32u, 64 / WIDTH), ROW_STEP = 128 / LANES;
+    constexpr u32 WIDTH = lesser(Config::Y_VECTOR, 8), LANES = lesser(32u, 64 / WIDTH), ROW_STEP = 128 / LANES;
     const u32 thread = seat.warp * 32 + seat.lane, column = thread % LANES * WIDTH;
     Result* const y = static_cast<Result*>(params.y.data) + tile.group * Config::K + filter + column;
     ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);  // this buffer is written, and the next one read
@@ -190,7 +234,7 @@ struct PieceStore {
   // A row is a filter, so each warp copies the 16 that it wrote.
   DEVICE void copy_filter_rows(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
     using Offset = typename Config::Offset;
-    constexpr u32 WIDTH = Config::Y_PIXEL_VECTOR, LANES = lesser(32u, 64 / WIDTH), ROW_STEP = 32 / LANES;
+    constexpr u32 WIDTH = Config::Y_PIXEL_VECTOR, LANES = lesser(32u, SIDE / WIDTH), ROW_STEP = 32 / LANES;
     const int own = seat.warp * 16 + seat.lane / LANES;
     ptx::sync_warp();  // this buffer is written, and the next one read
 #pragma unroll
@@ -211,7 +255,7 @@ struct PieceStore {
   }
 };
 
-// Lays the float32 sums over the spent rings, a pixel to a row, and sends them through the general output map. With
+// Lays the sums over the spent rings, a pixel to a row, and sends them through the general output map. With
 // split-K, each block of the cluster takes some rows and adds all the blocks' sums, in rank order. One tile to a block.
 template <class Config, class Epilogue>
 struct StagedStore {
@@ -222,6 +266,7 @@ struct StagedStore {
   static constexpr int ROWS_PER_PASS = ROW_STEP * SPLIT_K, PASSES = ceil_div(Config::TILE_M, ROWS_PER_PASS);
   // The passes whose loads are in flight together.
   static constexpr int BATCH = lesser(PASSES, ceil_div(Config::SUMS_IN_FLIGHT / RUN, SPLIT_K));
+  using Sum = typename Config::Sum;
   using Out = Output<Config, Epilogue, RUN>;
   const typename Config::Params& params;
   const Seat<Config> seat;
@@ -245,12 +290,13 @@ struct StagedStore {
     for (int pass = 0; pass < PASSES; pass += BATCH) {
       const auto row = [&](int i) -> int { return ((pass + i) * SPLIT_K + own_rank()) * ROW_STEP + own_row(); };
       const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
-      f32 values[BATCH][RUN];
+      typename Out::Value values[BATCH][RUN];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int safe_row = exists(i) ? row(i) : 0;  // no branch, so that the loads overlap
-        collect(safe_row, exists(i), values[i]);
-        Out::finish(params, tile.pixels.pixel(params, safe_row), filters, values[i]);
+        Sum totals[RUN];
+        collect(safe_row, exists(i), totals);
+        Out::finish(params, tile.pixels.pixel(params, safe_row), filters, totals, values[i]);
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
@@ -281,12 +327,12 @@ struct StagedStore {
   static DEVICE u32 own_row() { return Config::Y_BY_PIXEL ? threadIdx.x % ROW_STEP : threadIdx.x / COLUMNS; }
   static DEVICE u32 own_filter() { return (Config::Y_BY_PIXEL ? threadIdx.x / ROW_STEP : threadIdx.x % COLUMNS) * RUN; }
 
-  static DEVICE f32* cell(int row, int filter) {
-    return reinterpret_cast<f32*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
+  static DEVICE Sum* cell(int row, int filter) {
+    return reinterpret_cast<Sum*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
   }
 
   DEVICE void spread(const typename Seat<Config>::Sums& sums) const {
-    f32* const corner = cell(seat.part() * Config::WARPGROUP_M + seat.lane % 4 * 2, seat.filter(0, 0));
+    Sum* const corner = cell(seat.part() * Config::WARPGROUP_M + seat.lane % 4 * 2, seat.filter(0, 0));
 #pragma unroll
     for (int band = 0; band < Seat<Config>::BANDS; ++band) {
 #pragma unroll
@@ -296,14 +342,14 @@ struct StagedStore {
     }
   }
 
-  DEVICE void collect(int row, bool wanted, f32 (&total)[RUN]) const {
+  DEVICE void collect(int row, bool wanted, Sum (&total)[RUN]) const {
 #pragma unroll
     for (int first = 0; first < RUN; first += 4) {
-      const f32* const piece = cell(row, own_filter() + first);
+      const Sum* const piece = cell(row, own_filter() + first);
       [[maybe_unused]] const bool stored = wanted && Out::exists(filters, first);
 #pragma unroll
       for (int rank = 0; rank < SPLIT_K; ++rank) {
-        Pack<f32, 4> share{};
+        Pack<Sum, 4> share{};
         if constexpr (SPLIT_K > 1) ptx::load_from_rank(share.words, ptx::shared_address(piece), rank, stored);
         else share = share.load(piece);
 #pragma unroll
