@@ -24,6 +24,12 @@ EPILOGUES = {
     "residual": (("nkpq",), lambda y, a: cs.relu(y + a), lambda y, a: (y + a).relu(), True),
     "scale": (("1k11",), lambda y, a: cs.clip(y * a - 1, -20, 30), lambda y, a: (y * a - 1).clip(-20, 30), True),
     "broadcast": (("nk11", "11pq"), lambda y, a, b: a * y - b, lambda y, a, b: a * y - b, True),
+    "quantised": (
+        ("1k11", "nkpq"),
+        lambda y, a, b: cs.relu(y * a + cs.abs(b) * 0.75),
+        lambda y, a, b: (y * a + b.abs() * 0.75).relu(),
+        False,
+    ),
     "silu": ((), cs.silu, functional.silu, False),
     "gated": (
         ("nk11", "nkpq"),

@@ -211,3 +211,14 @@ def test_filters_keep_the_array_s_kind(library):
         assert type(y) is type(x)
         with cs.options(device="cpu"):
             assert y.tolist() == function(pixels, *arguments).tolist()
+
+
+def test_float8_from_jax_and_back():
+    import jax
+
+    x, w = (
+        jax.numpy.full(shape, value, "float8_e4m3fn") for shape, value in (((1, 32, 4, 4), 1.5), ((16, 32, 1, 1), 2))
+    )
+    y = cs.conv2d(x, w, out_dtype="float8_e4m3fn")
+    assert y.dtype == x.dtype
+    assert (np.asarray(y, np.float32) == 96).all()

@@ -95,7 +95,7 @@ def _operand_sets(layer: Layer, mode: Mode, target: Target) -> list[tuple[torch.
     return [random_operands(layer, getattr(torch, mode.dtype.name), mode.layout, mode.direction) for _ in range(count)]
 
 
-def _scale(layer: Layer, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+def _scale(layer: Layer, operands: Sequence[torch.Tensor]) -> Any:
     """One for each filter, which brings its sums to some 30."""
     typical = math.prod(float(each.float().square().mean().sqrt()) for each in operands)
     return (25 + 10 * torch.rand(layer.k, 1, 1, device="cuda")) / (typical * math.prod(layer.shapes[1][1:]) ** 0.5)

@@ -1,4 +1,4 @@
-"""Times whole networks against the three best ways in PyTorch, all in float16, channels-last and a CUDA graph."""
+"""Times whole networks against the three best ways in PyTorch, in float16, channels-last and a CUDA graph."""
 
 import copy
 import time
@@ -18,7 +18,8 @@ from convsmith.frontends.compiler import compile
 from convsmith.settings import options
 
 _SIDE, _INPUT_SETS = 224, 2
-_TOLERANCE = 0.05  # of the outputs' spread
+_SAMPLES = 8  # for calibration
+_TOLERANCES = {"float16": 0.05, "int8": 0.5}  # of the outputs' spread
 
 
 @dataclass(frozen=True)
@@ -109,20 +110,25 @@ def images(batch: int) -> torch.Tensor:
     return torch.randn(batch, 3, _SIDE, _SIDE, device="cuda").half().contiguous(memory_format=torch.channels_last)
 
 
-def compare_network(name: str, batch: int, tune: str) -> NetworkResult:
-    model, inputs = made(name), [images(batch) for _ in range(_INPUT_SETS)]
-    contenders, seconds = peers_of(model), {}
+def compare_network(name: str, batch: int, tune: str, dtype: str = "float16") -> NetworkResult:
+    """The peer of an int8 engine is our own in float16."""
+    model, inputs, seconds = made(name), [images(batch) for _ in range(_INPUT_SETS)], {}
+    engine = partial(compile, model, inputs[0], io_dtype="float16")
+    with options(tune=tune):
+        contenders = peers_of(model) if dtype == "float16" else {"convsmith float16": engine(dtype="float16")}
+    samples = None if dtype == "float16" else [images(batch) for _ in range(max(_SAMPLES // batch, 1))]
     for label, mode in (("untuned", "estimate"), ("convsmith", tune)):
         with options(tune=mode):
             start = time.perf_counter()
-            contenders[label] = compile(model, inputs[0], dtype="float16", io_dtype="float16")
+            contenders[label] = engine(dtype=dtype, calibration=samples)
             seconds[label] = time.perf_counter() - start
 
     flags = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
     with torch.no_grad(), flags, warnings.catch_warnings(action="ignore"):
         wanted = model(inputs[0].float())
         for label, run in contenders.items():
-            if not (error := float((run(inputs[0]) - wanted).abs().max() / wanted.std())) < _TOLERANCE:
+            tolerance = _TOLERANCES[dtype if label in seconds else "float16"]
+            if not (error := float((run(inputs[0]) - wanted).abs().max() / wanted.std())) < tolerance:
                 raise DeviceError(f"{label} is wrong on {name}: its error is {error:.2g} of the outputs' spread")
         times = race({label: [partial(run, x) for x in inputs] for label, run in contenders.items()})
     return NetworkResult(name, batch, times.pop("convsmith"), times.pop("untuned"), times, *seconds.values())

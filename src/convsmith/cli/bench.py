@@ -90,7 +90,9 @@ def bench(
                     ]
                 results[suite] = {"layers": rows}
             elif suite == _NETWORKS:
-                results[suite] = {"networks": [asdict(compare_network(n.model, n.batch, tune)) for n in its_layers]}
+                results[suite] = {
+                    "networks": [asdict(compare_network(n.model, n.batch, tune, dtype)) for n in its_layers]
+                }
             elif suite == _TRAINING:
                 results[suite] = {
                     "steps": [asdict(row) for n in its_layers for row in compare_training(n.model, n.batch)]

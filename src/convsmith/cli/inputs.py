@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from convsmith.spec.dtype import DType
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
 _PICTURE_MAGICS = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")
+_RANDOM, _BESIDE_SAMPLES = "random data", (".txt", ".md", ".json", ".csv", ".xml", ".db", ".ini")
 _RAW = (".bin", ".raw", ".dat")
 _COLOURS = (1, 3, 4)
 
@@ -144,7 +145,7 @@ class Photograph:
 def converted(array: NDArray[Any], port: Port, origin: object) -> NDArray[Any]:
     """To the port's type. Floats are rounded; any other change of a value is an error."""
     dtype = DType[port.dtype]
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in "biuf" and array.dtype.name not in ("bfloat16", "float8_e4m3fn"):
         raise InvalidProblem(f"{origin} holds values of type {array.dtype}; they must be real numbers")
     with np.errstate(all="ignore"):
         result = np.asarray(array.astype(dtype.numpy), order="C")
@@ -228,10 +229,33 @@ def read_inputs(
         entries += _archived(path, ports, name) if is_archive else [(name, (path, None))]
     arrays, origins, random = [], [], np.random.default_rng(seed)
     for port, entry, shape in zip(ports, _assigned(ports, entries), shapes, strict=True):
-        path, array = entry or (Path("random data"), _random(port, known_shape(port, shape), random))
+        path, array = entry or (Path(_RANDOM), _random(port, known_shape(port, shape), random))
         array = _from_file(path, port, shape, photograph) if array is None else array
         if shape is not None and array.shape != shape:
             raise InvalidProblem(f"{path} has shape {array.shape}, but --in-shapes gives {shape} for {port.name!r}")
         arrays.append(converted(array, port, path))
         origins.append(str(path))
     return arrays, origins
+
+
+def read_samples(
+    folder: Path, ports: Sequence[Port], in_shapes: str | None, photograph: Photograph
+) -> Iterator[list[NDArray[Any]]]:
+    """Each file in the folder, or below it, is one batch. For several inputs, it is an .npz that holds them all."""
+    folder = folder.expanduser()
+    found = [folder] if folder.is_file() else sorted(filter(Path.is_file, folder.rglob("*")))
+    paths = [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    paths = [path for path in paths if path.suffix.lower() not in _BESIDE_SAMPLES]
+    if not paths:
+        raise InvalidProblem(f"--calibrate is {folder}; it must be a folder of photographs, .npy or .npz files")
+    shapes = shapes_in(in_shapes, ports) if in_shapes else [None] * len(ports)
+    for path in paths:
+        is_array = path.suffix.lower() in (".npy", ".npz", ".pb")  # which has a shape of its own
+        arrays, origins = read_inputs(
+            ports, [str(path.absolute())], [None] * len(ports) if is_array else shapes, photograph, 0
+        )
+        if lacking := [port.name for port, origin in zip(ports, origins, strict=True) if origin == _RANDOM]:
+            raise InvalidProblem(
+                f"{path} lacks the input {lacking[0]!r}; each sample must be an .npz of all the inputs"
+            )
+        yield arrays

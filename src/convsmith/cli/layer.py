@@ -22,7 +22,10 @@ def _explained(flags: LayerFlags) -> cs.Report:
 
 def _random(symbol: Symbol, scale: float, random: np.random.Generator) -> Any:
     array = host_empty(symbol.spec)
-    array[...] = scale * random.standard_normal(symbol.shape)
+    if symbol.spec.dtype.is_integer:
+        array[...] = random.integers(256, size=symbol.shape) - 128 * (symbol.spec.dtype.name != "uint8")
+    else:
+        array[...] = scale * random.standard_normal(symbol.shape)
     return array
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import typer
 
 import convsmith as cs
-from convsmith.cli.inputs import Photograph, known_shape, read_inputs, shapes_in
+from convsmith.cli.flags import Precision
+from convsmith.cli.inputs import Photograph, known_shape, read_inputs, read_samples, shapes_in
 from convsmith.cli.output import Json, print_json
 from convsmith.engine import files
 from convsmith.engine.network import Types
@@ -22,13 +23,26 @@ from convsmith.runtime.store import write_whole
 from convsmith.settings import current_options
 from convsmith.tuning.saved import EFFORTS
 
-Dtype = Annotated[str | None, typer.Option(help="The type to compute in, such as float16; by default the model's.")]
+Dtype = Annotated[
+    str | None, typer.Option(help="The type to compute in, such as float16 or int8; by default the model's.")
+]
 IoDtype = Annotated[str | None, typer.Option(help="The type of float inputs and outputs; by default the model's.")]
-Precision = Annotated[str, typer.Option(help="full, or a permission: tf32, tf32x3 or half.")]
+Calibrate = Annotated[
+    Path | None, typer.Option(help="For --dtype int8: a folder of sample inputs, in any format that run reads.")
+]
+Resize = Annotated[
+    str | None,
+    typer.Option(help="A photograph's shorter side, or HxW, before a centre crop. By default it is stretched to fit."),
+]
+Mean = Annotated[
+    str | None, typer.Option(help="Taken from a photograph's values, which go from 0 to 1; such as 0.485,0.456,0.406.")
+]
+Std = Annotated[str | None, typer.Option(help="What they are then divided by.")]
 Kept = Annotated[list[str] | None, typer.Option(help="Nodes that --dtype leaves alone, with commas between.")]
 Arch = Annotated[str | None, typer.Option(help="Build for this GPU, such as sm_75.")]
 Tune = Annotated[str | None, typer.Option(help="off, estimate, quick or full.")]
 Explain = Annotated[bool, typer.Option("--explain", help="List every step and kernel.")]
+_NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn")
 _SHAPES = "Such as 1x3x224x224 or 1_3_224_224; for several inputs, commas between, each perhaps as NAME=SHAPE."
 
 
@@ -42,10 +56,12 @@ def _types(dtype: str | None, io_dtype: str | None, precision: str, kept: Sequen
     )
 
 
-def _engine(model: Path, types: Types) -> cs.Engine:
+def _engine(
+    model: Path, types: Types, samples: Path | None, in_shapes: str | None, photograph: Photograph
+) -> cs.Engine:
     if not (model.is_file() and files.is_engine(model)):
-        return unbuilt(model, types)
-    if types != Types():
+        return unbuilt(model, types, lambda ports: samples and read_samples(samples, ports, in_shapes, photograph))
+    if types != Types() or samples:
         raise cs.InvalidProblem(
             f"{model} is an engine, whose types are settled; to change them, build it again from its model"
         )
@@ -100,17 +116,9 @@ def run(
         ),
     ] = None,
     in_shapes: Annotated[str | None, typer.Option(help=f"For open sizes. {_SHAPES}")] = None,
-    resize: Annotated[
-        str | None,
-        typer.Option(
-            help="A photograph's shorter side, or HxW, before a centre crop. By default it is stretched to fit."
-        ),
-    ] = None,
-    mean: Annotated[
-        str | None,
-        typer.Option(help="Taken from a photograph's values, which go from 0 to 1; such as 0.485,0.456,0.406."),
-    ] = None,
-    std: Annotated[str | None, typer.Option(help="What they are then divided by.")] = None,
+    resize: Resize = None,
+    mean: Mean = None,
+    std: Std = None,
     seed: Annotated[int, typer.Option(min=0, help="For random inputs.")] = 0,
     dtype: Dtype = None,
     io_dtype: IoDtype = None,
@@ -130,20 +138,22 @@ def run(
         ),
     ] = False,
     json: Json = False,
+    calibrate: Calibrate = None,
 ) -> None:
     """Run a network on files, a photograph or random data."""
+    photograph = Photograph(resize, mean, std)
     with _options(device=device, arch=arch, tune=tune):
-        engine = _engine(model, _types(dtype, io_dtype, precision, keep_float32))
+        engine = _engine(model, _types(dtype, io_dtype, precision, keep_float32), calibrate, in_shapes, photograph)
     ports = engine.inputs
     shapes = shapes_in(in_shapes, ports) if in_shapes else [None] * len(ports) if input else _saved_shapes(engine)
-    arrays, origins = read_inputs(ports, input or (), shapes, Photograph(resize, mean, std), seed)
+    arrays, origins = read_inputs(ports, input or (), shapes, photograph, seed)
     results = engine.flat_outputs(*arrays)
 
     outputs = [_summary(port.name, result) for port, result in zip(engine.outputs, results, strict=True)]
     if save_outputs:
         save_outputs.mkdir(parents=True, exist_ok=True)
         for summary, result, name in zip(outputs, results, _file_names([p.name for p in engine.outputs]), strict=True):
-            np.save(file := io.BytesIO(), result.astype(np.float32) if result.dtype.name == "bfloat16" else result)
+            np.save(file := io.BytesIO(), result.astype(np.float32) if result.dtype.name in _NOT_IN_NUMPY else result)
             write_whole(save_outputs / name, file.getvalue())
             summary["file"] = str(save_outputs / name)
     reports: dict[str, Any] = {"explain": engine.explain(*arrays)} if explain else {}
@@ -192,6 +202,10 @@ def build(
     tune: Tune = None,
     explain: Explain = False,
     json: Json = False,
+    calibrate: Calibrate = None,
+    resize: Resize = None,
+    mean: Mean = None,
+    std: Std = None,
 ) -> None:
     """Compile a network into an engine file. With --arch this needs no GPU."""
     output = output or model.with_suffix(".engine")
@@ -200,7 +214,8 @@ def build(
     if output.exists() and model.exists() and output.samefile(model) and not files.is_engine(model):
         raise cs.InvalidProblem(f"--output is {output}, which is the model itself")
     with _options(arch=arch, tune=tune):
-        engine = _engine(model, _types(dtype, io_dtype, precision, keep_float32))
+        types, photograph = _types(dtype, io_dtype, precision, keep_float32), Photograph(resize, mean, std)
+        engine = _engine(model, types, calibrate, in_shapes[0] if in_shapes else None, photograph)
         wants_tuning = current_options()[0].tune in EFFORTS
     if wants_tuning and not engine.device.startswith("cuda:"):
         raise cs.DeviceError("tuning times kernels, and so needs a GPU that can run them; without one, use --tune off")

@@ -96,7 +96,8 @@ def build(
     for value, spec in zip(graph.inputs, request.inputs, strict=True):
         value.dtype, value.strides, value.alignment_bytes = spec.dtype, spec.strides, spec.alignment_bytes
     named = [(port.name, spec) for port, spec in zip(model.outputs, outputs, strict=True)]
-    for rewrite in passes(types.dtype, types.kept(model), named, planner):
+    ranges = {name: (low, high) for name, low, high in types.ranges}
+    for rewrite in passes(types.dtype, types.kept(model), named, planner, types.precision, ranges):
         rewrite(graph)
     steps = steps_of(graph)
 

@@ -13,7 +13,7 @@ from convsmith.engine.builds import Builds
 from convsmith.engine.calls import Caller, in_order
 from convsmith.engine.drift import Drift, first_drift
 from convsmith.engine.network import nested
-from convsmith.engine.report import EngineReport, Profile, StepReport
+from convsmith.engine.report import EngineReport, Profile, StepReport, notes_on
 from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence, Route, route
 from convsmith.graph.model import Port
@@ -104,7 +104,6 @@ class Engine:
             pairs = zip(ports, specs, strict=True)
             return [f"{port.name}: {'x'.join(map(str, s.shape)) or 'scalar'} {layout_name(s)}" for port, s in pairs]
 
-        unused = f"precision={types.precision!r} permits less, but the sums are computed in full"
         return EngineReport(
             self._place(),
             described(self.inputs, build.inputs),
@@ -113,7 +112,7 @@ class Engine:
             build.arena_bytes,
             build.alive_bytes,
             build.constant_bytes,
-            [unused] * (types.precision != "full"),
+            notes_on(build, types, types.kept(self._builds.network.model_for([spec.shape for spec in build.inputs]))),
         )
 
     def _place(self) -> str:

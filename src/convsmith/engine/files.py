@@ -43,11 +43,12 @@ def write(path: Path, contents: Contents) -> None:
     network, types, kit = contents.network, contents.types, contents.kit
     arrays = list({id(data): data for model in network.models for data in model.constants.values()}.values())
     numbers = {id(data): number for number, data in enumerate(arrays)}
+    named = {name: value.name if isinstance(value, DType) else value for name, value in types._asdict().items()}
     index = {
         "kind": _KIND,
         "format": FORMAT,
         "release": import_module("convsmith").__version__,
-        "types": {name: value.name if isinstance(value, DType) else value for name, value in types._asdict().items()},
+        "types": {name: value for name, value in named.items() if value or name != "ranges"},
         "inputs": [port._asdict() for port in network.inputs],
         "constants": [{"shape": data.shape, "dtype": data.dtype.name} for data in arrays],
         "models": [

@@ -1,5 +1,6 @@
 """What an engine is made from: a model, or one for each shape that it was traced with, and the types to run it in."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 from convsmith.errors import InvalidProblem
 from convsmith.graph.model import Model, Port
 from convsmith.graph.views import Shape
-from convsmith.spec.dtype import DType, as_dtype
+from convsmith.spec.dtype import FLOATS, DType, as_dtype, checked_precision
 
-PRECISIONS = ("full", "tf32", "tf32x3", "half")
+_COMPUTING_TYPES = (*FLOATS, DType.int8, DType.float8_e4m3fn)
 
 
 class Types(NamedTuple):
@@ -18,11 +19,11 @@ class Types(NamedTuple):
     io_dtype: DType | None = None
     precision: str = "full"
     keep_float32: tuple[str, ...] = ()
+    ranges: tuple[tuple[str, float, float], ...] = ()  # from calibration: a value's name, and what its codes span
 
     @classmethod
-    def checked(cls, dtype: Any, io_dtype: Any, precision: Any, keep_float32: Any) -> "Types":
-        if precision not in PRECISIONS:
-            raise InvalidProblem(f"precision is {precision!r}; it must be one of {', '.join(map(repr, PRECISIONS))}")
+    def checked(cls, dtype: Any, io_dtype: Any, precision: Any, keep_float32: Any, ranges: Any = ()) -> "Types":
+        checked_precision(precision)
         names = (
             tuple(keep_float32)
             if isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
@@ -30,14 +31,16 @@ class Types(NamedTuple):
         )
         if not all(isinstance(name, str) for name in names):
             raise InvalidProblem(f"keep_float32 is {keep_float32!r}; it must hold the names of nodes")
-        inner, outer = (
-            None if t is None else as_dtype(t, name) for name, t in (("dtype", dtype), ("io_dtype", io_dtype))
-        )
-        return cls(inner, outer, precision, names)
+        inner = None if dtype is None else as_dtype(dtype, "dtype", _COMPUTING_TYPES)
+        outer = None if io_dtype is None else as_dtype(io_dtype, "io_dtype")
+        spans = tuple((str(name), float(low), float(high)) for name, low, high in ranges)
+        if not all(-math.inf < low <= 0 <= high < math.inf for _, low, high in spans):
+            raise InvalidProblem("a calibrated range is not finite, or does not hold zero")
+        return cls(inner, outer, precision, names, spans)
 
     def at_the_edge(self, dtype: DType) -> DType:
         """The type in which the caller gives or gets a value of the model."""
-        return dtype if dtype.is_integer else self.io_dtype or dtype
+        return self.io_dtype or dtype if dtype in FLOATS else dtype
 
     def kept(self, model: Model) -> set[str]:
         """A name stands for the node of that name or result, and for all in a module or scope of that name."""

@@ -1,16 +1,19 @@
 """What `explain` and `profile` return."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from convsmith.engine.build import Build, Task
+from convsmith.engine.network import Types
 from convsmith.graph.placement import layout_name
 from convsmith.kernels.plan import KernelSpec
 from convsmith.runtime.store import write_whole
+from convsmith.spec.dtype import EIGHT_BIT
+from convsmith.spec.problem import ConvProblem
 
 
 def printable(name: str) -> str:
@@ -57,6 +60,23 @@ class StepReport:
         shown = ("name", "family", "config", "grid", "cluster", "threads", "shared_bytes")
         launches = [{name: getattr(launch, name) for name in shown} for launch in self.launches]
         return {"name": self.name, **vars(self), "launches": launches}
+
+
+def notes_on(build: Build, types: Types, kept: Collection[str]) -> list[str]:
+    """Which convolutions make no use of the precision, or stay in float where others are 8-bit."""
+    layers = [(task, task.step.problem) for task in build.tasks if isinstance(task.step.problem, ConvProblem)]
+    notes, floats = [], [(task, problem) for task, problem in layers if problem.input.dtype not in EIGHT_BIT]
+    if types.precision != "full":
+        count = sum(not task.plan or all(each.precision == "full" for each in task.plan.launches) for task, _ in floats)
+        some = "the sums" if count == len(floats) else f"the sums of {count} of {len(floats)} convolutions"
+        notes += [f"precision={types.precision!r} permits less, but {some} are computed in full"] * (count > 0)
+    for task, problem in floats if types.dtype in EIGHT_BIT or len(floats) < len(layers) else ():
+        if not set(task.step.nodes).isdisjoint(kept):
+            reason = "keep_float32 names it"
+        else:
+            reason = "it has no scales that suit it" if problem.fixed_weight else "its weight is not a constant"
+        notes.append(f"{' + '.join(task.step.nodes)} stays in {problem.input.dtype}: {reason}")
+    return notes
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,17 +1,19 @@
 """`compile`: picks the front end, and builds the engine for the inputs that are known."""
 
 import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from convsmith.engine import files
 from convsmith.engine.builds import Builds
+from convsmith.engine.calibration import calibrated
 from convsmith.engine.calls import in_order, info_of
 from convsmith.engine.engine import Engine, engine_route
 from convsmith.engine.network import Network, Types
-from convsmith.errors import InvalidProblem, ModelError, Unsupported
+from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence
 from convsmith.frontends.functions import FunctionTracer, parameter_names
 from convsmith.frontends.onnx_models import read_onnx
@@ -20,7 +22,7 @@ from convsmith.ops.geometry import whole_number
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.settings import current_options, current_stream
-from convsmith.spec.dtype import DType
+from convsmith.spec.dtype import FLOATS, DType, checked_precision
 from convsmith.spec.tensor import TensorSpec
 
 Sizes = tuple[int | str | None, ...]
@@ -44,19 +46,18 @@ def compile(
         examples: an array or a `cs.symbol` for each input. An ONNX model needs none.
         shapes: sizes by input name. For ONNX, the values of open sizes to build for first. For a module or a function,
             None or a name opens a size. An open size is built for at the first sight of each value.
-        dtype: the float type to compute in; None keeps the model's. Sums are float32 at least.
-        precision: "full", or a permission to compute in less, as for `conv2d`.
+        dtype: the type to compute in; None keeps the model's. "int8" and "float8_e4m3fn" quantise the convolutions
+            and matrix products, and leave the rest in the model's types.
+        precision: "full", or a permission to compute in less, as for `conv2d`. It serves the layers of its type.
         io_dtype: the type of the engine's float inputs and outputs; None keeps the model's.
         keep_float32: the nodes, or modules, that a lower `dtype` leaves alone.
-        calibration: for 8-bit types, which convsmith does not have.
+        calibration: for an 8-bit `dtype`: batches of sample inputs, each an array, or a sequence or mapping of them.
 
     Raises:
         ModelError: the model is damaged, or uses operators that convsmith lacks; the message lists them all.
         InvalidProblem: the arguments do not fit the model.
     """
     types = Types.checked(dtype, io_dtype, precision, keep_float32)
-    if calibration is not None:
-        raise Unsupported("calibration is given, but it serves 8-bit types, which convsmith does not have")
     given = _checked_shapes(shapes)
     examples = tuple(each.detach() if hasattr(each, "detach") else each for each in examples)
     infos = [info_of(each, f"example {number}") for number, each in enumerate(examples, 1)]
@@ -85,21 +86,32 @@ def compile(
 
     options, _ = current_options()
     symbolic = not examples or any(isinstance(each, Symbol) for each in examples)
-    engine = Engine(
-        Builds(network, types, engine_route(options, Residence(gpu, wants_gpu, symbolic)), options), current_stream()
-    )
+    way = engine_route(options, Residence(gpu, wants_gpu, symbolic))
+    _warn_of_an_idle_precision(types, network)
+    engine = Engine(Builds(network, calibrated(network, types, way, calibration), way, options), current_stream())
     if (inputs := _first_inputs(engine, network, examples, given)) is not None:
         engine.prepare(*inputs)
     return engine
 
 
-def unbuilt(path: Path, types: Types) -> Engine:
-    """An engine of an ONNX file that is not yet built for any inputs."""
+def unbuilt(path: Path, types: Types, samples: Callable[[Sequence[Port]], Any] = lambda ports: None) -> Engine:
+    """An engine of an ONNX file that is not yet built for any inputs. `samples` gives its calibration data."""
     options, model = current_options()[0], read_onnx(path)
+    network, way = Network(model.inputs, [model]), engine_route(options, Residence(None, True, True))
     types.kept(model)
-    return Engine(
-        Builds(Network(model.inputs, [model]), types, engine_route(options, Residence(None, True, True)), options)
-    )
+    _warn_of_an_idle_precision(types, network)
+    return Engine(Builds(network, calibrated(network, types, way, samples(model.inputs)), way, options))
+
+
+def _warn_of_an_idle_precision(types: Types, network: Network) -> None:
+    own = {DType[each.dtype.name] for each in network.models[0].constants.values() if each.ndim > 1}
+    own |= {DType[port.dtype] for port in network.inputs}
+    used = {types.dtype} if types.dtype in FLOATS else own
+    used |= {DType.float32} if types.keep_float32 else set()
+    try:
+        checked_precision(types.precision, [dtype for dtype in DType if dtype in used])
+    except InvalidProblem as error:
+        warnings.warn(f"{error}. It has no effect.", stacklevel=3)
 
 
 def _onnx_source(model: Any) -> Any:

@@ -14,7 +14,7 @@ from convsmith.spec.dtype import DType
 _TYPES = {
     **{1: DType.float32, 2: DType.uint8, 3: DType.int8, 4: DType.uint16, 5: DType.int16, 6: DType.int32},
     **{7: DType.int64, 9: DType.bool, 10: DType.float16, 11: DType.float64, 12: DType.uint32, 13: DType.uint64},
-    16: DType.bfloat16,
+    **{16: DType.bfloat16, 17: DType.float8_e4m3fn},
 }
 _MAX_PROTO_BYTES = 2**31  # protobuf's own limit
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import ModelError, Unsupported
+from convsmith.frontends import onnx_runtime_operators as contributed
 from convsmith.frontends.onnx_files import array_of, element_type, library, parsed
 from convsmith.frontends.onnx_opsets import upgraded
 from convsmith.graph.model import MAX_OPERATIONS, Model, Operation, Port, refuse_missing
@@ -98,9 +99,11 @@ class _Reader:
 
     def _node(self, name: str, node: Any) -> None:
         operator, inputs, outputs = _text(node.op_type), list(map(_text, node.input)), list(map(_text, node.output))
-        if node.domain not in _STANDARD:
+        is_contributed = node.domain == contributed.DOMAIN and operator in contributed.KNOWN
+        if node.domain not in _STANDARD and not is_contributed:
             raise Unsupported(f"{_text(node.domain)}.{operator}")
-        if operator not in ("Constant", "Upsample") and (operator not in OPERATORS or not library().defs.has(operator)):
+        is_standard = operator in ("Constant", "Upsample") or (operator in OPERATORS and library().defs.has(operator))
+        if not is_standard and not is_contributed:
             raise Unsupported(operator)
         attributes = {}
         for attribute in node.attribute:
@@ -125,5 +128,10 @@ class _Reader:
             return None
         if operator == "Cast":
             attributes["to"] = element_type(to if isinstance(to := attributes.get("to"), int) else 0).name
-        self._model.operations += upgraded(Operation(operator, name, inputs, outputs, attributes), self._opset)
+        if code := attributes.pop("output_dtype", 0):
+            attributes["output_dtype"] = element_type(code if isinstance(code, int) else 0).name
+        operation = Operation(operator, name, inputs, outputs, attributes)
+        self._model.operations += (
+            contributed.restated(operation) if is_contributed else upgraded(operation, self._opset)
+        )
         return None

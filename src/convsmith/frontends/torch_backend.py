@@ -22,7 +22,7 @@ from convsmith import settings
 from convsmith.engine.builds import Builds
 from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
-from convsmith.errors import InvalidProblem
+from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.execute.route import Residence, route
 from convsmith.frontends.torch_backward import convolution_backward
 from convsmith.frontends.torch_graphs import (
@@ -37,6 +37,7 @@ from convsmith.frontends.torch_graphs import (
 from convsmith.frontends.torch_interpolation import keep_interpolations
 from convsmith.frontends.torch_operators import Scope
 from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
+from convsmith.spec.dtype import EIGHT_BIT
 
 log = logging.getLogger("convsmith")
 _OPTIONS, _TYPES = ("device", "arch", "tune", "family", "config"), ("dtype", "precision", "keep_float32")
@@ -52,6 +53,8 @@ def backend(
             f"the convsmith backend has no option {unknown[0]!r}; it has {', '.join(_OPTIONS + _TYPES)}"
         )
     types = Types.checked(given.get("dtype"), None, given.get("precision", "full"), given.get("keep_float32", ()))
+    if types.dtype in EIGHT_BIT:
+        raise Unsupported(f"dtype is {types.dtype}, which needs scales; use cs.compile(model, calibration=batches)")
     with settings.options(**{name: given[name] for name in _OPTIONS if name in given}):
         chosen = settings.current_options()[0]
     keep_interpolations(module)
@@ -65,7 +68,7 @@ def backend(
         fw_compiler=lambda graph, _: _Specialised(graph, partial(_split, types=types, options=chosen)),
         bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
         decompositions=decompositions
-        | {torch.ops.aten.convolution_backward.default: partial(convolution_backward, chosen)},
+        | {torch.ops.aten.convolution_backward.default: partial(convolution_backward, chosen, types.precision)},
     )(module, examples)
 
 
@@ -196,8 +199,8 @@ class _Splitter:
             record_output(scope, values[node], f"{node.name} out", node.meta["val"])
         model, device = scope.recorder.model, _device_of(run[0])
         model.structure = ["tuple", list(range(len(outputs)))]
-        if self._types.dtype is None and any(map(_uses_tf32, run)):
-            warn_of_tf32("Use autocast, or options={'dtype': 'float16'}")
+        if self._types.dtype is None and self._types.precision == "full" and any(map(_uses_tf32, run)):
+            warn_of_tf32("Use autocast, or options={'precision': 'tf32'}")
         names = {operation.name for operation in model.operations}
         here = tuple(k for k in self._types.keep_float32 if any(f"{name}.".startswith(f"{k}.") for name in names))
         way = route(self._options, Residence(device.index if device.type == "cuda" else None))

@@ -10,12 +10,14 @@ from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import gradients
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT
 from convsmith.settings import Options
+from convsmith.spec.dtype import PRECISIONS, dtype_name
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def convolution_backward(
     options: Options,
+    precision: str,
     gradient: Tensor,
     input: Tensor,
     weight: Tensor,
@@ -39,7 +41,8 @@ def convolution_backward(
     if is_row:
         gradient, input, weight = (tensor.unsqueeze(2) for tensor in (gradient, input, weight))
     steps, sides = pair(stride, 1), tuple((side, side) for side in pair(padding, 0))
-    layer = Layer(2, steps, sides, pair(dilation, 1), int(groups), "zeros", "NCHW", False, "full")
+    permitted = precision if str(PRECISIONS[precision]) == dtype_name(input.dtype) else "full"
+    layer = Layer(2, steps, sides, pair(dilation, 1), int(groups), "zeros", "NCHW", False, permitted)
     call = Call(layer, options, INPUT_GRADIENT if transposed else CONVOLUTION, input.dtype, (), (), is_kept=False)
 
     # An output_padding of a whole stride or more leaves room for further windows.

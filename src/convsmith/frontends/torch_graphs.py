@@ -58,8 +58,8 @@ def record_output(scope: Scope, value: Traced, name: str, example: torch.Tensor)
 def _as_tensor(scope: Scope, value: Traced) -> torch.Tensor | None:
     if (data := scope.recorder.tensors[value.name].value.data) is None:
         return None
-    if data.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(np.array(data, np.float32)).bfloat16()
+    if data.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):
+        return torch.from_numpy(np.array(data, np.float32)).to(getattr(torch, data.dtype.name))
     return torch.from_numpy(np.array(data))
 
 

@@ -82,5 +82,5 @@ def convert(model: ModuleT, precision: str = "full") -> ModuleT:
     for layer in layers:
         layer.__class__, layer.precision = _SUBCLASSES[type(layer)], precision
     if precision not in ("tf32", "tf32x3") and any(rounds_to_tf32(layer.weight) for layer in layers):
-        warn_of_tf32("That does not apply under autocast.")
+        warn_of_tf32("Pass precision='tf32' to do as it does. That does not apply under autocast.")
     return model

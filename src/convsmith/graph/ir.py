@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from convsmith.graph.formulas import COPY, Formula
 from convsmith.graph.views import Invertible, Shape, View
-from convsmith.spec.dtype import DType, working_type
+from convsmith.spec.dtype import EIGHT_BIT, DType, working_type
+from convsmith.spec.functions import QUANTISERS
 from convsmith.spec.problem import Axis
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 
@@ -42,17 +43,27 @@ class Value:
         return math.prod(self.shape)
 
 
+class Coding(NamedTuple):
+    """A value is (codes - zero) * scale. The two arrays have no axes, or else the value's shape."""
+
+    codes: Value
+    scale: NDArray[Any]
+    zero: NDArray[Any]
+
+
 @dataclass(frozen=True)
 class Convolve:
-    """Its inputs are the image, the weight, and the formula's operands."""
+    """Its inputs are the image, the weight, and the formula's operands. `sum_type` is the formula's float type."""
 
     height: Axis
     width: Axis
     groups: int
-    sum_type: DType
+    sum_type: DType = DType.float32
     padding_mode: str = "zeros"
     formula: Formula = field(default_factory=Formula)
     transposed: bool = False  # its taps are reversed, and its inputs may be spread
+    precision: str = "full"
+    padding_value: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ class Compute:
     space: Shape
     axes: Shape = ()
     rounds: bool = False  # the model asks for the result's rounding, so no later formula may skip it
+    decodes: bool = False  # it turns 8-bit codes into floats, which each reader had better do for itself
 
 
 @dataclass(frozen=True)
@@ -93,6 +105,21 @@ class Node:
 
     def __post_init__(self) -> None:
         self.result.producer = self
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return isinstance(self.op, Convolve) and self.inputs[0].dtype in EIGHT_BIT
+
+    @property
+    def quantises(self) -> bool:
+        """Whether its formula ends in exactly the integers that its result holds."""
+        formula = self.op.formula if isinstance(self.op, Convolve | Compute) else COPY
+        return formula.program.steps[-1].name == QUANTISERS.get(self.result.dtype)
+
+    @property
+    def only_selects(self) -> bool:
+        """Whether each result is one of its inputs or a constant, so that quantising could as well come first."""
+        return isinstance(self.op, View | Concat) or (isinstance(self.op, Resample) and self.op.combine != "sum")
 
 
 def bridge(source: Value, dtype: DType, purpose: str) -> Node:

@@ -43,6 +43,8 @@ def conv_problem(node: Node) -> ConvProblem:
         epilogue=op.formula.program,
         operands=tuple(_spec(operand, node.result.shape) for operand in operands),
         fixed_weight=weight.data is not None,
+        precision=op.precision,
+        padding_value=op.padding_value,
     )
 
 

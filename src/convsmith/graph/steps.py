@@ -42,7 +42,10 @@ def _steps(node: Node) -> Iterator[Step]:
         yield Step("resample", resample_problem(node, op), (result, *sources), (op.start,), *labels)
     elif node.is_bridge:
         change = f"{node.inputs[0].name} from {layout_name(sources[0].spec)} to {layout_name(result.spec)}"
-        yield _copy("bridge", sources[0], result, node.inputs[0].name, (), (change,))
+        step = _copy("bridge", sources[0], result, node.inputs[0].name, (), (change,))
+        if isinstance(op, Compute) and op.formula != COPY:  # it quantises
+            step = replace(step, problem=program_problem(node, op), numbers=op.formula.numbers)
+        yield step
     elif isinstance(op, Compute):
         kind = "reduce" if op.axes else "pointwise"
         yield Step(kind, program_problem(node, op), (result, *sources), op.formula.numbers, *labels)

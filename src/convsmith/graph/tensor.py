@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from convsmith.cpu.strided import unbroadcast
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.formulas import COPY, Formula, Writer
-from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
+from convsmith.graph.ir import Coding, Compute, Concat, Convolve, Graph, Node, Resample, Value
 from convsmith.graph.passes.constants import fold
 from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, replaced
-from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype, working_type
+from convsmith.spec.dtype import ALL_TYPES, EIGHT_BIT, DType, as_dtype, working_type
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.functions import TOTALS
-from convsmith.spec.problem import Axis
 from convsmith.spec.strided import neutral
 
 MAX_RANK, MAX_ELEMENTS = 12, 2**40
@@ -30,6 +29,8 @@ class Builder:
     graph: Graph = field(default_factory=Graph)
     origin: str = ""  # the model's node that is being lowered
     count: int = 0
+    codings: dict[Value, Coding] = field(default_factory=dict)  # of the values that are known to stand for 8-bit ones
+    encoded: dict[tuple[Value, float, int, DType], Value] = field(default_factory=dict)  # by scale and zero point
 
     def input(self, name: str, shape: Shape, dtype: DType) -> "Tensor":
         self.graph.inputs.append(Value(name, shape, dtype))
@@ -84,7 +85,13 @@ class Tensor:
     # ---- Views ----
 
     def _view(self, view: View) -> "Tensor":
-        return self.builder.add(view, [self.value], view.shape_from(self.shape), self.dtype, self.value.wide)
+        result = self.builder.add(view, [self.value], view.shape_from(self.shape), self.dtype, self.value.wide)
+        if coding := self.builder.codings.get(self.value):
+            scale, zero = (view.of(each) if each.ndim else each for each in coding[1:])
+            self.builder.codings[result.value] = Coding(
+                Tensor(self.builder, coding.codes)._view(view).value, scale, zero
+            )
+        return result
 
     def reshape(self, *sizes: int) -> "Tensor":
         """One size may be -1."""
@@ -131,14 +138,14 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return apply("negative", self)
 
-    def cast(self, dtype: DType, rounds: bool = False) -> "Tensor":
-        """Unless it `rounds`, a later formula may go on from the exact value."""
+    def cast(self, dtype: DType, rounds: bool = False, wide: bool = False) -> "Tensor":
+        """Unless it `rounds`, a later formula may go on from the exact value. A `wide` result keeps its type."""
         if dtype is self.dtype and not self.value.wide:
             return self
         if dtype is DType.bool:
             return apply("equal", apply("equal", self, 0), 0, dtype=dtype)
         op = Compute(COPY, working_type([self.dtype, dtype]), self.shape, rounds=rounds)
-        return self.builder.add(op, [self.value], self.shape, dtype)
+        return self.builder.add(op, [self.value], self.shape, dtype, wide)
 
     def widened(self) -> "Tensor":
         """In the type of sums, which it keeps under a lower type for the network."""
@@ -212,9 +219,14 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 Table = tuple[int, Tensor | NDArray[Any], NDArray[Any] | None]
 
 
+def selecting_type(dtype: DType) -> DType:
+    """That in which a Resample holds such values."""
+    return DType.int32 if dtype in (DType.int8, DType.uint8) else working_type([dtype])
+
+
 def resample(x: Tensor, tables: Sequence[Table], combine: str, start: float = 0, padding: Any = None) -> Tensor:
     """A table is an axis, its indices (outputs x taps), and for a sum their weights. A node takes two."""
-    builder, sum_type = x.builder, working_type([x.dtype])
+    builder, sum_type = x.builder, selecting_type(x.dtype)
     if combine == "maximum":
         start = neutral(combine, sum_type)
     for first in range(0, len(tables), 2):
@@ -231,23 +243,22 @@ def resample(x: Tensor, tables: Sequence[Table], combine: str, start: float = 0,
     return x
 
 
-def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, height: Axis, width: Axis, groups: int, transposed: bool = False
-) -> Tensor:
-    """N x C x H x W by K x C/groups x R x S."""
-    filters = weight.shape[0]
-    if x.dtype.is_integer:
-        raise Unsupported(f"its input has type {x.dtype}; convolutions and matrix products take float types")
-    if weight.dtype is not x.dtype:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Tensor:
+    """N x C x H x W by K x C/groups x R x S. 8-bit factors give their sums, in int32 or float32."""
+    filters, groups, integers = weight.shape[0], op.groups, (DType.int8, DType.uint8)
+    if x.dtype.is_integer and x.dtype not in integers:
+        raise Unsupported(f"its input has type {x.dtype}; convolutions and matrix products take floats, int8 or uint8")
+    if weight.dtype not in (integers if x.dtype.is_integer else (x.dtype,)):
         raise InvalidProblem(f"its weight has type {weight.dtype}, but its input has {x.dtype}")
     if groups < 1 or x.shape[1] != weight.shape[1] * groups or filters % groups:
         raise InvalidProblem(f"a weight of shape {weight.shape} in {groups} groups does not fit an input of {x.shape}")
     if bias is not None and bias.shape != (filters,):
         raise InvalidProblem(f"its bias has shape {bias.shape}; it must be ({filters},)")
-    shape = (x.shape[0], filters, height.outputs, width.outputs)
+    shape = (x.shape[0], filters, op.height.outputs, op.width.outputs)
+    dtype = DType.int32 if x.dtype.is_integer else DType.float32 if x.dtype in EIGHT_BIT else x.dtype
     biases = [] if bias is None else [bias.reshape(1, filters, 1, 1)]
     if not x.value.size:
-        return sum(biases, x.builder.constant(0, x.dtype).expand(*shape))
-    formula = Formula(Epilogue().after_bias() if biases else Epilogue())
-    op = Convolve(height, width, groups, x.dtype.sum_type, formula=formula, transposed=transposed)
-    return x.builder.add(op, [each.value for each in (x, weight, *biases)], shape, x.dtype)
+        return sum(biases, x.builder.constant(0, dtype).expand(*shape))
+    wide = x.dtype is DType.float8_e4m3fn
+    op = replace(op, sum_type=x.dtype.sum_type, formula=Formula(Epilogue().after_bias() if biases else Epilogue()))
+    return x.builder.add(op, [each.value for each in (x, weight, *biases)], shape, dtype, wide)

@@ -176,7 +176,7 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
 def operand_type(problem: ConvProblem, index: int) -> str:
     """The Operand of output.cuh."""
     operand = problem.operands[index]
-    flags = (varies_by_pixel(operand), operand.dtype.is_integer and problem.sum_type.is_integer)
+    flags = (varies_by_pixel(operand), problem.takes_whole(operand))
     arguments = (index, operand.dtype.cuda_name, operand.vector_width(1, problem.k), *flags)
     return f"Operand<{', '.join(map(str, arguments)).lower()}>"
 

@@ -27,7 +27,7 @@ class Terms(NamedTuple):
         c, step, (height, width) = problem.c, rectangles.lattices(problem)[1].step, problem.sweeps
         terms = tensor_cores.slice_terms(problem)
         word, vector = max(terms // 8, 1), terms // 2
-        # A word must be aligned in every window, which other channel counts allow only if windows lie whole words apart.
+        # A word must be aligned in every window, which may need more channels than there are.
         pitch_c = c if tile_g == 1 and step * c % word == 0 else round_up(c, word)
         pitch_c = round_up(c, vector) if c > max(4, vector // 2) else pitch_c
         stretch = round_up(width.taps * pitch_c, word)

@@ -20,7 +20,7 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     if is_compiled_by_torch(first):
         from convsmith.ops.autograd.compiled import convolve_compiled
 
-        return convolve_compiled(settings, first, second, bias, epilogue, out)
+        return convolve_compiled(convolve, settings, first, second, bias, epilogue, out)
     if (recording := current_trace.get()) is not None:
         if out is not None:
             raise InvalidProblem("out is given inside a traced function; return the result, and give out to the engine")

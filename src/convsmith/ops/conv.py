@@ -30,8 +30,8 @@ def conv2d(
 
     Args:
         input: N x C x H x W, or C x H x W for one image. Any strides.
-        weight: K x C/groups x R x S, of the input's type.
-        bias: K values of the input's type.
+        weight: K x C/groups x R x S, of the input's type. int8 and uint8 may be mixed.
+        bias: K values of the input's type; for integers also int32, and for float8 also a wider float.
         stride: an int or (h, w).
         padding: an int, (h, w), ((top, bottom), (left, right)), "valid", or "same" (the odd pixel goes last).
         dilation: an int or (h, w).
@@ -42,7 +42,8 @@ def conv2d(
         flip: reverse the filter, for true convolution in place of correlation.
         epilogue: an activation's name, or a function to trace. It runs inside the kernel, after the bias.
         precision: "full", or a permission to compute in less: "tf32" or "tf32x3" for float32, "half" for float16.
-        out_dtype: the result's type; by default the input's.
+        out_dtype: the result's type; by default the input's, but int32 for integers and float16 for float8. Converting
+            to an integer or float8 rounds half to even, and saturates.
         out: a writable view to fill and return. It may be an epilogue operand, but not overlap input or weight.
 
     Raises:

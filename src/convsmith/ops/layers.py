@@ -13,6 +13,7 @@ from convsmith.ops.directions import OPERATORS, Settings
 from convsmith.ops.geometry import fitting_sizes
 from convsmith.ops.layout import Layout
 from convsmith.ops.recording import Trace, Traced, trace_for
+from convsmith.spec.dtype import FLOATS
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.tensor import TensorSpec
 
@@ -55,11 +56,19 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
         mode = padding_of([], problem.padding_mode)["mode"]
         x, pads = trace.call("Pad", label, x, pads=pads, axes=[2, 3], mode=mode), [0] * 4
     operator = "ConvTranspose" if direction == "dgrad" else "Conv"
-    y = trace.call(operator, label, x, weight, values.get("bias"), group=problem.groups, pads=pads, **steps)
+    permission = {} if problem.precision == "full" else {"precision": problem.precision}
+    y = trace.call(
+        operator, label, x, weight, values.get("bias"), group=problem.groups, pads=pads, **steps, **permission
+    )
     y = trace.call("Reshape", label, y, shape=[y.shape[axis] for axis in sorted(own.axes)], allowzero=1)
     y = trace.call("Transpose", label, y, perm=[sorted(own.axes).index(axis) for axis in own.axes])
-    y = trace.call("Narrow", label, y, to=problem.output.dtype.name)
-    return trace.value(epilogue(y)) if epilogue else y
+    if {problem.input.dtype, problem.output.dtype} <= set(FLOATS):
+        y = trace.call("Narrow", label, y, to=problem.output.dtype.name)
+        return trace.value(epilogue(y)) if epilogue else y
+    if epilogue is None and y.spec.dtype is problem.output.dtype:
+        return y
+    y = trace.call("Narrow", label, y, to=problem.real_type.name)
+    return trace.call("Saturate", label, epilogue(y) if epilogue else y, to=problem.output.dtype.name)
 
 
 def max_pool2d(

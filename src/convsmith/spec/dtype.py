@@ -49,7 +49,7 @@ class DType(Enum):
         return self if self is DType.float64 else DType.float32
 
     @cached_property
-    def limits(self) -> tuple[float, float]:
+    def limits(self) -> tuple[int, int]:
         """The least and the greatest finite value of an integer type, or of float8."""
         if self is DType.float8_e4m3fn:
             return -448, 448

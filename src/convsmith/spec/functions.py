@@ -45,11 +45,15 @@ def _hardsigmoid(x: Any) -> Any:
 
 def _quantiser(dtype: DType) -> Function:
     low, high = dtype.limits
+    if dtype is DType.int32:  # float32 cannot hold its upper limit, and a GPU's conversion saturates anyway
+        return Function(
+            "ptx::round({0}) + {1}", lambda x, zero: np.clip(np.rint(x, dtype=np.float64) + zero, low, high)
+        )
     return Function(f"quantised({{0}}, {{1}}, {low}, {high})", lambda x, zero: np.clip(np.rint(x) + zero, low, high))
 
 
 # Each rounds its first argument, adds its second, and saturates.
-QUANTISERS = {dtype: f"to_{dtype}" for dtype in (DType.int8, DType.uint8, DType.int16, DType.uint16)}
+QUANTISERS = {dtype: f"to_{dtype}" for dtype in (DType.int8, DType.uint8, DType.int16, DType.uint16, DType.int32)}
 # These keep integers whole, so an integer convolution computes them exactly.
 EXACT_ON_INTEGERS = ("add", "subtract", "negative", "minimum", "maximum", "abs", "relu", "relu6")
 

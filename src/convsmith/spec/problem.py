@@ -149,8 +149,11 @@ class ConvProblem:
     @cached_property
     def whole_steps(self) -> frozenset[int]:
         """The steps of the epilogue that are computed in int32."""
-        integers = [index for index, operand in enumerate(self.operands) if operand.dtype.is_integer]
+        integers = [index for index, operand in enumerate(self.operands) if self.takes_whole(operand)]
         return self.epilogue.whole_steps(integers) if self.sum_type.is_integer else frozenset()
+
+    def takes_whole(self, operand: TensorSpec) -> bool:
+        return self.sum_type.is_integer and operand.dtype in (DType.int8, DType.uint8, DType.int32)
 
     @property
     def saturates(self) -> bool:

@@ -13,6 +13,8 @@ from convsmith.spec.problem import FIRST_OPERAND, INPUT, WEIGHT, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 PERIOD = 262_139  # a prime, so that no stride of a tensor falls in step with it
+# What tensor cores may add to a sum's error, by precision or type, relative to the sum of the terms' magnitudes.
+SHORTCUT_ERRORS = {"tf32": 2.0**-10, "half": 2.0**-8, "float8_e4m3fn": 2.0**-10}
 
 
 def _spread(size: int, count: int, random: np.random.Generator) -> NDArray[Any]:
@@ -32,8 +34,9 @@ def sum_error(problem: ConvProblem, length: float) -> float:
     """The most that a sum of random terms may be off, relative to the sum of their magnitudes."""
     # Tensor cores round toward zero, so their error grows faster with the length than that of rounded sums.
     rounding = (32 + 2 * length**0.5) * problem.sum_type.unit_roundoff
-    shortcut = {"tf32": 2.0**-10, "half": 2.0**-8}.get(problem.precision, 0)
-    return float(rounding + shortcut + 2.0**-10 * (problem.input.dtype is DType.float8_e4m3fn))
+    return float(
+        rounding + SHORTCUT_ERRORS.get(problem.precision, 0) + SHORTCUT_ERRORS.get(problem.input.dtype.name, 0)
+    )
 
 
 def _offsets(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:

@@ -35,6 +35,11 @@ def magnitude(x: Tensor) -> Tensor:
     return apply("where", less(x, 0), -x, x) if x.dtype.is_integer else apply("abs", x)
 
 
+def overflowing(x: Tensor) -> Tensor:
+    """With NaN for what would round to more than float8 holds."""
+    return apply("where", less(464, magnitude(x)), float("nan"), x, dtype=x.dtype.sum_type)
+
+
 @operator("Apply")
 def function_of_the_table(*arguments: Tensor, function: str) -> Tensor:
     """Our own."""
@@ -148,9 +153,10 @@ def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @operator("Cast")
 def cast(x: Tensor, to: str, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`to` is a type's name. The other attributes concern float8."""
+    """`to` is a type's name. `round_mode` concerns a type that convsmith lacks."""
     dtype = as_dtype(to, "its result", ALL_TYPES)
-    return x.cast(dtype, rounds=dtype.unit_roundoff > x.dtype.unit_roundoff and dtype.size_bytes < 4)
+    x = overflowing(x) if dtype is DType.float8_e4m3fn and not saturate else x
+    return x.cast(dtype, rounds=dtype.unit_roundoff > x.dtype.unit_roundoff and dtype.size_bytes == 2)
 
 
 @operator("Narrow")
@@ -161,7 +167,7 @@ def narrow(x: Tensor, to: str) -> Tensor:
 
 @operator("CastLike")
 def cast_like(x: Tensor, other: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, other.dtype.name)
+    return cast(x, other.dtype.name, saturate)
 
 
 @operator("Dropout", static=("ratio", "training_mode"))

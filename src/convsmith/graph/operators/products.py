@@ -1,11 +1,15 @@
 """Convolution, and matrix products as 1x1 convolutions."""
 
 import math
+from collections.abc import Callable
 
 from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.graph.codes import product
+from convsmith.graph.ir import Convolve
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
-from convsmith.graph.tensor import Tensor, broadcast, convolve
+from convsmith.graph.tensor import Tensor, broadcast
+from convsmith.spec.dtype import checked_precision
 from convsmith.spec.problem import Axis
 
 
@@ -20,10 +24,12 @@ def conv(
     kernel_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
+    precision: str = "full",
 ) -> Tensor:
-    _check_ranks(x, weight, kernel_shape)
+    """`precision` is our own, and so are 8-bit factors."""
+    check_ranks(x, weight, kernel_shape)
     axes = window_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    return _in_two_axes(x, weight, bias, axes, group, transposed=False)
+    return in_two_axes(x, weight, convolution(axes, group, False, precision), lambda x, w, op: product(x, w, bias, op))
 
 
 @operator("ConvTranspose")
@@ -39,19 +45,19 @@ def conv_transpose(
     output_shape: Sizes = None,
     pads: Sizes = None,
     strides: Sizes = None,
+    precision: str = "full",
 ) -> Tensor:
-    _check_ranks(x, weight, kernel_shape)
+    check_ranks(x, weight, kernel_shape)
     channels, filters, *taps = weight.shape
     if group < 1 or channels % group or channels != x.shape[1]:
         raise InvalidProblem(f"a weight of shape {weight.shape} in {group} groups does not fit an input of {x.shape}")
     axes = transposed_axes(x.shape[2:], taps, strides, dilations, pads, auto_pad, output_padding, output_shape)
     grouped = weight.reshape(group, channels // group, filters, *taps).permute(0, 2, 1, *range(3, x.rank + 1))
-    return _in_two_axes(
-        x, grouped.reshape(group * filters, channels // group, *taps), bias, axes, group, transposed=True
-    )
+    weight, op = grouped.reshape(group * filters, channels // group, *taps), convolution(axes, group, True, precision)
+    return in_two_axes(x, weight, op, lambda x, w, op: product(x, w, bias, op))
 
 
-def _check_ranks(x: Tensor, weight: Tensor, kernel_shape: Sizes) -> None:
+def check_ranks(x: Tensor, weight: Tensor, kernel_shape: Sizes) -> None:
     if x.rank > 4:
         raise Unsupported(f"its input has shape {x.shape}; convsmith has 1-D and 2-D convolution, not {x.rank - 2}-D")
     if x.rank < 3 or weight.rank != x.rank or tuple(kernel_shape or weight.shape[2:]) != weight.shape[2:]:
@@ -60,13 +66,18 @@ def _check_ranks(x: Tensor, weight: Tensor, kernel_shape: Sizes) -> None:
         )
 
 
-def _in_two_axes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, axes: list[Axis], groups: int, transposed: bool
+def convolution(axes: list[Axis], groups: int, transposed: bool = False, precision: str = "full") -> Convolve:
+    height = axes[0] if len(axes) == 2 else Axis(1, 1)
+    return Convolve(height, axes[-1], groups, transposed=transposed, precision=checked_precision(precision))
+
+
+def in_two_axes(
+    x: Tensor, weight: Tensor, op: Convolve, multiply: Callable[[Tensor, Tensor, Convolve], Tensor]
 ) -> Tensor:
     if x.rank == 4:
-        return convolve(x, weight, bias, axes[0], axes[1], groups, transposed)
+        return multiply(x, weight, op)
     x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
-    y = convolve(x, weight, bias, Axis(1, 1), axes[0], groups, transposed)
+    y = multiply(x, weight, op)
     return y.reshape(*y.shape[:2], y.shape[3])
 
 
@@ -77,7 +88,7 @@ def _rows_times(rows: Tensor, filters: Tensor, groups: int = 1) -> Tensor:
     if len(leading) == 2:
         h, w = w, h
     x = rows.reshape(n, h, w, rows.shape[-1]).permute(0, 3, 1, 2)
-    y = convolve(x, filters.reshape(*filters.shape, 1, 1), None, Axis(h, 1), Axis(w, 1), groups)
+    y = product(x, filters.reshape(*filters.shape, 1, 1), None, Convolve(Axis(h, 1), Axis(w, 1), groups))
     return y.permute(0, 2, 3, 1).reshape(*leading, filters.shape[0])
 
 

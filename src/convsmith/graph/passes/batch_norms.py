@@ -13,12 +13,12 @@ from convsmith.spec.functions import FUNCTIONS
 
 def fold_batch_norms(graph: Graph) -> None:
     for node in graph.nodes:
-        if isinstance(node.op, Convolve) and node.inputs[1].data is not None:
+        if isinstance(node.op, Convolve) and node.inputs[1].data is not None and not node.multiplies_bytes:
             with np.errstate(all="ignore"):
                 _fold(node, node.op, node.inputs[1].data)
 
 
-def _by_filter(node: Node, op: Convolve, index: int) -> Any:
+def by_filter(node: Node, op: Convolve, index: int) -> Any:
     """A step's value for each filter, if it is such a constant."""
     name, inputs = op.formula.program.steps[index]
     if name == NUMBER:
@@ -35,7 +35,7 @@ def _fold(node: Node, op: Convolve, weight: Any) -> None:
         if len(uses) != 1 or len(uses[0][1]) != 2:
             break
         (user, inputs), name = uses[0], steps[uses[0][0]].name
-        other = _by_filter(node, op, inputs[inputs[0] == last])
+        other = by_filter(node, op, inputs[inputs[0] == last])
         if other is None or name not in (("add", "multiply", "subtract", "divide")[: 4 if inputs[0] == last else 2]):
             break
         scaled = FUNCTIONS[name].numpy(scale, other) if name in ("multiply", "divide") else scale

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Compute, Convolve, Node, Value
+from convsmith.spec.dtype import FLOATS, DType
 
 MAX_STEPS, MAX_OPERANDS = 96, 8
 Users = dict[Value, set[Node | None]]
@@ -11,6 +12,12 @@ Users = dict[Value, set[Node | None]]
 
 def operands_of(node: Node) -> list[Value]:
     return node.inputs[2:] if isinstance(node.op, Convolve) else node.inputs
+
+
+def _rounds_in_storing(node: Node, sum_type: DType) -> bool:
+    """Whether its result differs from its formula's by more than a later formula may ignore."""
+    dtype, is_exact = node.result.dtype, node.quantises or (node.multiplies_bytes and node.result.dtype is DType.int32)
+    return dtype not in (*FLOATS, DType.bool, sum_type) and not is_exact
 
 
 def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> bool:
@@ -21,12 +28,12 @@ def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> boo
     own, other = node.op, feeder.op
     if not (isinstance(own, Compute | Convolve) and isinstance(other, Compute | Convolve)):
         return False
-    rounded = (
-        feeder.result.dtype.is_integer
-        and feeder.result.dtype.name != "bool"
-        and feeder.result.dtype is not own.sum_type
-    )
-    if own.sum_type is not other.sum_type or rounded or node.is_bridge or feeder.is_bridge:
+    if (
+        own.sum_type is not other.sum_type
+        or _rounds_in_storing(feeder, own.sum_type)
+        or node.is_bridge
+        or feeder.is_bridge
+    ):
         return False
     if isinstance(other, Compute) and other.rounds:
         return False

@@ -1,8 +1,13 @@
-"""Folds an explicit pad into the convolutions that read it."""
+"""Folds an explicit pad into the convolutions that read it; and spells one out where that is faster."""
 
 from dataclasses import replace
 
-from convsmith.graph.ir import Convolve, Graph, Resample
+import numpy as np
+
+from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value
+from convsmith.graph.problems import Advisor, conv_problem
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 
 
 def fold_pads(graph: Graph) -> None:
@@ -14,6 +19,8 @@ def fold_pads(graph: Graph) -> None:
         padded = any(axis.before or axis.after for axis in axes.values())
         if node.op.transposed or not axes.keys() >= set(pad.op.axes) or (padded and mode != "zeros"):
             continue
+        if mode == "zeros" and pad.op.start != node.op.padding_value:
+            continue
         for index, (before, after) in zip(pad.op.axes, sides, strict=True):
             old = axes[index]
             axes[index] = replace(
@@ -24,3 +31,26 @@ def fold_pads(graph: Graph) -> None:
             node.op = replace(node.op, height=axes[2], width=axes[3], padding_mode=mode)
             node.inputs[0], node.origins = pad.inputs[0], tuple(dict.fromkeys(pad.origins + node.origins))
     graph.prune()
+
+
+def spell_out_zero_points(graph: Graph, advisor: Advisor | None) -> None:
+    """TMA pads with zeros alone, so a padded copy may pay for itself. Layouts are chosen by now."""
+    nodes = []
+    for node in graph.nodes:
+        op = node.op
+        if advisor and isinstance(op, Convolve) and op.padding_value and op.padding_mode == "zeros":
+            (x, *rest), axes, inside = node.inputs, (op.height, op.width), conv_problem(node)
+            shape = (*x.shape[:2], *(axis.padded for axis in axes))
+            padded = Value(f"{x.name} padded", shape, x.dtype, strides=dense_strides(shape, CHANNELS_LAST))
+            height, width = (replace(axis, size=axis.padded, before=0, after=0) for axis in axes)
+            node.op, node.inputs[0] = replace(op, height=height, width=width, padding_value=0), padded
+            apart_us = advisor.copy_us(x.size + padded.size) + advisor.time_us(conv_problem(node))
+            if inside.padded and apart_us < advisor.time_us(inside):
+                rows = [np.arange(-axis.before, axis.size + axis.after, dtype=np.int32)[:, None] for axis in axes]
+                tables = [Value("indices", each.shape, DType.int32, data=each, strides=(1, 1)) for each in rows]
+                pad = Resample((2, 3), "copy", op.padding_value, DType.int32)
+                nodes.append(Node(pad, [x, *tables], padded, node.origins[:1], bridges=("pads with the zero point",)))
+            else:
+                node.op, node.inputs = op, [x, *rest]
+        nodes.append(node)
+    graph.nodes = nodes

@@ -11,6 +11,7 @@ import numpy as np
 from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Concat, Convolve, Graph, Node, Value, viewed
 from convsmith.graph.views import Slice, replaced
+from convsmith.spec.dtype import FLOATS
 from convsmith.spec.epilogue import LEAVES, OPERAND, SUM
 from convsmith.spec.problem import Axis
 
@@ -36,6 +37,7 @@ def _is_plain(node: Node) -> bool:
         not isinstance(op, Convolve)
         or op.groups > 1
         or op.transposed
+        or node.multiplies_bytes
         or node.inputs[1].data is None
         or node.inputs[0].shape[1] % _VECTOR
     ):
@@ -65,6 +67,7 @@ def _suits(node: Node, shortcut: Node) -> bool:
     only_biased = len(shortcut.op.formula.program.steps) == 1 + 2 * len(biases := _added_to_the_sum(shortcut))
     alike = shortcut.result.shape == node.result.shape and shortcut.inputs[0].dtype is node.inputs[0].dtype
     channels = node.inputs[0].shape[1] + shortcut.inputs[0].shape[1]
+    alike = alike and shortcut.result.dtype in FLOATS and shortcut.op.precision == getattr(node.op, "precision", None)
     return only_biased and len(biases) < 2 and alike and channels <= node.result.shape[1]
 
 

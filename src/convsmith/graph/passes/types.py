@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value, bridge
 from convsmith.graph.views import View
-from convsmith.spec.dtype import DType
+from convsmith.spec.dtype import FLOATS, PRECISIONS, DType
 from convsmith.spec.tensor import TensorSpec
 
 
 def choose_types(
-    graph: Graph, dtype: DType | None, kept: Collection[str], outputs: Sequence[tuple[str, TensorSpec]]
+    graph: Graph, dtype: DType | None, precision: str, kept: Collection[str], outputs: Sequence[tuple[str, TensorSpec]]
 ) -> None:
     """The nodes that are `kept` work in float32 at least. Every output gets a bridge; most vanish later."""
     nodes: list[Node] = []
@@ -20,7 +20,9 @@ def choose_types(
         if node.origins[-1] in kept and (dtype or node.result.dtype) is not DType.float64:
             wanted = DType.float32
         _retype(node, wanted)
-        if isinstance(node.op, Convolve):
+        if isinstance(node.op, Convolve) and not node.multiplies_bytes:
+            fitting = (each for each in (node.op.precision, precision) if PRECISIONS[each] is node.result.dtype)
+            node.op = replace(node.op, precision=next(fitting, "full"))
             for index, value in enumerate(node.inputs[:2]):
                 key = (value, node.result.dtype)
                 if value.data is not None:  # packing rounds it, after all else is folded into it
@@ -43,8 +45,8 @@ def _retype(node: Node, dtype: DType | None) -> None:
     if isinstance(op, View):
         result.dtype = node.inputs[0].dtype
     elif dtype is not None:
-        if not result.dtype.is_integer:
+        if result.dtype in FLOATS:
             result.dtype = dtype.sum_type if result.wide else dtype
-        if isinstance(op, Convolve | Compute | Resample) and not op.sum_type.is_integer:
+        if isinstance(op, Convolve | Compute | Resample) and not op.sum_type.is_integer and not node.multiplies_bytes:
             exact = result.dtype.is_integer and op.sum_type is DType.float64
             node.op = replace(op, sum_type=op.sum_type if exact else dtype.sum_type)

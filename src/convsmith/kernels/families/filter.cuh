@@ -159,7 +159,7 @@ struct PlaneFilter {
     if constexpr (Config::DEALS_COLUMNS) deal_columns(block);
     if (Config::DEALS_COLUMNS ? !seated() || !mine.exists : !works) return;
 
-    if constexpr (is_integer<typename Config::Result>) {
+    if constexpr (is_integer<typename Config::Result> && !Config::SATURATES) {
 #pragma unroll
       for (Sum& sum : block.sums) sum = Epilogue::OPERANDS ? Sum(ptx::truncate(nudged(sum))) : nudged(sum);
     }

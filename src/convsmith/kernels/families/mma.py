@@ -80,6 +80,7 @@ def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Ti
     sums = config.warp_m * config.warp_n // (64 if tensor_cores.precision(problem) == "half" else 32)
     # Prepared fragments, and tf32x3's sums of one slice.
     prepared = 16 + (config.warp_m + config.warp_n) // 2 if tensor_cores.passes(problem, target) > 1 else 0
+    prepared += 24 * (problem.direction == "wgrad" and size == 4)  # the addresses of single words
     prepared += sums * (problem.precision == "tf32x3")
     return tiled.Tiling(
         config.tile_m,

@@ -170,7 +170,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         on_sm = ceil_div(blocks, sms)
         together = min(on_sm, config.blocks_per_sm)
         feed, passes = layout.feed, tensor_cores.passes(problem, target, by_warpgroups=True)
-        loaded_bytes = layout.slab_bytes + layout.filter_bytes
+        loaded_bytes: float = layout.slab_bytes + layout.filter_bytes
         refined = feed.refined_bytes(layout.slab_bytes, layout.filter_bytes)
         operand_bytes = passes * config.tile_n // 64 * (64 + config.tile_m) * feed.row_bytes
         loaded_bytes *= costs.partial_row if problem.c % feed.terms or problem.k % feed.terms else 1

@@ -20,7 +20,16 @@ def _narrowed(result: Any, settings: tuple[Any, ...], first: Any, out: Any) -> A
 torch.compiler.allow_in_graph([_sums, _narrowed])
 
 
-def convolve_compiled(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Any, out: Any) -> Any:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def convolve_compiled(
+    eager: Any, settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epilogue: Any, out: Any
+) -> Any:
+    if tracked.is_quantised(settings, first, out):  # PyTorch's own operators would round it otherwise
+        return _outside_the_graph(eager, settings, first, second, bias, epilogue, out)
     if epilogue is None and out is None:
         return _sums(settings, first, second, bias, False)
     wide = out is not None or not (isinstance(epilogue, str) and epilogue in tracked.EXACT_ACTIVATIONS)

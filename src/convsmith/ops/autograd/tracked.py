@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convsmith.errors import InvalidProblem
+from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.ops import prepared
 from convsmith.ops.arguments import broadcast, state
 from convsmith.ops.autograd.calls import Call, Layer
@@ -109,6 +109,12 @@ def result_type(settings: tuple[Any, ...], first: Tensor, out: Tensor | None) ->
     return dtype or (out.dtype if out is not None else (is_autocast(first) and autocast_type(first)) or first.dtype)
 
 
+def is_quantised(settings: tuple[Any, ...], first: Tensor, out: Any) -> bool:
+    """In plain Python, which `torch.compile` can follow."""
+    names = f"{first.dtype} {Settings(*settings).out_dtype} {getattr(out, 'dtype', None)}"
+    return "int8" in names or "int32" in names or "float8" in names
+
+
 def finished(result: Tensor, epilogue: Callable[[Tensor], Tensor] | None, out: Tensor | None) -> Tensor:
     shape = result.shape
     if epilogue is not None and (result := epilogue(result)).shape != shape:
@@ -136,6 +142,11 @@ def convolve_tracked(
         first_name, second_name = OPERATORS[Settings(*settings).operator].operands
         raise InvalidProblem(
             f"{first_name} is a tensor that PyTorch tracks; {second_name}, bias and out must be tensors"
+        )
+    if is_quantised(settings, first, out):
+        raise Unsupported(
+            "a convolution of 8-bit values, or into integers or float8, has no gradient and cannot be traced; "
+            "call it under torch.no_grad(), or on detached tensors"
         )
     if short_key:
         recipe = _recipe(settings, options, False, first, second, bias)

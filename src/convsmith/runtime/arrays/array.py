@@ -13,12 +13,14 @@ from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
-_NO_ORDERING, _DLPACK_BFLOAT = -1, 4
+_NO_ORDERING, DLPACK_UNSIGNED = -1, 1
+# Neither NumPy nor cuda-core exports these, so they leave as unsigned integers, and are then relabelled.
+_DLPACK_CODES = {DType.bfloat16: 4, DType.float8_e4m3fn: 10}
 # By the capsule's name: where DLTensor.dtype.code lies in the structure that it points to.
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 
-def _set_type_code(capsule: Any, code: int) -> None:
+def set_type_code(capsule: Any, code: int) -> None:
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
@@ -62,8 +64,8 @@ class Array:
         return (DLPACK_CPU, 0) if self._gpu is None else (DLPACK_CUDA, self._gpu)
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        # Neither NumPy nor cuda-core exports bfloat16, so it leaves as 16-bit integers, and is then relabelled.
-        dtype = np.dtype(np.uint16) if self._spec.dtype is DType.bfloat16 else self.dtype
+        code = _DLPACK_CODES.get(self._spec.dtype)
+        dtype = np.dtype(f"u{self.dtype.itemsize}") if code else self.dtype
         if self._gpu is None:
             capsule = self._memory.view(dtype).__dlpack__(**options)
         else:
@@ -76,8 +78,8 @@ class Array:
                 buffer = Buffer.from_handle(self._address, self._spec.span_bytes, owner=self._memory)
                 view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=dtype)
                 capsule = view.__dlpack__(stream=_NO_ORDERING, **options)
-        if self._spec.dtype is DType.bfloat16:
-            _set_type_code(capsule, _DLPACK_BFLOAT)
+        if code:
+            set_type_code(capsule, code)
         return capsule
 
     @property

@@ -7,13 +7,24 @@ import numpy as np
 
 from convsmith.errors import DeviceError, InvalidProblem
 from convsmith.runtime import driver
-from convsmith.runtime.arrays.array import DLPACK_CPU, Array
+from convsmith.runtime.arrays.array import DLPACK_CPU, DLPACK_UNSIGNED, Array, set_type_code
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
 from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, order_streams
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.runtime.nvrtc import INSTALL_HINT
-from convsmith.spec.dtype import DType
+from convsmith.spec.dtype import DType, dtype_name
 from convsmith.spec.tensor import TensorSpec, dense_strides
+
+
+class _AsBytes:
+    """cuda-core does not take float8 through DLPack."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        set_type_code(capsule := self._array.__dlpack__(**options), DLPACK_UNSIGNED)
+        return capsule
 
 
 class Foreign(Library):
@@ -25,9 +36,11 @@ class Foreign(Library):
                 view = self._host_view(array)
                 address, layout = view.ctypes.data, [view.shape, view.strides, view.dtype, None, view.flags.writeable]
             else:
-                view = _gpu_view(array, device[1], stream)
+                is_float8 = dtype_name(getattr(array, "dtype", "")) == DType.float8_e4m3fn.name
+                view = _gpu_view(_AsBytes(array) if is_float8 else array, device[1], stream)
+                dtype = DType.float8_e4m3fn.numpy if is_float8 else view.dtype
                 strides = tuple(s * view.dtype.itemsize for s in view.strides or dense_strides(view.shape))
-                address, layout = view.ptr, [view.shape, strides, view.dtype, view.device_id, not view.readonly]
+                address, layout = view.ptr, [view.shape, strides, dtype, view.device_id, not view.readonly]
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidProblem(f"a {type(array).__name__} could not be shared: {error}") from error
         held += (array, view)
@@ -83,7 +96,7 @@ class Jax(Foreign):
         return super().describe(array, stream, held)
 
     def _host_view(self, array: Any) -> Any:
-        return np.asarray(array)  # unlike DLPack, this carries bfloat16
+        return np.asarray(array)  # unlike DLPack, this carries bfloat16 and float8
 
     def interpret(self, signature: Signature, argument: str, types: Sequence[DType]) -> ArrayInfo:
         info = super().interpret(signature, argument, types)

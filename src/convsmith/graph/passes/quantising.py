@@ -1,0 +1,172 @@
+"""Makes a float network's convolutions 8-bit, from the ranges that calibration found.
+
+It runs once the network is fused, so the values that it codes are just those that are stored. Each has one scale and no
+zero point; one that is never negative is unsigned. Weights have a scale for each filter.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convsmith.cpu.strided import nearest
+from convsmith.graph.codes import decoder, encoder, on_codes
+from convsmith.graph.formulas import Writer
+from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
+from convsmith.spec.dtype import FLOATS, DType
+from convsmith.spec.epilogue import SUM
+
+Ranges = Mapping[str, tuple[float, float]]  # by the value's name
+_MAX_TERMS = 2**31 // (255 * 127)  # whose sum is sure to fit int32
+
+
+def _parts(value: Value) -> list[Value]:
+    """What the value is only a selection or a conversion of; nothing if it is computed."""
+    node = value.producer
+    if node is None or not (node.only_selects or node.is_bridge):
+        return []
+    if isinstance(node.op, Resample) and node.op.combine == "copy" and node.op.start:
+        return []
+    return node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
+
+
+def _suits(node: Node, kept: Collection[str]) -> bool:
+    if not isinstance(node.op, Convolve) or node.multiplies_bytes or not set(node.origins).isdisjoint(kept):
+        return False
+    weight = node.inputs[1].data
+    return weight is not None and weight[0].size < _MAX_TERMS and bool(np.isfinite(weight).all())
+
+
+def quantise_layers(graph: Graph, dtype: DType, ranges: Ranges, kept: Collection[str]) -> None:
+    known: set[Value] = {value for value in graph.inputs if value.name in ranges}
+    for node in graph.nodes:
+        parts = _parts(node.result)
+        if known.issuperset(parts) if parts else node.result.name in ranges and node.result.dtype in FLOATS:
+            known.add(node.result)
+    layers, users = {node for node in graph.nodes if _suits(node, kept) and node.inputs[0] in known}, graph.users()
+
+    wanted = {node.inputs[0] for node in layers}
+    # A mean hides the noise of its terms, so a result that is only pooled may as well be small.
+    wanted |= {node.result for node in layers if node.result in known and all(map(_pools, users[node.result]))}
+    for node in reversed(graph.nodes):
+        if node.result in wanted:
+            wanted.update(_parts(node.result))
+    # The channels that a concat joins for a convolution alone keep their own scales, which go into the weight.
+    loose = {
+        v
+        for v in wanted
+        if _joins_channels(v) and all(u in layers and u.inputs[0] is v and v not in u.inputs[1:] for u in users[v] if u)
+    }
+    _Coder(graph, dtype, _scales(graph, dtype, ranges, wanted, loose), layers, kept).run()
+
+
+def _pools(node: Node | None) -> bool:
+    op = node and node.op
+    return bool(node and isinstance(op, Compute) and op.axes and op.space != node.result.shape)
+
+
+def _joins_channels(value: Value) -> bool:
+    return bool(value.producer and value.producer.op == Concat(1))
+
+
+def _scales(
+    graph: Graph, dtype: DType, ranges: Ranges, wanted: set[Value], loose: set[Value]
+) -> dict[Value, tuple[Any, DType]]:
+    """A selection and its parts share the type of their codes; and unless it is `loose`, their scale."""
+    ordered = [value for value in (*graph.inputs, *(node.result for node in graph.nodes)) if value in wanted]
+    spans = {value: (0.0, 0.0) if _parts(value) else ranges[value.name] for value in ordered}
+    signed, sizes = (
+        {v: low < 0 for v, (low, _) in spans.items()},
+        {v: max(-low, high) for v, (low, high) in spans.items()},
+    )
+    before = None
+    while before != (before := (dict(signed), dict(sizes))):
+        for value in (*ordered, *reversed(ordered)):
+            group = [value, *_parts(value)]
+            signed |= dict.fromkeys(group, any(signed[each] for each in group))
+            sizes |= {} if value in loose else dict.fromkeys(group, max(sizes[each] for each in group))
+
+    scales: dict[Value, tuple[Any, DType]] = {}
+    for value in ordered:
+        own = DType.uint8 if dtype is DType.int8 and not signed[value] else dtype
+        if value in loose:
+            scale: Any = np.concatenate([np.full(part.shape[1], scales[part][0]) for part in _parts(value)])
+        else:
+            scale = (sizes[value] or 1) / own.limits[1]
+        scales[value] = (scale, own)
+    return scales
+
+
+class _Coder:
+    """Gives each value in `scales` a twin of codes, which its readers take instead if they can."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        dtype: DType,
+        scales: dict[Value, tuple[Any, DType]],
+        layers: set[Node],
+        kept: Collection[str],
+    ) -> None:
+        self._graph, self._dtype, self._scales, self._layers, self._kept = graph, dtype, scales, layers, kept
+        self._codes: dict[Value, Value] = {}
+        self._nodes: list[Node] = []
+
+    def run(self) -> None:
+        for value in self._graph.inputs:
+            self._encode(value)
+        for node in self._graph.nodes:
+            if (
+                isinstance(node.op, Compute | Convolve)
+                and not node.is_bridge
+                and set(node.origins).isdisjoint(self._kept)
+            ):
+                first = 2 * isinstance(node.op, Convolve)
+                node.inputs[first:] = map(self._decoded, node.inputs[first:])
+            if node in self._layers and isinstance(node.op, Convolve):
+                self._quantise(node, node.op)
+            self._nodes.append(node)
+            self._encode(node.result)
+        self._graph.nodes = self._nodes
+        self._graph.prune()
+
+    def _encode(self, value: Value) -> None:
+        if value not in self._scales:
+            return
+        (scale, dtype), parts, node = self._scales[value], _parts(value), value.producer
+        codes = self._codes[value] = Value(value.name, value.shape, dtype)
+        if node and parts and node.is_bridge:
+            self._codes[value] = self._codes[parts[0]]
+        elif node and parts:
+            inputs = [*map(self._codes.__getitem__, parts), *node.inputs[len(parts) :]]
+            self._nodes.append(Node(on_codes(node.op, scale, 0, dtype), inputs, codes, node.origins))
+        else:
+            self._nodes.append(
+                Node(*encoder(value, scale, 0, dtype), codes, node.origins[-1:] if node else (), is_bridge=not node)
+            )
+
+    def _decoded(self, value: Value) -> Value:
+        """An input is at hand as it is."""
+        if value not in self._codes or value.producer is None:
+            return value
+        self._nodes.append(Node(*decoder(self._codes[value], self._scales[value][0], 0), replace(value), ()))
+        return self._nodes[-1].result
+
+    def _quantise(self, node: Node, op: Convolve) -> None:
+        x, weight, *operands = node.inputs
+        data: Any = weight.data
+        grouped = data.reshape(op.groups, -1, *weight.shape[1:])
+        by_channel = np.broadcast_to(self._scales[x][0], x.shape[1]).reshape(op.groups, 1, -1, 1, 1)
+        scaled = (grouped * by_channel).reshape(weight.shape)
+        steps = np.abs(scaled).max(axis=(1, 2, 3), keepdims=True) / self._dtype.limits[1]
+        codes = nearest(scaled / np.where(steps > 0, steps, 1), self._dtype)
+
+        writer, scale = Writer[Value](), steps.astype(np.float32).reshape(1, -1, 1, 1)
+        real = writer.step(
+            "multiply", writer.step(SUM), writer.operand(Value("scales", scale.shape, DType.float32, data=scale))
+        )
+        known = {index: real for index, step in enumerate(op.formula.program.steps) if step.name == SUM}
+        formula, operands = writer.finish(writer.inline(op.formula, list(map(writer.operand, operands)), known))
+        node.op = replace(op, formula=formula, sum_type=DType.float32, precision="full")
+        node.inputs = [self._codes[x], replace(weight, dtype=self._dtype, data=codes), *operands]

@@ -1,0 +1,116 @@
+"""Gathers the scales, zero points and biases of a quantised convolution into one multiply-add for each term.
+
+What is left of dequantising, a batch norm, a residual, a ReLU and quantising again is then two such, and the store.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convsmith.graph.formulas import Formula, Writer
+from convsmith.graph.ir import Convolve, Graph, Node, Value
+from convsmith.graph.passes.batch_norms import by_filter
+from convsmith.spec.dtype import EIGHT_BIT, DType
+from convsmith.spec.epilogue import NUMBER, OPERAND
+
+_SCALABLE, _MAX_SCALED_DEPTH = ("relu", "minimum", "maximum"), 3  # a positive factor may move inside these
+
+
+class _Line(NamedTuple):
+    """A constant, plus some steps each times a factor. Those are numbers, or have a value for each filter."""
+
+    factors: dict[int, Any]
+    constant: Any = 0.0
+
+    def times(self, factor: Any) -> "_Line":
+        return _Line({step: own * factor for step, own in self.factors.items()}, self.constant * factor)
+
+    def plus(self, other: "_Line") -> "_Line":
+        steps = self.factors | other.factors
+        return _Line(
+            {i: self.factors.get(i, 0) + other.factors.get(i, 0) for i in steps}, self.constant + other.constant
+        )
+
+
+def fold_scales(graph: Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(node.op, Convolve) and (node.multiplies_bytes or node.result.dtype in EIGHT_BIT):
+            formula, node.inputs[2:] = _Folder(node, node.op).folded()
+            node.op = replace(node.op, formula=formula)
+
+
+class _Folder:
+    def __init__(self, node: Node, op: Convolve) -> None:
+        self._node, self._op, self._steps, self._writer = node, op, op.formula.program.steps, Writer[Value]()
+        self._arrays: dict[bytes, Value] = {}
+        self._written: dict[int, int] = {}
+        self._lines: list[_Line] = []
+        for index in range(len(self._steps)):
+            self._lines.append(self._line(index))
+
+    def _line(self, index: int) -> _Line:
+        (name, inputs), alone = self._steps[index], _Line({index: 1.0})
+        if name in (NUMBER, OPERAND):
+            value = by_filter(self._node, self._op, index)
+            return alone if value is None or not np.isfinite(value).all() else _Line({}, value)
+        if name not in ("add", "subtract", "multiply", "divide"):
+            return alone
+        a, b = (self._lines[each] for each in inputs)
+        if name in ("add", "subtract"):
+            return a.plus(b.times(1 if name == "add" else -1))
+        if name == "multiply" and not (a.factors and b.factors):
+            return a.times(b.constant) if a.factors else b.times(a.constant)
+        return a.times(1 / b.constant) if name == "divide" and not b.factors and np.all(b.constant) else alone
+
+    def folded(self) -> tuple[Formula, list[Value]]:
+        """The store rounds and saturates by itself. It cannot add an odd zero point, which would turn the ties."""
+        last, dtype = len(self._steps) - 1, self._node.result.dtype
+        line, zero = self._lines[last], self._lines[self._steps[last].inputs[1]] if self._node.quantises else None
+        if zero and not zero.factors and not np.any(zero.constant % 2):
+            last = self._steps[last].inputs[0]
+            line = self._lines[last].plus(zero)
+        if dtype is DType.int32:  # its whole steps must stay so
+            read = [self._writer.operand(value) for value in self._node.inputs[2:]]
+            program = self._op.formula.program._replace(
+                steps=self._steps[: None if zero and np.any(zero.constant) else last + 1]
+            )
+            return self._writer.finish(self._writer.inline(self._op.formula._replace(program=program), read))
+        if dtype is DType.uint8 and len(line.factors) == 1 and not np.any(line.constant):
+            ((step, factor),) = line.factors.items()
+            if self._steps[step].name == "relu" and np.all(factor > 0):
+                line = self._lines[self._steps[step].inputs[0]].times(factor)
+        return self._writer.finish(self._write(line))
+
+    def _write(self, line: _Line, depth: int = 0) -> int:
+        total = self._constant(line.constant) if np.any(line.constant) or not line.factors else None
+        for step, factor in line.factors.items():
+            name, inputs = self._steps[step]
+            if name in _SCALABLE and depth < _MAX_SCALED_DEPTH and np.all(factor > 0) and np.any(factor != 1):
+                term = self._writer.step(name, *(self._write(self._lines[i].times(factor), depth + 1) for i in inputs))
+            elif np.any(factor != 1):
+                term = self._writer.step("multiply", self._plain(step), self._constant(factor))
+            else:
+                term = self._plain(step)
+            total = term if total is None else self._writer.step("add", term, total)
+        assert total is not None
+        return total
+
+    def _plain(self, index: int) -> int:
+        if index not in self._written:
+            name, inputs = self._steps[index]
+            if name == OPERAND:
+                self._written[index] = self._writer.operand(self._node.inputs[2 + inputs[0]])
+            elif name == NUMBER:
+                self._written[index] = self._writer.number(self._op.formula.numbers[inputs[0]])
+            else:
+                self._written[index] = self._writer.step(name, *(self._write(self._lines[each]) for each in inputs))
+        return self._written[index]
+
+    def _constant(self, value: Any) -> int:
+        if np.size(value) == 1:
+            return self._writer.number(np.ravel(value)[0])
+        data = np.asarray(value, self._op.sum_type.numpy).reshape(1, -1, 1, 1)
+        return self._writer.operand(
+            self._arrays.setdefault(data.tobytes(), Value("scales", data.shape, self._op.sum_type, data=data))
+        )
