@@ -1,4 +1,4 @@
-"""Run the benchmarks behind docs/performance.md, or redraw its tables and chart from their results.
+"""Run the benchmarks behind docs/, or redraw the tables and the chart from their results.
 
 python benchmarks/report.py measure FOLDER [RUN...]   (needs a GPU and PyTorch)
 python benchmarks/report.py draw FOLDER               (needs Matplotlib)
@@ -15,6 +15,12 @@ from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
 GRADIENTS = ["dgrad", "wgrad"]
+PRECISIONS = {
+    "tf32x3": "--dtype float32 --precision tf32x3",
+    "tf32": "--dtype float32 --precision tf32",
+    "int8": "--dtype int8",
+    "float8_e4m3fn": "--dtype float8_e4m3fn",
+}
 # name: (the label in the tables, the arguments of `convsmith bench`)
 RUNS = {
     "float16": ("float16", "resnet50-b1 resnet50-b32 large awkward depthwise others other-narrow"),
@@ -26,6 +32,9 @@ RUNS = {
     "filters": ("", "filters separable other-filters"),
     "networks": ("", "networks"),
     **{name: ("", f"resnet50-b32 awkward depthwise others other-narrow --direction {name}") for name in GRADIENTS},
+    **{name: ("", f"resnet50-b32 {flags}") for name, flags in PRECISIONS.items()},
+    "int8-network": ("", "networks --dtype int8 --layers resnet50-b32"),
+    "accuracy": ("", ""),  # accuracy.py
     "training": ("", "training --tune estimate"),
     "variants": ("", "resnet50-b32 --variants"),
     "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
@@ -38,6 +47,8 @@ def measure(folder: Path, names: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in names or RUNS:
         command = [sys.executable, "-m", "convsmith", "bench", *RUNS[name][1].split(), "--json"]
+        if name == "accuracy":
+            command[1:] = [str(Path(__file__).with_name("accuracy.py"))]
         (folder / f"{name}.json").write_bytes(subprocess.check_output(command))
 
 
@@ -84,6 +95,22 @@ def networks(results: dict[str, dict[str, Rows]]) -> str:
         cells = [f"{us:.0f}" if us else "" for us in times]
         lines.append([row["network"], str(row["batch"]), *cells, f"**{min(peers.values()) / ours:.2f}x**"])
     return table("Network, Batch, Eager, torch.compile, cuDNN fused, convsmith, Untuned, Over the best", lines)
+
+
+def accuracy(results: dict[str, dict[str, Rows]]) -> str:
+    rows = results["accuracy"]["accuracy"]
+    lines = [[mode, *(f"{row['errors'][mode]:.1e}" for row in rows)] for mode in rows[0]["errors"]]
+    return table(", ".join(["Mode", *(f"{row['terms']} terms" for row in rows)]), lines)
+
+
+def quantised(results: dict[str, dict[str, Rows]]) -> str:
+    lines = []
+    for row in results["int8-network"]["networks"]:
+        times = (*row["peers_us"].values(), row["convsmith_us"], row["untuned_us"])
+        lines.append(
+            [row["network"], str(row["batch"]), *(f"{us:.0f}" for us in times), f"**{times[0] / times[1]:.2f}x**"]
+        )
+    return table("Network, Batch, float16, int8, Untuned, Speed-up", lines)
 
 
 def training(results: dict[str, dict[str, Rows]]) -> str:
@@ -161,6 +188,10 @@ def draw(folder: Path) -> None:
         "filters": ("performance.md", filters, ["filters"]),
         "networks": ("performance.md", networks, ["networks"]),
         "extras": ("performance.md", extras, ["host", "variants"]),
+        "precisions": ("precision.md", partial(summary, runs=list(PRECISIONS)), PRECISIONS),
+        "quantised": ("precision.md", quantised, ["int8-network"]),
+        "accuracy": ("precision.md", accuracy, ["accuracy"]),
+        "precision layers": ("layers.md", partial(layers, runs=list(PRECISIONS)), PRECISIONS),
         "layers": ("layers.md", layers, COMPARISONS),
         "gradient layers": ("layers.md", partial(layers, runs=GRADIENTS), GRADIENTS),
     }

@@ -57,6 +57,22 @@ def test_tuning_candidates_build_within_the_limits(arch, name):
         assert_sound(choice.build(problem, target).launches[-1], target)
 
 
+MODES = {
+    "int8": {"dtype": "uint8", "weight_dtype": "int8", "out_dtype": "uint8", "epilogue": "quantised"},
+    "float8": {"dtype": "float8_e4m3fn", "out_dtype": "float8_e4m3fn"},
+    "half": {"precision": "half"},
+    **{name: {"dtype": "float32", "precision": name} for name in ("tf32", "tf32x3")},
+}
+
+
+@pytest.mark.parametrize(("arch", "mode"), [(a, m) for a in TARGETS for m in MODES if a != "sm_75" or "tf32" not in m])
+def test_each_precision_builds_on_tensor_cores(arch, mode):
+    family = "mma" if mode == "tf32x3" and arch in ("sm_86", "sm_89", "sm_120") else None  # where simt is as fast
+    (launch, *_) = Run(replace(LAYERS["large"], **MODES[mode]), Place("emulator", arch)).explain(family=family).launches
+    assert launch.family in ("wgmma", "mma", "stem")
+    assert_sound(launch, TARGETS[arch])
+
+
 GRADIENTS = {
     "wgmma": replace(LAYERS["large"], stride=(2, 2)),
     "mma": replace(LAYERS["large"], stride=(2, 2)),

@@ -166,3 +166,22 @@ def test_every_float8_value_is_read(place):
     x, weight = x.view(numpy_type(FLOAT8)), np.ones((16, 32, 1, 1), numpy_type(FLOAT8))
     for family in (None,) if place is CPU else ("simt", "mma"):
         np.testing.assert_array_equal(convolved(place, family, x, weight)[0, 0], x[0, 5].astype(np.float64))
+
+
+RECTIFIERS = {
+    "relu": cs.relu,
+    "relu6": cs.relu6,
+    "rounded": lambda y: cs.round(cs.relu(y)),
+    "magnitude": lambda y: cs.abs(cs.relu(cs.relu(y))),
+}
+
+
+@on([EMULATORS[2], *GPUS])
+@pytest.mark.parametrize("name", RECTIFIERS)
+def test_a_relu_just_before_a_byte(place, name):
+    """ptxas may fold the two into one instruction, and one form of that is illegal."""
+    types = [(x, y) for x in ("int8", "float16") for y in ("uint8", "int8")]
+    for dtype, out_dtype in types if place.device == "cuda" else types[2:3]:
+        x, weight = np.arange(-64, 64).astype(dtype).reshape(1, 16, 2, 4), np.eye(16, dtype=dtype)[..., None, None]
+        y = convolved(place, "mma", x, weight, epilogue=lambda y: RECTIFIERS[name](y * 3), out_dtype=out_dtype)
+        np.testing.assert_array_equal(y, np.clip(x * 3.0, 0, 6 if name == "relu6" else np.iinfo(out_dtype).max))

@@ -103,11 +103,6 @@ def test_self_overlap_is_exact():
         assert overlaps_itself(TensorSpec(shape, strides, DType.float32)) == (len(offsets) < 12), strides
 
 
-def test_quantised_types_are_unsupported():
-    with pytest.raises(cs.Unsupported, match="int8"):
-        cs.conv2d(ones(1, 1, 2, 2, dtype=np.int8), ones(1, 1, 2, 2, dtype=np.int8))
-
-
 def test_functions_belong_in_an_epilogue():
     with pytest.raises(cs.InvalidProblem, match="inside an epilogue"):
         cs.relu(ones(3))

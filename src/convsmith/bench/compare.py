@@ -55,7 +55,6 @@ class Result:
     config: dict[str, Any]
     cudnn_measured_us: float
     variants_us: dict[str, float] = field(default_factory=dict)
-    error: float | None = None  # root-mean-square, relative to the result's
 
 
 def compare(suite: str, layer: Layer, mode: Mode) -> Result:
@@ -63,12 +62,14 @@ def compare(suite: str, layer: Layer, mode: Mode) -> Result:
     size_bytes = layer.elements(mode.direction) * mode.dtype.size_bytes
     sets = _operand_sets(layer, mode, target)
     scale = _scale(layer, sets[0]) if mode.dtype in EIGHT_BIT else None
-    ours, error = _our_calls(layer, mode, sets, scale=scale)
-    contenders = {"convsmith": ours, "untuned": _our_calls(layer, replace(mode, tune="estimate"), sets, scale=scale)[0]}
+    contenders = {
+        "convsmith": _our_calls(layer, mode, sets, scale=scale),
+        "untuned": _our_calls(layer, replace(mode, tune="estimate"), sets, scale=scale),
+    }
     if mode.variants:
         bias = torch.randn(layer.k, device="cuda", dtype=sets[0][0].dtype)
-        contenders["bias_relu"] = _our_calls(layer, mode, sets, bias)[0]
-        contenders["bfloat16"] = _our_calls(layer, mode, [(a.bfloat16(), b.bfloat16()) for a, b in sets])[0]
+        contenders["bias_relu"] = _our_calls(layer, mode, sets, bias)
+        contenders["bfloat16"] = _our_calls(layer, mode, [(a.bfloat16(), b.bfloat16()) for a, b in sets])
     peer_sets = sets if peer.dtype is mode.dtype else _operand_sets(layer, peer, target)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=peer.precision == "tf32"):
         times = race({"cudnn": [_peer(layer, mode, *operands) for operands in peer_sets], **contenders})
@@ -87,7 +88,7 @@ def compare(suite: str, layer: Layer, mode: Mode) -> Result:
     own_us = (times.pop("convsmith"), times.pop("untuned"))
     floor = floor_us(layer.flops, size_bytes, mode.dtype, target, mode.precision)
     kernels = " + ".join(launch.name for launch in launches)
-    return Result(layer.name, fair, *own_us, floor, kernels, dict(launches[0].config), measured, times, error)
+    return Result(layer.name, fair, *own_us, floor, kernels, dict(launches[0].config), measured, times)
 
 
 def _operand_sets(layer: Layer, mode: Mode, target: Target) -> list[tuple[torch.Tensor, ...]]:
@@ -135,8 +136,8 @@ def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target, precisio
     return max(arithmetic_us, size_bytes / (rates.memory_gb_per_s * 1e3), _EMPTY_KERNEL_US)
 
 
-def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scale: Any = None) -> tuple[Calls, float]:
-    """The public call, checked element by element before it is timed; and its error. A bias comes with a ReLU."""
+def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scale: Any = None) -> Calls:
+    """The public call, checked element by element before it is timed. A bias comes with a ReLU."""
     named = keywords(mode.precision, scale, mode.dtype)
 
     def call(first: torch.Tensor, second: torch.Tensor) -> Any:
@@ -158,7 +159,7 @@ def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scal
     errors = call(first, second).to(wide) - (truth if bias is None else truth.relu())
     if wrong := int((~(errors.abs() <= allowed)).sum()):
         raise DeviceError(f"{wrong} outputs of {layer.name} differ from PyTorch's; this is a bug, please report it")
-    return [partial(call, *operands) for operands in sets], float(errors.norm() / truth.norm())
+    return [partial(call, *operands) for operands in sets]
 
 
 @cache

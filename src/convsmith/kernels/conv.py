@@ -11,6 +11,8 @@ from convsmith.kernels import parameters as fields
 from convsmith.kernels.parameters import Field, ParameterBlock
 from convsmith.kernels.plan import KernelSpec
 from convsmith.kernels.source import Code, Constants, assemble, statements
+from convsmith.spec.dtype import DType
+from convsmith.spec.epilogue import Epilogue, Step
 from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
@@ -181,8 +183,23 @@ def operand_type(problem: ConvProblem, index: int) -> str:
     return f"Operand<{', '.join(map(str, arguments)).lower()}>"
 
 
+def _stored_step(problem: ConvProblem) -> tuple[tuple[Step, ...], int]:
+    """The epilogue's steps, and the one to store.
+
+    ptxas 13.0 folds a ReLU into the conversion to uint8, and an H100 rejects that instruction as illegal. A last ReLU
+    is left to the saturation, and any other is kept apart by an addition of zero.
+    """
+    steps, last = problem.epilogue.steps, len(problem.epilogue.steps) - 1
+    if problem.output.dtype is DType.uint8 and problem.saturates:
+        while steps[last].name == "relu":
+            (last,) = steps[last].inputs
+        if last not in problem.whole_steps and any(step.name in ("relu", "relu6") for step in steps[: last + 1]):
+            return (*steps, Step("plus_zero", (last,))), len(steps)
+    return steps, last
+
+
 def _epilogue_functor(problem: ConvProblem) -> str:
-    count, last, whole = len(problem.operands), len(problem.epilogue.steps) - 1, problem.whole_steps
+    count, (steps, last), whole = len(problem.operands), _stored_step(problem), problem.whole_steps
     visits = "".join(f"    visit({operand_type(problem, index)}{{}});\n" for index in range(count))
     return f"""struct Epilogue {{
   using Real = Config::Real;
@@ -194,7 +211,7 @@ def _epilogue_functor(problem: ConvProblem) -> str:
 {visits}  }}
 
   static DEVICE Value apply(Config::Sum sum, const Operands<Real, OPERANDS>& operands, const Real* numbers) {{
-{statements(problem.epilogue, last, whole, "operands.reals")}  }}
+{statements(Epilogue(steps), last, whole, "operands.reals")}  }}
 }};
 
 """

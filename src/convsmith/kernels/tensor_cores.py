@@ -48,7 +48,7 @@ def preparation(problem: ConvProblem, target: Target) -> int:
     """The instructions that each word of a fragment takes on its way into mma.sync."""
     if converts(problem, target):
         return 3 if target.has(Feature.DEPENDENT_LAUNCH) else 14
-    return {"tf32": 1 if target.has(Feature.DEPENDENT_LAUNCH) else 3, "tf32x3": 4}.get(problem.precision, 0)
+    return {"tf32": 1 if target.has(Feature.DEPENDENT_LAUNCH) else 2, "tf32x3": 4}.get(problem.precision, 0)
 
 
 def constants(problem: ConvProblem, target: Target) -> Constants:

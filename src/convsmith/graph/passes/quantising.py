@@ -53,11 +53,7 @@ def quantise_layers(graph: Graph, dtype: DType, ranges: Ranges, kept: Collection
         if node.result in wanted:
             wanted.update(_parts(node.result))
     # The channels that a concat joins for a convolution alone keep their own scales, which go into the weight.
-    loose = {
-        v
-        for v in wanted
-        if _joins_channels(v) and all(u in layers and u.inputs[0] is v and v not in u.inputs[1:] for u in users[v] if u)
-    }
+    loose = {value for value in wanted if _joins_channels(value) and _only_convolved(value, users[value], layers)}
     _Coder(graph, dtype, _scales(graph, dtype, ranges, wanted, loose), layers, kept).run()
 
 
@@ -70,16 +66,18 @@ def _joins_channels(value: Value) -> bool:
     return bool(value.producer and value.producer.op == Concat(1))
 
 
+def _only_convolved(value: Value, users: Collection[Node | None], layers: set[Node]) -> bool:
+    return all(user in layers and value not in user.inputs[1:] for user in users)
+
+
 def _scales(
     graph: Graph, dtype: DType, ranges: Ranges, wanted: set[Value], loose: set[Value]
 ) -> dict[Value, tuple[Any, DType]]:
     """A selection and its parts share the type of their codes; and unless it is `loose`, their scale."""
     ordered = [value for value in (*graph.inputs, *(node.result for node in graph.nodes)) if value in wanted]
     spans = {value: (0.0, 0.0) if _parts(value) else ranges[value.name] for value in ordered}
-    signed, sizes = (
-        {v: low < 0 for v, (low, _) in spans.items()},
-        {v: max(-low, high) for v, (low, high) in spans.items()},
-    )
+    signed = {value: low < 0 for value, (low, _) in spans.items()}
+    sizes = {value: max(-low, high) for value, (low, high) in spans.items()}
     before = None
     while before != (before := (dict(signed), dict(sizes))):
         for value in (*ordered, *reversed(ordered)):
@@ -117,11 +115,8 @@ class _Coder:
         for value in self._graph.inputs:
             self._encode(value)
         for node in self._graph.nodes:
-            if (
-                isinstance(node.op, Compute | Convolve)
-                and not node.is_bridge
-                and set(node.origins).isdisjoint(self._kept)
-            ):
+            is_exact = node.is_bridge or not set(node.origins).isdisjoint(self._kept)
+            if isinstance(node.op, Compute | Convolve) and not is_exact:
                 first = 2 * isinstance(node.op, Convolve)
                 node.inputs[first:] = map(self._decoded, node.inputs[first:])
             if node in self._layers and isinstance(node.op, Convolve):

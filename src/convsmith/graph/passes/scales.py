@@ -12,7 +12,7 @@ from convsmith.graph.formulas import Formula, Writer
 from convsmith.graph.ir import Convolve, Graph, Node, Value
 from convsmith.graph.passes.batch_norms import by_filter
 from convsmith.spec.dtype import EIGHT_BIT, DType
-from convsmith.spec.epilogue import NUMBER, OPERAND
+from convsmith.spec.epilogue import NUMBER, OPERAND, Epilogue
 
 _SCALABLE, _MAX_SCALED_DEPTH = ("relu", "minimum", "maximum"), 3  # a positive factor may move inside these
 
@@ -65,17 +65,16 @@ class _Folder:
 
     def folded(self) -> tuple[Formula, list[Value]]:
         """The store rounds and saturates by itself. It cannot add an odd zero point, which would turn the ties."""
-        last, dtype = len(self._steps) - 1, self._node.result.dtype
-        line, zero = self._lines[last], self._lines[self._steps[last].inputs[1]] if self._node.quantises else None
-        if zero and not zero.factors and not np.any(zero.constant % 2):
-            last = self._steps[last].inputs[0]
-            line = self._lines[last].plus(zero)
-        if dtype is DType.int32:  # its whole steps must stay so
+        last, dtype, zero = len(self._steps) - 1, self._node.result.dtype, _Line({})
+        if self._node.quantises:
+            argument, added = self._steps[last].inputs
+            if not self._lines[added].factors and not np.any(self._lines[added].constant % 2):
+                last, zero = argument, self._lines[added]
+        if dtype is DType.int32 and not np.any(zero.constant):  # its whole steps must stay so
             read = [self._writer.operand(value) for value in self._node.inputs[2:]]
-            program = self._op.formula.program._replace(
-                steps=self._steps[: None if zero and np.any(zero.constant) else last + 1]
-            )
-            return self._writer.finish(self._writer.inline(self._op.formula._replace(program=program), read))
+            formula = self._op.formula._replace(program=Epilogue(self._steps[: last + 1]))
+            return self._writer.finish(self._writer.inline(formula, read))
+        line = self._lines[last].plus(zero)
         if dtype is DType.uint8 and len(line.factors) == 1 and not np.any(line.constant):
             ((step, factor),) = line.factors.items()
             if self._steps[step].name == "relu" and np.all(factor > 0):

@@ -247,6 +247,7 @@ class Filter(Family[FilterConfig]):
             constants={
                 **rectangles.constants(own, target, config.tile_h, config.tile_w, own.borders),
                 **_constants(own, config, layout, has_fill=is_image_filter),
+                "SATURATES": problem.saturates,
             },
             parameters=parameters,
             threads=layout.threads,

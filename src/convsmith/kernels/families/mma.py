@@ -78,10 +78,10 @@ def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, 
 def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> tiled.Tiling:
     (a_async, b_async), size = _copies_asynchronously(problem, target), problem.input.dtype.size_bytes
     sums = config.warp_m * config.warp_n // (64 if tensor_cores.precision(problem) == "half" else 32)
-    # Prepared fragments, and tf32x3's sums of one slice.
+    # Prepared fragments; and tf32x3's sums of single slices, which ptxas keeps for most of a step.
     prepared = 16 + (config.warp_m + config.warp_n) // 2 if tensor_cores.passes(problem, target) > 1 else 0
     prepared += 24 * (problem.direction == "wgrad" and size == 4)  # the addresses of single words
-    prepared += sums * (problem.precision == "tf32x3")
+    prepared += 3 * sums * config.tile_k // 32 * (problem.precision == "tf32x3")
     return tiled.Tiling(
         config.tile_m,
         config.tile_n,

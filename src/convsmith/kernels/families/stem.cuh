@@ -1,10 +1,9 @@
 // The stem family: tensor cores for groups of few channels or few filters, whose weights all fit in shared memory.
 //
 // The im2col matrix is never made: a warp reads its fragments straight out of the patch. Each row of the filter is one
-// stretch of S * PITCH_C terms, so a 7x7 filter on 3 channels is 7 stretches of 21, rounded up to whole
-// words. The terms are read in units that are contiguous in the patch: 16 bytes by ldmatrix where the channels allow,
-// and otherwise words. A term that only fills up a stretch or a step is masked, since a zero weight would not stop a
-// NaN.
+// stretch of S * PITCH_C terms, so a 7x7 filter on 3 channels is 7 stretches of 21, rounded up to whole words. Terms
+// are read in units that are contiguous in the patch: 16 bytes by ldmatrix where the channels allow, or else words. A
+// term that only fills up a stretch or a step is masked, since a zero weight would not stop a NaN.
 //
 // A warp takes a strip of outputs 16 wide and WARP_H high, for the TILE_N filters of one group.
 #include "patch_terms.cuh"

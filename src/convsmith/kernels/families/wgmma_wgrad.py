@@ -99,7 +99,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
         load_bytes_per_clock=179,
         l2_bytes_per_clock=64.4,
         partial_row=1.47,
-        refined_bytes_per_clock=36,
+        refined_bytes_per_clock=15,
         load_latency=1010,
         step_latency=101,
         store_per_sum=16,

@@ -41,11 +41,12 @@ struct alignas(sizeof(T) * N) Pack {
       Pack pack;
 #pragma unroll
       for (int i = 0; i < N; i += PER_WORD) {
-        if constexpr (!PACKED) pack.words[i] = whole(i);
-        else if constexpr (N < 4) pack.words[0] = ptx::saturate_pair<T>(whole(0), whole(1), 0);
-        else
-          pack.words[i / 4] =
-              ptx::saturate_pair<T>(whole(i), whole(i + 1), ptx::saturate_pair<T>(whole(i + 2), whole(i + 3), 0));
+        if constexpr (PACKED) {
+          const u32 above = N < 4 ? 0 : ptx::saturate_pair<T>(whole(i + 2), whole(i + 3), 0);
+          pack.words[i / 4] = ptx::saturate_pair<T>(whole(i), whole(i + 1), above);
+        } else {
+          pack.words[i] = whole(i);
+        }
       }
       return pack;
     } else {
@@ -53,25 +54,27 @@ struct alignas(sizeof(T) * N) Pack {
     }
   }
 
-  // Element i is element `at(i).index` of the word `at(i).word`.
   struct Place {
     Word word;
-    int index;
+    int index;  // of an element in it
   };
+  DEVICE Place place(int i) const { return {words[i / PER_WORD], i % PER_WORD}; }
+
+  // Element i comes from the place `at(i)`.
   template <class At>
   static DEVICE Pack gathered(At at) {
-    const auto joined = [&](int i) {  // two neighbours
-      constexpr u32 FIRST = sizeof(T) == 2 ? 0x5410 : 0x40, LOW = sizeof(T) == 2 ? 0x22 : 1,
-                    HIGH = LOW << 4 * sizeof(T);
+    const auto two = [&](int i) {
       const auto low = at(i), high = at(lesser(i + 1, N - 1));
-      return ptx::permute_bytes(low.word, high.word, FIRST + low.index * LOW + high.index * HIGH);
+      const u32 selector =
+          sizeof(T) == 2 ? 0x5410 + low.index * 0x22 + high.index * 0x2200 : 0x40 + low.index + high.index * 0x10;
+      return ptx::permute_bytes(low.word, high.word, selector);
     };
     Pack pack;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
       if constexpr (!PACKED) pack.words[i] = at(i).word;
-      else if constexpr (PER_WORD == 4) pack.words[i] = ptx::permute_bytes(joined(4 * i), joined(4 * i + 2), 0x5410);
-      else pack.words[i] = joined(2 * i);
+      else if constexpr (PER_WORD == 4) pack.words[i] = ptx::permute_bytes(two(4 * i), two(4 * i + 2), 0x5410);
+      else pack.words[i] = two(2 * i);
     }
     return pack;
   }
@@ -89,7 +92,6 @@ struct alignas(sizeof(T) * N) Pack {
       return pack;
     }
   }
-  DEVICE Place place(int i) const { return {words[i / PER_WORD], i % PER_WORD}; }
 
   // Every element is this byte.
   static DEVICE Pack repeating(u8 byte) {

@@ -204,7 +204,8 @@ DEVICE u32 to_tf32(u32 bits) {
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #else
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  // Adds half a last place, and leaves the cutting to the tensor cores. cvt.rna would let some NaNs become infinities.
+  bits = __float_as_uint(::fmaf(__uint_as_float(bits & 0xff800000), 0x1p-11f, __uint_as_float(bits)));
 #endif
   return bits;
 }
