@@ -31,6 +31,7 @@ def quantised_by_onnx_runtime(model, batches, folder, form="QDQ", activations="Q
 def by_onnx_runtime(model, *arrays):
     """Without its rewrites: on x86 without VNNI, its fused kernels saturate pairs of products."""
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return session.run(None, {port.name: array for port, array in zip(session.get_inputs(), arrays, strict=True)})

@@ -162,3 +162,18 @@ def test_a_precision_reaches_a_networks_kernels(place, where):
     assert any("tf32" in launch.name for launch in engine.explain().launches)
     assert 1e-5 < relative_error(engine(x), CPU.conv2d(x, w)) < 1e-3
     assert engine.check(x).ok
+
+
+@on([CPU, EMULATORS[0], GPUS[2]])
+def test_an_average_pool_reads_the_codes_that_a_convolution_does(place):
+    x, w = noise(2, 16, 6, 6), noise(16, 16, 1, 1)
+
+    def layers(x):
+        y = cs.conv2d(x, w, epilogue="relu")
+        return cs.conv2d(y, w), cs.avg_pool2d(y, 3, 1, 1)
+
+    with place.options():
+        engine = cs.compile(layers, x, dtype="int8", calibration=x)
+    with CPU.options():
+        assert relative_error(engine(x)[1], cs.compile(layers, x)(x)[1]) < 0.02
+    assert results(engine)[0] == "uint8"

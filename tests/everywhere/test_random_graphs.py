@@ -128,3 +128,12 @@ def test_many_on_the_cpu(seed):
 @on([EMULATORS[-1], GPUS[0], GPUS[-1]])
 def test_with_kernels(place, seed):
     check(place, 1000 + seed, 8 if place.device == "emulator" else 24)
+
+
+def test_calibrated_graphs_stay_near_their_floats(seed):
+    for each in range(4 * seed, 4 * seed + 4):
+        x = np.random.default_rng(each).standard_normal((2, 8, 6, 4), np.float32)
+        with CPU.options():
+            engine = cs.compile(lambda x, each=each: Builder(each, x).outputs(12), x, dtype="int8", calibration=x)
+        for got, wanted in zip(engine(x), Builder(each, torch.tensor(x).double()).outputs(12), strict=True):
+            assert np.linalg.norm(got - wanted.numpy()) <= 0.1 * max(wanted.norm(), 1), f"seed {each}"

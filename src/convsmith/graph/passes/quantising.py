@@ -47,8 +47,8 @@ def quantise_layers(graph: Graph, dtype: DType, ranges: Ranges, kept: Collection
     layers, users = {node for node in graph.nodes if _suits(node, kept) and node.inputs[0] in known}, graph.users()
 
     wanted = {node.inputs[0] for node in layers}
-    # A mean hides the noise of its terms, so a result that is only pooled may as well be small.
-    wanted |= {node.result for node in layers if node.result in known and all(map(_pools, users[node.result]))}
+    # A mean hides the noise of its terms, so a result that is pooled may as well be small.
+    wanted |= {node.result for node in layers if node.result in known and any(map(_pools, users[node.result]))}
     for node in reversed(graph.nodes):
         if node.result in wanted:
             wanted.update(_parts(node.result))
@@ -119,6 +119,8 @@ class _Coder:
             if isinstance(node.op, Compute | Convolve) and not is_exact:
                 first = 2 * isinstance(node.op, Convolve)
                 node.inputs[first:] = map(self._decoded, node.inputs[first:])
+            if isinstance(node.op, Resample) and node.op.combine == "sum" and not is_exact:
+                self._weigh_codes(node)
             if node in self._layers and isinstance(node.op, Convolve):
                 self._quantise(node, node.op)
             self._nodes.append(node)
@@ -147,6 +149,12 @@ class _Coder:
             return value
         self._nodes.append(Node(*decoder(self._codes[value], self._scales[value][0], 0), replace(value), ()))
         return self._nodes[-1].result
+
+    def _weigh_codes(self, node: Node) -> None:
+        """A weighted sum of floats is one of their codes, with the scale in its weights."""
+        x, _, weights, *_ = node.inputs
+        if x in self._codes and x.producer and weights.data is not None:
+            node.inputs[0], node.inputs[2] = self._codes[x], replace(weights, data=weights.data * self._scales[x][0])
 
     def _quantise(self, node: Node, op: Convolve) -> None:
         x, weight, *operands = node.inputs
