@@ -1,112 +1,24 @@
 """convsmith generates, compiles, tunes and runs convolution kernels on NVIDIA GPUs."""
 
 from importlib import import_module
-from typing import Any
-
-from convsmith import ndimage
-from convsmith.engine.engine import Engine, load
-from convsmith.errors import CompileError, DeviceError, Error, InvalidProblem, ModelError, Unsupported
-from convsmith.execute.report import Report
-from convsmith.frontends.compiler import compile
-from convsmith.ops.conv import conv1d, conv2d
-from convsmith.ops.functions import (
-    abs,
-    clip,
-    elu,
-    exp,
-    gelu,
-    hardsigmoid,
-    hardswish,
-    leaky_relu,
-    maximum,
-    minimum,
-    mish,
-    relu,
-    relu6,
-    round,
-    sigmoid,
-    silu,
-    sqrt,
-    tanh,
-)
-from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
-from convsmith.ops.layers import (
-    adaptive_avg_pool2d,
-    avg_pool2d,
-    batch_norm,
-    concat,
-    group_norm,
-    interpolate,
-    layer_norm,
-    linear,
-    max_pool2d,
-    pad,
-    softmax,
-)
-from convsmith.ops.reports import explain, tune
-from convsmith.runtime.arrays.array import Array
-from convsmith.runtime.arrays.symbol import symbol
-from convsmith.settings import options
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Array",
-    "CompileError",
-    "DeviceError",
-    "Engine",
-    "Error",
-    "InvalidProblem",
-    "ModelError",
-    "Report",
-    "Unsupported",
-    "abs",
-    "adaptive_avg_pool2d",
-    "avg_pool2d",
-    "batch_norm",
-    "clip",
-    "compile",
-    "concat",
-    "conv1d",
-    "conv2d",
-    "conv2d_input",
-    "conv2d_weight",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "elu",
-    "exp",
-    "explain",
-    "gelu",
-    "group_norm",
-    "hardsigmoid",
-    "hardswish",
-    "interpolate",
-    "layer_norm",
-    "leaky_relu",
-    "linear",
-    "load",
-    "max_pool2d",
-    "maximum",
-    "minimum",
-    "mish",
-    "ndimage",
-    "options",
-    "pad",
-    "relu",
-    "relu6",
-    "round",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "sqrt",
-    "symbol",
-    "tanh",
-    "tune",
-]
+if TYPE_CHECKING:
+    from convsmith._public import *  # noqa: F403
+else:
 
+    def __getattr__(name: str) -> Any:
+        """Importing the package costs nothing until it is used. Two of its modules need libraries of their own."""
+        if name in ("onnx", "torch"):
+            return import_module(f"{__name__}.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            public = import_module(f"{__name__}._public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
 
-def __getattr__(name: str) -> Any:
-    """These two need their libraries, and so are imported at first use."""
-    if name in ("onnx", "torch"):
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})
