@@ -20,6 +20,7 @@ from convsmith.spec.functions import TOTALS
 from convsmith.spec.strided import neutral
 
 MAX_RANK, MAX_ELEMENTS = 12, 2**40
+_MAX_VIEW_DEPTH = 32  # a copy follows so many views of views, since finding where one lies walks through them all
 # A total of more terms than these, over several axes or along one, is taken in two steps unless it has many rows.
 _LONG_PLANE, _LONG_LINE, _MANY_ROWS = 1024, 16384, 16384
 
@@ -29,6 +30,7 @@ class Builder:
     graph: Graph = field(default_factory=Graph)
     origin: str = ""  # the model's node that is being lowered
     count: int = 0
+    view_depths: dict[Value, int] = field(default_factory=dict)
     codings: dict[Value, Coding] = field(default_factory=dict)  # of the values that are known to stand for 8-bit ones
     encoded: dict[tuple[Value, float, int, DType], Value] = field(default_factory=dict)  # by scale and zero point
 
@@ -85,7 +87,12 @@ class Tensor:
     # ---- Views ----
 
     def _view(self, view: View) -> "Tensor":
-        result = self.builder.add(view, [self.value], view.shape_from(self.shape), self.dtype, self.value.wide)
+        source, depths = self.value, self.builder.view_depths
+        if depths.get(source, 0) >= _MAX_VIEW_DEPTH and source.data is None:
+            copy = Compute(COPY, working_type([self.dtype]), self.shape)
+            source = self.builder.add(copy, [source], self.shape, self.dtype, source.wide).value
+        result = self.builder.add(view, [source], view.shape_from(self.shape), self.dtype, source.wide)
+        depths[result.value] = depths.get(source, 0) + 1
         if coding := self.builder.codings.get(self.value):
             scale, zero = (view.of(each) if each.ndim else each for each in coding[1:])
             self.builder.codings[result.value] = Coding(

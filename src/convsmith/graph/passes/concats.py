@@ -46,9 +46,17 @@ def place_concats(graph: Graph) -> None:
             for value, part in parts_of(node, node.op):
                 before = place_of(value).spec
                 alike = before.dtype is place_of(node.result).spec.dtype
-                moved = rehouse(value, node.result, (part,), users) if alike else None
+                moved = rehouse(value, *_within_its_owner(node.result, part), users) if alike else None
                 if moved and not _is_as_good(place_of(value).spec, before):
                     moved.home = None
+
+
+def _within_its_owner(whole: Value, part: Slice) -> tuple[Value, tuple[Slice]]:
+    """A part of a part is one part of the outer concat, however deeply they nest."""
+    home = whole.home
+    if home and len(home.views) == 1 and isinstance(outer := home.views[0], Slice) and outer.axis == part.axis:
+        return home.owner, (Slice(part.axis, outer.taken[part.taken.start : part.taken.stop]),)
+    return whole, (part,)
 
 
 def same_place(a: Place, b: Place) -> bool:

@@ -7,6 +7,8 @@ from convsmith.graph.passes.merging import Users
 from convsmith.graph.views import Invertible, Permute, Reshape
 from convsmith.spec.tensor import TensorSpec
 
+_MAX_CHAIN = 16
+
 
 def hoist_arithmetic(graph: Graph) -> None:
     users, nodes = graph.users(), []
@@ -23,7 +25,7 @@ def hoist_arithmetic(graph: Graph) -> None:
 def _is_worthwhile(op: Compute, chain: list[Value], users: Users) -> bool:
     source = chain[-1].producer
     return (
-        len(chain) > 1
+        1 < len(chain) <= _MAX_CHAIN
         and chain[0].shape == op.space
         and all(len(users[value]) == 1 for value in chain)
         and source is not None
