@@ -1,8 +1,16 @@
 """The exceptions that convsmith raises. A message says what came in, what is needed and what to try."""
 
 
+def printable(name: str) -> str:
+    """A name from a model or a file, without anything that a terminal would act on."""
+    return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
 class Error(Exception):
     """The base of every convsmith exception."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class InvalidProblem(Error, ValueError):

@@ -218,8 +218,9 @@ def test_saving_again_without_a_gpu_loses_nothing(saved, tmp_path):
     assert (tmp_path / "again").read_bytes() == saved.read_bytes()
 
 
-def test_an_engine_of_format_1_still_opens():
-    assert_right(cs.load(Path(__file__).with_name("format-1.engine"))(X), X, 5e-3)
+@pytest.mark.parametrize(("name", "tolerance"), [("format-1.engine", 5e-3), ("format-1-int8.engine", 0.05)])
+def test_an_engine_of_format_1_still_opens(name, tolerance):
+    assert_right(cs.load(Path(__file__).with_name(name))(X), X, tolerance)
 
 
 def test_a_traced_engine_keeps_its_structure_and_says_which_shapes_it_has(tmp_path):

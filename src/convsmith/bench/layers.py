@@ -114,6 +114,9 @@ def _layer(cells: dict[str, str], columns: list[str], place: str, overlong: bool
         raise InvalidProblem(f"{place} has more cells than the header")
     for column in columns[1:]:
         text, least = cells.get(column, ""), 0 if column.startswith("pad") else 1
-        if not re.fullmatch(r"[0-9]+([.,]00?)?", text) or _whole(text) < least:
+        if not re.fullmatch(r"[0-9]{1,18}([.,]00?)?", text) or _whole(text) < least:
             raise InvalidProblem(f"{place} has {text!r} for {column}; it must be a whole number, at least {least}")
-    return Layer(cells.get("name", ""), *(_whole(cells[column]) for column in columns[1:]))
+    layer = Layer(cells.get("name", ""), *(_whole(cells[column]) for column in columns[1:]))
+    if min(layer.outputs) < 1:
+        raise InvalidProblem(f"{place} has a filter that is larger than its padded image")
+    return layer

@@ -28,7 +28,7 @@ def _problem(subject: dict[str, Any]) -> str:
 @app.command("list")
 def list_entries(json: Json = False) -> None:
     """Show the cache's folder, its size and its tuning results."""
-    sizes, records = [path.stat().st_size for path in BINARIES.files()], saved.records()
+    sizes, records = [status.st_size for _, status in BINARIES.statuses()], saved.records()
     if json:
         binaries = {"count": len(sizes), "bytes": sum(sizes)}
         print_json({"folder": str(cache_folder()), "binaries": binaries, "tuning": list(map(asdict, records))})
@@ -59,7 +59,7 @@ def clear(
 ) -> None:
     """Delete the compiled kernels and the tuning results. Other files in the folder stay."""
     stores = [BINARIES, FAILED_SOURCES] * (binaries or not tuning) + [saved.RESULTS] * (tuning or not binaries)
-    paths = [path for store in stores for path in store.files()]
+    paths = [path for store in stores for path in store.files() + store.unfinished()]
     for path in paths:
         path.unlink(missing_ok=True)
     if json:
@@ -80,10 +80,10 @@ def export(file: Annotated[Path, typer.Argument(help="The JSON file to write.")]
 
 @app.command("import")
 def import_results(
-    file: Annotated[Path, typer.Argument(help="A file from `cache export`.")], json: Json = False
+    files: Annotated[list[Path], typer.Argument(help="Files from `cache export`.")], json: Json = False
 ) -> None:
     """Merge exported tuning results. Of two for one problem, the more thorough, then the faster, is kept."""
-    taken, offered = saved.import_from(file)
+    taken, offered = saved.import_from(*files)
     if json:
         print_json({"imported": taken, "offered": offered})
     else:

@@ -38,7 +38,9 @@ def _pin(text: str) -> tuple[str, int | str | bool]:
     field, equals, value = (part.strip() for part in text.partition("="))
     if not (field and equals and value):
         raise cs.InvalidProblem(f"--config is {text!r}; it must be a choice and its value, such as split_k=4")
-    return field, int(value) if value.isdecimal() else {"true": True, "false": False}.get(value.lower(), value)
+    return field, int(value) if re.fullmatch("[0-9]{1,18}", value) else {"true": True, "false": False}.get(
+        value.lower(), value
+    )
 
 
 @dataclass(frozen=True)

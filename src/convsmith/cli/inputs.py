@@ -1,6 +1,7 @@
 """The inputs of `convsmith run`: arrays from files or photographs, or random ones."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ def _named(text: str, ports: Sequence[Port]) -> tuple[str | None, str]:
         if text.startswith(f"{port.name}="):
             return port.name, text[len(port.name) + 1 :]
     name, equals, value = text.partition("=")
-    return (name, value) if equals and not Path(text).exists() else (None, text)
+    return (name, value) if equals and not os.path.lexists(text) else (None, text)
 
 
 def _assigned(ports: Sequence[Port], entries: Sequence[tuple[str | None, Any]]) -> list[Any]:

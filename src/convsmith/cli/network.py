@@ -16,7 +16,7 @@ from convsmith.cli.inputs import Photograph, known_shape, read_inputs, read_samp
 from convsmith.cli.output import Json, print_json
 from convsmith.engine import files
 from convsmith.engine.network import Types
-from convsmith.engine.report import printable
+from convsmith.errors import printable
 from convsmith.frontends.compiler import unbuilt
 from convsmith.graph.views import Shape
 from convsmith.runtime.store import write_whole

@@ -4,7 +4,6 @@ import ctypes
 import math
 import os
 import struct
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES, MAX_BLOCK_BYTES
 from convsmith.kernels.plan import KernelSpec, Plan
 from convsmith.kernels.tensor_map import Im2col, TensorMap
 from convsmith.runtime.device import Launcher
+from convsmith.runtime.locks import ProcessLock
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 
@@ -23,7 +23,7 @@ MAX_MULTIPLY_ADDS = 4 * 10**9  # about a minute for the slowest family
 SEED_VARIABLE = "CONVSMITH_EMULATOR_SEED"
 _MAX_GRID, _MAX_THREADS, _MAX_CLUSTER = (2**31 - 1, 65535, 65535), 1024, 8
 
-_one_at_a_time = threading.Lock()
+_one_at_a_time = ProcessLock()
 
 
 # These mirror the structures of native/machine.hpp.
@@ -145,5 +145,5 @@ def _run(spec: KernelSpec, entry: int, parameters: bytearray, buffers: Sequence[
     table = (_Buffer * len(buffers))(*buffers)
     memory = (entry, aligned, ctypes.addressof(table), len(parameters), len(buffers))
     request = _Launch(*memory, spec.grid, spec.cluster, spec.threads, spec.shared_bytes, spec.dependent, _seed())
-    with _one_at_a_time:
+    with _one_at_a_time():
         return str(build.runtime().emulator_run(ctypes.byref(request)).decode())

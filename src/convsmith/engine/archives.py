@@ -1,5 +1,6 @@
 """Zip files, opened only if they unpack to a sane size."""
 
+import io
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -25,15 +26,18 @@ _DAMAGE = (
 
 
 @contextmanager
-def opened(path: Path, kind: str) -> Iterator[zipfile.ZipFile]:
-    """A member never yields more than its stated size, and its checksum is tested as it is read."""
+def opened(path: Path, kind: str, content: bytes | None = None) -> Iterator[zipfile.ZipFile]:
+    """A member never yields more than its stated size, and its checksum is tested as it is read.
+
+    Given the `content`, the path only names it.
+    """
     try:
-        file = path.open("rb")
+        file = path.open("rb") if content is None else io.BytesIO(content)
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
     try:
         with file, zipfile.ZipFile(file) as archive:
-            unpacked, packed = sum(member.file_size for member in archive.infolist()), path.stat().st_size
+            unpacked, packed = sum(member.file_size for member in archive.infolist()), file.seek(0, io.SEEK_END)
             if unpacked > min(max(_ANY_RATIO_BYTES, _MAX_RATIO * packed), MAX_UNPACKED_BYTES):
                 raise ModelError(
                     f"{path} has {packed} bytes and unpacks to {unpacked}; the limit is 16 GiB, and past 256 MiB, "

@@ -30,6 +30,14 @@ class Request(NamedTuple):
     values: tuple[tuple[str, bytes], ...] = ()  # of the inputs that decide shapes
 
 
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A constant's copy on the device, which lasts while some build refers to it."""
+
+    address: int
+    owner: object = None  # of host memory
+
+
 class Task(NamedTuple):
     step: Step  # without its places, which would keep the whole graph alive
     plan: Plan | None  # None on the CPU
@@ -48,6 +56,7 @@ class Build:
     alive_bytes: int
     constant_bytes: int
     structure: Any
+    blocks: tuple[Block, ...]
 
     @property
     def launches(self) -> list[KernelSpec]:
@@ -88,9 +97,9 @@ def build(
     values: Mapping[str, NDArray[Any]],
     planner: Planner | None,
     tune: Callable[[Mapping[ConvProblem, Sequence[float]]], None],
-    store: Callable[[Sequence[NDArray[Any]]], list[int]],
+    store: Callable[[Sequence[NDArray[Any]]], list[Block]],
 ) -> Build:
-    """`store` puts constants where the device can read them, and returns their addresses."""
+    """`store` puts constants where the device can read them."""
     graph = model.graph([spec.shape for spec in request.inputs], values)
     outputs = _output_specs(model, graph.outputs, request.outputs, types)
     for value, spec in zip(graph.inputs, request.inputs, strict=True):
@@ -107,10 +116,11 @@ def build(
     ports = {value: FIRST_PORT + index for index, value in enumerate(graph.inputs + graph.outputs)}
     arena = plan_memory(steps, [plan.workspace_bytes if plan else 0 for plan in plans], ports)
     constants = {p.buffer: p.buffer.data for step in steps for p in step.places if p.buffer.data is not None}
+    blocks = store(list(constants.values()))
     homes: dict[Any, tuple[int, int]] = {
         **{key: (ARENA, offset) for key, offset in arena.offsets.items()},
         **{value: (base, 0) for value, base in ports.items()},
-        **{value: (ABSOLUTE, at) for value, at in zip(constants, store(list(constants.values())), strict=True)},
+        **{value: (ABSOLUTE, block.address) for value, block in zip(constants, blocks, strict=True)},
     }
     tasks = []
     for index, (step, plan) in enumerate(zip(steps, plans, strict=True)):
@@ -118,4 +128,4 @@ def build(
         tasks.append(Task(replace(step, places=()), plan, (*buffers, homes.get(index, (ARENA, 0)))))
     constant_bytes = sum(data.nbytes for data in constants.values())
     sizes = (arena.size_bytes, arena.alive_bytes, constant_bytes)
-    return Build(request.inputs, tuple(outputs), tuple(tasks), *sizes, model.structure)
+    return Build(request.inputs, tuple(outputs), tuple(tasks), *sizes, model.structure, tuple(blocks))

@@ -1,17 +1,19 @@
 """An engine's builds: one for each shape and layout of inputs that it has met."""
 
-import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
-from convsmith.engine.build import Build, Request, build
+from convsmith.engine.build import Block, Build, Request, build
 from convsmith.engine.kit import Kit, Planner
 from convsmith.engine.network import Network, Types
 from convsmith.engine.on_gpu import GpuRunner
 from convsmith.engine.on_host import HostRunner
 from convsmith.engine.runner import Runner
 from convsmith.execute.route import Route
+from convsmith.runtime.locks import ProcessLock
 from convsmith.settings import Options
 from convsmith.spec.problem import ConvProblem
 
@@ -31,6 +33,7 @@ class Builds:
         may_compile: bool = True,
     ) -> None:
         self.network, self.types, self.route, self.kit = network, types, route, kit
+        self.options, self.may_compile = options, may_compile
         self.requests: dict[Request, Build | None] = {}  # None for a saved one that has not been needed yet
         self.latest: Build | None = None
         self.planner: Planner | None = None
@@ -40,20 +43,33 @@ class Builds:
             self.planner = Planner(target, options, self.kit, may_compile)
             if route.gpu:
                 self.runner = GpuRunner(route.gpu, self.planner)
-        self.lock = threading.RLock()
+        self.lock = ProcessLock()
+        self._answers: dict[Request, set[str]] = {}  # the keys in the kit that each build took
+        self._uses = Counter(self.kit.answers.keys() if self.kit else ())  # those from a file stay
 
     def get(self, request: Request, may_tune: bool = True) -> tuple[Build, bool]:
         """Also whether the build is final. It is not if tuning was wanted and may not be done now."""
-        with self.lock:
+        with self.lock():
             if (found := self.requests.get(request)) is not None:
                 return found, True
-            found, final = self._build(request, may_tune)
+            with self.planner.one_build() if self.planner else nullcontext(set[str]()) as answers:
+                found, final = self._build(request, may_tune)
             if final:
-                if len(self.requests) >= MAX_BUILDS:
-                    del self.requests[next(iter(self.requests))]
-                self.requests[request] = found
+                self.requests[request], self._answers[request] = found, answers
+                self._uses.update(answers)
+                if len(self.requests) > MAX_BUILDS:
+                    self._forget(next(iter(self.requests)))
             self.latest = found
             return found, final
+
+    def _forget(self, request: Request) -> None:
+        del self.requests[request]
+        self.network.keep_models_for([[spec.shape for spec in each.inputs] for each in self.requests])
+        for key in self._answers.pop(request, ()):
+            self._uses[key] -= 1
+            if self.kit and not self._uses[key]:
+                del self._uses[key]
+                self.kit.answers.pop(key, None)
 
     def _build(self, request: Request, may_tune: bool) -> tuple[Build, bool]:
         model, planner, gpu, owed = (
@@ -74,7 +90,7 @@ class Builds:
             elif planner and gpu:
                 owed.extend(planner.untuned(problems))
 
-        store = self.runner.store if self.runner else lambda arrays: [0] * len(arrays)
+        store = self.runner.store if self.runner else lambda arrays: [Block(0)] * len(arrays)
         made = build(model, self.types, request, values, planner, tune, store)
         if self.runner:
             self.runner.load(made)

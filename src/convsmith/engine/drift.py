@@ -11,7 +11,8 @@ from convsmith.engine.build import Build, Task
 from convsmith.engine.builds import Builds
 from convsmith.engine.calls import Caller, on_the_host
 from convsmith.engine.network import Types
-from convsmith.engine.report import StepReport, printable
+from convsmith.engine.report import StepReport
+from convsmith.errors import printable
 from convsmith.execute.route import Route
 from convsmith.graph.model import Port
 from convsmith.settings import Options

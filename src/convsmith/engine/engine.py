@@ -1,9 +1,10 @@
 """The public face of a compiled network."""
 
+import io
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from convsmith.engine.calls import Caller, in_order
 from convsmith.engine.drift import Drift, first_drift
 from convsmith.engine.network import nested
 from convsmith.engine.report import EngineReport, Profile, StepReport, notes_on
-from convsmith.errors import InvalidProblem, ModelError
+from convsmith.errors import InvalidProblem, ModelError, printable
 from convsmith.execute.route import Residence, Route, route
 from convsmith.graph.model import Port
 from convsmith.graph.placement import layout_name
+from convsmith.runtime.locks import ProcessLock
+from convsmith.runtime.store import whole_file
 from convsmith.settings import NO_STREAM, Options, Stream, current_options, current_stream
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
@@ -25,6 +28,8 @@ from convsmith.spec.tensor import TensorSpec
 
 class Engine:
     """A network that is ready to run; `compile` and `load` make one. Any number of threads may call it.
+
+    It pickles as its file would hold it, and binds to the GPU of the process that then uses it.
 
     Attributes:
         inputs: each with a `name`, a `shape` and a `dtype`. An open size is None or a name.
@@ -43,7 +48,7 @@ class Engine:
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
-        return f"<convsmith.Engine on {self.device}: ({inputs}) -> ({outputs})>"
+        return printable(f"<convsmith.Engine on {self.device}: ({inputs}) -> ({outputs})>")
 
     def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """Run on inputs given by position, by name, or as one mapping of names.
@@ -136,12 +141,52 @@ class Engine:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model, and the choices and GPU code for the inputs that it has met, whole or not at all."""
+        with whole_file(Path(path)) as temporary:
+            self._write(temporary)
+
+    def _write(self, file: Path | BinaryIO) -> None:
         builds = self._builds
-        with builds.lock:
+        with builds.lock():
             if builds.planner:
                 launches = [launch for each in list(builds.requests) for launch in builds.get(each)[0].launches]
                 builds.planner.compile(launches, None)
-            files.write(Path(path), files.Contents(builds.network, builds.types, list(builds.requests), builds.kit))
+            files.write(file, files.Contents(builds.network, builds.types, list(builds.requests), builds.kit))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._write(file := io.BytesIO())
+        return _Arrived, (file.getvalue(), _options_to_send(self._builds), self._builds.may_compile)
+
+
+class _Arrived(Engine):
+    """An unpickled engine. It binds at its first use, since a worker may choose its GPU after it gets its arguments."""
+
+    def __init__(self, content: bytes, sent: Mapping[str, Any], rebuild: bool) -> None:
+        self._parcel: tuple[bytes, Mapping[str, Any], bool] | None = content, sent, rebuild
+        self._binding = ProcessLock()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("device", "inputs", "outputs", "_builds", "_caller"):
+            with self._binding():
+                if self._parcel:
+                    content, sent, rebuild = self._parcel
+                    here, path = current_options()[0], Path("the pickled engine")
+                    unset = {key: value for key, value in sent.items() if getattr(here, key) == getattr(Options(), key)}
+                    super().__init__(_bound(path, files.read(path, content), here._replace(**unset), rebuild))
+                    self._parcel = None
+        return object.__getattribute__(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parcel = self._parcel
+        return (_Arrived, parcel) if parcel else super().__reduce__()
+
+
+def _options_to_send(builds: Builds) -> dict[str, Any]:
+    """An engine for a GPU asks for one, whichever it is, and so never lands on the CPU unasked."""
+    options, device = builds.options, builds.route.device
+    sent = {"tune": options.tune, "family": options.family, "config": options.config}
+    if device.startswith("cuda"):
+        return sent | {"device": "cuda"}
+    return sent | {"device": options.device, "arch": options.arch}
 
 
 def engine_route(options: Options, residence: Residence) -> Route:
@@ -155,8 +200,11 @@ def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
     The file holds GPU code: trust it as you would a program. On the architecture and release that wrote it, its saved
     shapes need no compiler. Anywhere else it compiles what it lacks, or with `rebuild=False` raises a ModelError.
     """
-    options, _ = current_options()
-    contents, way = files.read(Path(path)), engine_route(options, Residence(wants_gpu=True, symbolic=True))
+    return Engine(_bound(Path(path), files.read(Path(path)), current_options()[0], rebuild), current_stream())
+
+
+def _bound(path: Path, contents: files.Contents, options: Options, rebuild: bool) -> Builds:
+    way = engine_route(options, Residence(wants_gpu=True, symbolic=True))
     built_for = contents.kit.arch if contents.kit else "the CPU"
     if not rebuild and way.device.startswith("cuda") and way.target and way.target.arch != built_for:
         raise ModelError(
@@ -170,4 +218,4 @@ def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
             builds.get(request)
     except (InvalidProblem, ModelError) as error:
         raise ModelError(f"{path}: {error}") from None
-    return Engine(builds, current_stream())
+    return builds

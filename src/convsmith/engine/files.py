@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ from convsmith.engine.kit import Kit
 from convsmith.engine.network import Network, Types, nested
 from convsmith.errors import Error, ModelError
 from convsmith.graph.model import Model, Operation, Port
-from convsmith.runtime.store import whole_file
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
@@ -39,7 +38,7 @@ def _spec_fields(spec: TensorSpec | None) -> Any:
     }
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(file: Path | BinaryIO, contents: Contents) -> None:
     network, types, kit = contents.network, contents.types, contents.kit
     arrays = list({id(data): data for model in network.models for data in model.constants.values()}.values())
     numbers = {id(data): number for number, data in enumerate(arrays)}
@@ -72,7 +71,7 @@ def write(path: Path, contents: Contents) -> None:
         ],
         "kit": kit and vars(kit) | {"cubins": sorted(kit.cubins)},
     }
-    with whole_file(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         # A ZipInfo made so has a fixed date, and the same engine gives the same bytes.
         archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(index), zipfile.ZIP_DEFLATED)
         for number, data in enumerate(arrays):
@@ -156,13 +155,14 @@ def _contents(index: dict[str, Any], archive: zipfile.ZipFile) -> Contents:
     kit = None
     if (fields := index["kit"]) is not None:
         cubins = {key: archive.read(f"cubins/{key}") for key in fields["cubins"]}
-        sizes = _each([fields["sm_count"], fields["l2_bytes"]], int)
-        kit = Kit(fields["arch"], fields["gpu"], sizes[0], sizes[1], {**fields["answers"]}, cubins)
+        kit = Kit(fields["arch"], fields["gpu"], fields["sm_count"], fields["l2_bytes"], {**fields["answers"]}, cubins)
+        if not kit.is_well_formed():
+            raise ValueError("its GPU or its choices are malformed")
     return Contents(network, Types.checked(**index["types"]), requests, kit)
 
 
-def read(path: Path) -> Contents:
-    with opened(path, "convsmith engine") as archive:
+def read(path: Path, content: bytes | None = None) -> Contents:
+    with opened(path, "convsmith engine", content) as archive:
         index = json.loads(archive.read(_INDEX)) if _INDEX in archive.namelist() else {}
         if index.get("kind") != _KIND:
             raise ModelError(f"{path} is a zip file, but no convsmith engine; `convsmith build` makes one from a model")

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -40,21 +41,45 @@ class Kit:
     def empty(cls, target: Target) -> "Kit":
         return cls(target.arch, target.model, target.sm_count, target.l2_bytes)
 
+    def is_well_formed(self) -> bool:
+        def is_answer(answer: Any) -> bool:
+            match answer:
+                case {"family": str(), "config": dict(), "effort": effort, "time_us": time_us}:
+                    return effort in (None, *saved.EFFORTS) and (time_us is None or saved.is_time(time_us))
+            return answer is False or saved.is_time(answer)
+
+        match self:
+            case Kit(str(), str(), int(sm_count), int(l2_bytes)) if 0 < sm_count < 2**16 and 0 < l2_bytes < 2**40:
+                return all(map(is_answer, self.answers.values()))
+        return False
+
 
 class Planner:
-    """Chooses each problem's plan, and advises the passes. It keeps every answer, so that a load need not think."""
+    """Chooses each problem's plan, and advises the passes. It keeps the answers, so that a load need not think."""
 
     def __init__(self, target: Target, options: Options, kit: Kit, may_compile: bool = True) -> None:
         self.target, self.kit, self._options, self._may_compile = target, kit, options, may_compile
         self._untimed = cache(lambda problem: rank(problem, target, options).untuned())
         self._decisions: dict[ConvProblem, Decision] = {}
+        self._asked: set[str] = set()
+
+    @contextmanager
+    def one_build(self) -> Iterator[set[str]]:
+        """Yields the keys of the answers that it takes."""
+        self._asked = set()
+        try:
+            yield self._asked
+        finally:
+            self._untimed.cache_clear()
+            self._decisions.clear()
 
     def _key(self, question: str, problem: ConvProblem) -> str:
         subject = saved.subject_of(problem, self.target, self._options) | {"gpu": None, "sm_count": None}
-        return key_of(question, json.dumps(subject, sort_keys=True))
+        self._asked.add(key := key_of(question, json.dumps(subject, sort_keys=True)))
+        return key
 
     def _answer(self, key: str, find: Callable[[], Any]) -> Any:
-        if key not in self.kit.answers:
+        if isinstance(self.kit.answers.get(key), dict | None):
             self.kit.answers[key] = find()
         return self.kit.answers[key]
 
@@ -67,12 +92,14 @@ class Planner:
 
     def copy_us(self, moved_bytes: int) -> float:
         rate = self._answer("bytes_per_us", lambda: self.target.rates.memory_gb_per_s * 1e3)
-        return _LAUNCH_US + moved_bytes / float(rate)
+        return _LAUNCH_US + moved_bytes / max(float(rate), 1)
 
     def decision(self, problem: ConvProblem) -> Decision:
         if problem not in self._decisions:
             kept = self.kit.answers.get(self._key("choice", problem))
-            if kept and (choice := saved.restored(problem, self.target, kept["family"], kept["config"])):
+            if isinstance(kept, dict) and (
+                choice := saved.restored(problem, self.target, kept["family"], kept["config"])
+            ):
                 self._keep(problem, Decision(choice, kept["effort"], kept["time_us"]))
             elif self._options.tune != "estimate" and (found := saved.look_up(problem, self.target, self._options)):
                 self._keep(problem, Decision(found[0], found[1].effort, found[1].time_us))

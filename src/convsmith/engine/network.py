@@ -106,6 +106,11 @@ class Network:
         self.models.append(self.trace(shapes))
         return self.models[-1]
 
+    def keep_models_for(self, wanted: Sequence[Sequence[Shape]]) -> None:
+        """Let go of the other shapes' traces, which can be made again."""
+        if self.trace:
+            self.models[1:] = [m for m in self.models[1:] if any(not misfit(m.inputs, shapes) for shapes in wanted)]
+
 
 def nested(structure: Any, outputs: list[Any]) -> Any:
     """A structure is an output's index, or a pair: "tuple", "list" or "dict" and its members, or "value" and that."""

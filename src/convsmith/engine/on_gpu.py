@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from numpy.typing import NDArray
 
-from convsmith.engine.build import ARENA, FIRST_PORT, Build, Task
+from convsmith.engine.build import ARENA, FIRST_PORT, Block, Build, Task
 from convsmith.engine.kit import Planner
 from convsmith.engine.runner import Runner, result_of
 from convsmith.runtime.driver import api, call
@@ -73,16 +73,22 @@ class GpuRunner(Runner):
         self._gpu, self._planner, self._lock = gpu, planner, threading.Lock()
         self._arena, self._arena_bytes = 0, 0
         self._replays = WeakKeyDictionary[Build, _Replay]()
+        self._unused: list[int] = []  # the addresses of constants that no build refers to any more
+        self._captured: set[Build] = set()  # a caller's graph may still read their constants
         with gpu.current(), beside_any_capture():
             self._holdings = Holdings(gpu)
 
-    def _keep(self, blocks: Sequence[NDArray[Any]]) -> list[int]:
+    def _keep(self, arrays: Sequence[NDArray[Any]]) -> list[Block]:
+        blocks = []
         with self._lock, self._gpu.current(), beside_any_capture():
-            addresses = [self._holdings.allocate(block.nbytes) for block in blocks]
-            for address, block in zip(addresses, blocks, strict=True):
-                Scratch(self._holdings.stream).upload(address, block.ctypes.data, block.nbytes)
+            while self._unused:
+                self._holdings.free(self._unused.pop())
+            for data in arrays:
+                blocks.append(block := Block(self._holdings.allocate(data.nbytes)))
+                finalize(block, self._unused.append, block.address)
+                Scratch(self._holdings.stream).upload(block.address, data.ctypes.data, data.nbytes)
             self._holdings.settle()
-        return addresses
+        return blocks
 
     def load(self, build: Build) -> None:
         self._planner.compile(build.launches, self._gpu)
@@ -108,6 +114,7 @@ class GpuRunner(Runner):
     def capture(self, build: Build, ports: Sequence[int], stream: int, arena: int) -> None:
         """Into the caller's graph, which may be replayed beside our own, and so has its own arena."""
         with self._lock, self._gpu.current():
+            self._captured.add(build)
             list(self._replays[build].enqueue([0, arena, *ports], stream))
 
     def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.engine.build import Build, Task
+from convsmith.engine.build import Block, Build, Task
 from convsmith.engine.runner import Runner, result_of
 from convsmith.execute.on_cpu import run_on_cpu
 from convsmith.kernels.plan import Plan
@@ -25,14 +25,13 @@ class HostRunner(Runner):
 
     def __init__(self, target: Target | None) -> None:
         super().__init__()
-        self._target, self._blocks = target, list[NDArray[Any]]()
+        self._target = target
         self._idle_arenas: list[NDArray[Any]] = []
         self._launchers = WeakKeyDictionary[Build, list[Launcher]]()
 
-    def _keep(self, blocks: Sequence[NDArray[Any]]) -> list[int]:
+    def _keep(self, arrays: Sequence[NDArray[Any]]) -> list[Block]:
         # A copy is aligned, and does not change with the caller's array.
-        self._blocks += (copies := [block.copy() for block in blocks])
-        return [block.ctypes.data for block in copies]
+        return [Block(copy.ctypes.data, copy) for copy in map(np.copy, arrays)]
 
     def load(self, build: Build) -> None:
         if self._target is None:

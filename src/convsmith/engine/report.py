@@ -9,16 +9,12 @@ from typing import Any
 
 from convsmith.engine.build import Build, Task
 from convsmith.engine.network import Types
+from convsmith.errors import printable
 from convsmith.graph.placement import layout_name
 from convsmith.kernels.plan import KernelSpec
 from convsmith.runtime.store import write_whole
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.problem import ConvProblem
-
-
-def printable(name: str) -> str:
-    """A name from a model, without anything that a terminal would act on."""
-    return name if name.isprintable() else ascii(name)[1:-1]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.engine.build import Build, Task
+from convsmith.engine.build import Block, Build, Task
 from convsmith.execute.copies import fetched
 from convsmith.runtime.gpu import Gpu
 
@@ -18,19 +19,21 @@ class Runner(ABC):
     """`ports` are the addresses of a build's inputs and outputs."""
 
     def __init__(self) -> None:
-        self._constants: dict[bytes, int] = {}
+        self._constants = WeakValueDictionary[bytes, Block]()
 
-    def store(self, arrays: Sequence[NDArray[Any]]) -> list[int]:
-        """Each gapless array's address. Builds for different shapes share what is equal."""
+    def store(self, arrays: Sequence[NDArray[Any]]) -> list[Block]:
+        """The arrays have no gaps. Builds for different shapes share what is equal."""
         flat = [array.ravel("K").view(np.uint8) for array in arrays]
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(lambda data: hashlib.sha256(data.data).digest(), flat))
-        new = {digest: data for digest, data in zip(digests, flat, strict=True) if digest not in self._constants}
-        self._constants |= zip(new, self._keep(list(new.values())), strict=True)
-        return [self._constants[digest] for digest in digests]
+        blocks = dict(self._constants.items())
+        new = {digest: data for digest, data in zip(digests, flat, strict=True) if digest not in blocks}
+        blocks |= zip(new, self._keep(list(new.values())), strict=True)
+        self._constants.update(blocks)
+        return [blocks[digest] for digest in digests]
 
     @abstractmethod
-    def _keep(self, blocks: Sequence[NDArray[Any]]) -> list[int]: ...
+    def _keep(self, arrays: Sequence[NDArray[Any]]) -> list[Block]: ...
 
     @abstractmethod
     def load(self, build: Build) -> None: ...

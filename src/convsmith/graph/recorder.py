@@ -5,7 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from convsmith.graph.model import Model, Operation, Port, lower
+from convsmith.errors import ModelError
+from convsmith.graph.model import MAX_OPERATIONS, Model, Operation, Port, lower
 from convsmith.graph.tensor import Builder, Tensor
 from convsmith.graph.views import Shape
 from convsmith.spec.dtype import DType
@@ -33,6 +34,8 @@ class Recorder:
         return name
 
     def call(self, operator: str, name: str, inputs: Sequence[str | None], **attributes: Any) -> str:
+        if len(self.model.operations) == MAX_OPERATIONS:
+            raise ModelError(f"the model has more nodes than the limit, {MAX_OPERATIONS}")
         operation = Operation(operator, name, [each or "" for each in inputs], [self._fresh(name)], attributes)
         lower(operation, self._builder, self.tensors)
         self.model.operations.append(operation)

@@ -11,6 +11,7 @@ from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
 ConfigT = TypeVar("ConfigT")
+_MAX_CHOICE = 2**16
 
 
 class Pins(dict[str, Any]):
@@ -86,8 +87,8 @@ class Family(ABC, Generic[ConfigT]):
         for field, value in pins.items():
             if field not in kinds:
                 return f"it has no choice {field!r}; its choices are {', '.join(kinds)}"
-            if type(value) is not kinds[field] or (kinds[field] is int and value < 1):
-                needed = "positive int" if kinds[field] is int else kinds[field].__name__
+            if type(value) is not kinds[field] or (kinds[field] is int and not 1 <= value <= _MAX_CHOICE):
+                needed = f"positive int up to {_MAX_CHOICE}" if kinds[field] is int else kinds[field].__name__
                 return f"{field} is {value!r}; it must be a {needed}"
         flaws = {c: self.flaw(problem, target, c) for c in self.proposals(problem, target, Pins(pins))}
         sound = [config for config, flaw in flaws.items() if flaw is None]

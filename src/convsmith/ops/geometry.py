@@ -45,7 +45,8 @@ def _padded(axes: list[Axis], padding: Any) -> list[Axis]:
         sides = [side for entry in entries if (side := whole_number(entry, 0)) is not None]
     if len(sides) != 2 * len(axes):
         raise InvalidProblem(
-            f"padding is {padding!r}; it must be {_PADDING_FORMS[len(axes)]}, 'valid' or 'same', and not negative"
+            f"padding is {padding!r}; it must be {_PADDING_FORMS[len(axes)]}, 'valid' or 'same', and not negative; "
+            "each side must be below 2^30"
         )
     return [replace(axis, before=sides[2 * i], after=sides[2 * i + 1]) for i, axis in enumerate(axes)]
 

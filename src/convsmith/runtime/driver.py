@@ -9,7 +9,7 @@ from typing import Any
 from convsmith.errors import DeviceError
 from convsmith.runtime.nvrtc import INSTALL_HINT
 
-_NO_DEVICE, _STUB_LIBRARY = 100, 34
+_NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 _USE_THE_CPU = "or run on the CPU with CONVSMITH_DEVICE=cpu"
 _RESTART = "A kernel of this process has faulted, so CUDA cannot be used again until the process restarts."
 _OLD_DRIVER = "The driver is older than NVRTC: upgrade it, or install the 'cu12' extra in place of 'cu13'."
@@ -44,7 +44,8 @@ def absence() -> str | None:
     if status in (_NO_DEVICE, _STUB_LIBRARY):
         return "the NVIDIA driver sees no GPU (is CUDA_VISIBLE_DEVICES set?)"
     if status:
-        raise DeviceError(f"the NVIDIA driver did not start (error {status}); check nvidia-smi, {_USE_THE_CPU}")
+        hint = f". {_ADVICE['NOT_INITIALIZED']}" if status == _NOT_INITIALIZED else ""
+        raise DeviceError(f"the NVIDIA driver did not start (error {status}); check nvidia-smi, {_USE_THE_CPU}{hint}")
     return None
 
 

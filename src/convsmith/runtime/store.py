@@ -2,16 +2,19 @@
 
 import hashlib
 import os
+import time
 import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from convsmith.settings import cache_folder
 
 _DIGEST_BYTES = 32
+_LOCK_WAIT_S = 10
+_ABANDONED_AFTER_S = 3600
 
 
 def key_of(*parts: str) -> str:
@@ -25,16 +28,24 @@ def write_whole(path: Path, content: bytes) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """A temporary name to write under, which is then renamed into place."""
+    """A temporary name to write under. Its content reaches the disk before it is renamed into place."""
     temporary = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         yield temporary
+        with temporary.open("r+b") as written:
+            os.fsync(written.fileno())
         temporary.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def _statuses(paths: list[Path]) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in paths:
+        with suppress(OSError):  # another process may have deleted it
+            yield path, path.stat()
 
 
 @dataclass(frozen=True)
@@ -45,11 +56,33 @@ class Store:
     suffix: str
     sealed: bool = False
 
+    @property
+    def folder(self) -> Path:
+        return cache_folder() / self.name
+
     def path(self, key: str) -> Path:
-        return cache_folder() / self.name / f"{key}{self.suffix}"
+        return self.folder / f"{key}{self.suffix}"
 
     def files(self) -> list[Path]:
-        return sorted((cache_folder() / self.name).glob(f"{'[0-9a-f]' * 40}{self.suffix}"))
+        return sorted(self.folder.glob(f"{'[0-9a-f]' * 40}{self.suffix}"))
+
+    def statuses(self) -> list[tuple[Path, os.stat_result]]:
+        return list(_statuses(self.files()))
+
+    def unfinished(self) -> list[Path]:
+        """Those being written, and those whose writer was killed."""
+        return sorted(self.folder.glob(f".{'[0-9a-f]' * 32}.partial"))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For a write that depends on a read. It ends with its process; where it cannot be had, work goes on."""
+        from filelock import FileLock
+
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.folder / ".lock", _LOCK_WAIT_S))
+            yield
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -62,7 +95,7 @@ class Store:
         return body if hashlib.sha256(body).digest() == digest else None
 
     def write(self, key: str, content: bytes) -> None:
-        self.path(key).parent.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         write_whole(self.path(key), content + hashlib.sha256(content).digest() if self.sealed else content)
 
     def offer(self, key: str, content: bytes) -> None:
@@ -78,16 +111,14 @@ class Store:
             os.utime(self.path(key))
 
     def trim(self, limit_bytes: int) -> None:
-        """Delete the files that were used longest ago until the rest fit the limit."""
-        entries = []
-        for path in self.files():
-            with suppress(OSError):  # another process may be trimming too
-                status = path.stat()
-                entries.append((status.st_mtime, status.st_size, path))
-        excess = sum(size for _, size, _ in entries) - limit_bytes
-        for _, size, path in sorted(entries):
-            if excess <= 0:
-                return
-            excess -= size
+        """Delete abandoned files, and those that were used longest ago until the rest fit the limit."""
+        long_ago = time.time() - _ABANDONED_AFTER_S
+        unwanted = [path for path, status in _statuses(self.unfinished()) if status.st_mtime < long_ago]
+        kept_bytes = 0
+        for path, status in sorted(self.statuses(), key=lambda entry: -entry[1].st_mtime):
+            kept_bytes += status.st_size
+            if kept_bytes > limit_bytes:
+                unwanted.append(path)
+        for path in unwanted:
             with suppress(OSError):
                 path.unlink()

@@ -1,7 +1,6 @@
 """Tuning results: one JSON record to a file, keyed by the whole problem, the GPU model and any forced choices."""
 
 import json
-import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,14 @@ from convsmith.spec.target import Target
 from convsmith.tuning.select import Choice
 
 FORMAT = 1
+MAX_EXPORT_BYTES = 1 << 30
 RESULTS = Store("tuning", ".json")
 EFFORTS = ("quick", "full")
 _EXPORT_KIND = "convsmith tuning results"
+
+
+def is_time(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 < value < 1e30
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,7 @@ class Record:
         if not isinstance(fields, dict) or not all(isinstance(fields.get(name), kind) for name, kind in kinds.items()):
             return None
         record = cls(**{name: fields[name] for name in kinds})
-        return (
-            record if record.format == FORMAT and record.effort in EFFORTS and 0 < record.time_us < math.inf else None
-        )
+        return record if record.format == FORMAT and record.effort in EFFORTS and is_time(record.time_us) else None
 
 
 def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[str, Any]:
@@ -116,9 +118,10 @@ def restored(problem: ConvProblem, target: Target, name: str, config: dict[str, 
 
 def save(record: Record) -> None:
     """A quick result does not replace a full one."""
-    known = _read(record.key)
-    if known is None or EFFORTS.index(record.effort) >= EFFORTS.index(known.effort):
-        RESULTS.offer(record.key, record.encoded())
+    with RESULTS.locked():
+        known = _read(record.key)
+        if known is None or EFFORTS.index(record.effort) >= EFFORTS.index(known.effort):
+            RESULTS.offer(record.key, record.encoded())
 
 
 def records() -> list[Record]:
@@ -131,9 +134,10 @@ def export_to(path: Path) -> int:
     return len(results)
 
 
-def import_from(path: Path) -> tuple[int, int]:
-    """Merge an export, keeping the better of two results for one key. Returns how many were taken, and of how many."""
+def _exported(path: Path) -> list[Record]:
     advice = "it must be a file written by `convsmith cache export`"
+    if path.stat().st_size > MAX_EXPORT_BYTES:
+        raise InvalidProblem(f"{path} has {path.stat().st_size} bytes, and the limit is {MAX_EXPORT_BYTES}; {advice}")
     try:
         export = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -149,9 +153,15 @@ def import_from(path: Path) -> tuple[int, int]:
     parsed = [Record.parse(fields) for fields in export["results"]]
     if None in parsed:
         raise InvalidProblem(f"result {parsed.index(None) + 1} of {path} is damaged; nothing was imported")
-    taken = 0
-    for record in filter(None, parsed):
-        if (known := _read(record.key)) is None or record.beats(known):
-            RESULTS.write(record.key, record.encoded())
-            taken += 1
-    return taken, len(parsed)
+    return list(filter(None, parsed))
+
+
+def import_from(*paths: Path) -> tuple[int, int]:
+    """Merge exports, keeping the best result for each key. Returns how many were taken, and of how many."""
+    offered, taken = [record for path in paths for record in _exported(path)], set()
+    for record in offered:
+        with RESULTS.locked():
+            if (known := _read(record.key)) is None or record.beats(known):
+                RESULTS.write(record.key, record.encoded())
+                taken.add(record.key)
+    return len(taken), len(offered)

@@ -1,0 +1,120 @@
+"""Many calls and many shapes hold no more memory than a few. The bounded tables are made small, or emptied."""
+
+import functools
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import convsmith as cs
+from convsmith.engine import builds, calls
+from convsmith.ops import prepared
+from convsmith.ops.filters import public
+from convsmith.runtime import driver
+from convsmith.runtime.gpu import gpu_at
+from tests.models import noise, onnx_model
+from tests.places import CPU, GPUS, on
+
+
+@pytest.fixture(autouse=True)
+def _small_tables(monkeypatch):
+    monkeypatch.setattr(prepared, "table", {})
+    for module, name in (
+        (prepared, "_MAX_PREPARED"),
+        (builds, "MAX_BUILDS"),
+        (calls, "_MAX_READY"),
+        (public, "_MAX_REMEMBERED"),
+    ):
+        monkeypatch.setattr(module, name, 4)
+
+
+def held_bytes(place):
+    """On the host, and in this process's two pools on the GPU."""
+    for each in gc.get_objects():
+        ours = type(each) is functools._lru_cache_wrapper and each.__module__.startswith("convsmith")
+        if ours and each.cache_info().maxsize:
+            each.cache_clear()
+    gc.collect()
+    on_gpu = 0
+    if place.device == "cuda":
+        torch.cuda.synchronize()
+        with gpu_at(0).current():
+            used = driver.api().CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+            on_gpu = int(driver.call("cuMemPoolGetAttribute", driver.call("cuDeviceGetMemPool", 0), used))
+        on_gpu += torch.cuda.memory_allocated()
+    return np.array([tracemalloc.get_traced_memory()[0], on_gpu])
+
+
+def growth(place, step, count):
+    """Over `count` steps, after a few."""
+    tracemalloc.start()
+    try:
+        with place.options():
+            for number in range(16):
+                step(number)
+            before = held_bytes(place)
+            for number in range(16, 16 + count):
+                step(number)
+            return held_bytes(place) - before
+    finally:
+        tracemalloc.stop()
+
+
+def resizing_network():
+    """Its table of weights differs with every size."""
+    return onnx_model(
+        """(float[1, 4, 2, w] x) => (float[1, 4, 2, 300] y) {
+            c = Conv(x, f)
+            y = Resize<mode = "linear">(c, , , sizes)
+        }""",
+        f=(4, 4, 1, 1),
+        sizes=np.array([1, 4, 2, 300]),
+    )
+
+
+@on([CPU, GPUS[-1]])
+def test_many_calls(place):
+    x, w = place.put(noise(1, 4, 2, 9)), place.put(noise(4, 4, 1, 1))
+    with place.options():
+        engine = cs.compile(resizing_network())
+    steps = (
+        lambda n: cs.conv2d(x, w),
+        lambda n: cs.conv2d(x, w, epilogue=lambda y: y * float(n) + x),
+        lambda n: cs.ndimage.correlate1d(x, [1, n, 1]),
+        lambda n: engine(x),
+    )
+    assert growth(place, lambda n: steps[n % 4](n), 100_000 if place.device == "cuda" else 1000).max() < 100_000
+
+
+@on([CPU, GPUS[-1]])
+def test_many_shapes(place):
+    w, row = place.put(noise(4, 4, 1, 1)), place.put(noise(1, 4, 2, 1200))
+    # One tiling, so that no new kernel is loaded.
+    pinned = {"family": "simt", "config": {"tile_m": 32, "tile_k": 8}} if place.device == "cuda" else {}
+    with place.options(**pinned):
+        engine = cs.compile(resizing_network())
+
+    def step(number):
+        x = row[..., : 17 + number]
+        with cs.options(**pinned):
+            return cs.conv2d(x, w), engine(x)
+
+    # Each shape's tables alone have 4,800 bytes.
+    assert growth(place, step, 1000 if place.device == "cuda" else 100).max() < 400_000
+
+
+def test_an_engine_forgets_the_traces_and_choices_of_the_builds_that_it_drops(monkeypatch):
+    monkeypatch.setattr("convsmith.engine.kit.Planner.compile", lambda *_: None)
+    w = noise(4, 4, 1, 1)
+    with cs.options(arch="sm_120", family="simt"):
+        engine = cs.compile(
+            lambda x: cs.conv2d(x, w), cs.symbol((1, 4, 2, 2), "float32"), shapes={"x": (None, 4, 2, 2)}
+        )
+    sizes = []
+    for batch in range(2, 14):
+        engine.prepare(cs.symbol((batch, 4, 2, 2), "float32"))
+        sizes.append((len(engine._builds.network.models), len(engine._builds.kit.answers)))
+    assert sizes[-1] == sizes[5]
+    assert engine.explain(cs.symbol((2, 4, 2, 2), "float32")).launches
