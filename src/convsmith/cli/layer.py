@@ -13,6 +13,8 @@ from convsmith.cli.trial import run_trial, terms_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.runtime.memory import host_empty
 from convsmith.runtime.store import write_whole
+from convsmith.settings import current_options
+from convsmith.standalone.text import files_for
 
 
 def _explained(flags: LayerFlags) -> cs.Report:
@@ -62,6 +64,9 @@ def source(
     flags: LayerFlags,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")] = None,
     launch: Annotated[int | None, typer.Option(min=1, help="Which launch; by default the convolution's own.")] = None,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Write NAME.cu and NAME.h, with a C launcher, for nvcc.")
+    ] = False,
 ) -> None:
     """Print the CUDA C++ of a convolution's kernel."""
     report = _explained(flags)
@@ -69,6 +74,16 @@ def source(
         raise cs.InvalidProblem(
             "this convolution would run on the CPU, which has no source; pass --arch, such as sm_80"
         )
+    if report.subject is None:
+        raise cs.InvalidProblem("the result is empty, so there is no kernel")
+    if standalone:
+        if launch:
+            raise cs.InvalidProblem("--launch picks a part of a plan, and --standalone writes a whole one; drop either")
+        files = files_for(output or Path("convolution.cu"), *report.subject, report.target, current_options()[0])
+        for path, text in files.items():
+            write_whole(path, text.encode())
+        print(f"Wrote {' and '.join(map(str, files))}.")
+        return
     launch = launch or 1 + sum(each.name.startswith("relayout") for each in report.launches)
     if launch > len(report.launches):
         raise cs.InvalidProblem(f"--launch is {launch}, but the plan has {len(report.launches)} launches")

@@ -53,6 +53,7 @@ class Report:
     time_us: float | None = None
     candidates: list[Candidate] = field(default_factory=list)  # the winner first
     notes: list[str] = field(default_factory=list)
+    subject: tuple[ConvProblem, Sequence[float]] | None = None  # of the launches: the problem and its numbers
 
     def compile(self) -> list[bytes]:
         """A cubin for each launch. This needs NVRTC, and no GPU."""
@@ -63,7 +64,7 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         """Everything but the sources, ready for JSON."""
         shown = ("name", "family", "config", "grid", "cluster", "threads", "shared_bytes")
-        entries = {name: value for name, value in vars(self).items() if name != "target"}
+        entries = {name: value for name, value in vars(self).items() if name not in ("target", "subject")}
         return entries | {
             "arch": self.target and self.target.arch,
             "launches": [{name: getattr(launch, name) for name in shown} for launch in self.launches],
@@ -153,6 +154,7 @@ def report(
         time_us=decision.time_us,
         candidates=[Candidate(c.family, c.config._asdict(), us, c.estimate_us) for c, us in decision.timings],
         notes=notes + _unused(problem, plan.launches),
+        subject=(problem, numbers),
     )
 
 
