@@ -8,10 +8,10 @@ PINS := $(if $(filter cu13,$(CUDA)),--constraint constraints.txt)
 DEMO_EXTRAS := $(if $(filter Darwin,$(shell uname -s)),,[$(CUDA)])
 COMMA := ,
 TEST_EXTRAS := [$(CUDA),test$(if $(DRIVER),$(COMMA)test-$(CUDA))]
-KERNELS := $(wildcard src/convsmith/kernels/*/*.cuh src/convsmith/emulator/native/*pp)
+KERNELS := $(wildcard src/convsmith/kernels/*/*.cuh src/convsmith/standalone/*.cuh src/convsmith/emulator/native/*pp examples/*.cpp)
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint format clean
+.PHONY: demo test test-long test-install lint format clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/convsmith demo
@@ -21,6 +21,9 @@ test: .venv/installed
 
 test-long: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet --seeds 300
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install
 
 lint: .venv/installed
 	$(BIN)/ruff check .
