@@ -30,7 +30,10 @@ SLOTS = {
     ("mma", "sm_75", "fprop"): (mma.COSTS, 16, mma.COSTS[16]),
     ("mma", "sm_80", "fprop"): (mma.COSTS, 32, mma.COSTS[32]),
     ("wgmma", "sm_90", "wgrad"): (vars(WGRAD["wgmma"].inner), "costs", WGRAD["wgmma"].inner.costs),
-    **{(n, "sm_90", "fprop"): (vars(FAMILIES[n]), "costs", FAMILIES[n].costs) for n in ("stem", "depthwise", "filter")},
+    **{
+        (n, "sm_90", "fprop"): (vars(FAMILIES[n]), "costs", FAMILIES[n].costs)
+        for n in ("stem", "depthwise", "banded", "filter")
+    },
     **{(n, "sm_90", "wgrad"): (vars(WGRAD[n]), "costs", WGRAD[n].costs) for n in ("stem", "depthwise")},
 }
 Layers = dict[tuple[str, Any, Target], dict[Any, float]]  # (suite, problem, target): {config: microseconds}

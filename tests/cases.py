@@ -30,6 +30,12 @@ CASES = {
     "depthwise planes": Case((3, 5, 9, 12), (5, 5, 5), (2, 2), ((2, 2), (2, 2)), groups=5, bias=True, styles=NCHW),
     "depthwise, dilated": Case((1, 16, 17, 20), (16, 3, 3), (1, 2), ((6, 6), (4, 4)), (6, 4), groups=16, flip=True),
     "depthwise, 35x35": Case((1, 2, 9, 12), (2, 35, 35), padding=((17, 17), (17, 17)), groups=2, dtype="float32"),
+    "depthwise, 7x7": Case(
+        (2, 20, 17, 19), (20, 7, 7), padding=((3, 3), (3, 3)), groups=20, bias=True, epilogue="residual"
+    ),
+    "depthwise, 17x26": Case(
+        (1, 8, 5, 21), (8, 17, 26), padding=((8, 8), (13, 12)), groups=8, dtype="bfloat16", flip=True
+    ),
     "groups of four": Case((1, 48, 7, 18), (48, 3, 3), padding=ONE, groups=12, bias=True, epilogue="relu"),
     "one channel": Case((2, 1, 13, 50), (32, 5, 20), (2, 2), padding_mode="replicate", padding=ONE),
     "three channels last": Case((2, 3, 12, 20), (64, 3, 3), padding=ONE, bias=True, epilogue="relu"),
@@ -85,7 +91,7 @@ def families_of(arch, direction="fprop"):
     return [name for name in FAMILIES_BY_DIRECTION[direction] if any(accepts(name, case, arch) for case in cases)]
 
 
-def _draw(chance):
+def _draw(chance, wide_depthwise=False):
     """Half the draws are tame enough for the choosiest family."""
     pick, tame = chance.choice, chance.random() < 0.5
     groups = pick((1, 1, 1, 2, 3))
@@ -93,6 +99,8 @@ def _draw(chance):
     if chance.random() < 0.3:
         groups, c, k = pick((1, 2, 5, 8, 12, 32)), pick((1, 1, 1, 2, 3, 4)), pick((1, 1, 1, 2, 4, 5))
     taps, dilation = (pick((1, 2, 3, 3, 5)), pick((1, 3, 3, 4))), (pick((1, 1, 2)), pick((1, 1, 3)))
+    if wide_depthwise:
+        groups, c, k, taps = pick((1, 5, 8, 16, 40)), 1, 1, (pick((1, 2, 5, 7, 18)), chance.randint(4, 20))
     sides = [(t - 1) * d + chance.randint(1, pick((12, 12, 36))) for t, d in zip(taps, dilation, strict=True)]
     dtype = pick(
         ("float16", "bfloat16") if tame else ("float16", "float16", "bfloat16", "float32", "float32", "float64")
@@ -134,7 +142,7 @@ def random_case(seed, family=None, arch=None, direction="fprop", plain=None):
     chance = random.Random(f"{seed} {family} {arch}")
     plain = seed // 2 % 2 == 0 if plain is None else plain
     while True:
-        case = replace(_draw(chance), direction=direction)
+        case = replace(_draw(chance, family == "banded"), direction=direction)
         case = case if plain or family == "filter" else _in_another_precision(case, chance)
         if family is None or accepts(family, case, arch):
             return case

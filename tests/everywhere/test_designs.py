@@ -30,6 +30,17 @@ def test_what_fills_up_a_vector_or_a_step_spreads_nothing(place, family, channel
 
 
 @on(EMULATORS + GPUS)
+@pytest.mark.parametrize("taps", [(7, 7), (2, 12)])
+def test_the_zeros_off_a_band_spread_nothing(place, taps):
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-2, 3, shape).astype(np.float16) for shape in ((1, 9, 17, 30), (9, 1, *taps)))
+    x[0, 0, 8, 8], x[0, 3, 3, 13], x[0, 8, 9, 29], w[5, 0, 1, 2] = np.nan, np.inf, -np.inf, np.inf
+    expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), groups=9)
+    with cs.options(family="banded"):
+        np.testing.assert_array_equal(place.conv2d(x, w, groups=9), expected)
+
+
+@on(EMULATORS + GPUS)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(("size", "style"), [((4, 6), "nchw"), ((7, 7), "nchw"), ((3, 6), "odd"), ((5, 4), "reversed")])
 def test_relayout(place, dtype, size, style):

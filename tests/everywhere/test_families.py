@@ -50,7 +50,10 @@ _DIRECTIONS = {
 
 def test_every_family_and_case_is_tested():
     tested = {(family, direction) for (_, family), directions in _DIRECTIONS.items() for direction in directions}
-    assert tested == {(family, direction) for family in FAMILIES for direction in DIRECTIONS} - {("filter", "wgrad")}
+    assert tested == {(family, direction) for family in FAMILIES for direction in DIRECTIONS} - {
+        ("filter", "wgrad"),
+        ("banded", "wgrad"),
+    }
     assert _accepted("simt", "sm_75") == list(_LISTED)
 
 

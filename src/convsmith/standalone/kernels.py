@@ -18,7 +18,7 @@ from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 from convsmith.tuning import decide
 from convsmith.tuning.select import Choice, rank
 
-_SIZES_IN_PARAMETERS = ("mma", "simt", "stem", "depthwise", "filter")  # wgmma has some in its constants
+_SIZES_IN_PARAMETERS = ("mma", "simt", "stem", "depthwise", "banded", "filter")  # not so wgmma
 _LEAST_COLUMNS, _MANY_PIXELS = 16, 2**16
 
 

@@ -7,6 +7,7 @@ other problems each have one family, which has no choices to make.
 from typing import Any
 
 from convsmith.kernels.families import pointwise, reduce, resample
+from convsmith.kernels.families.banded import Banded
 from convsmith.kernels.families.depthwise import Depthwise
 from convsmith.kernels.families.depthwise_wgrad import DepthwiseWgrad
 from convsmith.kernels.families.filter import Filter
@@ -24,7 +25,7 @@ from convsmith.spec.strided import ProgramProblem, ResampleProblem
 from convsmith.spec.target import Target
 
 _GEMMS: list[Family[Any]] = [Prepared(Wgmma()), Prepared(Mma()), Prepared(Simt())]
-_ON_PATCHES: list[Family[Any]] = [Stem(), Depthwise(), Filter()]
+_ON_PATCHES: list[Family[Any]] = [Stem(), Depthwise(), Banded(), Filter()]
 
 
 def _by_name(*families: Family[Any]) -> dict[str, Family[Any]]:

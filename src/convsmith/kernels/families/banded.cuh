@@ -1,0 +1,175 @@
+// The banded family: depthwise layers with wide filters, on tensor cores.
+//
+// One row of a filter, shifted by a column at a time, is a banded matrix: a product with it slides that row along the
+// input. Each channel has its own, so an instruction serves one channel, at 16 stretches of 8 outputs. A warp takes 8
+// channels, which are one vector of the patch and of the result, and so nothing is transposed in memory.
+//
+// A quad of lanes owns two stretches side by side, in each of THREAD_H rows, which share the rows of input that they
+// read. The 8 quads lie QUADS_H down, and the rest across.
+#include "patch_walk.cuh"
+#include "products.cuh"
+
+template <class Config, class Epilogue>
+struct BandedProduct {
+  using Element = typename Config::Element;
+  using Patch = typename Config::Patch;
+  static constexpr int CHANNELS = 8, HEIGHT = Config::THREAD_H, R = Config::R, S = Config::S;
+  static constexpr u32 PIECE_H = Config::QUADS_H * HEIGHT, PIECE_W = 8 / Config::QUADS_H * 16;
+  static constexpr u32 VECTORS = Config::TILE_G / CHANNELS, DOWN = Config::TILE_H / PIECE_H;
+  static constexpr int SPANS = ceil_div(S + 7, 8);                    // of 8 inputs, under the windows of a stretch
+  static constexpr int ODD_SPANS = SPANS % 2 * (HEIGHT < 4 ? 3 : 1);  // the others go two at a time
+  static constexpr int FILTER_ROW_BYTES = (S + 1) * Config::TERM_BYTES;
+  using Vector = Pack<Element, CHANNELS>;
+
+  struct Fragment {
+    static constexpr int ROWS = 4 * HEIGHT, RUNS = 1, RUN = CHANNELS, ADJACENT = 2, BATCH = 2;
+    Product<Config> products[HEIGHT][CHANNELS];
+
+    static DEVICE int column(int i) { return i % 4 / 2 * 8 + i % 2; }  // from the lane's first
+    DEVICE void read(int i, int, f32 (&values)[RUN]) const {
+#pragma unroll
+      for (int c = 0; c < RUN; ++c) values[c] = products[i / 4][c][i % 4];
+    }
+  };
+
+  // A lane's two terms of a span, for each channel. They are those of columns t and t + 4, so a quad reads neighbours.
+  struct Pairs {
+    u32 words[CHANNELS];
+
+    static DEVICE Pairs read(const char* first, const char* second) {
+      const Vector low = Vector::load(first), high = Vector::load(second);
+      Pairs pairs;
+#pragma unroll
+      for (int c = 0; c < CHANNELS; ++c) {
+        pairs.words[c] = ptx::permute_bytes(low.words[c / 2], high.words[c / 2], c % 2 ? 0x7632 : 0x5410);
+      }
+      return pairs;
+    }
+  };
+
+  const typename Config::Params& params;
+  const u32 slab;
+
+  DEVICE int first_channel() const { return slab * Config::TILE_G; }
+
+  // A line holds one tap of all the slab's channels. A line of zeros follows each row, for all that is off the band.
+  DEVICE void load_weights(char* weights) const {
+    copy_table<Config, Config::TILE_G, sizeof(Element), R*(S + 1)>(
+        weights, static_cast<const Element*>(params.f.data), Pack<Element, 1>{},
+        [&](int i) {
+          const u32 filter = first_channel() + i;
+          return Line<Config>::at(filter_offset<Config, 1>(params.f, filter, 0), 1, filter < Config::K);
+        },
+        [&](u32 line) {
+          const Tap<Config> tap = Tap<Config>::at(line - line / (S + 1));
+          return Column<Config>{weight_at(params, 0, tap, 0, line % (S + 1) < S), line * Config::TERM_BYTES};
+        });
+  }
+
+  DEVICE void compute(const char* weights, const char* patch, int n, const Rectangle<Config>& rectangle) const {
+    const u32 quad = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll 1
+    for (u32 piece = threadIdx.x / 32; piece < VECTORS * DOWN * (Config::TILE_W / PIECE_W);
+         piece += Config::THREADS / 32) {
+      const int channel = piece % VECTORS * CHANNELS;
+      int top = piece / VECTORS % DOWN * PIECE_H, left = piece / (VECTORS * DOWN) * PIECE_W;
+      if (first_channel() + channel >= Config::K || !rectangle.site(params, n, top, left).exists) continue;
+      top += quad % Config::QUADS_H * HEIGHT;
+      left += quad / Config::QUADS_H * 16;
+      const char* const taps = weights + channel * sizeof(Element);
+      const char* const inputs = patch + top * Patch::ROW_BYTES + left * Patch::PIXEL_BYTES + channel * sizeof(Element);
+
+      Fragment fragment{};
+#pragma unroll 1
+      for (int span = 0; span < SPANS - ODD_SPANS; span += 2) add_spans<2>(fragment, inputs, taps, span);
+      if constexpr (ODD_SPANS > 0) add_spans<ODD_SPANS>(fragment, inputs, taps, SPANS - ODD_SPANS);
+      if (!is_finite(fragment)) fragment = by_windows(inputs + 2 * t * Patch::PIXEL_BYTES, taps);
+
+      const typename Output<Config, Epilogue, CHANNELS>::Filters runs[] = {
+          Output<Config, Epilogue, CHANNELS>::filters(params, 0, first_channel() + channel)};
+      store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
+        return rectangle.site(params, n, top + i / 4, left + 2 * t + Fragment::column(i));
+      });
+    }
+  }
+
+ private:
+  // Adds COUNT spans of every row of the filter. The right stretch's spans are the left one's, one further on.
+  template <int COUNT>
+  static DEVICE void add_spans(Fragment& fragment, const char* inputs, const char* taps, int first) {
+    const int quad = threadIdx.x % 32 / 4, column = 8 * first + threadIdx.x % 4;
+    // Beyond the last window, any input will do.
+    const auto input_at = [&](int j) { return inputs + lesser(column + j, S + 14) * Patch::PIXEL_BYTES; };
+    const auto tap_at = [&](int j) { return taps + lesser<u32>(column + j - quad, S) * Config::TERM_BYTES; };
+    ptx::sync_warp();                     // which also keeps the compiler from holding on to what another call read
+    Pairs bands[HEIGHT][COUNT + 1] = {};  // of the filter's last HEIGHT rows
+#pragma unroll(Config::UNROLLED ? R + HEIGHT : 1)
+    for (int base = 0; base < R + HEIGHT - 1; base += HEIGHT) {
+#pragma unroll
+      for (int slot = 0; slot < HEIGHT; ++slot) {
+        const int i = base + slot, down = i * Patch::ROW_BYTES, row = i * FILTER_ROW_BYTES;
+        if (i >= R + HEIGHT - 1) break;
+        Pairs spans[COUNT + 2] = {};
+#pragma unroll
+        for (int j = 0; j <= COUNT; ++j) {
+          spans[j] = Pairs::read(input_at(8 * j) + down, input_at(8 * j + 4) + down);
+          if (j < COUNT && i < R) bands[slot][j] = Pairs::read(tap_at(8 * j) + row, tap_at(8 * j + 4) + row);
+        }
+#pragma unroll
+        for (int h = 0; h < HEIGHT; ++h) {
+          if (u32(i - h) >= R) continue;
+#pragma unroll
+          for (int j = 0; j < COUNT; j += 2) {
+            multiply(fragment.products[h], spans + j, bands[(slot - h + HEIGHT) % HEIGHT] + j, j + 1 == COUNT);
+          }
+        }
+      }
+    }
+  }
+
+  // By two spans, of which the second is zeros if the first is `alone`.
+  static DEVICE void multiply(Product<Config> (&products)[CHANNELS], const Pairs* spans, const Pairs* band,
+                              bool alone) {
+#pragma unroll
+    for (int c = 0; c < CHANNELS; ++c) {
+      const u32 a[] = {spans[0].words[c], spans[1].words[c], spans[1].words[c], spans[2].words[c]};
+      if (alone && same_type<Element, f16>) products[c].add_half(a[0], a[1], band[0].words[c]);
+      else products[c].add(a, band[0].words[c], band[1].words[c]);
+    }
+  }
+
+  static DEVICE bool is_finite(const Fragment& fragment) {
+    f32 zeros[4] = {};
+#pragma unroll
+    for (int i = 0; i < Fragment::ROWS * CHANNELS; ++i) {
+      zeros[i % 4] = ptx::fma(fragment.products[i / 4 % HEIGHT][i / Fragment::ROWS][i % 4], 0.f, zeros[i % 4]);
+    }
+    return zeros[0] + zeros[1] + zeros[2] + zeros[3] == 0;
+  }
+
+  // The zeros off the band carry a NaN or an infinity beyond its windows. A lane that met one sums again, tap by tap.
+  static DEVICE Fragment by_windows(const char* inputs, const char* taps) {
+    Fragment fragment{};
+#pragma unroll 1
+    for (u32 tap = 0; tap < R * S; ++tap) {
+      const Vector weights = Vector::load(taps + (tap + tap / S) * Config::TERM_BYTES);
+      const char* const window = inputs + tap / S * Patch::ROW_BYTES + tap % S * Patch::PIXEL_BYTES;
+#pragma unroll
+      for (int i = 0; i < Fragment::ROWS; ++i) {
+        const Vector values =
+            Vector::load(window + i / 4 * Patch::ROW_BYTES + Fragment::column(i) * Patch::PIXEL_BYTES);
+#pragma unroll
+        for (int c = 0; c < CHANNELS; ++c) {
+          f32& sum = fragment.products[i / 4][c].sums[i % 4];
+          sum = ptx::fma(values.template get<f32>(c), weights.template get<f32>(c), sum);
+        }
+      }
+    }
+    return fragment;
+  }
+};
+
+template <class Config, class Epilogue>
+DEVICE void banded(const typename Config::Params& params) {
+  convolve_patches<Config, BandedProduct<Config, Epilogue>>(params);
+}
