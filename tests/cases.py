@@ -31,7 +31,7 @@ CASES = {
     "depthwise, dilated": Case((1, 16, 17, 20), (16, 3, 3), (1, 2), ((6, 6), (4, 4)), (6, 4), groups=16, flip=True),
     "depthwise, 35x35": Case((1, 2, 9, 12), (2, 35, 35), padding=((17, 17), (17, 17)), groups=2, dtype="float32"),
     "depthwise, 7x7": Case(
-        (2, 20, 17, 19), (20, 7, 7), padding=((3, 3), (3, 3)), groups=20, bias=True, epilogue="residual"
+        (2, 24, 17, 19), (24, 7, 7), padding=((3, 3), (3, 3)), groups=24, bias=True, epilogue="residual"
     ),
     "depthwise, 17x26": Case(
         (1, 8, 5, 21), (8, 17, 26), padding=((8, 8), (13, 12)), groups=8, dtype="bfloat16", flip=True

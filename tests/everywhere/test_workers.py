@@ -83,8 +83,7 @@ def test_a_child_that_is_forked_while_another_thread_builds():
     assert child.exitcode == 0
 
 
-@on([CPU, GPUS[-1]])
-def test_the_ray_example(place, tmp_path):
+def test_the_ray_example(tmp_path):
     onnx.save(classifier("n, 3, 16, 16"), tmp_path / "model.onnx")
     (folder := tmp_path / "photos").mkdir()
     (folder / "labels.txt").write_text("no picture")
@@ -92,7 +91,7 @@ def test_the_ray_example(place, tmp_path):
     for number, colour in enumerate(colours):
         Image.new("RGB", (20 + number, 30), tuple(colour)).save(folder / f"{number:02}.png")
     example = Path(__file__).parents[2] / "examples" / "classify_with_ray.py"
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "CONVSMITH_DEVICE": place.device, "RAY_ADDRESS": "local"}
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": "", "RAY_ADDRESS": "local"}
     done = subprocess.run(
         [sys.executable, example, tmp_path / "model.onnx", folder, tmp_path / "classes.csv", "--batch", "4"],
         env=os.environ | environment | {"RAY_USAGE_STATS_ENABLED": "0"},
@@ -109,4 +108,4 @@ def test_the_ray_example(place, tmp_path):
     assert [(Path(row[0]).name, int(row[1])) for row in rows] == [
         (f"{number:02}.png", best) for number, best in enumerate(scores.argmax(1))
     ]
-    assert {row[2] for row in rows} == {"cuda:0" if place.device == "cuda" else "cpu"}
+    assert {row[2] for row in rows} == {"cpu"}

@@ -16,10 +16,12 @@ struct BandedProduct {
   static constexpr int CHANNELS = 8, HEIGHT = Config::THREAD_H, R = Config::R, S = Config::S;
   static constexpr u32 PIECE_H = Config::QUADS_H * HEIGHT, PIECE_W = 8 / Config::QUADS_H * 16;
   static constexpr u32 VECTORS = Config::TILE_G / CHANNELS, DOWN = Config::TILE_H / PIECE_H;
-  static constexpr int SPANS = ceil_div(S + 7, 8);                    // of 8 inputs, under the windows of a stretch
-  static constexpr int ODD_SPANS = SPANS % 2 * (HEIGHT < 4 ? 3 : 1);  // the others go two at a time
+  static constexpr u32 PIECES = DOWN * (Config::TILE_W / PIECE_W);
+  static constexpr int SPANS = ceil_div(S + 7, 8);  // of 8 inputs, under the windows of a stretch
+  static constexpr int ODD_SPANS = SPANS % 2 * 3;   // the others go two at a time
   static constexpr int FILTER_ROW_BYTES = (S + 1) * Config::TERM_BYTES;
   using Vector = Pack<Element, CHANNELS>;
+  using Out = Output<Config, Epilogue, CHANNELS>;
 
   struct Fragment {
     static constexpr int ROWS = 4 * HEIGHT, RUNS = 1, RUN = CHANNELS, ADJACENT = 2, BATCH = 2;
@@ -67,33 +69,70 @@ struct BandedProduct {
   }
 
   DEVICE void compute(const char* weights, const char* patch, int n, const Rectangle<Config>& rectangle) const {
-    const u32 quad = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const u32 lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (u32 piece = threadIdx.x / 32; piece < VECTORS * DOWN * (Config::TILE_W / PIECE_W);
-         piece += Config::THREADS / 32) {
-      const int channel = piece % VECTORS * CHANNELS;
-      int top = piece / VECTORS % DOWN * PIECE_H, left = piece / (VECTORS * DOWN) * PIECE_W;
-      if (first_channel() + channel >= Config::K || !rectangle.site(params, n, top, left).exists) continue;
-      top += quad % Config::QUADS_H * HEIGHT;
-      left += quad / Config::QUADS_H * 16;
+    for (u32 turn = threadIdx.x / 32; turn < VECTORS * PIECES; turn += Config::THREADS / 32) {
+      const u32 piece = turn / VECTORS, channel = turn % VECTORS * CHANNELS;
+      const auto site = [&](int i) { return site_of(rectangle, n, piece, lane, i); };
+      if (first_channel() + channel >= Config::K || !site_of(rectangle, n, piece, 0, 0).exists) continue;
       const char* const taps = weights + channel * sizeof(Element);
-      const char* const inputs = patch + top * Patch::ROW_BYTES + left * Patch::PIXEL_BYTES + channel * sizeof(Element);
+      const char* const inputs = patch + top_of(piece, lane) * Patch::ROW_BYTES +
+                                 left_of(piece, lane) * Patch::PIXEL_BYTES + channel * sizeof(Element);
 
       Fragment fragment{};
 #pragma unroll 1
       for (int span = 0; span < SPANS - ODD_SPANS; span += 2) add_spans<2>(fragment, inputs, taps, span);
       if constexpr (ODD_SPANS > 0) add_spans<ODD_SPANS>(fragment, inputs, taps, SPANS - ODD_SPANS);
-      if (!is_finite(fragment)) fragment = by_windows(inputs + 2 * t * Patch::PIXEL_BYTES, taps);
+      if (!is_finite(fragment)) fragment = by_windows(inputs + lane % 4 * 2 * Patch::PIXEL_BYTES, taps);
 
-      const typename Output<Config, Epilogue, CHANNELS>::Filters runs[] = {
-          Output<Config, Epilogue, CHANNELS>::filters(params, 0, first_channel() + channel)};
-      store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
-        return rectangle.site(params, n, top + i / 4, left + 2 * t + Fragment::column(i));
-      });
+      const typename Out::Filters runs[] = {Out::filters(params, 0, first_channel() + channel)};
+      if constexpr (Config::STAGED) {
+#pragma unroll
+        for (int i = 0; i < Fragment::ROWS; ++i) {
+          f32 sums[CHANNELS];
+          typename Out::Value values[CHANNELS];
+          fragment.read(i, 0, sums);
+          Out::finish(params, site(i).readable, runs[0], sums, values);
+          Out::template narrowed<CHANNELS>(values).store(staged(piece, lane, i, channel));
+        }
+      } else {
+        store_fragment<Config, Epilogue>(params, fragment, runs, site);
+      }
     }
+    if constexpr (Config::STAGED) write_staged(rectangle, n);
   }
 
  private:
+  static DEVICE int top_of(u32 piece, u32 lane) { return piece % DOWN * PIECE_H + lane / 4 % Config::QUADS_H * HEIGHT; }
+  static DEVICE int left_of(u32 piece, u32 lane) { return piece / DOWN * PIECE_W + lane / 4 / Config::QUADS_H * 16; }
+  DEVICE Site<Config> site_of(const Rectangle<Config>& rectangle, int n, u32 piece, u32 lane, u32 i) const {
+    const int column = left_of(piece, lane) + lane % 4 * 2 + Fragment::column(i);
+    return rectangle.site(params, n, top_of(piece, lane) + i / 4, column);
+  }
+
+  // A warp has only half a sector of each pixel. So results meet in shared memory, and leave with their neighbours.
+  static DEVICE char* staged(u32 piece, u32 lane, u32 i, u32 channel) {
+    const u32 pixel = (piece * Fragment::ROWS + i) * 32 + lane;
+    return ptx::shared_memory() + R * FILTER_ROW_BYTES + pixel * Config::TERM_BYTES + channel * 2;
+  }
+
+  DEVICE void write_staged(const Rectangle<Config>& rectangle, int n) const {
+    using Result = typename Config::Result;
+    ptx::sync_block();
+#pragma unroll 1
+    for (u32 item = threadIdx.x; item < PIECES * 32 * VECTORS; item += Config::THREADS) {
+      const u32 channel = item % VECTORS * CHANNELS, lane = item / VECTORS % 32, piece = item / VECTORS / 32;
+      if (first_channel() + channel >= Config::K) continue;
+      Result* const origin = static_cast<Result*>(params.y.data) + first_channel() + channel;
+#pragma unroll
+      for (int i = 0; i < Fragment::ROWS; ++i) {
+        const Site<Config> site = site_of(rectangle, n, piece, lane, i);
+        if (!site.exists) continue;
+        Pack<Result, CHANNELS>::load(staged(piece, lane, i, channel)).store(origin + site.pixel.offset_in(params.y));
+      }
+    }
+  }
+
   // Adds COUNT spans of every row of the filter. The right stretch's spans are the left one's, one further on.
   template <int COUNT>
   static DEVICE void add_spans(Fragment& fragment, const char* inputs, const char* taps, int first) {
@@ -101,30 +140,37 @@ struct BandedProduct {
     // Beyond the last window, any input will do.
     const auto input_at = [&](int j) { return inputs + lesser(column + j, S + 14) * Patch::PIXEL_BYTES; };
     const auto tap_at = [&](int j) { return taps + lesser<u32>(column + j - quad, S) * Config::TERM_BYTES; };
-    ptx::sync_warp();                     // which also keeps the compiler from holding on to what another call read
     Pairs bands[HEIGHT][COUNT + 1] = {};  // of the filter's last HEIGHT rows
-#pragma unroll(Config::UNROLLED ? R + HEIGHT : 1)
-    for (int base = 0; base < R + HEIGHT - 1; base += HEIGHT) {
+
+    // Each of the `inner` rows of input meets a row of the filter for every row of sums.
+    const auto add_rows = [&](int top, bool inner) {
 #pragma unroll
       for (int slot = 0; slot < HEIGHT; ++slot) {
-        const int i = base + slot, down = i * Patch::ROW_BYTES, row = i * FILTER_ROW_BYTES;
-        if (i >= R + HEIGHT - 1) break;
+        const int i = top + slot, down = i * Patch::ROW_BYTES, row = i * FILTER_ROW_BYTES;
+        if (!inner && i >= R + HEIGHT - 1) break;
         Pairs spans[COUNT + 2] = {};
 #pragma unroll
         for (int j = 0; j <= COUNT; ++j) {
           spans[j] = Pairs::read(input_at(8 * j) + down, input_at(8 * j + 4) + down);
-          if (j < COUNT && i < R) bands[slot][j] = Pairs::read(tap_at(8 * j) + row, tap_at(8 * j + 4) + row);
+          if (j < COUNT && (inner || i < R)) bands[slot][j] = Pairs::read(tap_at(8 * j) + row, tap_at(8 * j + 4) + row);
         }
 #pragma unroll
         for (int h = 0; h < HEIGHT; ++h) {
-          if (u32(i - h) >= R) continue;
+          if (!inner && u32(i - h) >= R) continue;
 #pragma unroll
           for (int j = 0; j < COUNT; j += 2) {
             multiply(fragment.products[h], spans + j, bands[(slot - h + HEIGHT) % HEIGHT] + j, j + 1 == COUNT);
           }
         }
       }
-    }
+    };
+    constexpr int INNER_END = greater(R / HEIGHT, 1) * HEIGHT;
+    ptx::sync_warp();  // which also keeps the compiler from holding on to what another call read
+    add_rows(0, false);
+#pragma unroll(Config::UNROLLED ? R : ceil_div(3, HEIGHT))
+    for (int top = HEIGHT; top < INNER_END; top += HEIGHT) add_rows(top, true);
+#pragma unroll
+    for (int top = INNER_END; top < R + HEIGHT - 1; top += HEIGHT) add_rows(top, false);
   }
 
   // By two spans, of which the second is zeros if the first is `alone`.

@@ -29,7 +29,7 @@ class BandedConfig(NamedTuple):
 
 _CHANNELS, _LEAST_COLUMNS = 8, 4  # of a warp; and of a filter that is worth a band
 _MAX_UNROLLED_ROWS = 16
-_REGISTERS = {1: 128, 2: 168, 3: 232, 4: 255}  # by thread_h
+_REGISTERS = {1: 128, 2: 168, 3: 232}  # by thread_h
 
 
 def _piece(thread_h: int, quads_h: int) -> tuple[int, int]:
@@ -47,29 +47,34 @@ def _patch(problem: ConvProblem, config: BandedConfig) -> PixelTable:
     return PixelTable.of(problem.input, height.patch(config.tile_h), columns, runs, (pixel_bytes, row_bytes))
 
 
+def _is_staged(problem: ConvProblem, config: BandedConfig) -> bool:
+    whole = problem.output.dtype.size_bytes == 2 and problem.output.vector_width(1, problem.groups) == _CHANNELS
+    return whole and config.tile_g > _CHANNELS
+
+
 @lru_cache(maxsize=4096)
 def _walk(problem: ConvProblem, target: Target, config: BandedConfig) -> Walk:
     (rows, columns), patch = (axis.taps for axis in problem.sweeps), _patch(problem, config)
     piece_h, piece_w = _piece(config.thread_h, config.quads_h)
     count = config.tile_g // _CHANNELS * (config.tile_h // piece_h) * (config.tile_w // piece_w)
     turns, spans, lines = round_up(count, config.warps), ceil_div(columns + 7, 8), rows * (columns + 1)
-    passes = spans // 2 if config.thread_h < 4 else ceil_div(spans, 2)
-    input_pairs, tap_pairs = (rows + config.thread_h - 1) * (spans + passes), rows * spans
+    input_pairs, tap_pairs = (rows + config.thread_h - 1) * (spans + spans // 2), rows * spans
     sums = 4 * config.thread_h * _CHANNELS
     pixels = min(conv.pixel_vector(problem.output), 2)
     stores = sums / max(pixels, min(problem.output.vector_width(1, problem.groups), _CHANNELS))
+    staged = _is_staged(problem, config)
     return Walk(
         32 * config.warps,
-        registers=min(_REGISTERS[config.thread_h] + 16 * len(problem.operands[1:]), 255),
+        registers=_REGISTERS[config.thread_h] + 20 * config.thread_h * (spans % 2) + 16 * len(problem.operands[1:]),
         slabs=ceil_div(problem.groups, config.tile_g),
-        weight_bytes=lines * patch.pixel_bytes,
+        weight_bytes=(lines + staged * config.tile_h * config.tile_w) * patch.pixel_bytes,
         tables=(patch,),
         weights=Transfer.of(32 * config.warps, config.tile_g, lines, 2, 2 * columns, False),
         multiply_clocks=turns * sums * rows * spans * 256 / target.rates.tensor_macs,
         others=turns * (12 * input_pairs + 10 * tap_pairs + 2 * sums),
-        wavefronts=count * 8 * (input_pairs * (1 + (config.quads_h == 1)) + tap_pairs),
+        wavefronts=count * 8 * (input_pairs * (1 + (config.quads_h == 1)) + tap_pairs + staged * stores),
         stores=turns * stores,
-        stored_sectors=count * stores * (8 if problem.output.is_planar else 32),
+        stored_sectors=count * stores * (8 if problem.output.is_planar else 16 if staged else 32),
     )
 
 
@@ -157,6 +162,7 @@ class Banded(PatchFamily[BandedConfig]):
             "TILE_N": config.tile_g,
             "THREAD_H": config.thread_h,
             "QUADS_H": config.quads_h,
+            "STAGED": _is_staged(problem, config),
             "UNROLLED": problem.height.taps <= _MAX_UNROLLED_ROWS,
             "TERM_BYTES": strips.unbanked(2 * config.tile_g),
             **tensor_cores.constants(replace(problem, precision="full"), target),
