@@ -9,19 +9,19 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from convsmith.engine import files
-from convsmith.engine.build import Build, Request
+from convsmith.engine.binding import Parcel, bound
+from convsmith.engine.build import Build
 from convsmith.engine.builds import Builds
 from convsmith.engine.calls import Caller, in_order
 from convsmith.engine.drift import Drift, first_drift
 from convsmith.engine.network import nested
 from convsmith.engine.report import EngineReport, Profile, StepReport, notes_on
-from convsmith.errors import InvalidProblem, ModelError, printable
-from convsmith.execute.route import Residence, Route, route
+from convsmith.errors import InvalidProblem, printable
 from convsmith.graph.model import Port
 from convsmith.graph.placement import layout_name
 from convsmith.runtime.locks import ProcessLock
 from convsmith.runtime.store import whole_file
-from convsmith.settings import NO_STREAM, Options, Stream, current_options, current_stream
+from convsmith.settings import NO_STREAM, Stream, current_options, current_stream
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
@@ -154,44 +154,27 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(file := io.BytesIO())
-        return _Arrived, (file.getvalue(), _options_to_send(self._builds), self._builds.may_compile)
+        return _Arrived, (Parcel.of(self._builds, file.getvalue()),)
 
 
 class _Arrived(Engine):
     """An unpickled engine. It binds at its first use, since a worker may choose its GPU after it gets its arguments."""
 
-    def __init__(self, content: bytes, sent: Mapping[str, Any], rebuild: bool) -> None:
-        self._parcel: tuple[bytes, Mapping[str, Any], bool] | None = content, sent, rebuild
+    def __init__(self, parcel: Parcel) -> None:
+        self._parcel: Parcel | None = parcel
         self._binding = ProcessLock()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("device", "inputs", "outputs", "_builds", "_caller"):
             with self._binding():
                 if self._parcel:
-                    content, sent, rebuild = self._parcel
-                    here, path = current_options()[0], Path("the pickled engine")
-                    unset = {key: value for key, value in sent.items() if getattr(here, key) == getattr(Options(), key)}
-                    super().__init__(_bound(path, files.read(path, content), here._replace(**unset), rebuild))
+                    super().__init__(self._parcel.opened(current_options()[0]))
                     self._parcel = None
         return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         parcel = self._parcel
-        return (_Arrived, parcel) if parcel else super().__reduce__()
-
-
-def _options_to_send(builds: Builds) -> dict[str, Any]:
-    """An engine for a GPU asks for one, whichever it is, and so never lands on the CPU unasked."""
-    options, device = builds.options, builds.route.device
-    sent = {"tune": options.tune, "family": options.family, "config": options.config}
-    if device.startswith("cuda"):
-        return sent | {"device": "cuda"}
-    return sent | {"device": options.device, "arch": options.arch}
-
-
-def engine_route(options: Options, residence: Residence) -> Route:
-    """With an arch and no GPU that can run it, an engine is still built, to be explained and saved."""
-    return route(options, residence, runs=options.arch is None)
+        return (_Arrived, (parcel,)) if parcel else super().__reduce__()
 
 
 def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
@@ -200,22 +183,4 @@ def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
     The file holds GPU code: trust it as you would a program. On the architecture and release that wrote it, its saved
     shapes need no compiler. Anywhere else it compiles what it lacks, or with `rebuild=False` raises a ModelError.
     """
-    return Engine(_bound(Path(path), files.read(Path(path)), current_options()[0], rebuild), current_stream())
-
-
-def _bound(path: Path, contents: files.Contents, options: Options, rebuild: bool) -> Builds:
-    way = engine_route(options, Residence(wants_gpu=True, symbolic=True))
-    built_for = contents.kit.arch if contents.kit else "the CPU"
-    if not rebuild and way.device.startswith("cuda") and way.target and way.target.arch != built_for:
-        raise ModelError(
-            f"{path} was built for {built_for}, and this GPU is {way.target.arch}; "
-            f"pass rebuild=True to compile it here, or build it with --arch {way.target.arch}"
-        )
-    builds = Builds(contents.network, contents.types, way, options, contents.kit, rebuild)
-    builds.requests = dict[Request, Build | None].fromkeys(contents.requests)
-    try:
-        for request in contents.requests[:1]:
-            builds.get(request)
-    except (InvalidProblem, ModelError) as error:
-        raise ModelError(f"{path}: {error}") from None
-    return builds
+    return Engine(bound(Path(path), files.read(Path(path)), current_options()[0], rebuild), current_stream())

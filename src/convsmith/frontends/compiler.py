@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from convsmith.engine import files
+from convsmith.engine.binding import engine_route
 from convsmith.engine.builds import Builds
 from convsmith.engine.calibration import calibrated
 from convsmith.engine.calls import in_order, info_of
-from convsmith.engine.engine import Engine, engine_route
+from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
 from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence

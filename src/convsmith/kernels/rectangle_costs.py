@@ -1,4 +1,4 @@
-"""The cost model of the families that work on rectangles: stem, depthwise and filter."""
+"""The cost model of the families that work on rectangles: stem, depthwise, banded and filter."""
 
 from typing import NamedTuple
 

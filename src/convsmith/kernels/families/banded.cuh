@@ -27,7 +27,7 @@ struct BandedProduct {
     static constexpr int ROWS = 4 * HEIGHT, RUNS = 1, RUN = CHANNELS, ADJACENT = 2, BATCH = 2;
     Product<Config> products[HEIGHT][CHANNELS];
 
-    static DEVICE int column(int i) { return i % 4 / 2 * 8 + i % 2; }  // from the lane's first
+    static DEVICE int column(u32 i) { return i % 4 / 2 * 8 + i % 2; }  // from the lane's first
     DEVICE void read(int i, int, f32 (&values)[RUN]) const {
 #pragma unroll
       for (int c = 0; c < RUN; ++c) values[c] = products[i / 4][c][i % 4];
@@ -120,12 +120,13 @@ struct BandedProduct {
     using Result = typename Config::Result;
     ptx::sync_block();
 #pragma unroll 1
-    for (u32 item = threadIdx.x; item < PIECES * 32 * VECTORS; item += Config::THREADS) {
-      const u32 channel = item % VECTORS * CHANNELS, lane = item / VECTORS % 32, piece = item / VECTORS / 32;
+    for (u32 item = threadIdx.x; item < PIECES * 64 * VECTORS; item += Config::THREADS) {
+      const u32 channel = item % VECTORS * CHANNELS, pixel = item / VECTORS, lane = pixel / 2 % 32, piece = pixel / 64;
       if (first_channel() + channel >= Config::K) continue;
       Result* const origin = static_cast<Result*>(params.y.data) + first_channel() + channel;
 #pragma unroll
-      for (int i = 0; i < Fragment::ROWS; ++i) {
+      for (u32 pair = 0; pair < Fragment::ROWS / 2; ++pair) {
+        const u32 i = 2 * pair + pixel % 2;
         const Site<Config> site = site_of(rectangle, n, piece, lane, i);
         if (!site.exists) continue;
         Pack<Result, CHANNELS>::load(staged(piece, lane, i, channel)).store(origin + site.pixel.offset_in(params.y));

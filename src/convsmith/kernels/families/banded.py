@@ -1,5 +1,6 @@
 """The banded family: tensor cores for depthwise layers with wide filters."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -52,6 +53,15 @@ def _is_staged(problem: ConvProblem, config: BandedConfig) -> bool:
     return whole and config.tile_g > _CHANNELS
 
 
+def _lines(problem: ConvProblem, config: BandedConfig) -> float:
+    """How many lines of 128 bytes a store touches, for each lane."""
+    if not _is_staged(problem, config):
+        return 1
+    run_bytes, pixel_bytes = 2 * config.tile_g, 2 * problem.output.strides[3]
+    straddled = 0 if run_bytes == pixel_bytes else 128 - math.gcd(128, run_bytes, pixel_bytes)
+    return (run_bytes + straddled) / 8 / run_bytes
+
+
 @lru_cache(maxsize=4096)
 def _walk(problem: ConvProblem, target: Target, config: BandedConfig) -> Walk:
     (rows, columns), patch = (axis.taps for axis in problem.sweeps), _patch(problem, config)
@@ -74,7 +84,7 @@ def _walk(problem: ConvProblem, target: Target, config: BandedConfig) -> Walk:
         others=turns * (12 * input_pairs + 10 * tap_pairs + 2 * sums),
         wavefronts=count * 8 * (input_pairs * (1 + (config.quads_h == 1)) + tap_pairs + staged * stores),
         stores=turns * stores,
-        stored_sectors=count * stores * (8 if problem.output.is_planar else 16 if staged else 32),
+        stored_sectors=count * stores * (8 if problem.output.is_planar else 32 * _lines(problem, config)) * 4,
     )
 
 
@@ -82,28 +92,28 @@ class Banded(PatchFamily[BandedConfig]):
     name = "banded"
     config_type = BandedConfig
     costs = Costs(
-        launch_us=0.761,
-        multiply=1.5,
-        other=1,
-        column=12.1,
-        cell=9.28,
-        store=7.82,
-        tile_per_warp=40,
-        wavefront=1.05,
-        loaded_sector=1.12,
-        stored_sector=1.7,
-        lone_warp=0.68,
-        load_latency=346,
-        wait_latency=787,
-        looped_latency=1610,
-        overlapped_latency=247,
-        block_latency=223,
-        memory=0.332,
-        short_run_bytes=13.2,
-        unhidden=0.456,
-        unit_sharpness=12.7,
-        round_sharpness=1.08,
-        total_sharpness=1.13,
+        launch_us=1.25,
+        multiply=1.87,
+        other=0.936,
+        column=11.6,
+        cell=8.22,
+        store=7.31,
+        tile_per_warp=40.3,
+        wavefront=1.09,
+        loaded_sector=0.658,
+        stored_sector=0.761,
+        lone_warp=0.444,
+        load_latency=1470,
+        wait_latency=227,
+        looped_latency=2020,
+        overlapped_latency=615,
+        block_latency=329,
+        memory=1.01,
+        short_run_bytes=56.1,
+        unhidden=0.102,
+        unit_sharpness=20,
+        round_sharpness=0.949,
+        total_sharpness=2.02,
     )
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -122,7 +132,7 @@ class Banded(PatchFamily[BandedConfig]):
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[BandedConfig]:
         height, width = rectangles.lattices(problem)
-        tiles_g = sorted({min(count, round_up(problem.groups, _CHANNELS)) for count in (8, 16, 24, 32, 48, 64)})
+        tiles_g = sorted({min(count, round_up(problem.groups, _CHANNELS)) for count in (8, 16, 24, 32, 48, 64, 96)})
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
 
         def covered(shape: tuple[int, int]) -> int:
