@@ -17,7 +17,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/convsmith demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
 
 test-long: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet --seeds 300

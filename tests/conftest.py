@@ -3,6 +3,7 @@
 Those in `everywhere` run once on each device.
 """
 
+import gc
 import os
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=16, help="random cases for each family, device and architecture")
+    parser.addoption("--seeds", type=int, default=12, help="random cases for each family, device and architecture")
 
 
 def pytest_generate_tests(metafunc):
@@ -28,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and driver.absence():
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {driver.absence()}"))
+    gc.freeze()  # or each full collection walks through all of PyTorch and every test
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

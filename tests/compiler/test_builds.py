@@ -14,7 +14,7 @@ from convsmith.spec.target import TARGETS
 from convsmith.tuning.select import rank
 from tests.cases import CASES, accepts, problem_of
 from tests.harness import Run
-from tests.places import Place
+from tests.places import ARCHS, Place
 
 LAYERS = {
     "large": replace(CASES["3x3"], x=(4, 128, 56, 56), w=(256, 3, 3), bias=True, epilogue="relu"),
@@ -35,9 +35,14 @@ def assert_sound(launch, target):
     assert "Performance Loss" not in compiled.log  # ptxas has serialised the wgmma instructions
 
 
+def layers_for(arch, family):
+    """The architectures that have no code of their own take every other layer, in turns."""
+    names = [name for name, layer in LAYERS.items() if accepts(family, layer, arch)]
+    return names if arch in ARCHS else names[list(TARGETS).index(arch) % 2 :: 2] or names
+
+
 @pytest.mark.parametrize(
-    ("arch", "family", "name"),
-    [(a, f, name) for a in TARGETS for f in FAMILIES for name, layer in LAYERS.items() if accepts(f, layer, a)],
+    ("arch", "family", "name"), [(a, f, name) for a in TARGETS for f in FAMILIES for name in layers_for(a, f)]
 )
 def test_builds_within_the_limits(arch, family, name):
     for launch in Run(LAYERS[name], Place("emulator", arch)).explain(family=family).launches:

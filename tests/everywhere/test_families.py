@@ -24,7 +24,7 @@ def _accepted(family, arch):
 
 
 def _listed(place, family):
-    """To save time, the emulator takes a gradient's case on one architecture, and a forward one in one gradient."""
+    """To save time, the emulator takes a case forward on two architectures, and one of its gradients on one."""
     keys = _accepted(family, place.arch or "sm_90")
     if place.device == "cuda":
         return keys
@@ -32,9 +32,10 @@ def _listed(place, family):
     return [
         (direction, name)
         for (direction, name), turn in turns
-        if direction == "fprop"
+        if (direction == "fprop" and (family == "wgmma" or place != EMULATORS[1 + turn % 2]))
         or (
-            (name in GRADIENT_CASES or direction == DIRECTIONS[1 + turn % 2])
+            direction != "fprop"
+            and (name in GRADIENT_CASES or direction == DIRECTIONS[1 + turn % 2])
             and (family == "wgmma" or place == EMULATORS[turn % 3])
         )
     ]

@@ -53,7 +53,7 @@ def test_any_size_and_strides(name, arch, tmp_path):
         *rng.integers((1, least, 5), (5, 50, 90), (4, 3)).tolist(),
     ]
     cases = [
-        ((n, h, w), "dense"),
+        *(((n, h, w), style) for style in ("dense", "pitched")),
         *((size, style) for size in sizes for style in ("dense", "pitched", "odd", "turned")),
     ]
     stream = torch.cuda.Stream()

@@ -69,9 +69,9 @@ struct BandedProduct {
   }
 
   DEVICE void compute(const char* weights, const char* patch, int n, const Rectangle<Config>& rectangle) const {
-    const u32 lane = threadIdx.x % 32;
 #pragma unroll 1
     for (u32 turn = threadIdx.x / 32; turn < VECTORS * PIECES; turn += Config::THREADS / 32) {
+      u32 lane = thread() % 32;
       const u32 piece = turn / VECTORS, channel = turn % VECTORS * CHANNELS;
       const auto site = [&](int i) { return site_of(rectangle, n, piece, lane, i); };
       if (first_channel() + channel >= Config::K || !site_of(rectangle, n, piece, 0, 0).exists) continue;
@@ -83,6 +83,7 @@ struct BandedProduct {
 #pragma unroll 1
       for (int span = 0; span < SPANS - ODD_SPANS; span += 2) add_spans<2>(fragment, inputs, taps, span);
       if constexpr (ODD_SPANS > 0) add_spans<ODD_SPANS>(fragment, inputs, taps, SPANS - ODD_SPANS);
+      lane = thread() % 32;
       if (!is_finite(fragment)) fragment = by_windows(inputs + lane % 4 * 2 * Patch::PIXEL_BYTES, taps);
 
       const typename Out::Filters runs[] = {Out::filters(params, 0, first_channel() + channel)};
@@ -103,6 +104,13 @@ struct BandedProduct {
   }
 
  private:
+  // Left to itself, the compiler would work out every address ahead of the loops, and run out of registers.
+  static DEVICE u32 thread() {
+    int index = threadIdx.x;
+    ptx::pin_register(index);
+    return index;
+  }
+
   static DEVICE int top_of(u32 piece, u32 lane) { return piece % DOWN * PIECE_H + lane / 4 % Config::QUADS_H * HEIGHT; }
   static DEVICE int left_of(u32 piece, u32 lane) { return piece / DOWN * PIECE_W + lane / 4 / Config::QUADS_H * 16; }
   DEVICE Site<Config> site_of(const Rectangle<Config>& rectangle, int n, u32 piece, u32 lane, u32 i) const {
@@ -120,7 +128,7 @@ struct BandedProduct {
     using Result = typename Config::Result;
     ptx::sync_block();
 #pragma unroll 1
-    for (u32 item = threadIdx.x; item < PIECES * 64 * VECTORS; item += Config::THREADS) {
+    for (u32 item = thread(); item < PIECES * 64 * VECTORS; item += Config::THREADS) {
       const u32 channel = item % VECTORS * CHANNELS, pixel = item / VECTORS, lane = pixel / 2 % 32, piece = pixel / 64;
       if (first_channel() + channel >= Config::K) continue;
       Result* const origin = static_cast<Result*>(params.y.data) + first_channel() + channel;
@@ -137,7 +145,7 @@ struct BandedProduct {
   // Adds COUNT spans of every row of the filter. The right stretch's spans are the left one's, one further on.
   template <int COUNT>
   static DEVICE void add_spans(Fragment& fragment, const char* inputs, const char* taps, int first) {
-    const int quad = threadIdx.x % 32 / 4, column = 8 * first + threadIdx.x % 4;
+    const int quad = thread() % 32 / 4, column = 8 * first + thread() % 4;
     // Beyond the last window, any input will do.
     const auto input_at = [&](int j) { return inputs + lesser(column + j, S + 14) * Patch::PIXEL_BYTES; };
     const auto tap_at = [&](int j) { return taps + lesser<u32>(column + j - quad, S) * Config::TERM_BYTES; };

@@ -30,7 +30,7 @@ class BandedConfig(NamedTuple):
 
 _CHANNELS, _LEAST_COLUMNS = 8, 4  # of a warp; and of a filter that is worth a band
 _MAX_UNROLLED_ROWS = 16
-_REGISTERS = {1: 128, 2: 168, 3: 232}  # by thread_h
+_REGISTERS = {1: 144, 2: 168, 3: 232}  # by thread_h
 
 
 def _piece(thread_h: int, quads_h: int) -> tuple[int, int]:
