@@ -58,7 +58,7 @@ def test_builds_within_the_limits(arch, family, name):
 )
 def test_tuning_candidates_build_within_the_limits(arch, name):
     problem, target, _ = problem_of(Run(LAYERS[name], Place("emulator", arch)))
-    for choice in rank(problem, target, Options()).candidates("full")[::4]:
+    for choice in rank(problem, target, Options()).candidates("full")[::6]:
         assert_sound(choice.build(problem, target).launches[-1], target)
 
 

@@ -75,9 +75,13 @@ def test_listed_case(place, family, key):
 
 @pytest.mark.usefixtures("small_gpus")
 @pytest.mark.parametrize(
-    ("place", "family"), [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _DIRECTIONS]
+    ("place", "family"),
+    [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _DIRECTIONS if p != EMULATORS[1]],
 )
 def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
+    """In the emulator sm_80 and sm_90 take turns, as only their launches differ."""
+    if place == EMULATORS[2] and family != "wgmma":
+        place = EMULATORS[1 + seed % 2]
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
     directions = _DIRECTIONS[place, family]
     run = Run(random_case(seed, family, place.arch, directions[seed % len(directions)]), place, seed)
