@@ -52,6 +52,8 @@ def test_nvcc_builds_it_and_the_launcher_refuses_bad_calls(tmp_path):
     ("name", "flags", "message"),
     [
         ("2d-blur", {}, "a name for a C function"),
+        ("float", {}, "try float_conv.cu"),
+        ("main", {}, "is taken"),
         ("f", {"direction": "dgrad"}, "forward convolution"),
         ("f", {"family": "simt", "config": "split_k=2"}, "several launches"),
         ("f", {"launch": 1}, "drop either"),
@@ -62,3 +64,16 @@ def test_what_cannot_be_written(name, flags, message, tmp_path):
     with pytest.raises(cs.Error, match=message):
         write(tmp_path, name, LAYERS["first"] | flags, "sm_80")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("own", ["blur.h", "blur.cu"])
+def test_it_replaces_only_what_it_wrote(own, tmp_path):
+    write(tmp_path, "blur", LAYERS["row_filter"], "sm_80")
+    write(tmp_path, "blur", LAYERS["row_filter"], "sm_75")
+    assert "sm_75" in (tmp_path / "blur.h").read_text()
+
+    (tmp_path / own).write_text("void blur(float* image);")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(cs.InvalidProblem, match=f"{own} exists"):
+        write(tmp_path, "blur", LAYERS["row_filter"], "sm_80")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
