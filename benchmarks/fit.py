@@ -15,8 +15,8 @@ from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
+from problems import problem_of, target_on
 from scipy.optimize import least_squares
-from sweep import problem_of
 
 from convsmith.kernels import warpgroup_costs
 from convsmith.kernels.families import FAMILIES_BY_DIRECTION, mma, simt
@@ -44,7 +44,7 @@ def read(paths: list[str]) -> dict[tuple[str, str, str], Layers]:
     data: dict[tuple[str, str, str], Layers] = defaultdict(lambda: defaultdict(dict))
     for entry in (json.loads(line) for path in paths for line in Path(path).read_text().splitlines()):
         gpu = replace(TARGETS["sm_90"], rates=Rates(**entry["rates"]))
-        target = gpu if entry["arch"] == gpu.arch else TARGETS[entry["arch"]].carried_by(gpu)
+        target = target_on(gpu, entry["arch"])
         place = (entry["suite"], problem_of(entry)[0], target)
         for name, fields, time_us in entry["timings"]:
             family = FAMILIES_BY_DIRECTION[entry["direction"]][name]

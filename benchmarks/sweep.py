@@ -14,21 +14,15 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import NamedTuple
 
-import convsmith as cs
-from convsmith.bench.images import FILTER_SUITES
-from convsmith.bench.layers import keywords, read_suite
-from convsmith.execute import stages
-from convsmith.ops import reports
+from problems import Source, cases, problem_of, sources_of, target_on
+
 from convsmith.runtime import binaries
 from convsmith.runtime.gpu import gpu_at
 from convsmith.settings import Options
-from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.problem import ConvProblem
-from convsmith.spec.target import TARGETS, Target
-from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+from convsmith.spec.target import Target
 from convsmith.tuning.select import Choice, rank
 from convsmith.tuning.tuner import time_choices
 
@@ -42,38 +36,8 @@ class Entry(NamedTuple):
     target: Target
     choices: list[Choice]
 
-    def sources(self) -> set[tuple[str, str]]:
-        native = self.target.carrier is None
-        architecture = binaries.cubin_architecture(self.target) if native else f"compute_{self.target.capability}"
-        plans = (choice.build(self.problem, self.target) for choice in self.choices)
-        return {(launch.source, architecture) for plan in plans for launch in plan.launches}
-
-
-def cases(suite: str) -> dict[str, Any]:
-    return {case.name: case for case in FILTER_SUITES.get(suite) or read_suite(suite)}
-
-
-def problem_of(label: dict[str, str]) -> tuple[ConvProblem, list[float]]:
-    """The problem and the numbers that the public call makes of a benchmark's case."""
-    case, is_filter = cases(label["suite"])[label["layer"]], label["suite"] in FILTER_SUITES
-    with mock.patch.object(stages if is_filter else reports, "report") as report, cs.options(arch="sm_90"):
-        report.return_value = cs.Report("", "", "")
-        if is_filter:
-            image, (function, weights) = (
-                cs.symbol((case.height, case.width), label["dtype"], (case.pitch, 1)),
-                case.call(),
-            )
-            cs.explain(function, image, *weights, output=image, mode="nearest")
-        else:
-            order = CHANNELS_LAST if label["layout"] == "NHWC" else None
-            shapes = case.operand_shapes(label["direction"])
-            dtype, _, precision = label["dtype"].partition("+")
-            scale = cs.symbol((case.k, 1, 1), "float32") if DType[dtype] in EIGHT_BIT else None
-            cs.explain(
-                *case.call(label["direction"], *(cs.symbol(s, dtype, dense_strides(s, order)) for s in shapes)),
-                **keywords(precision or "full", scale, dtype),
-            )
-    return report.call_args.args[0], report.call_args.kwargs["numbers"]
+    def sources(self) -> set[Source]:
+        return sources_of((choice.build(self.problem, self.target) for choice in self.choices), self.target)
 
 
 def varied(choices: list[Choice], count: int) -> list[Choice]:
@@ -95,7 +59,7 @@ def varied(choices: list[Choice], count: int) -> list[Choice]:
 
 def entries(job: str, gpu: Target) -> list[Entry]:
     count, suite, dtype, arch, layout, direction, *pattern = job.split(":")
-    target = gpu if arch == gpu.arch else TARGETS[arch].carried_by(gpu)
+    target = target_on(gpu, arch)
     found = []
     for layer in cases(suite):
         if re.search("".join(pattern), layer):

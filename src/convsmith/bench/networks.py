@@ -17,7 +17,7 @@ from convsmith.errors import DeviceError, Unsupported
 from convsmith.frontends.compiler import compile
 from convsmith.settings import options
 
-_SIDE, _INPUT_SETS = 224, 2
+SIDE, _INPUT_SETS = 224, 2
 _SAMPLES = 8  # for calibration
 _TOLERANCES = {"float16": 0.05, "int8": 0.5}  # of the outputs' spread
 
@@ -103,11 +103,11 @@ def made(name: str) -> nn.Module:
     except (ImportError, RuntimeError) as error:
         raise Unsupported(f"the networks come from torchvision, which cannot be imported ({error})") from None
     torch.manual_seed(0)
-    return enliven(models.get_model(name).cuda(), torch.randn(4, 3, _SIDE, _SIDE, device="cuda"))
+    return enliven(models.get_model(name).cuda(), torch.randn(4, 3, SIDE, SIDE, device="cuda"))
 
 
 def images(batch: int) -> torch.Tensor:
-    return torch.randn(batch, 3, _SIDE, _SIDE, device="cuda").half().contiguous(memory_format=torch.channels_last)
+    return torch.randn(batch, 3, SIDE, SIDE, device="cuda").half().contiguous(memory_format=torch.channels_last)
 
 
 def compare_network(name: str, batch: int, tune: str, dtype: str = "float16") -> NetworkResult:

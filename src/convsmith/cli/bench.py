@@ -25,12 +25,12 @@ class _Network(NamedTuple):
 
 
 _NETWORKS, _TRAINING = "networks", "training"
-_OWN_SUITES: dict[str, list[Any]] = {
+OWN_SUITES: dict[str, list[Any]] = {
     **FILTER_SUITES,
     _NETWORKS: [_Network(f"{m}-b{n}", m, n) for m in ("resnet50", "mobilenet_v2", "convnext_tiny") for n in (1, 32)],
     _TRAINING: [_Network(f"{m}-b32", m, 32) for m in ("resnet50", "mobilenet_v2")],
 }
-_SUITES = ", ".join([*suite_names(), *_OWN_SUITES])
+_SUITES = ", ".join([*suite_names(), *OWN_SUITES])
 _DEFAULT_SUITES = ["resnet50-b1", "resnet50-b32", "large"]
 
 
@@ -50,20 +50,20 @@ def bench(
     """Time layers against cuDNN, filters against NPP, networks and training against PyTorch. Needs it and a GPU."""
     element, layout = as_dtype(dtype, "--dtype", FACTOR_TYPES), layout.upper()
     if checked_precision(precision, [element]) != "full" and (
-        host or variants or _OWN_SUITES.keys() & set(suites or ())
+        host or variants or OWN_SUITES.keys() & set(suites or ())
     ):
         raise cs.InvalidProblem("--precision is for the device times of layers, without --variants")
     if element in EIGHT_BIT and (host or variants or direction != "fprop"):
         raise cs.InvalidProblem(f"--dtype {dtype} is for device times in fprop, without --variants")
     direction = direction_named(direction)
-    if direction != "fprop" and (host or variants or set(suites or ()) & _OWN_SUITES.keys() - {_TRAINING}):
+    if direction != "fprop" and (host or variants or set(suites or ()) & OWN_SUITES.keys() - {_TRAINING}):
         raise cs.InvalidProblem(f"--direction {direction} is for the device times of layers; try the suite {_TRAINING}")
     if layout not in ("NHWC", "NCHW"):
         raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW")
     chosen = {
-        name: _matching(_OWN_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
+        name: _matching(OWN_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
     }
-    if (host or variants) and chosen.keys() & _OWN_SUITES:
+    if (host or variants) and chosen.keys() & OWN_SUITES:
         raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters or networks")
     network_types = ("float16",) if _TRAINING in chosen else ("float16", "int8")
     if chosen.keys() & {_NETWORKS, _TRAINING} and (dtype not in network_types or layout != "NHWC"):

@@ -1,0 +1,48 @@
+"""The problems that the benchmark's calls make, and their kernels, found with no GPU."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import convsmith as cs
+from convsmith.bench.images import FILTER_SUITES
+from convsmith.bench.layers import keywords, read_suite
+from convsmith.kernels.plan import Plan
+from convsmith.runtime import binaries
+from convsmith.spec.dtype import EIGHT_BIT, DType
+from convsmith.spec.problem import ConvProblem
+from convsmith.spec.target import TARGETS, Target
+from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+
+Source = tuple[str, str]  # a kernel's text, and the architecture that NVRTC builds it for
+
+
+def cases(suite: str) -> dict[str, Any]:
+    return {case.name: case for case in FILTER_SUITES.get(suite) or read_suite(suite)}
+
+
+def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[ConvProblem, list[float]]:
+    """With its numbers. A label has a suite, a layer, a dtype such as float32+tf32, a layout and a direction."""
+    case = cases(label["suite"])[label["layer"]]
+    dtype, _, precision = label["dtype"].partition("+")
+    if label["suite"] in FILTER_SUITES:
+        image, output = (cs.symbol((case.height, case.width), dtype, (case.pitch, 1)) for _ in range(2))
+        function, weights = case.call()
+        call, named = [function, image, *weights], {"output": output, "mode": "nearest"}
+    else:
+        order = CHANNELS_LAST if label["layout"] == "NHWC" else None
+        operands = (cs.symbol(s, dtype, dense_strides(s, order)) for s in case.operand_shapes(label["direction"]))
+        scale = cs.symbol((case.k, 1, 1), "float32") if DType[dtype] in EIGHT_BIT else None
+        call, named = list(case.call(label["direction"], *operands)), keywords(precision or "full", scale, dtype)
+        if bias_relu:
+            call[3], named["epilogue"] = cs.symbol((case.k,), dtype), "relu"
+    with cs.options(arch="sm_90", tune="estimate"):
+        return cs.explain(*call, **named).subject
+
+
+def target_on(gpu: Target, arch: str) -> Target:
+    return gpu if arch == gpu.arch else TARGETS[arch].carried_by(gpu)
+
+
+def sources_of(plans: Iterable[Plan], target: Target) -> set[Source]:
+    architecture = f"compute_{target.capability}" if target.carrier else binaries.cubin_architecture(target)
+    return {(launch.source, architecture) for plan in plans for launch in plan.launches}
