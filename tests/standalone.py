@@ -23,6 +23,7 @@ LAYERS = {
     "wide": layer("1x256x7x7", "256x256x3x3", padding="1", stride="2", channels_last=True, dtype="bfloat16"),
     "planar": layer("2x24x16x16", "40x24x1x1", dtype="float16", bias=True, epilogue="relu"),
     "first": layer("64x3x96x96", "32x3x7x7", stride="2", padding="3", **LAST),
+    "speech": layer("8x1x81x200", "32x1x5x20", stride="2", **LAST),
     "depthwise": layer("16x48x56x56", "48x1x3x3", groups=48, padding="2", dilation="2", bias=True, **LAST),
     "banded": layer("8x64x30x30", "64x1x13x13", groups=64, padding="6", **LAST),
     "grouped": layer("2x40x9x12", "30x20x2x3", groups=2, padding="1,0,2,1", padding_mode="circular", dtype="float64"),

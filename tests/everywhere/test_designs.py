@@ -29,6 +29,36 @@ def test_what_fills_up_a_vector_or_a_step_spreads_nothing(place, family, channel
         np.testing.assert_array_equal(place.conv2d(x, w, stride=stride, groups=groups), expected)
 
 
+ROWS = {
+    "a word begins ahead of each window": Case((2, 3, 9, 72), (9, 7, 7), (2, 2), ((3, 3), (3, 3))),
+    "a word ends behind it": Case((2, 3, 9, 68), (9, 5, 5), (2, 2), ((2, 2), (2, 1)), flip=True),
+    "whole words": Case((2, 1, 9, 70), (9, 2, 6), (1, 2), ((0, 0), (4, 0)), (3, 1)),
+    "bytes": Case((2, 3, 9, 144), (9, 3, 7), (2, 4), ((1, 1), (1, 3)), dtype="int8"),
+    "pairs of bytes": Case((2, 2, 9, 72), (9, 3, 3), (2, 2), ((1, 1), (1, 1)), dtype="float8_e4m3fn"),
+    "wgrad": Case((2, 3, 9, 72), (9, 7, 7), (2, 2), ((3, 3), (3, 3)), direction="wgrad"),
+}
+
+
+@pytest.mark.usefixtures("small_gpus")
+@on([EMULATORS[0], EMULATORS[-1], *GPUS])
+@pytest.mark.parametrize("name", ROWS)
+def test_gapless_rows_come_in_vectors(place, name):
+    run, options = Run(ROWS[name], place), {"family": "stem", "config": {"tile_w": 16, "schedule": "ahead"}}
+    assert "Patch = RowTable<" in run.explain(**options).launches[0].source
+    run.check(**options)
+
+
+@on(EMULATORS + GPUS)
+@pytest.mark.parametrize(("taps", "padding"), [(7, 3), (5, 2), (4, 1)])
+def test_the_neighbours_in_a_row_spread_nothing(place, taps, padding):
+    x = np.ones((1, 17, 40, 3), np.float16).transpose(0, 3, 1, 2)
+    x[0, 2, 2, 10], x[0, 2, 8, 21], x[0, 0, 14, 14], x[0, 0, 14, 31], x[0, 2, 5, 39] = [np.nan] * 5
+    w = np.ones((4, 3, taps, taps), np.float16)
+    expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), None, 2, padding)
+    with cs.options(family="stem"):
+        np.testing.assert_array_equal(place.conv2d(x, w, stride=2, padding=padding), expected)
+
+
 @on(EMULATORS + GPUS)
 @pytest.mark.parametrize("taps", [(7, 7), (2, 12)])
 def test_the_zeros_off_a_band_spread_nothing(place, taps):

@@ -7,7 +7,7 @@ filter on 3 channels is a 16x1 filter on 48.
 from dataclasses import replace
 
 from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem, WgradProblem
-from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 
 _MAX_TMA_STRIDE = 8
 _FEW_FILTERS = 64  # a tile holds at least so many
@@ -21,26 +21,15 @@ def widens_input(problem: ConvProblem) -> bool:
     return abut and gains and problem.groups == 1 and not problem.flip and not problem.phased
 
 
-def _is_gapless(tensor: TensorSpec) -> bool:
-    """Along its rows."""
-    return tensor.strides[3] == tensor.shape[1] and (tensor.shape[1] == 1 or tensor.strides[1] == 1)
-
-
-def _widened(tensor: TensorSpec, pixels: int) -> TensorSpec:
-    (n, c, h, w), strides = tensor.shape, tensor.strides
-    wide = replace(tensor, shape=(n, c * pixels, h, w // pixels), strides=(strides[0], 1, strides[2], c * pixels))
-    return wide.canonical()
-
-
 def folded(problem: ConvProblem) -> ConvProblem:
     """The problem itself if it cannot be folded. wgrad's result stays as it is: its sums come in the same order."""
     if problem.width.spread > 1:
         return _with_wide_results(problem)
     is_wgrad, taps = isinstance(problem, WgradProblem), problem.width.taps
-    if not (widens_input(problem) and _is_gapless(problem.input) and (is_wgrad or _is_gapless(problem.weight))):
+    if not (widens_input(problem) and problem.input.has_gapless_rows and (is_wgrad or problem.weight.has_gapless_rows)):
         return problem
-    weight = problem.weight if is_wgrad else _widened(problem.weight, taps)
-    wide = replace(problem, input=_widened(problem.input, taps), weight=weight, width=Axis(problem.width.outputs, 1))
+    weight = problem.weight if is_wgrad else problem.weight.widened(taps)
+    wide = replace(problem, input=problem.input.widened(taps), weight=weight, width=Axis(problem.width.outputs, 1))
     return _rows_as_images(wide) if problem.height.stride > _MAX_TMA_STRIDE else wide
 
 
@@ -49,9 +38,9 @@ def _with_wide_results(problem: ConvProblem) -> ConvProblem:
     width, weight = problem.width, problem.weight.permuted((1, 0, 2, 3))
     abut = width.spread == width.taps == width.extent and width.before == width.after == width.taps - 1
     suits = abut and problem.flip and problem.groups == 1 and problem.k < _FEW_FILTERS
-    if not (suits and all(map(_is_gapless, (weight, *problem.tensors[OUTPUT:])))):
+    if not (suits and all(tensor.has_gapless_rows for tensor in (weight, *problem.tensors[OUTPUT:]))):
         return problem
-    weight, y, *operands = (_widened(tensor, width.taps) for tensor in (weight, *problem.tensors[OUTPUT:]))
+    weight, y, *operands = (tensor.widened(width.taps) for tensor in (weight, *problem.tensors[OUTPUT:]))
     return replace(
         problem, weight=weight.permuted((1, 0, 2, 3)), output=y, operands=tuple(operands), width=Axis(width.size, 1)
     )

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from convsmith.kernels import rectangles
 from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.patches import PixelTable
+from convsmith.kernels.tables import PixelTable
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import TensorSpec
 

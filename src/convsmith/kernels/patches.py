@@ -1,8 +1,6 @@
 """The host side of patch_walk.cuh: the limits and the plan that the stem and depthwise families share."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from convsmith.kernels import conv, rectangle_costs, rectangles, wgrad
@@ -12,9 +10,9 @@ from convsmith.kernels.family import Family
 from convsmith.kernels.plan import Plan
 from convsmith.kernels.rectangle_costs import Costs, Transfer, Work
 from convsmith.kernels.source import Constants
+from convsmith.kernels.tables import Table
 from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem, WgradProblem
 from convsmith.spec.target import Feature, Target
-from convsmith.spec.tensor import TensorSpec
 
 # A block takes one tile; or many, one after another; or many, loading each during the one before.
 SCHEDULES = ("once", "loop", "ahead")
@@ -23,61 +21,13 @@ _MAX_PHASES = 16
 ConfigT = TypeVar("ConfigT", bound=Any)
 
 
-class PixelTable(NamedTuple):
-    """As that of patch_walk.cuh."""
-
-    rows: int
-    columns: int
-    runs: int
-    run_c: int
-    run_pitch: int
-    pixel_bytes: int
-    row_bytes: int
-    channels: int
-    vector: int
-    by_pixel: bool
-
-    @classmethod
-    def of(
-        cls, source: TensorSpec, rows: int, columns: int, runs: Sequence[int], pitches: Sequence[int]
-    ) -> "PixelTable":
-        """`runs` are their count, length and pitch; `pitches` the bytes of a pixel and of a row."""
-        (count, length, pitch), (pixel_bytes, row_bytes), channels = runs, pitches, source.shape[1]
-        vector = source.vector_width(1, math.gcd(length, pitch, channels))
-        return cls(rows, columns, count, length, pitch, pixel_bytes, row_bytes, channels, vector, source.is_planar)
-
-    @property
-    def size_bytes(self) -> int:
-        return round_up(self.rows * self.row_bytes, 128)
-
-    @property
-    def cuda_type(self) -> str:
-        return f"PixelTable<{', '.join(str(int(each)) for each in self)}>"
-
-    def run_bytes(self, size: int) -> int:
-        """What is contiguous in the source."""
-        read = 1 if self.by_pixel else self.runs * min(self.run_c, self.run_pitch)
-        return size * read * (self.columns if self.by_pixel or read >= self.channels else 1)
-
-    def transfer(self, threads: int, size: int, target: Target) -> Transfer:
-        cells = self.columns * self.runs * self.run_pitch // self.vector
-        return Transfer.of(
-            threads, self.rows, cells, self.vector * size, self.run_bytes(size), target.has(Feature.CP_ASYNC)
-        )
-
-    @property
-    def conflicts(self) -> int:
-        """From planes, a warp's stores go to one channel of neighbouring pixels, which may share a bank."""
-        return (min(math.gcd(self.pixel_bytes // 4, 32), self.columns) - 1) * self.by_pixel
-
-
 class Walk(NamedTuple):
     """What a family derives from one of its configs. Shared memory holds the weights, then stages of the tables."""
 
     threads: int
     registers: int  # an estimate, from ptxas's reports, of what a thread needs in order not to spill
     slabs: int
-    tables: tuple[PixelTable, ...]  # the patch, and for wgrad the gradients
+    tables: tuple[Table, ...]  # the patch, and for wgrad the gradients
     weights: Transfer  # or for wgrad, the sums
     # The cost of a tile
     multiply_clocks: float

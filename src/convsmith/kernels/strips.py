@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from convsmith.kernels import rectangles, tensor_cores
 from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.patches import PixelTable
+from convsmith.kernels.tables import PixelTable, RowTable, Table
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 
@@ -55,8 +55,29 @@ def unbanked(pixel_bytes: int) -> int:
     return pixel_bytes + 16 * (pixel_bytes % 32 == 0)
 
 
-def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> PixelTable:
+def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowTable | None:
+    """For pixels that are not whole words, in rows that are: else each element would take a load and a store."""
+    (height, width), x, c = rectangles.lattices(problem), problem.input, problem.c
+    size, rows = x.dtype.size_bytes, x.widened(x.shape[3]) if x.has_gapless_rows else x
+    vector, word = rows.vector_width(1, rows.shape[1]), 4 // size
+    lead, used = -width.axis.before * c % vector, width.axis.taps * c
+    if (
+        c % word == 0
+        or vector < word
+        or problem.groups > 1
+        or width.dilation > 1
+        or (problem.padded and problem.padding_mode != "zeros")
+        or lead % word > -used % word  # a stretch would grow
+    ):
+        return None
+    vectors = ceil_div(lead + width.patch(tile_w) * c, vector)
+    return RowTable(height.patch(tile_h), vectors, size * c, round_up(vectors * vector * size, 16), vector, lead)
+
+
+def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> Table:
     (height, width), pitch_c = rectangles.lattices(problem), Terms.of(problem, tile_g).pitch_c
+    if tile_g == 1 and pitch_c == problem.c and (table := _row_patch(problem, tile_h, tile_w)):
+        return table
     size = problem.input.dtype.size_bytes
     columns = width.patch(tile_w) + ceil_div(
         -problem.width.taps * pitch_c % (4 // size), pitch_c

@@ -83,6 +83,17 @@ class TensorSpec:
         """For N x C x H x W: whether a row's pixels lie closer together than a pixel's channels."""
         return self.shape[1] == 1 or 0 < abs(self.strides[3] or self.strides[2]) < abs(self.strides[1])
 
+    @property
+    def has_gapless_rows(self) -> bool:
+        """For N x C x H x W: whether a row is its pixels' channels, end to end."""
+        return self.strides[3] == self.shape[1] and (self.shape[1] == 1 or self.strides[1] == 1)
+
+    def widened(self, pixels: int) -> "TensorSpec":
+        """For gapless rows: with so many neighbouring pixels as one."""
+        (n, c, h, w), strides = self.shape, self.strides
+        wide = replace(self, shape=(n, c * pixels, h, w // pixels), strides=(strides[0], 1, strides[2], c * pixels))
+        return wide.canonical()
+
     def flattened(self) -> "TensorSpec":
         """For N x C x H x W: with each image as one row, if its rows follow each other evenly."""
         (n, c, h, w), strides = self.shape, self.strides

@@ -84,12 +84,12 @@ def _exact(problem: ConvProblem, target: Target, options: Options) -> Kernel:
 
 
 def _with_outputs(axis: Axis, count: int) -> Axis:
-    """Also larger than its padding."""
+    """Also larger than its padding, and odd if the stride leaves a choice: no row then ends on a whole vector."""
     while (size := (count - 1) * axis.stride + axis.extent - axis.before - axis.after) <= max(
         axis.before, axis.after, 1
     ):
         count += 2
-    return replace(axis, size=size)
+    return replace(axis, size=size | (axis.stride > 1))
 
 
 def _example(

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from convsmith.kernels import conv, rectangles, strips, tensor_cores
 from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Pins
-from convsmith.kernels.patches import PatchFamily, PixelTable, Walk
+from convsmith.kernels.patches import PatchFamily, Walk
 from convsmith.kernels.rectangle_costs import Costs, Transfer
 from convsmith.kernels.source import Constants
+from convsmith.kernels.tables import PixelTable
 from convsmith.spec.problem import ConvProblem, WgradProblem
 from convsmith.spec.target import Target
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from convsmith.kernels import rectangles, strips, tensor_cores
 from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.family import Pins
-from convsmith.kernels.patches import PatchFamily, PixelTable, Walk, laying_sums
+from convsmith.kernels.patches import PatchFamily, Walk, laying_sums
 from convsmith.kernels.rectangle_costs import Costs
 from convsmith.kernels.source import Constants
 from convsmith.kernels.strips import FILTER_TILES, STRIP, Terms
+from convsmith.kernels.tables import PixelTable
 from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Target
 

@@ -8,35 +8,7 @@
 // For wgrad the block keeps the slab's sums in place of its weights, and a rectangle of the result's gradient arrives
 // with each patch.
 #include "prefetch.cuh"
-#include "rectangle.cuh"
-
-// Pixels in shared memory. Each is RUNS runs of RUN_C channels, cut or filled up with zeros to RUN_PITCH. The source
-// has CHANNELS in all, and is read VECTOR at a time.
-template <int ROWS_, int COLUMNS_, int RUNS_, int RUN_C_, int RUN_PITCH_, int PIXEL_BYTES_, int ROW_BYTES_,
-          int CHANNELS_, int VECTOR_, bool BY_PIXEL_>
-struct PixelTable {
-  static constexpr int ROWS = ROWS_, PIXEL_BYTES = PIXEL_BYTES_, ROW_BYTES = ROW_BYTES_;
-  static constexpr u32 COLUMNS = COLUMNS_, RUN_C = RUN_C_, RUN_PITCH = RUN_PITCH_, CHANNELS = CHANNELS_;
-  static constexpr u32 VECTOR = VECTOR_, CELLS = RUNS_ * RUN_PITCH / VECTOR;
-  static constexpr bool BY_PIXEL = BY_PIXEL_;
-
-  template <class Config, class RowAt, class ColumnAt>
-  static DEVICE void load(const typename Config::Params& params, char* table, const View& source, int image,
-                          int first_channel, RowAt row_at, ColumnAt column_at) {
-    using Element = typename Config::Element;
-    Pack<Element, VECTOR> fill{};
-    if constexpr (Config::HAS_FILL) fill = fill.repeating(params.fill);
-    copy_table<Config, ROWS, ROW_BYTES, COLUMNS * CELLS>(
-        table, static_cast<const Element*>(source.data), fill, row_at, [&](u32 j) {
-          const u32 pixel = BY_PIXEL ? j % COLUMNS : j / CELLS, element = (BY_PIXEL ? j / COLUMNS : j % CELLS) * VECTOR;
-          const u32 c = element % RUN_PITCH, channel = first_channel + element / RUN_PITCH * RUN_C + c;
-          const Line<Config> line =
-              Line<Config>::at(image, source.n) + column_at(pixel) +
-              Line<Config>::at(channel, VECTOR > 1 ? 1 : source.c, c < RUN_C && channel < CHANNELS);
-          return Column<Config>{line, u32(pixel * PIXEL_BYTES + element * sizeof(Element))};
-        });
-  }
-};
+#include "tables.cuh"
 
 template <class Config, class Worker>
 DEVICE void load_stage(const typename Config::Params& params, const Worker& worker, char* stage, int index) {
@@ -48,9 +20,7 @@ DEVICE void load_stage(const typename Config::Params& params, const Worker& work
         [&](int i) { return rectangle.own_row(params, params.f, i); },
         [&](int j) { return rectangle.own_column(params, params.f, j); });
   }
-  Config::Patch::template load<Config>(
-      params, stage, params.x, index, worker.first_channel(), [&](int i) { return rectangle.row(params, i); },
-      [&](int j) { return rectangle.column(params, j); });
+  Config::Patch::load_patch(params, stage, index, worker.first_channel(), rectangle);
 }
 
 // A weight of one of the phases, within its filter.
