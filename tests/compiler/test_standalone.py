@@ -54,6 +54,8 @@ def test_nvcc_builds_it_and_the_launcher_refuses_bad_calls(tmp_path):
         ("2d-blur", {}, "a name for a C function"),
         ("float", {}, "try float_conv.cu"),
         ("main", {}, "is taken"),
+        ("sqrt", {}, "is taken"),
+        ("pipe", {}, "is taken"),
         ("f", {"direction": "dgrad"}, "forward convolution"),
         ("f", {"family": "simt", "config": "split_k=2"}, "several launches"),
         ("f", {"launch": 1}, "drop either"),

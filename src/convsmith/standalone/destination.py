@@ -1,5 +1,7 @@
 """Where a standalone file may go. Its name is also its launcher's, and its header's."""
 
+import ctypes
+import ctypes.util
 import re
 from pathlib import Path
 
@@ -20,10 +22,16 @@ _TAKEN = """
 """
 
 
+def _in_c_library(name: str) -> bool:
+    """Where it compiles at all, a launcher of such a name replaces that function for the whole program."""
+    files = filter(None, map(ctypes.util.find_library, ("c", "m")))
+    return any(hasattr(ctypes.CDLL(file), name) for file in files)
+
+
 def launcher_name(path: Path) -> str:
     if path.suffix != ".cu" or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", path.stem):
         raise InvalidProblem(f"the file is {path.name!r}; it must be a name for a C function and .cu, such as blur.cu")
-    if path.stem in _TAKEN.split():
+    if path.stem in _TAKEN.split() or _in_c_library(path.stem):
         raise InvalidProblem(f"the file names the launcher, and {path.stem!r} is taken; try {path.stem}_conv.cu")
     return path.stem
 
