@@ -14,6 +14,7 @@ from tests.standalone import LAYERS, library, needs_nvcc, nvcc, strides, write
 
 pytestmark = [pytest.mark.gpu, needs_nvcc]
 GAP = 77
+SMALLEST = {"column_filter": (11, 3), "line": (3, 5), "speech": (5, 20)}  # where the filter needs more than 3x3
 
 
 def laid_out(values, channels_last, style):
@@ -46,12 +47,8 @@ def test_any_size_and_strides(name, arch, tmp_path):
         return torch.from_numpy(rng.integers(-2, 3, shape)).to(getattr(torch, symbol.spec.dtype.name)).cuda()
 
     weight, *bias = (integers(*each) for each in zip(shapes[1:], symbols[1:], strict=True))
-    least = 11 if name == "column_filter" else 3
-    sizes = [
-        (1, least, 3 + 2 * (name == "line")),
-        (9, 130, 70),
-        *rng.integers((1, least, 5), (5, 50, 90), (4, 3)).tolist(),
-    ]
+    rows, columns = SMALLEST.get(name, (3, 3))
+    sizes = [(1, rows, columns), (9, 130, 70), *rng.integers((1, rows, max(columns, 5)), (5, 50, 90), (4, 3)).tolist()]
     cases = [
         *(((n, h, w), style) for style in ("dense", "pitched")),
         *((size, style) for size in sizes for style in ("dense", "pitched", "odd", "turned")),
