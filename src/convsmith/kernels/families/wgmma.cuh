@@ -15,6 +15,14 @@
 #include "ring.cuh"
 #include "warpgroup_stores.cuh"
 
+// A tile's first wgmma ignores its accumulators, so they need no initial value. The ptxas of CUDA 12.8 takes such an
+// undefined register for a write in the middle of the pipeline, and then serialises every wgmma (its warning C7515).
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+constexpr bool PTXAS_NEEDS_ZEROED_ACCUMULATORS = true;
+#else
+constexpr bool PTXAS_NEEDS_ZEROED_ACCUMULATORS = false;
+#endif
+
 template <class Config, class Epilogue>
 struct WarpSpecialisedGemm {
   using Params = typename Config::Params;
@@ -150,7 +158,8 @@ struct WarpSpecialisedGemm {
   }
 
   DEVICE void start_multiplying(const Seat<Config> seat, Sums& sums, const Slabs& slabs) {
-    if constexpr (Config::PHASED || Config::PROMOTES) each_sum([&](int band, int i) { sums[band][i] = 0; });
+    if constexpr (Config::PHASED || Config::PROMOTES || PTXAS_NEEDS_ZEROED_ACCUMULATORS)
+      each_sum([&](int band, int i) { sums[band][i] = 0; });
     if constexpr (Work::SKIPPED) {
       multiply_slabs<0>(seat, sums, slabs.begin, slabs.begin, lesser(slabs.end, slabs.overlapping));
       multiply_slabs<Work::SKIPPED>(seat, sums, slabs.begin, greater(slabs.begin, slabs.overlapping), slabs.end);
