@@ -44,5 +44,5 @@ def target_on(gpu: Target, arch: str) -> Target:
 
 
 def sources_of(plans: Iterable[Plan], target: Target) -> set[Source]:
-    architecture = f"compute_{target.capability}" if target.carrier else binaries.cubin_architecture(target)
+    architecture = binaries.architecture_for(target, portable=target.carrier is not None)
     return {(launch.source, architecture) for plan in plans for launch in plan.launches}

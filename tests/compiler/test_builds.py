@@ -27,7 +27,7 @@ LAYERS = {
 
 
 def assert_sound(launch, target):
-    compiled = nvrtc.compile_source(launch.source, binaries.cubin_architecture(target))
+    compiled = nvrtc.compile_source(launch.source, binaries.architecture_for(target))
     assert compiled.binary.startswith(b"\x7fELF")
     assert launch.shared_bytes <= target.shared_bytes_per_block
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", compiled.log)) == {"0"}, launch.config

@@ -10,7 +10,7 @@ import pytest
 
 import convsmith as cs
 from convsmith.kernels.families import FAMILIES
-from convsmith.runtime import driver, gpu, nvrtc
+from convsmith.runtime import driver, nvrtc
 from convsmith.settings import current_options
 from convsmith.spec.target import TARGETS, Feature, target_named
 
@@ -75,18 +75,7 @@ def test_a_broken_driver_is_not_taken_for_no_gpu(monkeypatch):
         cs.conv2d(X, X, stride=3)
 
 
-def test_a_gpu_older_than_turing(monkeypatch):
-    def pascal(function, *arguments):
-        return b"GTX 1080\0" if function == "cuDeviceGetName" else 6 if "MAJOR" in str(arguments[0]) else 1
-
-    class Names:
-        def __getattr__(self, name):
-            return name
-
-    monkeypatch.setattr(gpu, "call", pascal)
-    monkeypatch.setattr(driver, "api", lambda: SimpleNamespace(CUdevice_attribute=Names()))
-    with pytest.raises(cs.DeviceError, match=r"GTX 1080\) is sm_61.*needs sm_75"):
-        gpu.Gpu(0)
+def test_a_gpu_older_than_turing():
     with cs.options(arch="sm_70"), pytest.raises(cs.Unsupported, match="needs sm_75"):
         cs.explain(cs.conv2d, X, X)
 

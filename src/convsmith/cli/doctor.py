@@ -10,21 +10,22 @@ import convsmith as cs
 from convsmith.cli.output import Json, print_json
 from convsmith.emulator.build import host_compiler
 from convsmith.runtime import driver, nvrtc
+from convsmith.runtime.driver import cu
 from convsmith.runtime.gpu import gpu_at
 from convsmith.settings import cache_folder
 
 
 def _driver() -> str:
-    return f"supports CUDA {driver.version() // 1000}.{driver.version() % 1000 // 10}"
+    return f"supports CUDA {driver.version_name(driver.version())}"
 
 
 def _gpus() -> str:
-    targets = (gpu_at(ordinal).target for ordinal in range(driver.call("cuDeviceGetCount")))
+    targets = (gpu_at(ordinal).target for ordinal in range(cu.cuDeviceGetCount()))
     return "; ".join(f"cuda:{i} is {t.model} ({t.arch}, {t.sm_count} SMs)" for i, t in enumerate(targets))
 
 
 def _nvrtc() -> str:
-    return f"{'.'.join(map(str, nvrtc.version()))}, builds up to sm_{max(nvrtc.capabilities())}"
+    return f"{nvrtc.version_name(nvrtc.version())}, builds up to sm_{max(nvrtc.capabilities())}"
 
 
 def _cache() -> str:

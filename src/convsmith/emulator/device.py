@@ -5,7 +5,7 @@ import math
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,10 @@ _one_at_a_time = ProcessLock()
 
 
 # These mirror the structures of native/machine.hpp.
-class _Buffer(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint64) for name in ("lowest", "span_bytes", "mask", "writable", "fixed"))
+class Buffer(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_uint64) for name in ("lowest", "span_bytes", "mask", "writable", "fixed", "read", "written")
+    )
 
 
 class _Launch(ctypes.Structure):
@@ -37,6 +39,18 @@ class _Launch(ctypes.Structure):
         *((name, ctypes.c_uint64 * 3) for name in ("grid", "cluster")),
         *((name, ctypes.c_uint64) for name in ("threads", "shared_bytes", "dependent", "seed")),
     )
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    dependent: bool
+
+    @classmethod
+    def of(cls, spec: KernelSpec) -> "Geometry":
+        return cls(spec.grid, spec.cluster, spec.threads, spec.shared_bytes, spec.dependent)
 
 
 class Emulator:
@@ -54,7 +68,7 @@ class Emulator:
         def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
             masks = [_mask(tensor) for tensor in plan.tensors]
             buffers = [
-                _Buffer(
+                Buffer(
                     address + tensor.reach[0] * tensor.dtype.size_bytes,
                     tensor.span_bytes,
                     0 if mask is None else mask.ctypes.data,
@@ -65,9 +79,9 @@ class Emulator:
             ]
             if plan.workspace_bytes:
                 ctypes.memset(addresses[-1], 0xFF, plan.workspace_bytes)
-                buffers.append(_Buffer(addresses[-1], plan.workspace_bytes, 0, True))
+                buffers.append(Buffer(addresses[-1], plan.workspace_bytes, 0, True))
             for spec, entry in zip(plan.launches, entries, strict=True):
-                if finding := _run(spec, entry, _parameters(spec, addresses, numbers), buffers):
+                if finding := run(entry, Geometry.of(spec), _parameters(spec, addresses, numbers), buffers):
                     raise DeviceError(f"the emulator stopped {spec.name} ({target.arch}, seed {_seed()}): {finding}")
 
         return launch
@@ -109,7 +123,7 @@ def _mask(tensor: TensorSpec) -> Any:
     return mask
 
 
-def _encoded(recipe: TensorMap, address: int) -> bytes:
+def encoded_map(recipe: TensorMap, address: int) -> bytes:
     """As the Map of native/copies.cpp."""
     if address % 16:
         raise DeviceError(f"a tensor map's address {address:#x} is not a multiple of 16")
@@ -130,7 +144,7 @@ def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[fl
     for offset, buffer, past in block.pointers:
         struct.pack_into("Q", image, offset, address(buffer, past))
     for offset, recipe in block.tensor_maps:
-        encoded = _encoded(recipe, address(recipe.buffer))
+        encoded = encoded_map(recipe, address(recipe.buffer))
         image[offset : offset + len(encoded)] = encoded
     if block.numbers:
         offset, layout, which = block.numbers
@@ -138,12 +152,15 @@ def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[fl
     return image
 
 
-def _run(spec: KernelSpec, entry: int, parameters: bytearray, buffers: Sequence[_Buffer]) -> str:
+def run(entry: int, geometry: Geometry, parameters: bytearray, buffers: list[Buffer]) -> str:
+    """Runs one launch, and returns its first finding. Each buffer then says whether it was read and written."""
     storage = ctypes.create_string_buffer(len(parameters) + MAP_ALIGNMENT_BYTES)
     aligned = ctypes.addressof(storage) + -ctypes.addressof(storage) % MAP_ALIGNMENT_BYTES
     ctypes.memmove(aligned, bytes(parameters), len(parameters))
-    table = (_Buffer * len(buffers))(*buffers)
+    table = (Buffer * len(buffers))(*buffers)
     memory = (entry, aligned, ctypes.addressof(table), len(parameters), len(buffers))
-    request = _Launch(*memory, spec.grid, spec.cluster, spec.threads, spec.shared_bytes, spec.dependent, _seed())
+    request = _Launch(*memory, *geometry, _seed())
     with _one_at_a_time():
-        return str(build.runtime().emulator_run(ctypes.byref(request)).decode())
+        finding = str(build.runtime().emulator_run(ctypes.byref(request)).decode())
+    buffers[:] = table
+    return finding

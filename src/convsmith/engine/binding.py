@@ -1,6 +1,7 @@
 """Gives an engine from a file, or from another process, a device here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from convsmith.engine.build import Build, Request
 from convsmith.engine.builds import Builds
 from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence, Route, route
+from convsmith.runtime import driver, nvrtc
+from convsmith.runtime.gpu import runs_code_of
 from convsmith.settings import Options
 
 
@@ -25,7 +28,16 @@ def bound(path: Path, contents: files.Contents, options: Options, rebuild: bool)
             f"{path} was built for {built_for}, and this GPU is {way.target.arch}; "
             f"pass rebuild=True to compile it here, or build it with --arch {way.target.arch}"
         )
-    builds = Builds(contents.network, contents.types, way, options, contents.kit, rebuild)
+    kit = contents.kit
+    if way.gpu and kit and kit.nvrtc and not runs_code_of(kit.nvrtc):
+        if not rebuild:
+            raise ModelError(
+                f"{path} was built by NVRTC {nvrtc.version_name(kit.nvrtc)}, and this driver supports only CUDA "
+                f"{driver.version_name(driver.version())}; upgrade the driver, pass rebuild=True to compile it here, "
+                "or build it with convsmith's 'cu12' extra"
+            )
+        kit = replace(kit, cubins={}, nvrtc=None)
+    builds = Builds(contents.network, contents.types, way, options, kit, rebuild)
     builds.requests = dict[Request, Build | None].fromkeys(contents.requests)
     try:
         for request in contents.requests[:1]:

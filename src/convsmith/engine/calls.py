@@ -28,12 +28,13 @@ Action = Callable[[Build, Sequence[int], int], None]
 _MAX_READY = 256
 
 
-def on_the_host(array: Any, name: str) -> Any:
-    """A NumPy copy of any library's array."""
+def on_the_host(array: Any, name: str, chosen_stream: int | None = None) -> Any:
+    """A NumPy copy of any library's array, as it is after the work on the stream that a call would use."""
     library, held = library_of(array, name), list[Any]()
     if isinstance(library, Symbols):
         raise InvalidProblem(f"{name} is a symbol, but its values are needed")
-    stream = library.current_stream(array)
+    chosen_stream = current_options()[1] if chosen_stream is None else chosen_stream
+    stream = library.current_stream(array) if chosen_stream is None else chosen_stream
     signature, address = library.describe(array, stream, held)
     info = library.interpret(signature, name, ALL_TYPES)
     return fetched(address, info.spec, None if info.gpu is None else gpu_at(info.gpu), stream)
@@ -111,7 +112,13 @@ class Caller:
         )
 
     def _values(self, arrays: Sequence[Any]) -> tuple[tuple[str, bytes], ...]:
-        return tuple((name, on_the_host(arrays[i], f"input {name!r}").tobytes()) for i, name in self._shaping)
+        stream = self._chosen_stream()
+        return tuple((name, on_the_host(arrays[i], f"input {name!r}", stream).tobytes()) for i, name in self._shaping)
+
+    def _chosen_stream(self) -> int | None:
+        """That of the options in force, or else of those that the engine was made under."""
+        stream = current_options()[1]
+        return self._stream[0] if stream is None else stream
 
     @staticmethod
     def _checked_out(out: Any, port: Port) -> ArrayInfo:
@@ -122,8 +129,7 @@ class Caller:
 
     def call(self, arrays: Sequence[Any], outs: Sequence[Any], action: Action | None = None) -> tuple[Build, list[Any]]:
         """`outs` is empty, or has an array or None for each output."""
-        chosen_stream, first = current_options()[1], arrays[0] if arrays else np.empty(0)
-        chosen_stream = self._stream[0] if chosen_stream is None else chosen_stream
+        chosen_stream, first = self._chosen_stream(), arrays[0] if arrays else np.empty(0)
         library = LIBRARIES.get(type(first)) or library_of(first, "the first input")
         stream = library.current_stream(first) if chosen_stream is None else chosen_stream
         signatures: list[Signature | None] = []

@@ -155,7 +155,8 @@ def _contents(index: dict[str, Any], archive: zipfile.ZipFile) -> Contents:
     kit = None
     if (fields := index["kit"]) is not None:
         cubins = {key: archive.read(f"cubins/{key}") for key in fields["cubins"]}
-        kit = Kit(fields["arch"], fields["gpu"], fields["sm_count"], fields["l2_bytes"], {**fields["answers"]}, cubins)
+        gpu, compiler = (fields["arch"], fields["gpu"], fields["sm_count"], fields["l2_bytes"]), fields.get("nvrtc")
+        kit = Kit(*gpu, {**fields["answers"]}, cubins, None if compiler is None else _each(compiler, int))
         if not kit.is_well_formed():
             raise ValueError("its GPU or its choices are malformed")
     return Contents(network, Types.checked(**index["types"]), requests, kit)

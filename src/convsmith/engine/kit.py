@@ -13,7 +13,7 @@ from convsmith.errors import ModelError
 from convsmith.execute.on_cpu import Problem
 from convsmith.kernels.families import strided_plan
 from convsmith.kernels.plan import KernelSpec, Plan
-from convsmith.runtime import binaries
+from convsmith.runtime import binaries, nvrtc
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.store import key_of
 from convsmith.settings import Options
@@ -36,6 +36,7 @@ class Kit:
     l2_bytes: int
     answers: dict[str, Any] = field(default_factory=dict)
     cubins: dict[str, bytes] = field(default_factory=dict)
+    nvrtc: tuple[int, int] | None = None  # the newest version that built any of them, if that was recorded
 
     @classmethod
     def empty(cls, target: Target) -> "Kit":
@@ -49,8 +50,8 @@ class Kit:
             return answer is False or saved.is_time(answer)
 
         match self:
-            case Kit(str(), str(), int(sm_count), int(l2_bytes)) if 0 < sm_count < 2**16 and 0 < l2_bytes < 2**40:
-                return all(map(is_answer, self.answers.values()))
+            case Kit(str(), str(), int(sm_count), int(l2_bytes), nvrtc=None | (int(), int())):
+                return 0 < sm_count < 2**16 and 0 < l2_bytes < 2**40 and all(map(is_answer, self.answers.values()))
         return False
 
 
@@ -172,8 +173,9 @@ class Planner:
             if gpu:
                 gpu.function(launch, self.target, cubin)
             elif cubin is None:
-                architecture = binaries.cubin_architecture(self.target)
+                architecture = binaries.architecture_for(self.target)
                 self.kit.cubins[key_of(launch.source)] = binaries.binary(launch.source, architecture)
+                self.kit.nvrtc = max(nvrtc.version(), self.kit.nvrtc or (0, 0))
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(provide, {launch.source: launch for launch in launches}.values()))

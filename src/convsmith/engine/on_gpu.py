@@ -3,7 +3,6 @@
 import statistics
 import threading
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
@@ -13,11 +12,12 @@ from numpy.typing import NDArray
 from convsmith.engine.build import ARENA, FIRST_PORT, Block, Build, Task
 from convsmith.engine.kit import Planner
 from convsmith.engine.runner import Runner, result_of
-from convsmith.runtime.driver import api, call
+from convsmith.runtime.driver import cu
+from convsmith.runtime.driver_calls import Event, GraphNode
 from convsmith.runtime.gpu import Gpu
-from convsmith.runtime.graphs import Graph, Holdings, beside_any_capture, last_node
+from convsmith.runtime.graphs import Graph
 from convsmith.runtime.launch import BoundKernel
-from convsmith.runtime.memory import Scratch
+from convsmith.runtime.memory import Holdings, Scratch
 from convsmith.spec.target import Target
 
 _LAPS = 9
@@ -29,12 +29,8 @@ class _Replay:
     def __init__(self, gpu: Gpu, target: Target, build: Build) -> None:
         self._gpu, self._bases = gpu, list[int]()
         self._graph: Graph | None = None
-        self.kernels = [
-            (task, [BoundKernel(launch, gpu.function(launch, target)) for launch in task.plan.launches])
-            for task in build.tasks
-            if task.plan
-        ]
-        self._edges: list[tuple[set[int], Task, BoundKernel, Any]] = []
+        self.kernels = [(task, gpu.bind(task.plan, target)) for task in build.tasks if task.plan]
+        self._edges: list[tuple[set[int], Task, BoundKernel, GraphNode]] = []
 
     def enqueue(self, bases: Sequence[int], stream: int) -> Iterator[Task]:
         for task, kernels in self.kernels:
@@ -42,26 +38,37 @@ class _Replay:
                 kernel.launch(task.addresses(bases), task.step.numbers, stream)
             yield task
 
-    def _capture(self, bases: Sequence[int], stream: int) -> None:
+    def _new_graph(self, bases: Sequence[int]) -> Graph:
+        graph = Graph(self._gpu)
         self._edges.clear()
         for task, kernels in self.kernels:
             ports = {base for base, _ in task.buffers if base >= FIRST_PORT}
             for kernel in kernels:
-                kernel.launch(task.addresses(bases), task.step.numbers, stream)
+                node = graph.add_kernel(kernel, task.addresses(bases), task.step.numbers)
                 if ports:
-                    self._edges.append((ports, task, kernel, last_node(stream)))
+                    self._edges.append((ports, task, kernel, node))
+        return graph
 
-    def launch(self, bases: list[int], stream: int, own_stream: int) -> None:
+    def with_events(self, bases: Sequence[int], events: Sequence[Event]) -> Graph:
+        """A graph that records one event before the first task, and one after each."""
+        graph = Graph(self._gpu)
+        graph.add_event(events[0])
+        for (task, kernels), event in zip(self.kernels, events[1:], strict=True):
+            for kernel in kernels:
+                graph.add_kernel(kernel, task.addresses(bases), task.step.numbers)
+            graph.add_event(event)
+        return graph
+
+    def launch(self, bases: list[int], stream: int) -> None:
         known, self._bases = self._bases, []  # if anything fails, the next call starts afresh
         if self._graph is None or not known or bases[ARENA] != known[ARENA]:
-            with beside_any_capture():
-                self._graph = Graph(self._gpu, own_stream, partial(self._capture, bases, own_stream))
+            self._graph = self._new_graph(bases)
         elif bases != known:
             moved = {base for base, (new, old) in enumerate(zip(bases, known, strict=True)) if new != old}
             for ports, task, kernel, node in self._edges:
                 if not ports.isdisjoint(moved):
-                    kernel.redirect(self._graph.replay, node, task.addresses(bases), task.step.numbers)
-        call("cuGraphLaunch", self._graph.replay, stream)
+                    self._graph.update(node, kernel, task.addresses(bases), task.step.numbers)
+        self._graph.launch(stream)
         self._bases = bases
 
 
@@ -75,18 +82,17 @@ class GpuRunner(Runner):
         self._replays = WeakKeyDictionary[Build, _Replay]()
         self._unused: list[int] = []  # the addresses of constants that no build refers to any more
         self._captured: set[Build] = set()  # a caller's graph may still read their constants
-        with gpu.current(), beside_any_capture():
+        with gpu.beside_any_capture():
             self._holdings = Holdings(gpu)
 
     def _keep(self, arrays: Sequence[NDArray[Any]]) -> list[Block]:
         blocks = []
-        with self._lock, self._gpu.current(), beside_any_capture():
+        with self._lock, self._gpu.beside_any_capture():
             while self._unused:
                 self._holdings.free(self._unused.pop())
             for data in arrays:
-                blocks.append(block := Block(self._holdings.allocate(data.nbytes)))
+                blocks.append(block := Block(self._holdings.allocate(data.nbytes, data.ctypes.data)))
                 finalize(block, self._unused.append, block.address)
-                Scratch(self._holdings.stream).upload(block.address, data.ctypes.data, data.nbytes)
             self._holdings.settle()
         return blocks
 
@@ -97,19 +103,19 @@ class GpuRunner(Runner):
     def _bases(self, build: Build, ports: Sequence[int], stream: int) -> list[int]:
         """Also makes the stream wait for the arena."""
         if build.arena_bytes > self._arena_bytes:
-            with beside_any_capture():
+            with self._gpu.beside_any_capture():
                 if self._arena:
                     self._holdings.free(self._arena)
                     self._arena, self._arena_bytes = 0, 0
                 self._arena, self._arena_bytes = self._holdings.allocate(build.arena_bytes), build.arena_bytes
                 self._holdings.settle()
-        call("cuStreamWaitEvent", stream, self._holdings.last_use, 0)
+        cu.cuStreamWaitEvent(stream, self._holdings.last_use, 0)
         return [0, self._arena, *ports]
 
     def run(self, build: Build, ports: Sequence[int], stream: int) -> None:
         with self._lock, self._gpu.current():
-            self._replays[build].launch(self._bases(build, ports, stream), stream, self._holdings.stream)
-            call("cuEventRecord", self._holdings.last_use, stream)
+            self._replays[build].launch(self._bases(build, ports, stream), stream)
+            cu.cuEventRecord(self._holdings.last_use, stream)
 
     def capture(self, build: Build, ports: Sequence[int], stream: int, arena: int) -> None:
         """Into the caller's graph, which may be replayed beside our own, and so has its own arena."""
@@ -119,27 +125,18 @@ class GpuRunner(Runner):
 
     def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:
         """An event between two tasks keeps them from overlapping, so their times add up to more than the whole's."""
-        replay, own = self._replays[build], self._holdings.stream
-        with self._lock, self._gpu.current(), Scratch(stream) as scratch:
+        replay = self._replays[build]
+        with self._lock, Scratch(self._gpu, stream) as scratch:
             bases = self._bases(build, ports, stream)
-            *events, start, end = [call("cuEventCreate", 0) for _ in range(len(build.tasks) + 3)]
-            for event in (*events, start, end):
-                scratch.finally_call("cuEventDestroy", event)
-
-            def with_events() -> None:
-                tasks = replay.enqueue(bases, own)
-                for event in events:
-                    call("cuEventRecordWithFlags", event, own, api().CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-                    next(tasks, None)
-
-            marked, laps = Graph(self._gpu, own, with_events), []
+            *events, start, end = [scratch.timing_event() for _ in range(len(build.tasks) + 3)]
+            marked, laps = replay.with_events(bases, events), []
             for _ in range(_LAPS):
-                call("cuGraphLaunch", marked.replay, stream)
+                marked.launch(stream)
                 for event in (start, end):  # the first replay keeps the GPU busy while the timed one is submitted
-                    replay.launch(bases, stream, own)
-                    call("cuEventRecord", event, stream)
-                call("cuStreamSynchronize", stream)
-                laps.append([1e3 * call("cuEventElapsedTime", *pair) for pair in (*pairwise(events), (start, end))])
+                    replay.launch(bases, stream)
+                    cu.cuEventRecord(event, stream)
+                cu.cuStreamSynchronize(stream)
+                laps.append([1e3 * cu.cuEventElapsedTime(*pair) for pair in (*pairwise(events), (start, end))])
         *each, whole = map(statistics.median, zip(*laps, strict=True))
         return each, whole
 

@@ -29,7 +29,7 @@ def run_through_copies(
         view if host.strides == compact.strides else host_empty(compact)
         for view, host, compact in zip(views, on_host, on_gpu, strict=True)
     ]
-    with gpu.current(), Scratch(stream) as scratch:
+    with Scratch(gpu, stream) as scratch:
         buffers = [scratch.allocate(tensor.span_bytes) for tensor in on_gpu]
         for index, (view, twin) in enumerate(zip(views, twins, strict=True)):
             if index not in written:
@@ -49,6 +49,6 @@ def fetched(address: int, spec: TensorSpec, gpu: Gpu | None, stream: int) -> NDA
     if gpu is None or not spec.size:
         return np.array(view_at(address, spec)) if spec.size else host_empty(TensorSpec.dense(spec.shape, spec.dtype))
     below, span = -spec.reach[0] * spec.dtype.size_bytes, np.empty(spec.span_bytes, np.uint8)
-    with gpu.current():
-        Scratch(stream).download(span.ctypes.data, address - below, spec.span_bytes)
+    with Scratch(gpu, stream) as scratch:
+        scratch.download(span.ctypes.data, address - below, spec.span_bytes)
     return np.array(view_at(span.ctypes.data + below, spec))

@@ -59,7 +59,7 @@ class Report:
         """A cubin for each launch. This needs NVRTC, and no GPU."""
         if self.target is None:
             return []
-        return [binaries.binary(launch.source, binaries.cubin_architecture(self.target)) for launch in self.launches]
+        return [binaries.binary(launch.source, binaries.architecture_for(self.target)) for launch in self.launches]
 
     def as_dict(self) -> dict[str, Any]:
         """Everything but the sources, ready for JSON."""

@@ -41,7 +41,7 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     arrays = [first, second] if bias is None else [first, second, bias]
     if library.tracks(arrays if traced is IDENTITY and out is None else [*arrays, out, *traced.arrays]):
         return _tracked().convolve_tracked(settings, options, stream, first, second, bias, traced, out, short_key)
-    return launch(options, stream, settings, library, library.autocast(arrays), traced, out, short_key)
+    return launch(options, stream, settings, library, library.autocast(arrays, stream), traced, out, short_key)
 
 
 @cache

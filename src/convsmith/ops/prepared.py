@@ -23,6 +23,8 @@ from convsmith.spec.tensor import TensorSpec
 
 Key = tuple[Any, ...]
 _MAX_PREPARED = 4096
+# A caller's graph writes to these at each replay, and nothing tells us when that graph is gone.
+_captured_workspaces: list[Any] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +53,10 @@ class Prepared:
             result, address = self.new_result(chosen_stream)
             addresses.insert(result_index, address)
         if self.new_workspace:
-            workspace, address = self.new_workspace(chosen_stream)  # noqa: RUF059 (it must outlive the launch)
+            workspace, address = self.new_workspace(chosen_stream)  # it must outlive the launch
             addresses.append(address)
+            if self.gpu and not self.library.reserves_for_graphs and self.gpu.is_capturing(stream):
+                _captured_workspaces.append(workspace)
         self.run(addresses, numbers, stream)
         if held and self.gpu:
             hold_until_done(self.gpu, stream, held)

@@ -73,7 +73,7 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     }
     library, operands = library_of(arrays[names[0]], names[0]), [*OPERATORS[kind].operands, *["bias"] * has_bias]
     casts = []
-    for name, cast in zip(operands, library.autocast([arrays[name] for name in operands]), strict=True):
+    for name, cast in zip(operands, library.autocast([arrays[name] for name in operands], None), strict=True):
         if cast is not arrays[name]:
             casts.append(f"autocast has PyTorch convert {name} to {cast.dtype} first")
         arrays[name] = cast

@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Callable
 
-from convsmith.errors import CompileError
 from convsmith.runtime import nvrtc
 from convsmith.runtime.store import Store, key_of
-from convsmith.spec.target import Feature, Target
+from convsmith.spec.target import TARGETS, Feature, Target
 
 BINARIES = Store("binaries", ".bin", sealed=True)
 LIMIT_BYTES = 1 << 30
@@ -14,11 +13,17 @@ _WRITES_PER_TRIM = 256  # trimming lists the whole folder
 _writes = itertools.count()
 
 
-def cubin_architecture(target: Target) -> str:
-    if target.capability not in nvrtc.capabilities():
-        known = ", ".join(f"sm_{capability}" for capability in nvrtc.capabilities())
-        raise CompileError(f"this NVRTC does not know {target.arch}, only {known}; check the name, or upgrade NVRTC")
-    return target.arch + ("a" if target.has(Feature.WGMMA) else "")
+def architecture_for(target: Target, portable: bool = False) -> str:
+    """What to ask NVRTC for: "sm_XX" for a cubin, or "compute_XX" for PTX, which is `portable` to any later GPU.
+
+    A GPU that is newer than NVRTC gets the nearest older architecture of the table. That one's cubin runs on later
+    minor versions, and on a later major version the driver compiles its PTX.
+    """
+    rows = (target.capability, *(row.capability for row in TARGETS.values()))
+    nearest = max(each for each in rows if each <= target.capability and each in nvrtc.capabilities())
+    if portable or nearest // 10 != target.capability // 10:
+        return f"compute_{nearest}"
+    return f"sm_{nearest}" + ("a" if target.has(Feature.WGMMA) else "")
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

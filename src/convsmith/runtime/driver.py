@@ -2,17 +2,21 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from convsmith.errors import DeviceError
+from convsmith.runtime.driver_calls import DriverCalls, StatusCalls
 from convsmith.runtime.nvrtc import INSTALL_HINT
 
 _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 _USE_THE_CPU = "or run on the CPU with CONVSMITH_DEVICE=cpu"
 _RESTART = "A kernel of this process has faulted, so CUDA cannot be used again until the process restarts."
-_OLD_DRIVER = "The driver is older than NVRTC: upgrade it, or install the 'cu12' extra in place of 'cu13'."
+OLD_DRIVER = "Upgrade the driver, or install convsmith's 'cu12' extra in place of 'cu13'."
+# CUDA 13 dropped the suffix from the functions whose second version became the only one.
+_NAMES_IN_CUDA_12 = {"cuGraphAddDependencies": "cuGraphAddDependencies_v2"}
 _ADVICE = {
     "OUT_OF_MEMORY": "Free some GPU memory, or use a smaller batch.",
     "ILLEGAL_ADDRESS": _RESTART,
@@ -20,8 +24,8 @@ _ADVICE = {
     "ILLEGAL_INSTRUCTION": _RESTART,
     "LAUNCH_FAILED": _RESTART,
     "UNSUPPORTED_PTX_VERSION": "Building for an older GPU needs a driver as new as NVRTC: upgrade it, or unset arch.",
-    "INVALID_IMAGE": _OLD_DRIVER,
-    "CALL_REQUIRES_NEWER_DRIVER": _OLD_DRIVER,
+    "INVALID_IMAGE": f"The kernel was built by a CUDA newer than the driver. {OLD_DRIVER}",
+    "CALL_REQUIRES_NEWER_DRIVER": OLD_DRIVER,
     "INVALID_HANDLE": "Check that the stream still exists and belongs to the arrays' GPU.",
     "STREAM_CAPTURE_IMPLICIT": "Another stream is being captured: pass it as cs.options(stream=...).",
     "NOT_INITIALIZED": "CUDA does not survive a fork: start worker processes with the 'spawn' method.",
@@ -49,13 +53,7 @@ def absence() -> str | None:
     return None
 
 
-@cache
-def api() -> Any:
-    """cuda-bindings' driver module, once it is known that there is a GPU."""
-    if reason := absence():
-        raise DeviceError(
-            f"no GPU can be used: {reason}. Install the driver from nvidia.com if there is one, {_USE_THE_CPU}"
-        )
+def _load_bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -63,20 +61,56 @@ def api() -> Any:
     return driver
 
 
+@cache
+def api() -> Any:
+    """cuda-bindings' driver module, once it is known that there is a GPU. Take its types here, and calls from `cu`."""
+    if reason := absence():
+        raise DeviceError(
+            f"no GPU can be used: {reason}. Install the driver from nvidia.com if there is one, {_USE_THE_CPU}"
+        )
+    bindings = _load_bindings()
+    _load_driver().cuDriverGetVersion(ctypes.pointer(supported := ctypes.c_int()))
+    if supported.value // 1000 < (needed := bindings.CUDA_VERSION // 1000):
+        raise DeviceError(
+            f"the driver supports CUDA {version_name(supported.value)}, and cuda-bindings needs {needed}. {OLD_DRIVER}"
+        )
+    return bindings
+
+
+def unchecked() -> StatusCalls:
+    return cast(StatusCalls, api())
+
+
 def failure(status: Any, action: str) -> DeviceError:
     advice = _ADVICE.get(status.name.removeprefix("CUDA_ERROR_"), "`convsmith doctor` checks the installation.")
     return DeviceError(f"{action} failed with {status.name}. {advice}")
 
 
-def call(function: str, *arguments: Any) -> Any:
-    """Call a driver function, and return its result or results."""
-    status, *results = getattr(api(), function)(*arguments)
-    if status:
-        raise failure(status, function)
-    return results[0] if len(results) == 1 else results
+class _Checked:
+    """Each attribute calls the driver function of its name, raises if that fails, and returns its results."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        older = _NAMES_IN_CUDA_12.get(name)
+
+        def call(*arguments: Any) -> Any:
+            bindings = api()
+            status, *results = getattr(bindings, older if older and bindings.CUDA_VERSION < 13000 else name)(*arguments)
+            if status:
+                raise failure(status, name)
+            return results[0] if len(results) == 1 else tuple(results) or None
+
+        setattr(self, name, call)
+        return call
+
+
+cu = cast(DriverCalls, _Checked())
 
 
 @cache
 def version() -> int:
     """The newest CUDA that the driver supports, as 13010 for 13.1."""
-    return int(call("cuDriverGetVersion"))
+    return cu.cuDriverGetVersion()
+
+
+def version_name(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"

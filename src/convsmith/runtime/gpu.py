@@ -1,17 +1,18 @@
 """A CUDA GPU as a Device."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 from convsmith.errors import DeviceError
 from convsmith.kernels.plan import KernelSpec, Plan
-from convsmith.runtime import binaries, driver
+from convsmith.runtime import binaries, driver, nvrtc
 from convsmith.runtime.device import Launcher
-from convsmith.runtime.driver import call
+from convsmith.runtime.driver import cu
+from convsmith.runtime.driver_calls import Function
 from convsmith.runtime.launch import BoundKernel, launcher
 from convsmith.runtime.store import key_of
 from convsmith.spec.target import OLDEST_CAPABILITY, Target, target_for, target_named
@@ -24,17 +25,19 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        self._handle = call("cuDeviceGet", ordinal)
+        self._handle = cu.cuDeviceGet(ordinal)
         self.target = self._describe()
-        self.context = call("cuDevicePrimaryCtxRetain", self._handle)
-        self._functions: dict[str, Any] = {}  # never unloaded: a captured graph may hold one
+        self._has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))  # vGPU slices and Windows TCC have none
+        self.context = cu.cuDevicePrimaryCtxRetain(self._handle)
+        self._functions: dict[str, Function] = {}  # never unloaded: a captured graph may hold one
+
+    def _attribute(self, name: str) -> int:
+        which = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return cu.cuDeviceGetAttribute(which, self._handle)
 
     def _describe(self) -> Target:
-        def attribute(name: str) -> int:
-            which = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(call("cuDeviceGetAttribute", which, self._handle))
-
-        model = call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode().strip()
+        attribute = self._attribute
+        model = cu.cuDeviceGetName(256, self._handle).split(b"\0")[0].decode().strip()
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < OLDEST_CAPABILITY:
             raise DeviceError(
@@ -74,55 +77,105 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        call("cuCtxPushCurrent", self.context)
+        cu.cuCtxPushCurrent(self.context)
         try:
             yield
         finally:
-            call("cuCtxPopCurrent")
+            cu.cuCtxPopCurrent()
+
+    @contextmanager
+    def beside_any_capture(self) -> Iterator[None]:
+        """As `current`, and this thread may allocate, wait and free while other streams are being captured."""
+        with self.current():
+            before = cu.cuThreadExchangeStreamCaptureMode(
+                driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            )
+            try:
+                yield
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(before)
+
+    def when_collected(self, owner: object, release: Callable[[], None]) -> None:
+        """`release` may make driver calls, though the collector runs on any thread and during captures."""
+
+        def clean_up() -> None:
+            with suppress(DeviceError), self.beside_any_capture():
+                release()
+
+        weakref.finalize(owner, clean_up).atexit = False
 
     def is_capturing(self, stream: int) -> bool:
         with self.current():
-            return bool(call("cuStreamIsCapturing", stream))
+            return bool(cu.cuStreamIsCapturing(stream))
+
+    def allocate(self, size_bytes: int, stream: int) -> int:
+        """Memory for the work that the stream gets from now on. This and `free` need the context to be current."""
+        size_bytes = max(size_bytes, 1)
+        return int(cu.cuMemAllocAsync(size_bytes, stream) if self._has_pools else cu.cuMemAlloc(size_bytes))
+
+    def free(self, address: int, stream: int) -> None:
+        """Frees memory after the work that the stream holds now. Without a memory pool, the host waits for that."""
+        if self._has_pools:
+            cu.cuMemFreeAsync(address, stream)
+        else:
+            cu.cuStreamSynchronize(stream)
+            cu.cuMemFree(address)
 
     def load(self, plan: Plan, target: Target) -> Launcher:
-        return launcher(self.context, [BoundKernel(spec, self.function(spec, target)) for spec in plan.launches])
+        return launcher(self.context, self.bind(plan, target))
 
-    def function(self, spec: KernelSpec, target: Target, cubin: bytes | None = None) -> Any:
+    def bind(self, plan: Plan, target: Target) -> list[BoundKernel]:
+        return [BoundKernel(spec, self.function(spec, target)) for spec in plan.launches]
+
+    def function(self, spec: KernelSpec, target: Target, cubin: bytes | None = None) -> Function:
         """Given its `cubin`, a kernel needs no NVRTC."""
         key = key_of(spec.source, target.arch)
         if key not in self._functions:
-            if target.carrier is None:
-                image = cubin or binaries.binary(spec.source, binaries.cubin_architecture(target))
-            else:
-                ptx = binaries.binary(spec.source, f"compute_{target.capability}")
-                finished = key_of(ptx.decode(), self.target.arch, str(driver.version()))
-                image = binaries.cached(finished, partial(self._finish_ptx, ptx))
+            image = cubin if cubin and target.carrier is None else self._compiled(spec.source, target)
             attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
-                function = call("cuModuleGetFunction", call("cuModuleLoadData", image), spec.name.encode())
-                call("cuFuncSetAttribute", function, attribute, self.target.shared_bytes_per_block)
+                function = cu.cuModuleGetFunction(cu.cuModuleLoadData(image), spec.name.encode())
+                cu.cuFuncSetAttribute(function, attribute, self.target.shared_bytes_per_block)
             self._functions[key] = function
         return self._functions[key]
+
+    def _compiled(self, source: str, target: Target) -> bytes:
+        if not runs_code_of(nvrtc.version()):
+            raise DeviceError(
+                f"the driver supports CUDA {driver.version_name(driver.version())}, and cannot run what NVRTC "
+                f"{nvrtc.version_name(nvrtc.version())} builds. {driver.OLD_DRIVER}"
+            )
+        architecture = binaries.architecture_for(target, portable=target.carrier is not None)
+        image = binaries.binary(source, architecture)
+        if architecture.startswith("sm_"):
+            return image
+        finished = key_of(image.decode(), self.target.arch, str(driver.version()))
+        return binaries.cached(finished, partial(self._finish_ptx, image))
 
     def _finish_ptx(self, ptx: bytes) -> bytes:
         """Has the driver compile PTX for this GPU."""
         with self.current():
-            linker = call("cuLinkCreate", 0, [], [])
+            linker = cu.cuLinkCreate(0, [], [])
             try:
                 kind = driver.api().CUjitInputType.CU_JIT_INPUT_PTX
-                call("cuLinkAddData", linker, kind, ptx, len(ptx), b"kernel.ptx", 0, [], [])
-                return ctypes.string_at(*call("cuLinkComplete", linker))
+                cu.cuLinkAddData(linker, kind, ptx, len(ptx), b"kernel.ptx", 0, [], [])
+                return ctypes.string_at(*cu.cuLinkComplete(linker))
             finally:
-                call("cuLinkDestroy", linker)
+                cu.cuLinkDestroy(linker)
+
+
+def runs_code_of(compiler: tuple[int, int]) -> bool:
+    """Whether the driver loads the cubins of this version of NVRTC. It takes any of its own major version."""
+    return compiler[0] <= driver.version() // 1000
 
 
 @cache
 def gpu_at(ordinal: int) -> Gpu:
-    if ordinal >= (count := call("cuDeviceGetCount")):
+    if ordinal >= (count := cu.cuDeviceGetCount()):
         raise DeviceError(f"device is 'cuda:{ordinal}', but the GPUs here are numbered 0 to {count - 1}")
     return Gpu(ordinal)
 
 
 def current_ordinal() -> int:
     """The GPU that this thread's array library last selected, or the first."""
-    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+    return int(cu.cuCtxGetDevice()) if int(cu.cuCtxGetCurrent()) else 0

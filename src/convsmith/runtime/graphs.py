@@ -1,81 +1,65 @@
-"""CUDA graphs, and GPU memory that lasts as long as its owner. Every call needs the GPU's context to be current."""
+"""CUDA graphs of launches in a row.
 
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+They are built node by node. A stream capture would be voided by any thread that waits for the whole device meanwhile.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from convsmith.errors import DeviceError
-from convsmith.runtime.driver import api, call
+from convsmith.runtime.driver import api, cu
+from convsmith.runtime.driver_calls import Event, GraphExec, GraphNode
 from convsmith.runtime.gpu import Gpu
-
-
-@contextmanager
-def beside_any_capture() -> Iterator[None]:
-    """Lets this thread allocate, wait and free while a stream that it does not touch is being captured."""
-    before = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", before)
-
-
-def _at_the_end_of(owner: object, gpu: Gpu, calls: list[tuple[Any, ...]]) -> None:
-    """Make these driver calls when the owner is collected, which may be on any thread and during a capture."""
-
-    def clean_up() -> None:
-        with suppress(DeviceError), gpu.current(), beside_any_capture():
-            for each in calls:
-                call(*each)
-
-    weakref.finalize(owner, clean_up).atexit = False
+from convsmith.runtime.launch import BoundKernel
 
 
 class Graph:
-    """What `enqueue` launches on the stream, ready to replay."""
-
-    def __init__(self, gpu: Gpu, stream: int, enqueue: Callable[[], object]) -> None:
-        endings: list[tuple[Any, ...]] = []
-        _at_the_end_of(self, gpu, endings)
-        call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            enqueue()
-        except BaseException:
-            api().cuStreamEndCapture(stream)  # its own failure would hide the first
-            raise
-        endings.append(("cuGraphDestroy", graph := call("cuStreamEndCapture", stream)))
-        self.replay = call("cuGraphInstantiate", graph, 0)
-        endings.append(("cuGraphExecDestroy", self.replay))
-
-
-def last_node(stream: int) -> Any:
-    """Of the graph that the stream is being captured into."""
-    return api().CUgraphNode(int(call("cuStreamGetCaptureInfo", stream)[3][0]))
-
-
-class Holdings:
-    """A stream of one's own, and memory. `last_use` must be recorded after all work that touches that memory."""
+    """Each node runs after the one that was added before it. Every method needs the GPU's context to be current."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.stream = int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.last_use = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        self._endings: list[tuple[Any, ...]] = [
-            ("cuStreamWaitEvent", self.stream, self.last_use, 0),
-            ("cuEventDestroy", self.last_use),
-            ("cuStreamDestroy", self.stream),
-        ]
-        _at_the_end_of(self, gpu, self._endings)
+        self._gpu, self._handle, self._releases = gpu, cu.cuGraphCreate(0), ExitStack()
+        self._releases.callback(cu.cuGraphDestroy, self._handle)
+        gpu.when_collected(self, self._releases.close)
+        self._executable: GraphExec | None = None
+        self._last: list[GraphNode] = []
+        self._ends_in_kernel = False
 
-    def allocate(self, size_bytes: int) -> int:
-        """Ready for any stream once `settle` has returned."""
-        address = int(call("cuMemAllocAsync", max(size_bytes, 1), self.stream))
-        self._endings.insert(1, ("cuMemFreeAsync", address, self.stream))
-        return address
+    def add_kernel(self, kernel: BoundKernel, addresses: Sequence[int], numbers: Sequence[float]) -> GraphNode:
+        types, programmatic = api(), kernel.uses_pdl and self._ends_in_kernel
+        after, parameters = [] if programmatic else self._last, kernel.node_parameters(addresses, numbers)
+        try:
+            node = cu.cuGraphAddKernelNode(self._handle, after, len(after), parameters)
+        except DeviceError as error:
+            raise DeviceError(f"the launch of {kernel.name} was refused: {error}") from None
+        if kernel.cluster != (1, 1, 1):
+            value = types.CUkernelNodeAttrValue()
+            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = kernel.cluster
+            cu.cuGraphKernelNodeSetAttribute(
+                node, types.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value
+            )
+        if programmatic:  # the edge that capturing a programmatic dependent launch would make
+            edge = types.CUgraphEdgeData()
+            edge.from_port = types.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = types.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+            cu.cuGraphAddDependencies(self._handle, self._last, [node], [edge], 1)
+        self._last, self._ends_in_kernel = [node], True
+        return node
 
-    def free(self, address: int) -> None:
-        call(*self._endings[0])
-        self._endings.remove(ending := ("cuMemFreeAsync", address, self.stream))
-        call(*ending)
+    def add_event(self, event: Event) -> None:
+        self._last = [cu.cuGraphAddEventRecordNode(self._handle, self._last, len(self._last), event)]
+        self._ends_in_kernel = False
 
-    def settle(self) -> None:
-        call("cuStreamSynchronize", self.stream)
+    def update(self, node: GraphNode, kernel: BoundKernel, addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        """Give a kernel's node other arguments, for the launches from now on."""
+        cu.cuGraphExecKernelNodeSetParams(self._instantiated(), node, kernel.node_parameters(addresses, numbers))
+
+    def launch(self, stream: int) -> None:
+        """No node may be added afterwards."""
+        cu.cuGraphLaunch(self._instantiated(), stream)
+
+    def _instantiated(self) -> GraphExec:
+        if self._executable is None:
+            with self._gpu.beside_any_capture():
+                self._executable = cu.cuGraphInstantiate(self._handle, 0)
+            self._releases.callback(cu.cuGraphExecDestroy, self._executable)
+        return self._executable

@@ -1,15 +1,20 @@
-"""Raw memory: NumPy views of host addresses, and short-lived GPU buffers. GPU calls need the context to be current."""
+"""Raw memory: NumPy views of host addresses, and GPU buffers that last for a block or for an owner."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ParamSpec, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.errors import DeviceError
-from convsmith.runtime.driver import api, call
+from convsmith.runtime.driver import cu
+from convsmith.runtime.driver_calls import EVENT_DISABLE_TIMING, STREAM_NON_BLOCKING, Event
+from convsmith.runtime.gpu import Gpu
 from convsmith.spec.tensor import TensorSpec
+
+P = ParamSpec("P")
 
 
 def view_at(address: int, spec: TensorSpec) -> NDArray[Any]:
@@ -34,38 +39,84 @@ def host_empty(spec: TensorSpec) -> NDArray[Any]:
 
 
 class Scratch(ExitStack):
-    """GPU buffers that last until the end of a `with` block, and copies to and from them, all on one stream."""
+    """GPU buffers and events that last until the end of a `with` block, and copies, all on one stream.
 
-    def __init__(self, stream: int) -> None:
+    The GPU's context is current inside the block. Given no stream, it makes one of its own.
+    """
+
+    def __init__(self, gpu: Gpu, stream: int | None = None) -> None:
         super().__init__()
-        self.stream = stream
+        self._gpu, self._needs_stream, self.stream = gpu, stream is None, stream or 0
 
-    @classmethod
-    def on_new_stream(cls) -> "Scratch":
-        scratch = cls(int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        scratch.finally_call("cuStreamDestroy", scratch.stream)
-        scratch.finally_call("cuStreamSynchronize", scratch.stream)  # which returns the freed memory to the driver
-        return scratch
+    def __enter__(self) -> Self:
+        with ExitStack() as entering:
+            entering.enter_context(self._gpu.beside_any_capture())
+            if self._needs_stream:
+                self.stream = int(cu.cuStreamCreate(STREAM_NON_BLOCKING))
+            self.push(entering.pop_all())
+        if self._needs_stream:
+            self._finally(cu.cuStreamDestroy, self.stream)
+            self._finally(cu.cuStreamSynchronize, self.stream)  # which returns the freed memory to the driver
+        return self
 
-    def finally_call(self, function: str, *arguments: Any) -> None:
+    def _finally(self, function: Callable[P, None], *arguments: P.args, **keywords: P.kwargs) -> None:
         """After a fault every driver call fails, and only the first failure is worth reporting."""
 
         def clean_up(error_type: object, *_: object) -> None:
             with suppress(DeviceError) if error_type else nullcontext():
-                call(function, *arguments)
+                function(*arguments, **keywords)
 
         self.push(clean_up)
 
     def allocate(self, size_bytes: int) -> int:
-        address = int(call("cuMemAllocAsync", max(size_bytes, 1), self.stream))
-        self.finally_call("cuMemFreeAsync", address, self.stream)
+        self._finally(self._gpu.free, address := self._gpu.allocate(size_bytes, self.stream), self.stream)
         return address
+
+    def timing_event(self) -> Event:
+        self._finally(cu.cuEventDestroy, event := cu.cuEventCreate(0))
+        return event
 
     def upload(self, address: int, host_address: int, size_bytes: int) -> None:
         """Pageable host memory may be reused on return; pinned memory only after a download."""
-        call("cuMemcpyHtoDAsync", address, host_address, size_bytes, self.stream)
+        cu.cuMemcpyHtoDAsync(address, host_address, size_bytes, self.stream)
 
     def download(self, host_address: int, address: int, size_bytes: int) -> None:
         """Waits for the stream, and so reports a kernel's fault."""
-        call("cuMemcpyDtoHAsync", host_address, address, size_bytes, self.stream)
-        call("cuStreamSynchronize", self.stream)
+        cu.cuMemcpyDtoHAsync(host_address, address, size_bytes, self.stream)
+        cu.cuStreamSynchronize(self.stream)
+
+
+class Holdings:
+    """GPU memory that lasts as long as this object, and a stream that allocates, fills and frees it.
+
+    `last_use` must be recorded after all work that touches the memory. Every call needs the context to be current.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        stream, last_use = int(cu.cuStreamCreate(STREAM_NON_BLOCKING)), cu.cuEventCreate(EVENT_DISABLE_TIMING)
+        addresses: set[int] = set()
+        self._gpu, self._stream, self._addresses, self.last_use = gpu, stream, addresses, last_use
+
+        def release() -> None:
+            cu.cuStreamWaitEvent(stream, last_use, 0)
+            for address in addresses:
+                gpu.free(address, stream)
+            cu.cuEventDestroy(last_use)
+            cu.cuStreamDestroy(stream)
+
+        gpu.when_collected(self, release)
+
+    def allocate(self, size_bytes: int, content: int | None = None) -> int:
+        """`content` is a host address to copy from. The memory is ready for any stream once `settle` has returned."""
+        self._addresses.add(address := self._gpu.allocate(size_bytes, self._stream))
+        if content is not None:
+            cu.cuMemcpyHtoDAsync(address, content, size_bytes, self._stream)
+        return address
+
+    def free(self, address: int) -> None:
+        cu.cuStreamWaitEvent(self._stream, self.last_use, 0)
+        self._addresses.remove(address)
+        self._gpu.free(address, self._stream)
+
+    def settle(self) -> None:
+        cu.cuStreamSynchronize(self._stream)

@@ -9,6 +9,7 @@ from convsmith.runtime.store import Store, key_of
 
 INSTALL_HINT = "install convsmith's 'cu13' extra (driver 580 or later) or its 'cu12' extra (driver 525 or later)"
 FLAGS = ("--std=c++17", "--minimal", "--device-as-default-execution-space", "--ptxas-options=-v")
+OLDEST_VERSION = (12, 8)
 FAILED_SOURCES = Store("failed", ".cu")
 
 
@@ -18,15 +19,25 @@ class Compiled:
     log: str  # with ptxas's count of registers and spills
 
 
+def _load_bindings() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
 @cache
 def _library() -> Any:
     try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
+        nvrtc = _load_bindings()
+        _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).splitlines()[0]
         raise CompileError(f"NVRTC, which builds the kernels, cannot be loaded ({reason}); {INSTALL_HINT}") from error
+    if (major, minor) < OLDEST_VERSION:
+        raise CompileError(
+            f"NVRTC is version {major}.{minor}, and convsmith needs {version_name(OLDEST_VERSION)} or later. "
+            f"Another package, such as PyTorch, may have pinned it; upgrade that, or {INSTALL_HINT}"
+        )
     return nvrtc
 
 
@@ -40,6 +51,10 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def version() -> tuple[int, int]:
     _, major, minor = _library().nvrtcVersion()
     return major, minor
+
+
+def version_name(numbers: tuple[int, int]) -> str:
+    return "{}.{}".format(*numbers)
 
 
 @cache
@@ -73,6 +88,6 @@ def _refusal(source: str, architecture: str, log: str) -> CompileError:
     FAILED_SOURCES.offer(key, source.encode())
     diagnostics = "\n".join([line for line in log.splitlines() if "error" in line][:5]) or log[:1000]
     return CompileError(
-        f"NVRTC {'.'.join(map(str, version()))} could not build a kernel for {architecture}:\n{diagnostics}\n"
+        f"NVRTC {version_name(version())} could not build a kernel for {architecture}:\n{diagnostics}\n"
         f"The source is saved as {FAILED_SOURCES.path(key)}"
     )

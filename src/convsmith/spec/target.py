@@ -120,12 +120,19 @@ TARGETS = {target.arch: target for target in (
     Target(100, _BLACKWELL, 228 * KIB, 227 * KIB, 2048, 32, "B200", 148, 126 << 20, Rates(1.9, 7000, 2048, 128, 64)),
     Target(120, _SM_120, 100 * KIB, 99 * KIB, 1536, 24, "RTX 5090", 170, 96 << 20, Rates(2.4, 1600, 256, 128, 2)),
 )}
+# Jetson's GPUs have limits of their own, and stand for no other architecture.
+_JETSONS = {target.capability: target for target in (
+    Target(87, _AMPERE, 164 * KIB, 163 * KIB, 1536, 16, "AGX Orin", 16, 4 << 20, Rates(1.3, 180, 1024, 128, 2)),
+    Target(110, _BLACKWELL, 228 * KIB, 227 * KIB, 1536, 24, "Thor", 20, 32 << 20, Rates(1.6, 240, 2048, 128, 2)),
+)}
 # fmt: on
 OLDEST_CAPABILITY = min(target.capability for target in TARGETS.values())
 
 
 def target_for(capability: int) -> Target:
     """The table's entry, or for an architecture that it lacks, the nearest older path that can run there."""
+    if capability in _JETSONS:
+        return _JETSONS[capability]
     older = [target for target in TARGETS.values() if target.capability <= capability]
     if not older:
         raise Unsupported(f"arch is 'sm_{capability}'; convsmith needs sm_{OLDEST_CAPABILITY} (Turing) or later")

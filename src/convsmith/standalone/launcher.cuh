@@ -103,7 +103,9 @@ struct Kernel {
     if (const char* message = message_of(reserve_shared_memory())) return message;
     cudaLaunchAttribute attributes[2] = {};
     cudaLaunchConfig_t config = {dim3(unsigned(blocks), grid_y), dim3(threads), shared_bytes, stream, attributes, 0};
-    if (dependent) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (dependent && driver >= 12030) {  // An older driver cannot capture such a launch into a graph.
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }

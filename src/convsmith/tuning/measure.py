@@ -13,10 +13,10 @@ import numpy as np
 
 from convsmith.kernels.arithmetic import round_up
 from convsmith.kernels.gather import gather_plan
-from convsmith.runtime import driver
-from convsmith.runtime.device import Launcher
-from convsmith.runtime.driver import call
+from convsmith.runtime.driver import cu
 from convsmith.runtime.gpu import Gpu
+from convsmith.runtime.graphs import Graph
+from convsmith.runtime.launch import BoundKernel
 from convsmith.runtime.memory import Scratch
 from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem, WgradProblem
@@ -44,7 +44,7 @@ def truth_of(problem: ConvProblem, numbers: Sequence[float]) -> Truth:
 
 
 class Testbed:
-    """Lives within its Scratch, and within the GPU's context."""
+    """Lives within its Scratch."""
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class Testbed:
         workspace_bytes: int,
     ) -> None:
         self._scratch, self._stream, self._problem, self._numbers = scratch, scratch.stream, problem, numbers
-        self._truth = truth_of(problem, numbers)
-        free_bytes, _ = call("cuMemGetInfo")
+        self._gpu, self._truth = gpu, truth_of(problem, numbers)
+        free_bytes, _ = cu.cuMemGetInfo()
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
         count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1)
         counts = [count if index == WEIGHT or not problem.fixed_weight else 1 for index in range(len(problem.tensors))]
@@ -75,9 +75,7 @@ class Testbed:
             scratch.allocate(self._samples.nbytes),
         ]
         scratch.upload(self._gathered[1], offsets.ctypes.data, offsets.nbytes)
-        self._events = [call("cuEventCreate", 0) for _ in range(2)]
-        for event in self._events:
-            scratch.finally_call("cuEventDestroy", event)
+        self._events = scratch.timing_event(), scratch.timing_event()
 
     def _filled(self, tensor: TensorSpec, pattern: Any, count: int) -> list[int]:
         """The addresses of `count` such tensors, aligned no better than the caller's."""
@@ -88,38 +86,34 @@ class Testbed:
         done = min(pattern.nbytes, pitch * count)
         self._scratch.upload(lowest, pattern.ctypes.data, done)
         while more := min(done, pitch * count - done):
-            call("cuMemcpyDtoDAsync", lowest + done, lowest, more, self._stream)
+            cu.cuMemcpyDtoDAsync(lowest + done, lowest, more, self._stream)
             done += more
         return [lowest + below + index * pitch for index in range(count)]
 
-    def mismatch(self, launch: Launcher) -> str | None:
+    def mismatch(self, kernels: Sequence[BoundKernel]) -> str | None:
         """Run once over a result full of NaN, and compare samples with the truth."""
         output = self._problem.output
         lowest = self._sets[0][OUTPUT] + output.reach[0] * output.dtype.size_bytes
-        call("cuMemsetD8Async", lowest, 0xFF, output.span_bytes, self._stream)
-        launch(self._sets[0], self._numbers, self._stream)
+        cu.cuMemsetD8Async(lowest, 0xFF, output.span_bytes, self._stream)
+        for kernel in kernels:
+            kernel.launch(self._sets[0], self._numbers, self._stream)
         self._gather(self._gathered, (), self._stream)
         self._scratch.download(self._samples.ctypes.data, self._gathered[2], self._samples.nbytes)
         return self._truth.mismatch(self._samples)
 
-    def timer(self, launch: Launcher, estimate_us: float) -> Callable[[], float]:
+    def timer(self, kernels: Sequence[BoundKernel], estimate_us: float) -> Callable[[], float]:
         """Each call of the result times one replay, and returns microseconds per launch."""
         launches = round_up(min(math.ceil(_MIN_REPLAY_US / estimate_us) + 2, _MAX_LAUNCHES), len(self._sets))
-        call("cuStreamBeginCapture", self._stream, driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            for index in range(launches):
-                launch(self._sets[index % len(self._sets)], self._numbers, self._stream)
-        finally:
-            graph = call("cuStreamEndCapture", self._stream)
-            self._scratch.finally_call("cuGraphDestroy", graph)
-        replay = call("cuGraphInstantiate", graph, 0)
-        self._scratch.finally_call("cuGraphExecDestroy", replay)
+        graph = Graph(self._gpu)
+        for index in range(launches):
+            for kernel in kernels:
+                graph.add_kernel(kernel, self._sets[index % len(self._sets)], self._numbers)
 
         def time_us() -> float:
             for event in self._events:  # the first replay keeps the GPU busy while the timed one is submitted
-                call("cuGraphLaunch", replay, self._stream)
-                call("cuEventRecord", event, self._stream)
-            call("cuEventSynchronize", self._events[1])
-            return float(call("cuEventElapsedTime", *self._events)) * 1e3 / launches
+                graph.launch(self._stream)
+                cu.cuEventRecord(event, self._stream)
+            cu.cuEventSynchronize(self._events[1])
+            return cu.cuEventElapsedTime(*self._events) * 1e3 / launches
 
         return time_us

@@ -33,7 +33,8 @@ struct Buffer {
   u64 span_bytes;
   const u8* mask;  // nonzero for each byte of the span that belongs to the view; null if all do
   u64 writable;
-  u64 fixed;  // no launch writes it
+  u64 fixed;                  // no launch writes it
+  mutable u64 read, written;  // set by the launch
 };
 
 struct Launch {

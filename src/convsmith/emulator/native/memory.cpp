@@ -29,6 +29,7 @@ void check_bounds(const Thread& thread, const void* address, size_t bytes, bool 
   for (size_t i = 0; i < launch->buffer_count; ++i) {
     const Buffer& buffer = launch->buffers[i];
     if (covers(buffer, address, bytes)) {
+      (write ? buffer.written : buffer.read) = true;
       if (buffer.writable || !write) return;
       read_only = i;
     }

@@ -9,7 +9,8 @@ from convsmith.errors import DeviceError, InvalidProblem
 from convsmith.runtime import driver
 from convsmith.runtime.arrays.array import DLPACK_CPU, DLPACK_UNSIGNED, Array, set_type_code
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
-from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, order_streams
+from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, ProducerStream, order_streams
+from convsmith.runtime.driver import cu
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.runtime.nvrtc import INSTALL_HINT
 from convsmith.spec.dtype import DType, dtype_name
@@ -31,7 +32,7 @@ class Foreign(Library):
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
         try:
             if not hasattr(array, "__dlpack_device__"):
-                view, (address, *layout) = array, _by_cuda_array_interface(array.__cuda_array_interface__, stream)
+                view, (address, *layout) = array, _by_cuda_array_interface(array.__cuda_array_interface__, stream, held)
             elif (device := array.__dlpack_device__())[0] == DLPACK_CPU:
                 view = self._host_view(array)
                 address, layout = view.ctypes.data, [view.shape, view.strides, view.dtype, None, view.flags.writeable]
@@ -61,7 +62,7 @@ class Foreign(Library):
         return allocate
 
 
-def _by_cuda_array_interface(interface: dict[str, Any], stream: int) -> tuple[Any, ...]:
+def _by_cuda_array_interface(interface: dict[str, Any], stream: int, held: list[Any]) -> tuple[Any, ...]:
     """The address, shape, byte strides, type, GPU and writability. cuda-core refuses the common version 2."""
     if interface.get("mask") is not None:
         raise BufferError("it has a mask, which would be ignored")
@@ -71,9 +72,10 @@ def _by_cuda_array_interface(interface: dict[str, Any], stream: int) -> tuple[An
     if address:
         attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         with gpu_at(gpu).current():
-            gpu = int(driver.call("cuPointerGetAttribute", attribute, address))
+            gpu = int(cu.cuPointerGetAttribute(attribute, address))
     if producer := interface.get("stream"):
         order_streams(gpu_at(gpu), first=producer, then=stream)
+        held.append(ProducerStream(producer))
     return address, shape, strides, dtype, gpu, not read_only
 
 

@@ -62,8 +62,8 @@ class Library(ABC):
         """Whether the library must see a call on these: to differentiate it, or to trace it."""
         return False
 
-    def autocast(self, arrays: list[Any]) -> list[Any]:
-        """The operands as the library's own convolution would take them here."""
+    def autocast(self, arrays: list[Any], stream: int | None) -> list[Any]:
+        """The operands as the library's own convolution would take them here, converted on the given stream."""
         return arrays
 
     def note_write(self, array: Any) -> None:  # noqa: B027

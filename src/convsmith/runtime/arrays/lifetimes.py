@@ -3,23 +3,30 @@
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from convsmith.runtime import driver
-from convsmith.runtime.driver import call
+from convsmith.runtime.driver import cu
+from convsmith.runtime.driver_calls import EVENT_DISABLE_TIMING, Event
 from convsmith.runtime.gpu import Gpu
 
 LEGACY_STREAM = 1  # the name of stream 0 in both interchange protocols
 _DROPPED_LIMIT_BYTES = 256 << 20
 
 _lock = threading.Lock()
-_in_use: deque[tuple[Any, list[Any]]] = deque()
+_in_use: deque[tuple[Event, list[Any]]] = deque()
 _dropped: dict[Gpu, deque[tuple[int, int]]] = {}
 
 
-def _record_event(stream: int) -> Any:
-    event = call("cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    call("cuEventRecord", event, stream)
+class ProducerStream(NamedTuple):
+    """The stream that an array's `__cuda_array_interface__` names. It must wait until we are done with the array."""
+
+    handle: int
+
+
+def _record_event(stream: int) -> Event:
+    event = cu.cuEventCreate(EVENT_DISABLE_TIMING)
+    cu.cuEventRecord(event, stream)
     return event
 
 
@@ -28,22 +35,24 @@ def order_streams(gpu: Gpu, *, first: int, then: int) -> None:
     if (first or LEGACY_STREAM) != (then or LEGACY_STREAM):
         with gpu.current():
             event = _record_event(first)
-            call("cuStreamWaitEvent", then, event, 0)
-            call("cuEventDestroy", event)
+            cu.cuStreamWaitEvent(then, event, 0)
+            cu.cuEventDestroy(event)
 
 
 def hold_until_done(gpu: Gpu, stream: int, objects: list[Any]) -> None:
-    """Keep the objects until a later call finds that the stream has passed this point."""
+    """Keep the objects until a later call finds that the stream has passed this point. Producers wait for it too."""
+    for producer in {each.handle for each in objects if isinstance(each, ProducerStream)}:
+        order_streams(gpu, first=stream, then=producer)
     if gpu.is_capturing(stream):
         return  # a graph's arrays are the caller's to keep
-    with gpu.current(), _lock:
+    with gpu.beside_any_capture(), _lock:
         while _in_use:
-            (status,) = driver.api().cuEventQuery(_in_use[0][0])
+            (status,) = driver.unchecked().cuEventQuery(_in_use[0][0])
             if status == driver.api().CUresult.CUDA_ERROR_NOT_READY:
                 break
             if status:
                 raise driver.failure(status, "an earlier launch")
-            call("cuEventDestroy", _in_use.popleft()[0])
+            cu.cuEventDestroy(_in_use.popleft()[0])
         _in_use.append((_record_event(stream), objects))
 
 
@@ -56,12 +65,15 @@ class Allocation:
 
     def __init__(self, gpu: Gpu, size_bytes: int, stream: int) -> None:
         dropped = _dropped.setdefault(gpu, deque())
-        with gpu.current(), _lock:
-            batch = dropped.copy()
-            if sum(size for _, size in batch) > _DROPPED_LIMIT_BYTES and not gpu.is_capturing(stream):
-                call("cuCtxSynchronize")
-                for _ in batch:
-                    call("cuMemFreeAsync", dropped.popleft()[0], stream)
-            self.address = int(call("cuMemAllocAsync", max(size_bytes, 1), stream))
+        with gpu.beside_any_capture(), _lock:
+            if gpu.is_capturing(stream):  # an allocation on the stream would become a node of the caller's graph
+                self.address = int(cu.cuMemAlloc(max(size_bytes, 1)))
+            else:
+                batch = dropped.copy()
+                if sum(size for _, size in batch) > _DROPPED_LIMIT_BYTES:
+                    cu.cuCtxSynchronize()
+                    for _ in batch:
+                        cu.cuMemFree(dropped.popleft()[0])  # which takes memory from a pool too, once it is idle
+                self.address = gpu.allocate(size_bytes, stream)
         weight_bytes = max(size_bytes, _DROPPED_LIMIT_BYTES // 1024)  # which also bounds the batch's length
         weakref.finalize(self, dropped.append, (self.address, weight_bytes))

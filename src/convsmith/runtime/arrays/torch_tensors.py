@@ -162,9 +162,12 @@ class Torch(Library):
     def tracks(self, arrays: list[Any]) -> bool:
         return needs_gradient(arrays) or is_traced()
 
-    def autocast(self, arrays: list[Any]) -> list[Any]:
+    def autocast(self, arrays: list[Any], stream: int | None) -> list[Any]:
         if not _any_autocast() or (dtype := autocast_type(arrays[0])) is None:
             return arrays
+        if stream is not None and arrays[0].is_cuda:
+            with torch.cuda.stream(stream_named(stream, arrays[0].device)):
+                return self.autocast(arrays, None)
         return [converted(a, dtype) if is_autocast(a) else a for a in arrays]
 
     def note_write(self, array: Any) -> None:
