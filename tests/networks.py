@@ -17,6 +17,16 @@ def block(inputs, outputs, size=1, stride=1, groups=1, activation=nn.SiLU):
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation())
 
 
+class Function(nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
 class UNet(nn.Module):
     def __init__(self, widths=(16, 32, 64)):
         super().__init__()

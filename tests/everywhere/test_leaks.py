@@ -42,7 +42,8 @@ def held_bytes(place):
         torch.cuda.synchronize()
         with gpu_at(0).current():
             used = driver.api().CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
-            on_gpu = int(driver.call("cuMemPoolGetAttribute", driver.call("cuDeviceGetMemPool", 0), used))
+            _, pool = driver.api().cuDeviceGetMemPool(0)
+            on_gpu = int(driver.api().cuMemPoolGetAttribute(pool, used)[1])
         on_gpu += torch.cuda.memory_allocated()
     return np.array([tracemalloc.get_traced_memory()[0], on_gpu])
 

@@ -146,3 +146,23 @@ def test_each_design(place, config):
     Call("correlate", x, (RANDOM.random((1, 9, 11)),), {"mode": "mirror"}, "float32", style).check(place, config=config)
     for axis in (1, 2):
         Call("sobel", x, (axis,), {"mode": "constant", "cval": 3}, "float32", style).check(place, config=config)
+
+
+@on([CPU, EMULATORS[-1], GPUS[-1]])
+def test_big_endian_arrays_and_bool_images(place):
+    image, taps = np.arange(35.0).reshape(5, 7).astype(">f4"), np.array([[1, 2, -1]], ">f8")
+    out, mask = np.zeros_like(image), image % 3 == 0
+    with place.options():
+        np.testing.assert_array_equal(ndimage.correlate(image, taps), scipy_ndimage.correlate(image, taps))
+        assert ndimage.correlate(image, taps, output=out) is out
+        np.testing.assert_array_equal(out, scipy_ndimage.correlate(image, taps))
+        counts = ndimage.convolve(mask, np.ones((3, 3)), output=np.uint8)
+        np.testing.assert_array_equal(
+            counts, scipy_ndimage.convolve(mask, np.ones((3, 3)), output=np.uint8), strict=True
+        )
+        np.testing.assert_array_equal(
+            ndimage.convolve(mask, taps**2), scipy_ndimage.convolve(mask, taps**2), strict=True
+        )
+        x, w = image[None, None], np.full((1, 1, 1, 1), 2, ">f4")
+        np.testing.assert_array_equal(cs.conv2d(x, w), 2 * x)
+        np.testing.assert_array_equal(cs.compile(lambda x: cs.conv2d(x, w), x)(x), 2 * x)

@@ -21,6 +21,8 @@ CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample"])
 LEFT_OUT = re.compile(
     r"FNUZ|E5M2|E8M0|FLOAT4|INT4|INT2|e5m2|e2m1|int4|int2|string|sequence|_opt$|training_dropout(?!_zero)|with_argmax|Conv3d|convtranspose_3d"
 )
+# Here ONNX's reference differs from ONNX Runtime and PyTorch, which we follow.
+DISPUTED = re.compile(r"resize_downsample_scales_(linear|cubic)_align_corners")
 
 
 def as_array(given):
@@ -75,7 +77,7 @@ def test_backend_cases(place, operator):
             if LEFT_OUT.search(case.name):
                 with pytest.raises(cs.Unsupported):
                     run(case, model, data, device)
-            else:
+            elif not DISPUTED.search(case.name):
                 run(case, model, data, device)
 
 

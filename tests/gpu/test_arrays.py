@@ -222,3 +222,15 @@ def test_float8_from_jax_and_back():
     y = cs.conv2d(x, w, out_dtype="float8_e4m3fn")
     assert y.dtype == x.dtype
     assert (np.asarray(y, np.float32) == 96).all()
+
+
+def test_autocasts_copies_are_ordered_with_the_chosen_stream():
+    x, w = (each.float() for each in on_gpu())
+    stream = torch.cuda.Stream()
+    with torch.no_grad(), torch.autocast("cuda", torch.float16), cs.options(stream=stream.cuda_stream):
+        conv(x * 0, w * 0)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**8)  # holds back any copy that is made on the current stream
+        y = conv(x, w)
+    torch.cuda.synchronize()
+    np.testing.assert_array_equal(y.cpu(), Y)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import convsmith as cs
-from tests.networks import error_of, exported, network
+from tests.networks import Function, error_of, exported, network
 
 pytestmark = pytest.mark.gpu
 
@@ -172,12 +172,12 @@ def test_the_profile_times_every_step(file):
 def test_a_failed_launch_raises(file, monkeypatch):
     from convsmith.runtime import launch
 
-    def with_too_many_threads(spec, config=launch._launch_config):
-        made = config(spec)
+    def with_too_many_threads(config, spec, shaped=launch._shaped):
+        made = shaped(config, spec)
         made.blockDimX = 4096
         return made
 
-    monkeypatch.setattr(launch, "_launch_config", with_too_many_threads)
+    monkeypatch.setattr(launch, "_shaped", with_too_many_threads)
     with pytest.raises(cs.DeviceError, match="the launch of"):
         cs.compile(file, dtype="float16")(*images(1))
 
@@ -188,3 +188,8 @@ def test_arrays_past_2_to_the_31():
     engine = cs.compile(lambda x: (cs.max_pool2d(x + 1, 2), x.max([2, 3])), x)
     pooled, greatest = engine(x)
     assert (pooled[-1, -1, -1, -1], pooled.sum(dtype=torch.float64), greatest.sum()) == (9, pooled.numel() + 8, 8)
+
+
+def test_a_module_with_no_parameters_may_close_over_a_cuda_tensor():
+    x, scale = torch.randn(2, 5, device="cuda"), torch.randn(5, device="cuda")
+    assert torch.equal(cs.compile(Function(lambda x: x * scale), x)(x), x * scale)

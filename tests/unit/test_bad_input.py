@@ -31,7 +31,6 @@ def ones(*shape, dtype=np.float32):
         ({"weight": ones(0, 4, 3, 3)}, "may not be empty"),
         ({"weight": ones(6, 4, 3, 3, dtype=np.float16)}, "weight has type float16, but input has float32"),
         ({"input": ones(1, 4, 5, 5, dtype=np.complex64)}, "input has type complex64"),
-        ({"input": ones(1, 4, 5, 5, dtype=">f4")}, "input has type >f4"),
         (
             {"input": np.zeros(401, np.uint8)[1:].view(np.float32).reshape(1, 4, 5, 5)},
             "input's elements are not aligned",

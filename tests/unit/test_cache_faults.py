@@ -49,9 +49,7 @@ for layer in range(16):
 def test_a_writer_that_is_killed_leaves_the_old_result_and_no_lock(convsmith):
     saved.save(RECORD)
     script = """
-from pathlib import Path
-write = Path.write_bytes
-Path.write_bytes = lambda path, content: (write(path, content[:20]), os.kill(os.getpid(), 9))
+os.fsync = lambda file: (os.truncate(file, 20), os.kill(os.getpid(), 9))
 saved.save(saved.Record({"layer": 0}, "simt", {}, 1.0, "full"))
 """
     assert python(script).wait() == -signal.SIGKILL
@@ -70,14 +68,14 @@ saved.save(saved.Record({"layer": 0}, "simt", {}, 1.0, "full"))
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
-@pytest.mark.parametrize("step", ["write_bytes", "fsync", "replace"])
+@pytest.mark.parametrize("step", ["touch", "fsync", "replace"])
 def test_a_full_or_read_only_folder_keeps_and_serves_what_it_has(code, step, monkeypatch, convsmith, tmp_path):
     saved.save(RECORD)
     binaries.cached("a" * 40, lambda: b"old")
     saved.export_to(export := tmp_path / "export.json")
     export.write_text(export.read_text().replace("quick", "full"))
 
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(os if step == "fsync" else Path, step, refuse)

@@ -11,7 +11,6 @@ from scipy import ndimage
 from typer.testing import CliRunner
 
 import convsmith as cs
-from convsmith.cli import filter as filter_command
 from convsmith.cli.app import app
 from convsmith.cli.pictures import read_picture
 from convsmith.cli.weights import read_weights
@@ -121,7 +120,7 @@ def test_sixteen_bits_are_scaled_into_a_jpeg(tmp_path):
         ("rgba.png", "out.png", ["--sobel", "--mode", "edge"], "mode is 'edge'"),
         ("rgba.png", "out.png", ["--sobel", "--dtype", "float32"], "PNG file holds uint8 or uint16"),
         ("cut.png", "out.png", ["--sobel"], "cannot be read"),
-        ("text.png", "out.png", ["--sobel"], "not a PNG"),
+        ("text.png", "out.png", ["--sobel"], "cannot be read as a picture"),
         ("stack.tif", "out.png", ["--sobel"], "holds 2 pictures"),
         ("objects.npy", "out.png", ["--sobel"], "not a whole .npy file of numbers"),
         ("line.npy", "out.png", ["--sobel"], r"shape \(5,\)"),
@@ -142,14 +141,12 @@ def test_bad_input_leaves_out_as_it_was(tmp_path, source, target, flags, message
 
 
 def test_a_full_disk_leaves_no_part_of_a_file(tmp_path, monkeypatch):
-    def write_half(path, content):
-        with path.open("wb") as file:
-            file.write(content[:10])
+    def full(_):
         raise OSError(28, "No space left on device")
 
     Image.fromarray(noise(9, 9)).save(picture := tmp_path / "in.png")
     before = picture.read_bytes()
-    monkeypatch.setattr(filter_command.Path, "write_bytes", write_half)
+    monkeypatch.setattr("os.fsync", full)
     with pytest.raises(OSError, match=r"No space.*in\.png"):
         run(picture, picture, "--sobel")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

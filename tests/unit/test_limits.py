@@ -1,13 +1,16 @@
 """The limits of docs/limits.md, what size costs below them, and hostile names."""
 
 import sys
+import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import onnx
 import pytest
 
 import convsmith as cs
-from tests.models import classifier, noise
+from convsmith.engine import memory
+from tests.models import classifier, noise, onnx_model
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 X, W = noise(1, 4, 3, 3), noise(4, 4, 1, 1)
@@ -29,6 +32,23 @@ def calls_in(function):
     return count
 
 
+def lines_in(function, module):
+    """The lines of one module that run, for loops that call nothing."""
+    count = 0
+
+    def note(frame, *_):
+        nonlocal count
+        count += 1
+        return note if frame.f_code.co_filename == module.__file__ else None
+
+    sys.settrace(lambda frame, *_: note(frame) if frame.f_code.co_filename == module.__file__ else None)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return count
+
+
 def repeated(step, x, count):
     for _ in range(count):
         x = step(x)
@@ -41,6 +61,7 @@ GRAPHS = {
     "pointwise": lambda x, n: repeated(lambda x: cs.tanh(x) * 1.01, x, n // 2),
     "wide": lambda x, n: cs.concat([cs.conv2d(x, W) for _ in range(n // 2)], 1),
     "growing": lambda x, n: repeated(lambda x: cs.concat([x, cs.relu(x[:, :2])], 1), x, n // 3),
+    "nested concats": lambda x, n: repeated(lambda y: cs.concat([cs.relu(x), y.permute(0, 1, 3, 2)], 1), x, n // 3),
 }
 
 
@@ -48,6 +69,63 @@ GRAPHS = {
 def test_ten_times_the_nodes_cost_about_ten_times_as_much(name):
     small, large = (calls_in(lambda n=n: cs.compile(lambda x: GRAPHS[name](x, n), X)) for n in (100, 1000))
     assert large < 15 * small
+
+
+def test_a_sum_of_many_layers_costs_in_proportion(monkeypatch):
+    """All of its terms are alive at once."""
+    monkeypatch.setattr(memory, "_MANY_BUFFERS", 50, raising=False)
+
+    def model(count):
+        layers = " ".join(f"c{i} = Conv(x, w{i})" for i in range(count))
+        total = f"y = Sum({', '.join(f'c{i}' for i in range(count))})"
+        weights = {f"w{i}": W.shape for i in range(count)}
+        return onnx_model(f"(float[1, 4, 3, 3] x) => (float[] y) {{ {layers} {total} }}", **weights)
+
+    small, large = model(100), model(1000)
+    assert lines_in(lambda: cs.compile(large), memory) < 15 * lines_in(lambda: cs.compile(small), memory)
+    weights = sum(onnx.numpy_helper.to_array(each) for each in small.graph.initializer)
+    np.testing.assert_allclose(cs.compile(small)(X), cs.conv2d(X, weights), atol=1e-4)
+
+
+def test_buffers_that_are_alive_together_never_overlap(seed):
+    random = np.random.default_rng(seed)
+    firsts, spans, sizes = random.integers(1, [[60], [15], [3000]], (3, 150)).tolist()
+    lives = [
+        memory._Life(size_bytes=n, first=at, last=at + span) for at, span, n in zip(firsts, spans, sizes, strict=True)
+    ]
+    for pack in (memory._largest_first, memory._in_order_of_use):
+        placed = sorted(zip(pack(lives), lives, strict=True), key=lambda pair: pair[0])
+        for step in range(80):
+            alive = [(start, start + life.size_bytes) for start, life in placed if life.first <= step <= life.last]
+            assert all(end <= start for (_, end), (start, _) in pairwise(alive))
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_a_long_pool_needs_little_memory(operator):
+    model = onnx_model(f"(float[1, 1, 16000] x) => (float[] y) {{ y = {operator}<kernel_shape = [4000]>(x) }}")
+    x, results = noise(1, 1, 16000), []
+    assert peak_bytes(lambda: results.append(cs.compile(model)(x))) < 20e6
+    windows = np.lib.stride_tricks.sliding_window_view(x, 4000, 2)[:, :, ::97]
+    np.testing.assert_allclose(
+        results[0][..., ::97], windows.max(3) if "Max" in operator else windows.mean(3), atol=1e-5
+    )
+
+
+def test_a_table_past_its_limit_is_refused_before_it_is_made():
+    def refused():
+        with pytest.raises(cs.Unsupported, match=r"2\^28"):
+            cs.compile(lambda x: cs.interpolate(x, (3, 2**27), mode="bicubic"), X)
+
+    assert peak_bytes(refused) < 20e6
 
 
 def test_planning_does_not_grow_with_the_image():

@@ -82,6 +82,14 @@ def test_a_photograph(convsmith):
     np.testing.assert_allclose(run("grey.onnx --resize 30"), np.broadcast_to(cropped, (2, 1, 24, 24)), atol=0.006)
 
 
+@pytest.mark.parametrize("name", ["photo.bmp", "photo.WEBP", "photo.ppm"])
+def test_other_formats_of_photograph(convsmith, name):
+    pixels = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(name, lossless=True)
+    convsmith(f"run pixels.onnx --input {name} --save-outputs .")
+    np.testing.assert_array_equal(np.load("y.npy"), pixels[None])
+
+
 def test_check_fails_with_the_node(convsmith):
     np.save("large.npy", np.abs(X) * 0 + 6e4)
     onnx.save(
@@ -127,12 +135,23 @@ def test_build_without_a_gpu_and_run_the_engine(convsmith):
         ("run pixels.onnx --input x.npy", "does not fit the input x"),
         ("run open.onnx --input x.npy --keep-float32 nothing", "keep_float32 names 'nothing'"),
         ("build open.onnx --arch sm_75", "give them with --in-shapes"),
-        ("build planes.onnx -o planes.onnx", "the model itself"),
+        ("build planes.onnx -o planes.onnx", "would replace the input"),
+        ("build outside.onnx -o outside.onnx.data", "would replace the input"),
+        ("build outside.onnx -o link", "would replace the input"),
+        ("build batch.onnx --in-shapes 2x3x5x7 --dtype int8 --calibrate x.npy -o x.npy", "would replace the input"),
+        ("run open.onnx --input x.npy --trace open.onnx", "would replace the input"),
+        ("run open.onnx --input scores.npy --save-outputs .", "would replace the input"),
+        ("run open.onnx --input x.npy --mean 1 --std 0.5", "--mean and --std would have no effect"),
+        ("build planes.onnx --resize 30", "--resize would have no effect"),
         ("build planes.onnx -o no/folder.engine", "folder that exists"),
         ("build planes.onnx --arch sm_75 --tune full", "needs a GPU"),
     ],
 )
 def test_bad_input(convsmith, tmp_path, line, message):
+    np.save("scores.npy", X)
+    outside = {"save_as_external_data": True, "location": "outside.onnx.data", "size_threshold": 0}
+    onnx.save(classifier("2, 3, 5, 7"), "outside.onnx", **outside)
+    (tmp_path / "link").symlink_to("outside.onnx.data")
     np.save("pickled.npy", np.array([{}], object))
     for kind in ("npz", "pb"):
         (tmp_path / f"cut.{kind}").write_bytes((tmp_path / f"x.{kind}").read_bytes()[:-30])

@@ -2,6 +2,7 @@
 
 import logging
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,21 +11,12 @@ from torch.nn import functional
 
 import convsmith as cs
 import convsmith.torch
-from tests.networks import Detector, block, error_of, network
+from convsmith.frontends.torch_tf32 import rounds_to_tf32
+from tests.networks import Detector, Function, block, error_of, network
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 X = torch.randn(2, 8, 9, 10, generator=torch.Generator().manual_seed(0))
 Pair = namedtuple("Pair", "first second")
-
-
-class Function(nn.Module):
-    def __init__(self, function, *parts):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleList(parts)
-        self.eval()
-
-    def forward(self, x):
-        return self.function(x, *self.parts)
 
 
 @pytest.fixture(autouse=True)
@@ -257,3 +249,15 @@ def test_the_backend_under_autocast():
     module = nn.Sequential(block(8, 8, 3), nn.Upsample(scale_factor=2, mode="bilinear"), nn.Linear(20, 3)).eval()
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(torch.compile(module, backend="convsmith")(X), module(X), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this PyTorch has one setting for all of cuDNN")
+def test_tf32_is_read_from_the_convolutions_own_setting(monkeypatch):
+    tensor = SimpleNamespace(is_cuda=True, dtype=torch.float32, device=0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert rounds_to_tf32(tensor)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    try:
+        assert not rounds_to_tf32(tensor)
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = "tf32"

@@ -13,7 +13,7 @@ import convsmith as cs
 from convsmith.cli.output import Json, print_json
 from convsmith.cli.pictures import Picture, encoded, format_of, read_picture
 from convsmith.cli.weights import read_weights
-from convsmith.runtime.store import write_whole
+from convsmith.runtime.whole_files import refuse_to_replace, write_whole
 from convsmith.spec.dtype import IMAGE_TYPES, DType, as_dtype
 
 _TYPES = [dtype for dtype in IMAGE_TYPES if dtype is not DType.bfloat16]
@@ -21,7 +21,9 @@ _HOLDS = {"PNG": ("uint8", "uint16"), "JPEG": ("uint8",)}  # the other formats h
 
 
 def filter(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A PNG, JPEG, TIFF or .npy picture.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", help="A picture: PNG, JPEG, TIFF, BMP, WebP, GIF, PNM or .npy.")
+    ],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="The result; its name gives its format.")],
     gaussian: Annotated[str | None, typer.Option(metavar="SIGMA", help="Blur, by this many pixels.")] = None,
     sobel: Annotated[bool, typer.Option("--sobel", help="The magnitude of the gradient.")] = False,
@@ -41,6 +43,7 @@ def filter(
     if flip and kernel is None:
         raise cs.InvalidProblem("--flip reverses the weights of --kernel, and there are none")
     kind, weights = format_of(target), None if kernel is None else read_weights(kernel)
+    refuse_to_replace(target, [kernel] if kernel else [])  # OUT may be IN, to filter a picture in place
     picture = read_picture(source)
     result_type = _result_type(picture, kind, dtype)
 

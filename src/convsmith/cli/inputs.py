@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.cli.flags import integers
-from convsmith.cli.pictures import NPY_MAGIC, array_in, read_picture
+from convsmith.cli.pictures import NPY_MAGIC, SUFFIXES, array_in, read_picture
 from convsmith.engine.archives import opened
 from convsmith.engine.calls import in_order
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
@@ -24,7 +24,6 @@ from convsmith.ops.layers import interpolate
 from convsmith.settings import options
 from convsmith.spec.dtype import DType
 
-_PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
 _PICTURE_MAGICS = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")
 _RANDOM, _BESIDE_SAMPLES = "random data", (".txt", ".md", ".json", ".csv", ".xml", ".db", ".ini")
 _RAW = (".bin", ".raw", ".dat")
@@ -85,15 +84,25 @@ def _numbers(flag: str, text: str, channels: int) -> NDArray[Any]:
     return values.reshape(-1, 1, 1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Photograph:
     """How one becomes an input: scaled to 0..1, resized, cropped at the centre, less `mean`, over `std`."""
 
     resize: str | None = None
     mean: str | None = None
     std: str | None = None
+    was_read: bool = False
+
+    def require_used(self) -> None:
+        """Once every input and calibration sample has been read."""
+        given = [f"--{name}" for name in ("resize", "mean", "std") if getattr(self, name) is not None]
+        if given and not self.was_read:
+            raise InvalidProblem(
+                f"{' and '.join(given)} would have no effect, as no input is a photograph; an array is taken as it is"
+            )
 
     def read(self, path: Path, port: Port, given: Shape | None) -> NDArray[Any]:
+        self.was_read = True
         sizes: list[Any] = [size if isinstance(size, int) else None for size in given or port.shape or (None,) * 4]
         if len(sizes) not in (3, 4):
             raise InvalidProblem(f"{path} is a picture, which does not suit the input {port}")
@@ -202,7 +211,7 @@ def _from_file(path: Path, port: Port, shape: Shape | None, photograph: Photogra
     if start.startswith(NPY_MAGIC) or suffix == ".npy":
         with path.open("rb") as file:
             return _npy(file, path)
-    if suffix in _PICTURES or (start.startswith(_PICTURE_MAGICS) and suffix not in _RAW):
+    if suffix in SUFFIXES or (start.startswith(_PICTURE_MAGICS) and suffix not in _RAW):
         return photograph.read(path, port, shape)
     if suffix != ".pb":
         return _raw(path, port, shape)
@@ -239,16 +248,21 @@ def read_inputs(
     return arrays, origins
 
 
-def read_samples(
-    folder: Path, ports: Sequence[Port], in_shapes: str | None, photograph: Photograph
-) -> Iterator[list[NDArray[Any]]]:
-    """Each file in the folder, or below it, is one batch. For several inputs, it is an .npz that holds them all."""
+def sample_files(folder: Path) -> list[Path]:
     folder = folder.expanduser()
     found = [folder] if folder.is_file() else sorted(filter(Path.is_file, folder.rglob("*")))
     paths = [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
     paths = [path for path in paths if path.suffix.lower() not in _BESIDE_SAMPLES]
     if not paths:
         raise InvalidProblem(f"--calibrate is {folder}; it must be a folder of photographs, .npy or .npz files")
+    return paths
+
+
+def read_samples(
+    folder: Path, ports: Sequence[Port], in_shapes: str | None, photograph: Photograph
+) -> Iterator[list[NDArray[Any]]]:
+    """Each file in the folder, or below it, is one batch. For several inputs, it is an .npz that holds them all."""
+    paths = sample_files(folder)
     shapes = shapes_in(in_shapes, ports) if in_shapes else [None] * len(ports)
     for path in paths:
         is_array = path.suffix.lower() in (".npy", ".npz", ".pb")  # which has a shape of its own

@@ -12,7 +12,7 @@ from convsmith.cli.output import Json, print_json
 from convsmith.cli.trial import run_trial, terms_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.runtime.memory import host_empty
-from convsmith.runtime.store import write_whole
+from convsmith.runtime.whole_files import write_whole
 from convsmith.settings import current_options
 from convsmith.standalone.text import files_for
 

@@ -12,14 +12,15 @@ import typer
 
 import convsmith as cs
 from convsmith.cli.flags import Precision
-from convsmith.cli.inputs import Photograph, known_shape, read_inputs, read_samples, shapes_in
+from convsmith.cli.inputs import Photograph, known_shape, read_inputs, read_samples, sample_files, shapes_in
 from convsmith.cli.output import Json, print_json
 from convsmith.engine import files
 from convsmith.engine.network import Types
 from convsmith.errors import printable
 from convsmith.frontends.compiler import unbuilt
+from convsmith.frontends.onnx_models import read_onnx
 from convsmith.graph.views import Shape
-from convsmith.runtime.store import write_whole
+from convsmith.runtime.whole_files import refuse_to_replace, write_whole
 from convsmith.settings import current_options
 from convsmith.tuning.saved import EFFORTS
 
@@ -58,14 +59,17 @@ def _types(dtype: str | None, io_dtype: str | None, precision: str, kept: Sequen
 
 def _engine(
     model: Path, types: Types, samples: Path | None, in_shapes: str | None, photograph: Photograph
-) -> cs.Engine:
+) -> tuple[cs.Engine, list[Path]]:
+    """With the files that it was made from. An engine file is not among them, as all of it is saved again."""
     if not (model.is_file() and files.is_engine(model)):
-        return unbuilt(model, types, lambda ports: samples and read_samples(samples, ports, in_shapes, photograph))
+        read = read_onnx(model)
+        engine = unbuilt(read, types, samples and read_samples(samples, read.inputs, in_shapes, photograph))
+        return engine, [*read.files, *(sample_files(samples) if samples else ())]
     if types != Types() or samples:
         raise cs.InvalidProblem(
             f"{model} is an engine, whose types are settled; to change them, build it again from its model"
         )
-    return cs.load(model)
+    return cs.load(model), []
 
 
 def _saved_shapes(engine: cs.Engine) -> list[Shape | None]:
@@ -143,19 +147,25 @@ def run(
     """Run a network on files, a photograph or random data."""
     photograph = Photograph(resize, mean, std)
     with _options(device=device, arch=arch, tune=tune):
-        engine = _engine(model, _types(dtype, io_dtype, precision, keep_float32), calibrate, in_shapes, photograph)
+        engine, sources = _engine(
+            model, _types(dtype, io_dtype, precision, keep_float32), calibrate, in_shapes, photograph
+        )
     ports = engine.inputs
     shapes = shapes_in(in_shapes, ports) if in_shapes else [None] * len(ports) if input else _saved_shapes(engine)
     arrays, origins = read_inputs(ports, input or (), shapes, photograph, seed)
+    photograph.require_used()
+    saved = [save_outputs / name for name in _file_names([p.name for p in engine.outputs])] if save_outputs else []
+    for path in filter(None, (*saved, trace)):
+        refuse_to_replace(path, [model, *sources, *map(Path, origins)])
     results = engine.flat_outputs(*arrays)
 
     outputs = [_summary(port.name, result) for port, result in zip(engine.outputs, results, strict=True)]
     if save_outputs:
         save_outputs.mkdir(parents=True, exist_ok=True)
-        for summary, result, name in zip(outputs, results, _file_names([p.name for p in engine.outputs]), strict=True):
+        for summary, result, path in zip(outputs, results, saved, strict=True):
             np.save(file := io.BytesIO(), result.astype(np.float32) if result.dtype.name in _NOT_IN_NUMPY else result)
-            write_whole(save_outputs / name, file.getvalue())
-            summary["file"] = str(save_outputs / name)
+            write_whole(path, file.getvalue())
+            summary["file"] = str(path)
     reports: dict[str, Any] = {"explain": engine.explain(*arrays)} if explain else {}
     if profile or trace:
         reports["profile"] = engine.profile(*arrays)
@@ -211,12 +221,12 @@ def build(
     output = output or model.with_suffix(".engine")
     if output.is_dir() or not output.parent.is_dir():
         raise cs.InvalidProblem(f"--output is {output}; it must name a file in a folder that exists")
-    if output.exists() and model.exists() and output.samefile(model) and not files.is_engine(model):
-        raise cs.InvalidProblem(f"--output is {output}, which is the model itself")
     with _options(arch=arch, tune=tune):
         types, photograph = _types(dtype, io_dtype, precision, keep_float32), Photograph(resize, mean, std)
-        engine = _engine(model, types, calibrate, in_shapes[0] if in_shapes else None, photograph)
+        engine, sources = _engine(model, types, calibrate, in_shapes[0] if in_shapes else None, photograph)
         wants_tuning = current_options()[0].tune in EFFORTS
+    photograph.require_used()
+    refuse_to_replace(output, sources)
     if wants_tuning and not engine.device.startswith("cuda:"):
         raise cs.DeviceError("tuning times kernels, and so needs a GPU that can run them; without one, use --tune off")
     reports = []

@@ -1,9 +1,10 @@
-"""Reads and writes pictures: PNG, JPEG, TIFF and .npy.
+"""Reads and writes pictures. Each format is decoded by one library, and its first bytes say which it is.
 
-Pillow holds colour in 8 bits, and would quietly cut deeper pictures down; those go through imagecodecs and tifffile.
+tifffile reads every TIFF. Pillow reads the other formats, except for PNG's 16-bit colour, which it would cut to 8 bits.
 """
 
 import io
+import re
 import warnings
 from dataclasses import dataclass
 from importlib import import_module
@@ -17,8 +18,10 @@ from convsmith.errors import Error, InvalidProblem, Unsupported
 
 NPY_MAGIC = b"\x93NUMPY"
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".tif": "TIFF", ".tiff": "TIFF", ".npy": "NPY"}
-_TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ORIENTATION, _BITS_PER_SAMPLE, _ICC_PROFILE = 274, 258, 34675  # TIFF and EXIF tags
+_PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "GIF", "PPM")
+SUFFIXES = (*FORMATS.keys() - {".npy"}, ".jfif", ".bmp", ".webp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm")
+_ORIENTATION, _ICC_PROFILE = 274, 34675  # TIFF and EXIF tags
+_PREMULTIPLIED = 1  # as the value of TIFF's ExtraSamples
 _JPEG_QUALITY = 95
 
 
@@ -75,60 +78,81 @@ def read_npy(path: Path) -> NDArray[Any]:
 
 
 def read_picture(path: Path) -> Picture:
-    """The content decides the format, whatever the name."""
     with path.open("rb") as file:
         start = file.read(32)
-    if start.startswith(NPY_MAGIC):
-        if (array := read_npy(path)).ndim not in (2, 3) or not array.size:
-            raise InvalidProblem(
-                f"{path} has shape {array.shape}; a picture is H x W or H x W x channels, and not empty"
-            )
-        return Picture(array)
-    pillow = _library("PIL.Image")
+    read = next((reader for signature, reader in _READERS.items() if re.match(signature, start, re.DOTALL)), _by_pillow)
     try:
-        with warnings.catch_warnings(action="ignore"), pillow.open(path, formats=("PNG", "JPEG", "TIFF")) as image:
-            return _opened(path, image, start)
-    except pillow.UnidentifiedImageError:
-        if not start.startswith(_TIFF_MAGICS):
-            raise InvalidProblem(f"{path} is not a PNG, JPEG, TIFF or .npy file") from None
+        with warnings.catch_warnings(action="ignore"):
+            return read(path)
     except (Error, MemoryError):
         raise
     except Exception as error:  # decoders raise many kinds
-        raise InvalidProblem(f"{path} cannot be read: {error}") from None
-    return _deep_tiff(path)
+        raise InvalidProblem(f"{path} cannot be read as a picture: {error}") from None
 
 
-def _opened(path: Path, image: Any, start: bytes) -> Picture:
-    if image.format != "MPO":  # a camera's JPEG, whose further frames are previews
-        _check_single(path, getattr(image, "n_frames", 1))
-    profile, several = image.info.get("icc_profile"), len(image.getbands()) > 1
-    if image.format == "TIFF" and max(image.tag_v2.get(_BITS_PER_SAMPLE, (1,))) > 8 and (several or image.mode == "I"):
-        return _deep_tiff(path)
-    if image.format == "PNG" and start[24] == 16 and several:
-        pixels = _library("imagecodecs").png_decode(path.read_bytes())
-        return Picture.of(_upright(pixels, image.getexif().get(_ORIENTATION)), profile)
+def _npy(path: Path) -> Picture:
+    if (array := read_npy(path)).ndim not in (2, 3) or not array.size:
+        raise InvalidProblem(f"{path} has shape {array.shape}; a picture is H x W or H x W x channels, and not empty")
+    return Picture(array)
 
-    image = _library("PIL.ImageOps").exif_transpose(image)
+
+def _by_pillow(path: Path) -> Picture:
+    with _library("PIL.Image").open(path, formats=_PILLOW_FORMATS) as file:
+        if file.format != "MPO":  # a camera's JPEG, whose further frames are previews
+            _check_single(path, getattr(file, "n_frames", 1))
+        image, profile = _library("PIL.ImageOps").exif_transpose(file), file.info.get("icc_profile")
     if image.mode[0] not in "IF":
         grey, alpha = image.mode in ("1", "L", "LA", "La"), image.has_transparency_data
         profile = None if image.mode in ("CMYK", "LAB") else profile
         image = image.convert(("L" if grey else "RGB") + "A" * alpha)
-    return Picture.of(np.asarray(image), profile)
+    # Pillow holds the 16-bit grey of a PGM file in 32 bits.
+    return Picture.of(np.asarray(image, np.uint16 if image.mode == "I" else None), profile)
 
 
-def _deep_tiff(path: Path) -> Picture:
-    tifffile = _library("tifffile")
-    try:
-        with tifffile.TiffFile(path) as file:
-            page, count = file.pages.first, len(file.pages)
-            pixels, orientation, profile = page.asarray(), *map(page.tags.valueof, (_ORIENTATION, _ICC_PROFILE))
-    except Exception as error:  # decoders raise many kinds
-        raise InvalidProblem(f"{path} cannot be read: {error}") from None
-    _check_single(path, count)
-    plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-    if not plain or page.axes not in ("YX", "YXS", "SYX") or page.samplesperpixel > 4 or pixels.dtype.kind not in "iuf":
-        raise Unsupported(f"{path} is a deep TIFF that is neither grey nor RGB; convert it, or save it as .npy")
-    return Picture.of(_upright(np.moveaxis(pixels, 0, -1) if page.axes == "SYX" else pixels, orientation), profile)
+def _deep_png(path: Path) -> Picture:
+    """imagecodecs gives only the samples, so the orientation and the profile come from Pillow."""
+    with _library("PIL.Image").open(path) as file:
+        _check_single(path, file.n_frames)
+        orientation, profile = file.getexif().get(_ORIENTATION), file.info.get("icc_profile")
+    return Picture.of(_upright(_library("imagecodecs").png_decode(path.read_bytes()), orientation), profile)
+
+
+def _tiff(path: Path) -> Picture:
+    with _library("tifffile").TiffFile(path) as file:
+        _check_single(path, len(file.pages))
+        page = file.pages.first
+        samples, orientation, profile = page.asarray(), *map(page.tags.valueof, (_ORIENTATION, _ICC_PROFILE))
+        if page.axes not in ("YX", "YXS", "SYX") or page.samplesperpixel > 4 or samples.dtype.kind not in "biuf":
+            raise Unsupported(f"{path} holds {samples.dtype} samples on the axes {page.axes}; save it as .npy")
+        pixels = _grey_or_rgb(path, page, np.moveaxis(samples, 0, -1) if page.axes == "SYX" else samples)
+    return Picture.of(_upright(pixels, orientation), None if page.photometric.name == "SEPARATED" else profile)
+
+
+def _grey_or_rgb(path: Path, page: Any, samples: NDArray[Any]) -> NDArray[Any]:
+    """tifffile gives a TIFF's samples as they are stored, and its tags say what they stand for."""
+    kind, bits = page.photometric.name, page.bitspersample
+    if kind == "PALETTE" and samples.ndim == 2:
+        return np.asarray(page.colormap.T >> 8, np.uint8)[samples.astype(np.intp)]
+    if bits < 8:
+        samples = np.rint(samples * (255 / (2**bits - 1))).astype(np.uint8)
+    if kind == "MINISWHITE" and samples.ndim == 2 and samples.dtype == np.uint8:
+        return ~samples
+    if kind == "SEPARATED" and samples.shape[2:] == (4,) and samples.dtype == np.uint8:
+        return np.asarray(np.rint(~samples[..., :3] * (~samples[..., 3:] / 255)), np.uint8)
+    if kind not in ("MINISBLACK", "RGB") and not (kind == "YCBCR" and page.compression.name == "JPEG"):
+        name = {"MINISWHITE": "white-is-zero", "SEPARATED": "CMYK"}.get(kind, kind)
+        raise Unsupported(f"{path} is a {name} TIFF of {bits} bits; convert it to grey or RGB, or save it as .npy")
+    if page.extrasamples == (_PREMULTIPLIED,) and samples.dtype.kind == "u":
+        top = np.iinfo(samples.dtype).max
+        samples[..., :-1] = np.rint(np.minimum(samples[..., :-1] / np.maximum(samples[..., -1:], 1), 1) * top)
+    return samples
+
+
+_READERS = {
+    re.escape(NPY_MAGIC): _npy,
+    rb"II[*+]\0|MM\0[*+]": _tiff,
+    rb"\x89PNG.{20}\x10[\x02\x04\x06]": _deep_png,  # the header's bit depth and colour type
+}
 
 
 def _check_single(path: Path, frames: int) -> None:

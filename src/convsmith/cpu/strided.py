@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import LEAVES, NUMBER, OPERAND, SUM, Epilogue
 from convsmith.spec.functions import FUNCTIONS, TOTALS
+from convsmith.spec.strided import Window
 
-Taps = tuple[int, NDArray[Any], NDArray[Any] | None]  # a table's axis, indices and weights
+Taps = tuple[int, NDArray[Any], NDArray[Any] | None, Window | None]  # a table's axis, indices, weights and window
 
 
 def unbroadcast(array: NDArray[Any]) -> NDArray[Any]:
@@ -103,17 +104,17 @@ def resample(x: NDArray[Any], tables: Sequence[Taps], combine: str, start: float
     """One axis after the other, with the axes in the order in which they lie in memory."""
     order = np.argsort([-abs(stride) for stride in x.strides], kind="stable")
     values, back = x.transpose(order).astype(sum_type.numpy, copy=False), np.argsort(order)
-    for given, indices, weights in tables:
+    for given, indices, weights, window in tables:
         axis = int(back[given])
         along = (-1, *[1] * (x.ndim - 1 - axis))
-        outside = (indices < 0) | (indices >= x.shape[given])
         total = None
-        for tap in range(indices.shape[1]):
-            taken = values.take(indices[:, tap], axis, mode="clip")
+        for tap in range(window.taps if window else indices.shape[1]):
+            column = indices[:, 0].astype(np.int64) + tap * window.dilation if window else indices[:, tap]
+            taken = values.take(column, axis, mode="clip")
             with np.errstate(all="ignore"):
                 if weights is not None:
-                    taken *= weights[:, tap].reshape(along)
-                taken[(*[slice(None)] * axis, outside[:, tap])] = start
+                    taken *= weights[:, 0 if window else tap].reshape(along)
+                taken[(*[slice(None)] * axis, (column < 0) | (column >= x.shape[given]))] = start
                 total = (
                     taken if total is None else (np.add if combine == "sum" else np.maximum)(total, taken, out=total)
                 )

@@ -158,7 +158,7 @@ class Caller:
             hold_until_done(gpu, stream, held)
         for index, result in enumerate(results):
             if outs and outs[index] is not None:
-                LIBRARIES[type(result)].note_write(result)
+                LIBRARIES[type(result)].note_write(result, held)
             else:
                 results[index] = library.present(result)
         return ready.build, results

@@ -1,8 +1,8 @@
 """Finds the first step at which an engine parts from the same network on the CPU in float32."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from convsmith.engine.network import Types
 from convsmith.engine.report import StepReport
 from convsmith.errors import printable
 from convsmith.execute.route import Route
-from convsmith.graph.model import Port
+from convsmith.graph.model import Model, Port
 from convsmith.settings import Options
 from convsmith.spec.dtype import EIGHT_BIT, FLOATS, DType
 
@@ -22,16 +22,21 @@ from convsmith.spec.dtype import EIGHT_BIT, FLOATS, DType
 # A pretrained ResNet-50 reaches a fifth of the limit in float16, and a third in bfloat16.
 LIMITS = {**dict.fromkeys(EIGHT_BIT, 0.4), DType.bfloat16: 0.2, DType.float16: 0.03, DType.float32: 1e-3}
 PRECISION_LIMITS = {"tf32": LIMITS[DType.float16], "half": LIMITS[DType.bfloat16]}
+_MAX_TRIALS = 8  # of the search for a cure, each of which runs the network on the CPU
 _MAX_DIFFERENT_INTEGERS = 0.1  # near ties may fall either way
 
 
 @dataclass(frozen=True, repr=False)
 class Drift:
-    """`node` is None if every step agrees. `error` is then the largest among them."""
+    """`node` is None if every step agrees. `error` is then the largest among them.
+
+    `keep_float32` is a value for that argument of `compile` under which every step agrees, if the search found one.
+    """
 
     error: float
     node: str | None = None
     finding: str = ""
+    keep_float32: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -42,16 +47,19 @@ class Drift:
             "ok": self.ok,
             "node": self.node,
             "finding": self.finding,
+            "keep_float32": list(self.keep_float32),
             "error": self.error if self.error < np.inf else None,
         }
 
     def __repr__(self) -> str:
         if self.node is None:
             return f"Every step agrees with float32 on the CPU; the largest relative error is {self.error:.2g}."
-        return (
-            f"The first step to part from float32 on the CPU is {printable(self.node)}: {self.finding}. "
-            "Name its nodes in keep_float32, or try another dtype."
+        advice = (
+            f"With keep_float32={list(self.keep_float32)}, every step agrees."
+            if self.keep_float32
+            else "No keep_float32 was found that mends it; try another dtype, io_dtype or precision."
         )
+        return printable(f"The first step to part from float32 on the CPU is {self.node}: {self.finding}. {advice}")
 
 
 def _compared(got: NDArray[Any], wanted: NDArray[Any], dtype: DType, limit: float) -> tuple[float, str | None]:
@@ -64,7 +72,9 @@ def _compared(got: NDArray[Any], wanted: NDArray[Any], dtype: DType, limit: floa
     finite = np.isfinite(wanted)
     got, wanted = got[finite].astype(np.float64), wanted[finite].astype(np.float64)
     if not np.isfinite(got).all():
-        return np.inf, f"it overflows {dtype}, where float32 reaches {np.abs(wanted).max():.3g}"
+        if not np.isfinite((largest := np.abs(wanted).max()).astype(dtype.numpy)):
+            return np.inf, f"it overflows {dtype}, where float32 reaches {largest:.3g}"
+        return np.inf, f"it gives {'NaN' if np.isnan(got).any() else 'infinity'} where float32 is finite"
     error = float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))
     return error, f"it drifts by {error:.2g} of its size, and the limit is {limit:g}" if error > limit else None
 
@@ -89,11 +99,61 @@ def each_result(builds: Builds, caller: Caller, arrays: Sequence[Any], visit: Ca
     caller.call(arrays, (), step_through)
 
 
+class _Outcome(NamedTuple):
+    drift: Drift
+    nodes: tuple[str, ...] = ()  # of the step that parts; a bridge has none
+    value: str = ""  # what that step computes, or copies
+    underflow: "_Outcome | None" = None  # the last step before it that stored a nonzero value as zero
+
+
 def first_drift(builds: Builds, caller: Caller, ports: Sequence[Port], arrays: Sequence[Any]) -> Drift:
     caller.request(arrays)
-    on_cpu = Builds(builds.network, Types(DType.float32, DType.float32), Route("cpu"), Options())
     copies = [on_the_host(array, f"input {port.name!r}") for port, array in zip(ports, arrays, strict=True)]
-    copies = [each.astype(np.float32) if DType[each.dtype.name] in FLOATS else each for each in copies]
+    references = _references(builds, ports, copies)
+
+    def trial(kept: Collection[str]) -> _Outcome:
+        on_cpu = Builds(builds.network, builds.types._replace(keep_float32=tuple(kept)), Route("cpu"), Options())
+        return _outcome(on_cpu, Caller(on_cpu, ports, ()), copies, references)
+
+    found, given = _outcome(builds, caller, arrays, references), builds.types.keep_float32
+    # Where the CPU agrees in the same types, the fault is not one that they could cure.
+    if found.drift.ok or (builds.route.device != "cpu" and trial(given).drift.ok):
+        return found.drift
+    lost = found.underflow
+    if not (lost and trial(kept := (*given, *lost.nodes)).drift.ok):
+        kept = _cure(builds.network.model_for([each.shape for each in copies]), given, found, trial)
+    if lost and lost.nodes and set(lost.nodes) <= set(kept):
+        finding = f"{lost.drift.finding}; then at {found.drift.node} {found.drift.finding}"
+        return Drift(found.drift.error, lost.drift.node, finding, kept)
+    return replace(found.drift, keep_float32=kept)
+
+
+def _cure(
+    model: Model, given: Sequence[str], failure: _Outcome, trial: Callable[[Collection[str]], _Outcome]
+) -> tuple[str, ...]:
+    """Keeps the nodes of each step that parts in turn; and where that is not enough, their neighbours too."""
+    kept = dict.fromkeys(given)
+    for _ in range(_MAX_TRIALS):
+        more = [name for name in failure.nodes if name not in kept] or _neighbours(model, kept, failure.value)
+        if not more:
+            break
+        kept |= dict.fromkeys(more)
+        if (failure := trial(kept)).drift.ok:
+            return tuple(kept)
+    return ()
+
+
+def _neighbours(model: Model, kept: Collection[str], value: str) -> list[str]:
+    """The further nodes that make or read a value of the kept ones, or this value."""
+    values = {name for each in model.operations if each.name in kept for name in (*each.inputs, *each.outputs)}
+    values = (values | {value}) - {"", *model.constants}
+    return [o.name for o in model.operations if o.name not in kept and values & {*o.inputs, *o.outputs}]
+
+
+def _references(builds: Builds, ports: Sequence[Port], arrays: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Each step's result in float32 on the CPU, by the name of its value."""
+    on_cpu = Builds(builds.network, Types(DType.float32, DType.float32), Route("cpu"), Options())
+    copies = [each.astype(np.float32) if DType[each.dtype.name] in FLOATS else each for each in arrays]
     wide = [port._replace(dtype=each.dtype.name) for port, each in zip(ports, copies, strict=True)]
     references = {port.name: each for port, each in zip(ports, copies, strict=True)}
 
@@ -102,19 +162,27 @@ def first_drift(builds: Builds, caller: Caller, ports: Sequence[Port], arrays: S
             references[task.step.value] = got
 
     each_result(on_cpu, Caller(on_cpu, wide, ()), copies, note)
-    found, limit = Drift(0), LIMITS[DType.float32]
+    return references
+
+
+def _outcome(builds: Builds, caller: Caller, arrays: Sequence[Any], references: Mapping[str, NDArray[Any]]) -> _Outcome:
+    found, limit = _Outcome(Drift(0)), LIMITS[DType.float32]
 
     def compare(task: Task, got: NDArray[Any]) -> None:
         nonlocal found, limit
-        tensors, wanted = task.step.problem.tensors, references.get(task.step.value)
-        limit = max(limit, _limit_of(task))
-        if found.ok and wanted is not None and wanted.shape == got.shape:
-            error, finding = _compared(got, wanted, tensors[task.step.written].dtype, limit)
-            found = (
-                Drift(error, " + ".join(task.step.nodes) or StepReport.of(task).name, finding)
-                if finding
-                else Drift(max(error, found.error))
-            )
+        step, wanted, limit = task.step, references.get(task.step.value), max(limit, _limit_of(task))
+        if not found.drift.ok or wanted is None or wanted.shape != got.shape:
+            return
+        dtype, name = step.problem.tensors[step.written].dtype, " + ".join(step.nodes) or StepReport.of(task).name
+        error, finding = _compared(got, wanted, dtype, limit)
+        if finding:
+            found = found._replace(drift=Drift(error, name, finding), nodes=step.nodes, value=step.value)
+            return
+        found = found._replace(drift=Drift(max(error, found.drift.error)))
+        if dtype is DType.float16 and (lost := np.abs(wanted[(got == 0) & (wanted.astype(np.float16) == 0)])).any():
+            underflow = Drift(error, name, f"it underflows float16, where float32 has {lost.max():.3g}")
+            found = found._replace(underflow=_Outcome(underflow, step.nodes))
 
-    each_result(builds, caller, arrays, compare)
+    with np.errstate(over="ignore"):
+        each_result(builds, caller, arrays, compare)
     return found

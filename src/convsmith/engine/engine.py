@@ -20,7 +20,7 @@ from convsmith.errors import InvalidProblem, printable
 from convsmith.graph.model import Port
 from convsmith.graph.placement import layout_name
 from convsmith.runtime.locks import ProcessLock
-from convsmith.runtime.store import whole_file
+from convsmith.runtime.whole_files import refuse_to_replace, whole_file
 from convsmith.settings import NO_STREAM, Stream, current_options, current_stream
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
@@ -141,10 +141,11 @@ class Engine:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model, and the choices and GPU code for the inputs that it has met, whole or not at all."""
-        with whole_file(Path(path)) as temporary:
-            self._write(temporary)
+        refuse_to_replace(Path(path), self._builds.network.models[0].files)
+        with whole_file(Path(path)) as file:
+            self._write(file)
 
-    def _write(self, file: Path | BinaryIO) -> None:
+    def _write(self, file: BinaryIO) -> None:
         builds = self._builds
         with builds.lock():
             if builds.planner:

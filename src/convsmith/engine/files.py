@@ -38,7 +38,7 @@ def _spec_fields(spec: TensorSpec | None) -> Any:
     }
 
 
-def write(file: Path | BinaryIO, contents: Contents) -> None:
+def write(file: BinaryIO, contents: Contents) -> None:
     network, types, kit = contents.network, contents.types, contents.kit
     arrays = list({id(data): data for model in network.models for data in model.constants.values()}.values())
     numbers = {id(data): number for number, data in enumerate(arrays)}

@@ -1,5 +1,6 @@
 """Lays a network's activations out in one arena, where those that are never alive together share bytes."""
 
+import bisect
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from convsmith.kernels.arithmetic import round_up
 from convsmith.spec.problem import FIRST_OPERAND
 
 ALIGNMENT_BYTES = 256
+_MANY_BUFFERS = 1024  # past these, comparing each buffer with all the others would take longer than the rest of a build
 
 
 @dataclass
@@ -46,7 +48,8 @@ def plan_memory(steps: Sequence[Step], workspaces: Sequence[int], outside: Colle
             heirs[result] = owner = heirs.get(spent, spent)
             lives[owner].last = lives.pop(result).last
 
-    offsets = dict(zip(lives, _packed(list(lives.values())), strict=True))
+    pack = _largest_first if len(lives) <= _MANY_BUFFERS else _in_order_of_use
+    offsets = dict(zip(lives, pack(list(lives.values())), strict=True))
     changes = np.zeros(len(steps) + 1, np.int64)
     for life in lives.values():
         changes[[life.first, life.last + 1]] += life.size_bytes, -life.size_bytes
@@ -72,7 +75,7 @@ def _replaceable(step: Step, index: int, lives: dict[Hashable, _Life], heirs: di
     return None
 
 
-def _packed(lives: Sequence[_Life]) -> list[int]:
+def _largest_first(lives: Sequence[_Life]) -> list[int]:
     """The largest go first, each into the lowest gap that is free for its whole life."""
     firsts, lasts = (np.array([getattr(life, end) for life in lives]) for end in ("first", "last"))
     sizes = np.array([round_up(life.size_bytes, ALIGNMENT_BYTES) for life in lives])
@@ -86,3 +89,33 @@ def _packed(lives: Sequence[_Life]) -> list[int]:
             offset = max(offset, start + size)
         offsets[index] = offset
     return [int(offset) for offset in offsets]
+
+
+def _in_order_of_use(lives: Sequence[_Life]) -> list[int]:
+    """As a heap allocator would place them: each in the smallest gap that holds it, with neighbouring gaps joined."""
+    sizes = [round_up(life.size_bytes, ALIGNMENT_BYTES) for life in lives]
+    offsets, top = [0] * len(lives), 0
+    gaps, starts, ends = list[tuple[int, int]](), dict[int, int](), dict[int, int]()  # each gap by size, end and start
+
+    def take(start: int) -> int:
+        del starts[end := ends.pop(start)], gaps[bisect.bisect_left(gaps, (end - start, start))]
+        return end
+
+    def release(start: int, end: int) -> None:
+        end = take(end) if end in ends else end
+        if start in starts:
+            take(start := starts[start])
+        starts[end], ends[start] = start, end
+        bisect.insort(gaps, (end - start, start))
+
+    moments = [(step, dies, i) for i, life in enumerate(lives) for dies, step in enumerate((life.first, life.last))]
+    for _, dies, index in sorted(moments):
+        if dies:
+            release(offsets[index], offsets[index] + sizes[index])
+            continue
+        fitting = bisect.bisect_left(gaps, (sizes[index], 0))
+        start = offsets[index] = gaps[fitting][1] if fitting < len(gaps) else starts.get(top, top)
+        if start in ends and (end := take(start)) > start + sizes[index]:
+            release(start + sizes[index], end)
+        top = max(top, start + sizes[index])
+    return offsets

@@ -12,7 +12,7 @@ from convsmith.engine.network import Types
 from convsmith.errors import printable
 from convsmith.graph.placement import layout_name
 from convsmith.kernels.plan import KernelSpec
-from convsmith.runtime.store import write_whole
+from convsmith.runtime.whole_files import write_whole
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.problem import ConvProblem
 

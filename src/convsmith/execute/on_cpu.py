@@ -28,6 +28,9 @@ def run_on_cpu(problem: Problem, addresses: Sequence[int], numbers: Sequence[flo
             values = strided.evaluate(problem.program, sources, numbers, problem.sum_type, problem.space, problem.axes)
         else:
             rest = iter(sources[1:])
-            tables = [(table.axis, next(rest), next(rest) if table.weights else None) for table in problem.tables]
+            tables = [
+                (table.axis, next(rest), next(rest) if table.weights else None, table.window)
+                for table in problem.tables
+            ]
             values = strided.resample(sources[0], tables, problem.combine, numbers[0], problem.sum_type)
         result[...] = strided.narrowed(values, problem.result.dtype)

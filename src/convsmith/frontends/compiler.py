@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence
 from convsmith.frontends.functions import FunctionTracer, parameter_names
 from convsmith.frontends.onnx_models import read_onnx
-from convsmith.graph.model import Port
+from convsmith.graph.model import Model, Port
 from convsmith.ops.geometry import whole_number
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
@@ -70,7 +70,7 @@ def compile(
         from convsmith.frontends.torch_modules import ModuleTracer, module_ports
 
         ports = _opened(module_ports(model, specs, types.io_dtype), given)
-        tracer = ModuleTracer(model, ports)
+        tracer = ModuleTracer(model, ports, gpu)
         first = tracer([spec.shape for spec in specs])
         network = Network(ports, [first], tracer, tracer.nest)
         if all(isinstance(each, Symbol) for each in examples):
@@ -95,13 +95,13 @@ def compile(
     return engine
 
 
-def unbuilt(path: Path, types: Types, samples: Callable[[Sequence[Port]], Any] = lambda ports: None) -> Engine:
-    """An engine of an ONNX file that is not yet built for any inputs. `samples` gives its calibration data."""
-    options, model = current_options()[0], read_onnx(path)
+def unbuilt(model: Model, types: Types, calibration: Any = None) -> Engine:
+    """An engine that is not yet built for any inputs."""
+    options = current_options()[0]
     network, way = Network(model.inputs, [model]), engine_route(options, Residence(None, True, True))
     types.kept(model)
     _warn_of_an_idle_precision(types, network)
-    return Engine(Builds(network, calibrated(network, types, way, samples(model.inputs)), way, options))
+    return Engine(Builds(network, calibrated(network, types, way, calibration), way, options))
 
 
 def _warn_of_an_idle_precision(types: Types, network: Network) -> None:

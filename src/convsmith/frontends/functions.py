@@ -7,7 +7,8 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 from convsmith.graph.model import Model, Port
 from convsmith.graph.views import Shape
-from convsmith.ops.recording import Snapshots, Trace, Traced, current_trace
+from convsmith.ops.recording import Trace, Traced, current_trace
+from convsmith.ops.snapshots import Snapshots
 from convsmith.spec.dtype import DType
 
 
@@ -49,11 +50,11 @@ def structure_of(result: Any, is_leaf: Callable[[Any], bool], leaves: dict[str, 
 
 
 class FunctionTracer:
-    """The arrays that the function closes over become constants, with the values that they have when first met."""
+    """The arrays that the function closes over become constants."""
 
     def __init__(self, function: Callable[..., Any], ports: Sequence[Port]) -> None:
         self._function, self._ports = function, ports
-        self._snapshots: Snapshots = {}
+        self._snapshots = Snapshots()
 
     def __call__(self, shapes: Sequence[Shape]) -> Model:
         trace, leaves = Trace(self._snapshots), dict[str, Traced]()

@@ -67,8 +67,8 @@ def _external_file(model: Path, location: str) -> Path:
     return file
 
 
-def array_of(tensor: Any, model: Path | None) -> NDArray[Any]:
-    """`model` is the file that external data is relative to."""
+def array_of(tensor: Any, model: Path | None, opened: set[Path] | None = None) -> NDArray[Any]:
+    """`model` is the file that external data is relative to. The data's file joins those `opened`."""
     try:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
@@ -84,6 +84,8 @@ def array_of(tensor: Any, model: Path | None) -> NDArray[Any]:
             or not 0 <= offset <= file.stat().st_size - size_bytes
         ):
             raise ModelError(f"it needs {size_bytes} bytes from offset {offset}, which {file} does not hold")
+        if opened is not None:
+            opened.add(file)
         return np.fromfile(file, np.uint8, size_bytes, offset=offset).view(dtype.numpy).reshape(shape)
     except ModelError as error:
         raise ModelError(f"tensor {tensor.name!r}: {error}") from None

@@ -49,7 +49,7 @@ def _text(value: str | bytes) -> str:
 
 class _Reader:
     def __init__(self, path: Path | None, opset: int) -> None:
-        self._path, self._opset, self._model = path, opset, Model()
+        self._path, self._opset, self._model = path, opset, Model(files={path.absolute()} if path else set())
         self._missing: list[tuple[str, str]] = []
 
     def read(self, graph: Any) -> Model:
@@ -79,7 +79,7 @@ class _Reader:
             self._missing.append((str(error), _text(name)))
 
     def _constant(self, name: str, tensor: Any) -> None:
-        self._model.constants[name] = array_of(tensor, self._path)
+        self._model.constants[name] = array_of(tensor, self._path, self._model.files)
 
     def _port(self, ports: list[Port], given: Any) -> None:
         if given.type.WhichOneof("value") not in ("tensor_type", None):

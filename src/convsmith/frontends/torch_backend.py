@@ -12,11 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from convsmith import settings
 from convsmith.engine.builds import Builds
@@ -37,6 +33,7 @@ from convsmith.frontends.torch_graphs import (
 from convsmith.frontends.torch_interpolation import keep_interpolations
 from convsmith.frontends.torch_operators import Scope
 from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
+from convsmith.runtime.torch_private import aot_backend, core_decompositions, traced_on_fakes
 from convsmith.spec.dtype import EIGHT_BIT
 
 log = logging.getLogger("convsmith")
@@ -60,22 +57,15 @@ def backend(
     keep_interpolations(module)
     # PyTorch's own backward kernels are faster than their decompositions would be.
     decompositions = {
-        op: rule
-        for op, rule in core_aten_decompositions().items()
-        if not is_translated(op) and "backward" not in str(op)
+        op: rule for op, rule in core_decompositions().items() if not is_translated(op) and "backward" not in str(op)
     }
-    return aot_autograd(
-        fw_compiler=lambda graph, _: _Specialised(graph, partial(_split, types=types, options=chosen)),
-        bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
-        decompositions=decompositions
-        | {torch.ops.aten.convolution_backward.default: partial(convolution_backward, chosen, types.precision)},
-    )(module, examples)
+    decompositions[torch.ops.aten.convolution_backward.default] = partial(convolution_backward, chosen, types.precision)
+    split = partial(_split, types=types, options=chosen)
+    return aot_backend(lambda graph: _Specialised(graph, split), decompositions)(module, examples)
 
 
 class _Specialised:
     """A graph with symbolic sizes is traced again for each value of them."""
-
-    _boxed_call = True  # its arguments come as one list
 
     def __init__(self, graph: GraphModule, split: Callable[[GraphModule], GraphModule]) -> None:
         examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
@@ -87,19 +77,19 @@ class _Specialised:
         ]
         self._ready: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
-    def __call__(self, arguments: list[Any]) -> Any:
+    def __call__(self, *arguments: Any) -> Any:
         key = tuple((a.shape, a.stride()) if isinstance(a := arguments[i], torch.Tensor) else a for i in self._open)
         if key not in self._ready:
             self._ready[key] = self._split(self._traced(arguments) if self._open else self._graph).forward
         return self._ready[key](*arguments)
 
-    def _traced(self, arguments: list[Any]) -> GraphModule:
+    def _traced(self, arguments: Sequence[Any]) -> GraphModule:
         def with_constant_sizes(*given: Any) -> Any:
             return self._graph(
                 *(new if isinstance(old, torch.Tensor) else old for new, old in zip(given, arguments, strict=True))
             )
 
-        return make_fx(with_constant_sizes, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+        return traced_on_fakes(with_constant_sizes, *arguments)
 
 
 def _device_of(node: Node) -> Any:
@@ -118,7 +108,7 @@ def _costs_nothing(node: Node) -> bool:
 
 
 def _ours(graph: Graph) -> set[Node]:
-    scope, values, ours, lacking = Scope({}), dict[Node, Any](), set[Node](), Counter[str]()
+    scope, values, ours, lacking = Scope(), dict[Node, Any](), set[Node](), Counter[str]()
     for node in graph.nodes:
         devices = {_device_of(each) for each in (node, *node.all_input_nodes)}
         if node.op != "call_function" or is_check(node):
@@ -177,7 +167,7 @@ class _Splitter:
         )
 
     def _add_engine(self, run: list[Node]) -> None:
-        scope, values, inputs = Scope({}), dict[Node, Any](), list[Node]()
+        scope, values, inputs = Scope(), dict[Node, Any](), list[Node]()
 
         def value_of(node: Node) -> Any:
             if node not in values and node in self._free:

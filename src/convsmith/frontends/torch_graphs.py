@@ -13,6 +13,7 @@ from convsmith.errors import Error, Unsupported
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
 from convsmith.graph.views import order_of
 from convsmith.ops.recording import Traced
+from convsmith.runtime.torch_private import OpOverload, schema_arguments
 from convsmith.spec.dtype import DType, dtype_name
 
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
@@ -20,7 +21,7 @@ _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for
 
 def name_of(target: Any) -> str:
     """Such as "add" for each of its overloads; for what is not ATen's, a name that none of those has."""
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target.overloadpacket).removeprefix("aten.")
     return f"{getattr(target, '__name__', target)}()"
 
@@ -73,7 +74,7 @@ def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any
         else _as_tensor(scope, value_of(each))
         for each in node.all_input_nodes
     }
-    if not isinstance(target, torch._ops.OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
+    if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
         return None
     if target.namespace != "aten" or any(each is None for each in known.values()):
         return None
@@ -111,7 +112,7 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
             return value_of(node.all_input_nodes[0])
         if is_translated(target := node.target):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
-            rest = target._schema.arguments[len(args) :]  # type: ignore[union-attr]
+            rest = schema_arguments(target)[len(args) :]
             results = TRANSLATIONS[name_of(target)](
                 scope, *args, *(kwargs.get(each.name, each.default_value) for each in rest)
             )

@@ -9,7 +9,8 @@ from convsmith.errors import InvalidProblem
 from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
 from convsmith.ops.call import convolve
 from convsmith.ops.directions import TRANSPOSED
-from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast, jit_trace
+from convsmith.runtime.arrays.torch_tensors import autocast_type, is_autocast
+from convsmith.runtime.torch_private import is_exporting, jit_trace, output_padding, own_parameters
 from convsmith.spec.dtype import PRECISIONS, checked_precision
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -18,8 +19,7 @@ _TYPE_OF = {name: getattr(torch, dtype.name) for name, dtype in PRECISIONS.items
 
 def _settings(layer: Any, input: Any) -> tuple[Any, ...] | None:
     """None for an export, a symbolic trace or the meta device. Those compute nothing, and get PyTorch's operator."""
-    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    if exporting or not isinstance(input, Tensor) or input.is_meta or jit_trace() is not None:
+    if is_exporting() or not isinstance(input, Tensor) or input.is_meta or jit_trace() is not None:
         return None
     precision = layer.precision if layer.precision == "full" else _precision_for(layer.precision, input)
     steps = (layer.stride, layer.padding, layer.dilation, layer.groups)
@@ -40,7 +40,7 @@ class Conv2d(nn.Conv2d):
         self.precision = checked_precision(precision)
 
     def forward(self, input: Tensor) -> Any:
-        own = self._parameters  # a module's attributes are found only after a failed look-up, which is slow
+        own = own_parameters(self)
         if "weight" in own and "bias" in own:
             return self._conv_forward(input, own["weight"], own["bias"])
         return super().forward(input)
@@ -61,8 +61,7 @@ class ConvTranspose2d(nn.ConvTranspose2d):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
         if (settings := _settings(self, input)) is None:
             return super().forward(input, output_size)
-        steps: Any = (self.stride, self.padding, self.kernel_size, 2, self.dilation)
-        extra = self.output_padding if output_size is None else tuple(self._output_padding(input, output_size, *steps))
+        extra = self.output_padding if output_size is None else output_padding(self, input, output_size)
         return convolve((*settings, TRANSPOSED, extra), input, self.weight, self.bias, None, None)
 
 

@@ -1,19 +1,22 @@
 """A PyTorch module as a model, by way of `torch.export`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from convsmith.engine.calls import on_the_host
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
 from convsmith.frontends.functions import parameter_names, structure_of
 from convsmith.frontends.torch_graphs import attempt, is_check, is_translated, label_of, record_output
 from convsmith.frontends.torch_operators import Scope
+from convsmith.frontends.torch_state import ModuleState, as_it_was, remembers_calls, watching
 from convsmith.graph.model import Model, Port, refuse_missing
 from convsmith.graph.views import Shape
-from convsmith.ops.recording import Snapshots, Traced
+from convsmith.ops.recording import Traced
+from convsmith.ops.snapshots import Snapshots
+from convsmith.runtime.torch_private import pytree, uncompiled
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
@@ -38,15 +41,28 @@ def module_ports(module: torch.nn.Module, examples: Sequence[TensorSpec], io_dty
     return [Port(name, each.shape, dtype.name) for name, each, dtype in zip(names, examples, dtypes, strict=True)]
 
 
-class ModuleTracer:
-    """A weight keeps the value that it had at the first trace."""
+def decompositions() -> Any:
+    """PyTorch's own, for every operator that has no translation."""
+    table = torch.export.default_decompositions()
+    for target in [target for target in table if is_translated(target)]:
+        del table[target]
+    return table
 
-    def __init__(self, module: torch.nn.Module, ports: Sequence[Port]) -> None:
-        self._module, self._ports = getattr(module, "_orig_mod", module), ports
-        self._device = next((weight.device for weight in _weights(module)), torch.device("cpu"))
-        self.gpu = self._device.index if self._device.type == "cuda" else None
-        self._snapshots: Snapshots = {}
-        self._weights: dict[str, torch.Tensor] = {}
+
+class ModuleTracer:
+    """Every trace sees the module as the first did: the same attributes, and the same values of its weights."""
+
+    def __init__(self, module: torch.nn.Module, ports: Sequence[Port], example_gpu: int | None) -> None:
+        self._module, self._ports = uncompiled(module), ports
+        self._state = ModuleState(self._module)
+        # With no weights, only a trace can show where the tensors lie that the module holds or closes over.
+        self._devices = [weight.device for weight in _weights(module)[:1]] or [
+            torch.device("cpu"),
+            *{tensor.device for tensor in self._state.tensors if tensor.is_cuda},
+            *([] if example_gpu is None else [torch.device("cuda", example_gpu)]),
+        ]
+        self._snapshots = Snapshots()
+        self._weights: dict[str, Any] = {}
         self._leaves: list[Any] = []
         self._tree: Any = None
 
@@ -55,18 +71,30 @@ class ModuleTracer:
         arrays = iter(outputs)
         return pytree.tree_unflatten([next(arrays) if leaf is Traced else leaf for leaf in self._leaves], self._tree)
 
+    @property
+    def gpu(self) -> int | None:
+        return self._devices[0].index if self._devices[0].type == "cuda" else None
+
+    def _examples(self, shapes: Sequence[Shape], make: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        pairs = zip(self._ports, shapes, strict=True)
+        return tuple(make(shape, dtype=getattr(torch, port.dtype), device=self._devices[0]) for port, shape in pairs)
+
     def _exported(self, shapes: Sequence[Shape]) -> Any:
-        examples = tuple(
-            torch.empty(shape, dtype=getattr(torch, port.dtype), device=self._device)
-            for port, shape in zip(self._ports, shapes, strict=True)
-        )
+        examples = self._examples(shapes, torch.empty)
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                table = torch.export.default_decompositions()
-                for target in [target for target in table if is_translated(target)]:
-                    del table[target]
-                return torch.export.export(self._module, examples, strict=False).run_decompositions(table)
+            with as_it_was(self._module, self._state), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                with watching(self._module) as changed:
+                    program = torch.export.export(self._module, examples, strict=False)
+                program = program.run_decompositions(decompositions())
+                self._state.restore()
+                self._refuse_state(program, changed, shapes)
+                return program
+        except Unsupported:
+            raise
         except Exception as error:  # the module's own code runs, and may raise anything
+            if len(self._devices) > 1:
+                del self._devices[0]
+                return self._exported(shapes)
             reason = (str(error).strip().splitlines() or [""])[0]
             raise ModelError(
                 f"PyTorch cannot export the module for {', '.join(f'{tuple(e.shape)} {e.dtype}' for e in examples)} "
@@ -74,17 +102,34 @@ class ModuleTracer:
                 'use torch.compile(backend="convsmith")'
             ) from error
 
+    def _refuse_state(self, program: Any, changed: Sequence[str], shapes: Sequence[Shape]) -> None:
+        """`changed` has the attributes that the module's call assigned."""
+        outputs, generator = program.graph_signature.output_specs, torch.Generator().manual_seed(0)
+        if written := [spec.target for spec in outputs if spec.kind.name != "USER_OUTPUT"]:
+            raise Unsupported(f"the module changes {written[0]!r} in place, and an engine writes only its outputs")
+
+        def random(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+            """Integers may be indices, and so are 0 or 1."""
+            signs = torch.rand(shape, generator=generator) - 0.5
+            return (signs if dtype.is_floating_point else signs > 0).to(device, dtype)
+
+        if changed and remembers_calls(self._module, lambda: self._examples(shapes, random)):
+            raise Unsupported(
+                f"the module changes {changed[0]!r}, and its results depend on its earlier calls; an engine writes "
+                "only its outputs, so pass that state in as an input, and return its new value"
+            )
+
     def __call__(self, shapes: Sequence[Shape]) -> Model:
         module_ports(self._module, [TensorSpec.dense(shape, DType.float32) for shape in shapes], None)
         program, scope = self._exported(shapes), Scope(self._snapshots)
+        del self._devices[1:]
         signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
-        if changed := [spec.target for spec in signature.output_specs if spec.kind.name != "USER_OUTPUT"]:
-            raise Unsupported(f"the module changes {changed[0]!r} in place, and an engine writes only its outputs")
         inputs = (
             scope.recorder.input(p.name, shape, DType[p.dtype]) for p, shape in zip(self._ports, shapes, strict=True)
         )
         given = {spec.arg.name: scope.traced(next(inputs)) for spec in signature.input_specs if spec.target is None}
         targets = {spec.arg.name: spec.target for spec in signature.input_specs}
+        weight_names = {spec.arg.name for spec in signature.input_specs if spec.kind.name in ("PARAMETER", "BUFFER")}
         values: dict[torch.fx.Node, Any] = {}
         lacking = []
         for node in program.graph.nodes:
@@ -92,10 +137,12 @@ class ModuleTracer:
                 values[node] = given[node.name]
             elif node.op == "placeholder" and node.users:
                 weight, target = weights[targets[node.name]], targets[node.name]
-                # A tensor that the module's code makes may depend on the shapes.
-                values[node] = scope.value(
-                    self._weights.setdefault(target, weight) if target in program.state_dict else weight
-                )
+                if node.name not in weight_names:  # a plain tensor, which the module's code may make from the shapes
+                    values[node] = scope.value(weight)
+                    continue
+                if target not in self._weights:
+                    self._weights[target] = on_the_host(weight.detach(), f"the weight {target!r}")
+                values[node] = scope.constant(self._weights[target])
             elif node.op == "get_attr":
                 values[node] = None
             elif node.op == "call_function" and not is_check(node) and (what := attempt(scope, node, values)):

@@ -7,14 +7,15 @@ from typing import Any
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution
-from convsmith.ops.recording import Snapshots, Trace, Traced
+from convsmith.ops.recording import Trace, Traced
+from convsmith.ops.snapshots import Snapshots
 from convsmith.spec.dtype import DType
 
 
 class Scope(Trace):
     """The trace of a PyTorch graph, with what is known of the node that is being translated."""
 
-    def __init__(self, snapshots: Snapshots) -> None:
+    def __init__(self, snapshots: Snapshots | None = None) -> None:
         super().__init__(snapshots)
         self.node = ""
         self.shape: list[int] = []  # of its first result
@@ -71,8 +72,8 @@ def _scaled(s: Scope, value: Any, factor: Any) -> Any:
     return s.promoted("Mul", value, factor) if isinstance(value, Traced) else value * factor
 
 
-_UNARY = "Relu Sigmoid Tanh Exp Log Sqrt Erf Sin Cos Abs Neg Floor Ceil Reciprocal Sign Mish HardSwish"
-_BINARY = {"mul": "Mul", "pow": "Pow", "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min"}
+_UNARY = "Relu Sigmoid Tanh Exp Log Sqrt Erf Sin Cos Abs Neg Floor Ceil Reciprocal Mish HardSwish"
+_BINARY = {"mul": "Mul", "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min"}
 _BINARY |= {"eq": "Equal", "lt": "Less", "gt": "Greater", "le": "LessOrEqual", "ge": "GreaterOrEqual"}
 TRANSLATIONS |= {name.lower(): _as(name, 1) for name in _UNARY.split()}
 TRANSLATIONS |= {name: _as(operator, 2) for name, operator in _BINARY.items()}
@@ -84,6 +85,8 @@ TRANSLATIONS |= {
     "remainder": _as("Mod", 2),
     "fmod": _as("Mod", 2, fmod=1),
     "ne": lambda s, a, b: s("Not", s.promoted("Equal", a, b)),
+    "sign": lambda s, x: s.promoted("Where", s("Equal", x, x), s("Sign", x), 0),  # which is 0 for NaN
+    "any": lambda s, x, dims=None, *_: _reduced(s, "ReduceMax", s("Cast", x, to="bool"), dims),
     "logical_not": lambda s, x: s("Not", x),
     "where": lambda s, test, yes, no: s.promoted("Where", test, yes, no),
     "clamp": _as("Clip", 3),
@@ -157,6 +160,21 @@ def _bitwise_not(s: Scope, x: Traced) -> Traced | None:
 @translates("round")
 def _round(s: Scope, x: Traced, decimals: int = 0) -> Traced | None:
     return None if decimals else s("Round", x)
+
+
+@translates("pow")
+def _power(s: Scope, base: Any, exponent: Any) -> Traced:
+    """Integers are raised by squaring, so that they are exact and wrap as PyTorch's do."""
+    if not s.dtype.is_integer or (isinstance(exponent, int) and 0 <= exponent <= 3):
+        return s.promoted("Pow", base, exponent)
+    bits = exponent.bit_length() if isinstance(exponent, int) else 8 * s.dtype.size_bytes
+    result, square, rest = 1, base, exponent
+    for _ in range(bits):
+        bit = s.promoted("Mod", rest, 2)
+        result = s.promoted("Where", bit, s.promoted("Mul", result, square), result)
+        square, rest = s.promoted("Mul", square, square), s.promoted("Div", s.promoted("Sub", rest, bit), 2)
+    is_unit = s("Equal", s.promoted("Abs", base), 1)
+    return s.promoted("Where", s("Less", s.value(exponent), 0), s.promoted("Where", is_unit, result, 0), result)
 
 
 @translates("div")
@@ -240,7 +258,6 @@ def _register_for(dims: int) -> None:
 
     TRANSLATIONS.update(
         {
-            f"_adaptive_avg_pool{dims}d": lambda s, x, _: s("AdaptivePool", x, sizes=s.shape[-dims:], average=1),
             f"adaptive_avg_pool{dims}d": lambda s, x, _: s("AdaptivePool", x, sizes=s.shape[-dims:], average=1),
             f"adaptive_max_pool{dims}d": lambda s, x, _: [s("AdaptivePool", x, sizes=s.shape[-dims:], average=0)],
             f"reflection_pad{dims}d": lambda s, x, sides: s("Pad", x, **padding_of(sides, "reflect")),
@@ -259,7 +276,13 @@ def _upsample(mode: str, antialias: bool = False) -> Translation:
         operator, attributes = interpolation(
             x.shape[2:], s.shape[2:], scales if all(scales) else None, mode, aligned, antialias
         )
-        return s(operator, x, **attributes)
+        if operator != "Resize" or not s.dtype.is_integer:
+            return s(operator, x, **attributes)
+        for axis in reversed(attributes["axes"]):  # PyTorch rounds and clips uint8 after each axis, the last first
+            one = {name: [attributes[name][axis]] for name in ("axes", "sizes", "scales") if attributes[name]}
+            exact = s(operator, s.converted(x, DType.float32), **attributes | one)
+            x = s.promoted("Clip", s("Floor", s.promoted("Add", exact, 0.5)), 0, 255)
+        return x
 
     return translation
 
@@ -268,7 +291,10 @@ for _dims in (1, 2, 3):
     _register_for(_dims)
 for _name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
     TRANSLATIONS[f"upsample_{_name}"] = _upsample(_name[:-2])
-    TRANSLATIONS[f"_upsample_{_name}_aa"] = _upsample(_name[:-2], antialias=True)
+for _name in ("bilinear", "bicubic"):
+    TRANSLATIONS[f"_upsample_{_name}2d_aa"] = _upsample(_name, antialias=True)
+for _name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d"):
+    TRANSLATIONS[f"_{_name}"] = TRANSLATIONS[_name]
 
 
 def _reduced(s: Scope, operator: str, x: Traced, dims: Any) -> Traced:
@@ -300,7 +326,7 @@ def _extreme(kind: str) -> Translation:
     return translation
 
 
-_REDUCTIONS = {"mean": "Mean", "sum": "Sum", "prod": "Prod", "amax": "Max", "amin": "Min", "any": "Max"}
+_REDUCTIONS = {"mean": "Mean", "sum": "Sum", "prod": "Prod", "amax": "Max", "amin": "Min"}
 TRANSLATIONS |= {name: _reduction(f"Reduce{kind}") for name, kind in _REDUCTIONS.items()}
 TRANSLATIONS |= {
     "max": _extreme("Max"),
@@ -314,10 +340,9 @@ TRANSLATIONS |= {
 
 
 @translates("var")
-def _variance(s: Scope, x: Traced, *rest: Any) -> Traced | None:
-    if len(rest) != 3:
-        return None
-    dims, correction = rest[0], 1 if rest[1] is None else float(rest[1])
+def _variance(s: Scope, x: Traced, *rest: Any) -> Traced:
+    dims, correction = rest[:2] if len(rest) == 3 else (None, *rest)
+    correction = 1 if correction is None else float(correction)
     terms = math.prod(x.shape) // max(math.prod(s.shape), 1)
     return s("Variance", x, axes=dims or list(range(x.ndim)), divisor=max(terms - correction, 0)).reshape(s.shape)
 

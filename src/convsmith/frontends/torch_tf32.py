@@ -10,7 +10,13 @@ import torch
 def rounds_to_tf32(tensor: Any) -> bool:
     if not tensor.is_cuda or tensor.dtype != torch.float32:
         return False
-    return bool(torch.backends.cudnn.allow_tf32 and torch.cuda.get_device_capability(tensor.device) >= (8, 0))
+    return cudnn_may_use_tf32() and torch.cuda.get_device_capability(tensor.device) >= (8, 0)
+
+
+def cudnn_may_use_tf32() -> bool:
+    """PyTorch 2.9 gave each operator its own setting. Reading the old flag raises once those differ."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32)
 
 
 @cache

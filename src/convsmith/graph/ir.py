@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from convsmith.graph.formulas import COPY, Formula
-from convsmith.graph.views import Invertible, Shape, View
+from convsmith.graph.views import Invertible, Shape, Strided, View
 from convsmith.spec.dtype import EIGHT_BIT, DType, working_type
 from convsmith.spec.functions import QUANTISERS
 from convsmith.spec.problem import Axis
+from convsmith.spec.strided import Window
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 
 
@@ -20,7 +21,7 @@ class Home(NamedTuple):
     """A value that is stored as a view of another, though it is not computed from it."""
 
     owner: "Value"
-    views: tuple[View, ...]
+    views: tuple[View | Strided, ...]
 
 
 @dataclass(eq=False, repr=False)
@@ -32,7 +33,7 @@ class Value:
     dtype: DType
     producer: "Node | None" = None
     data: NDArray[Any] | None = None
-    wide: bool = False  # a total, or made from totals, which a lower type for the network leaves alone
+    wide: bool = False  # a lower type for the network leaves it alone; see passes/dynamic_range.py
     # Where it lies, once layouts are chosen. A view has none of these.
     strides: Shape | None = None
     alignment_bytes: int = WIDEST_ACCESS_BYTES
@@ -87,6 +88,7 @@ class Resample:
     start: float
     sum_type: DType
     padding: tuple[str, tuple[tuple[int, int], ...]] | None = None  # if it only pads: the mode, and each axis's sides
+    windows: tuple[Window | None, ...] = (None, None)  # of each axis, if its table holds only first taps
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -46,6 +47,7 @@ class Model:
     constants: dict[str, NDArray[Any]] = field(default_factory=dict)
     orders: dict[str, Shape] = field(default_factory=dict)  # in memory, of the outputs that are not row-major
     structure: Any = None  # how the outputs are nested, if not as a flat tuple
+    files: set[Path] = field(default_factory=set)  # that it was read from; an engine file does not keep these
 
     def check(self) -> None:
         """Also puts the operations in an order in which they can run."""

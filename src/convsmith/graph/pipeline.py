@@ -18,6 +18,7 @@ from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
 from convsmith.graph.passes.quantising import Ranges, quantise_layers
 from convsmith.graph.passes.scales import fold_scales
 from convsmith.graph.passes.shortcuts import merge_shortcuts
+from convsmith.graph.passes.small_filters import rescale_small_filters
 from convsmith.graph.passes.types import choose_types
 from convsmith.graph.problems import Advisor
 from convsmith.spec.dtype import EIGHT_BIT, DType
@@ -32,7 +33,7 @@ def passes(
     precision: str = "full",
     ranges: Ranges | None = None,
 ) -> list[Callable[[Graph], None]]:
-    """Types, quantising, packing and layouts are needed; the rest only gain speed."""
+    """Types, quantising, rescaling, packing and layouts are needed; the rest only gain speed."""
     quantising: list[Callable[[Graph], None]] = []
     if dtype and dtype in EIGHT_BIT:  # what it leaves in float keeps the model's types
         coding = partial(quantise_layers, dtype=dtype, ranges=ranges or {}, kept=kept)
@@ -56,6 +57,7 @@ def passes(
         fold_batch_norms,  # the two biases of a merged shortcut
         *quantising,
         fold_scales,
+        rescale_small_filters,
         pack_constants,
         partial(choose_layouts, advisor=advisor),
         partial(spell_out_zero_points, advisor=advisor),

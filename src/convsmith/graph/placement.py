@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convsmith.graph.ir import Home, Node, Value, behind_views, undoing
-from convsmith.graph.views import View, order_of
+from convsmith.graph.views import Strided, View, order_of
 from convsmith.spec.tensor import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec
 
 
@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 def try_place(value: Value, then: Sequence[View] = ()) -> Place | None:
     """Of the value, or of these views of it. None if a reshape on the way is no view."""
-    views = list(reversed(then))
+    views = list[View | Strided](reversed(then))
     while True:
         if value.home:
             views += reversed(value.home.views)
@@ -41,7 +41,9 @@ def place_of(value: Value, then: Sequence[View] = ()) -> Place:
     return place
 
 
-def rehouse(value: Value, owner: Value, views: tuple[View, ...], users: dict[Value, set[Node | None]]) -> Value | None:
+def rehouse(
+    value: Value, owner: Value, views: tuple[View | Strided, ...], users: dict[Value, set[Node | None]]
+) -> Value | None:
     """Store a value as these views of the `owner`, if all its own views survive that.
 
     Returns the value that was moved, which is the one behind any reshapes and transposes.

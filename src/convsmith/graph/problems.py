@@ -56,6 +56,9 @@ def program_problem(node: Node, op: Compute) -> ProgramProblem:
 def resample_problem(node: Node, op: Resample) -> ResampleProblem:
     x, *rest = node.inputs
     specs = map(_spec, rest)
-    tables = tuple(Table(axis, next(specs), next(specs) if op.combine == "sum" else None) for axis in op.axes)
+    tables = tuple(
+        Table(axis, next(specs), next(specs) if op.combine == "sum" else None, window)
+        for axis, window in zip(op.axes, op.windows, strict=False)
+    )
     fixed = all(value.data is not None for value in rest)
     return ResampleProblem(_spec(node.result), _spec(x), tables, op.combine, op.sum_type, fixed)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, 
 from convsmith.spec.dtype import ALL_TYPES, EIGHT_BIT, DType, as_dtype, working_type
 from convsmith.spec.epilogue import Epilogue
 from convsmith.spec.functions import TOTALS
-from convsmith.spec.strided import neutral
+from convsmith.spec.strided import Window, neutral
 
 MAX_RANK, MAX_ELEMENTS = 12, 2**40
 _MAX_VIEW_DEPTH = 32  # a copy follows so many views of views, since finding where one lies walks through them all
@@ -197,6 +197,7 @@ def apply(name: str, *arguments: Tensor | float, dtype: DType | None = None) -> 
     typed = tensors[1:] if name == "where" and len(tensors) > 1 else tensors
     floats = [tensor.dtype for tensor in typed if not tensor.dtype.is_integer]
     dtype = dtype or max(floats, key=lambda each: each.size_bytes, default=typed[0].dtype)
+    name = "maximum" if (name, dtype) == ("add", DType.bool) else name  # the sum of two truths is true, and not 2
     builder, shape = tensors[0].builder, broadcast(*(tensor.shape for tensor in tensors))
     sum_type, writer = working_type([dtype, *(tensor.dtype for tensor in tensors)]), Writer[Value]()
 
@@ -223,7 +224,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return first.builder.add(Concat(axis), [part.value for part in kept], shape, first.dtype)
 
 
-Table = tuple[int, Tensor | NDArray[Any], NDArray[Any] | None]
+class Taps(NamedTuple):
+    """Which inputs each output along an axis reads, as in `spec.strided.Table`, and for a sum their weights."""
+
+    axis: int
+    indices: Tensor | NDArray[Any]
+    weights: NDArray[Any] | None = None
+    window: Window | None = None
 
 
 def selecting_type(dtype: DType) -> DType:
@@ -231,19 +238,33 @@ def selecting_type(dtype: DType) -> DType:
     return DType.int32 if dtype in (DType.int8, DType.uint8) else working_type([dtype])
 
 
-def resample(x: Tensor, tables: Sequence[Table], combine: str, start: float = 0, padding: Any = None) -> Tensor:
-    """A table is an axis, its indices (outputs x taps), and for a sum their weights. A node takes two."""
+def _integer_fill(value: float, dtype: DType) -> int:
+    """A fraction is dropped, as PyTorch does."""
+    if dtype is DType.bool:
+        return int(value != 0)
+    if not dtype.limits[0] <= value <= dtype.limits[1]:
+        raise InvalidProblem(f"its value is {value}, which {dtype} cannot hold")
+    return int(value)
+
+
+def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, padding: Any = None) -> Tensor:
+    """A node takes two axes. `start` is what an output gets that reads nothing."""
     builder, sum_type = x.builder, selecting_type(x.dtype)
     if combine == "maximum":
         start = neutral(combine, sum_type)
+    elif x.dtype.is_integer:
+        start = _integer_fill(start, x.dtype)
     for first in range(0, len(tables), 2):
         pair, shape, inputs = tables[first : first + 2], x.shape, [x.value]
-        for axis, indices, weights in pair:
-            index_type = DType.int32 if max(x.shape) < 2**31 else DType.int64
+        for axis, indices, weights, window in pair:
+            reach = max(x.shape) + (window.taps * window.dilation + 2**30 if window else 0)  # a pad is below 2^30
+            index_type = DType.int32 if reach < 2**31 else DType.int64
             inputs.append((indices if isinstance(indices, Tensor) else builder.constant(indices, index_type)).value)
             inputs += [] if weights is None else [builder.constant(weights, sum_type).value]
             shape = replaced(shape, axis, indices.shape[0])
-        op = Resample(tuple(table[0] for table in pair), combine, start, sum_type)
+        op = Resample(
+            tuple(table.axis for table in pair), combine, start, sum_type, windows=tuple(table.window for table in pair)
+        )
         if padding:
             op = replace(op, padding=(padding[0], tuple(padding[1][axis] for axis in op.axes)))
         x = builder.add(op, inputs, shape, x.dtype, x.value.wide)

@@ -89,6 +89,17 @@ class Slice:
         return array[(*[slice(None)] * self.axis, slice(start, stop if stop >= 0 else None, step))]
 
 
+@dataclass(frozen=True)
+class Strided(_ToShape):
+    """A stretch of a buffer whose layout is settled. It stands for a long chain of views, and is never a node."""
+
+    offset: int
+    strides: Shape
+
+    def move(self, shape: Shape, strides: Shape) -> Moved:
+        return self.offset, self.strides
+
+
 View = Permute | Reshape | Expand | Slice
 Invertible = Permute | Reshape
 

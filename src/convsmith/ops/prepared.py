@@ -62,7 +62,7 @@ class Prepared:
             hold_until_done(self.gpu, stream, held)
         if out is None:
             return self.library.present(result)
-        LIBRARIES[type(out)].note_write(out)
+        LIBRARIES[type(out)].note_write(out, held)
         return out
 
 

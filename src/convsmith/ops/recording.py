@@ -8,22 +8,21 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
-from convsmith.engine.calls import on_the_host
 from convsmith.errors import InvalidProblem
 from convsmith.graph.recorder import Recorder
+from convsmith.ops.snapshots import Snapshots
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype, working_type
 from convsmith.spec.tensor import TensorSpec
 
-# By an array's id: the array, which keeps that id its own, and its values when it was first met.
-Snapshots = dict[int, tuple[Any, Any]]
-
 
 class Trace:
-    def __init__(self, snapshots: Snapshots) -> None:
-        self.recorder, self._snapshots = Recorder(), snapshots
-        self._names: dict[int, str] = {}
+    def __init__(self, snapshots: Snapshots | None = None) -> None:
+        self.recorder, self._snapshots = Recorder(), snapshots or Snapshots()
+        self._snapshots.begin_trace()
+        self._names: dict[int, str] = {}  # by the id of a constant's values
         self._counts = Counter[str]()
 
     def label(self, stem: str) -> str:
@@ -47,12 +46,12 @@ class Trace:
             return self.traced(self.recorder.constant(np.array(argument, working_type([like]).numpy)))
         if isinstance(argument, Symbol):
             raise InvalidProblem(f"the function uses {argument}, which has no data; pass it to cs.compile as an input")
-        if id(argument) not in self._names:
-            if id(argument) not in self._snapshots:
-                array = argument.detach() if hasattr(argument, "detach") else argument
-                self._snapshots[id(argument)] = (argument, on_the_host(array, "a value in the function"))
-            self._names[id(argument)] = self.recorder.constant(self._snapshots[id(argument)][1])
-        return self.traced(self._names[id(argument)])
+        return self.constant(self._snapshots.values_of(argument))
+
+    def constant(self, values: NDArray[Any]) -> "Traced":
+        if id(values) not in self._names:
+            self._names[id(values)] = self.recorder.constant(values)
+        return self.traced(self._names[id(values)])
 
     def call(self, operator: str, label: str, *arguments: Any, **attributes: Any) -> "Traced":
         inputs = [None if each is None else self.value(each).name for each in arguments]

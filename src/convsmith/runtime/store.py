@@ -3,13 +3,13 @@
 import hashlib
 import os
 import time
-import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from convsmith.runtime.whole_files import UNFINISHED, write_whole
 from convsmith.settings import cache_folder
 
 _DIGEST_BYTES = 32
@@ -19,27 +19,6 @@ _ABANDONED_AFTER_S = 3600
 
 def key_of(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:40]
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    with whole_file(path) as temporary:
-        temporary.write_bytes(content)
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """A temporary name to write under. Its content reaches the disk before it is renamed into place."""
-    temporary = path.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def _statuses(paths: list[Path]) -> Iterator[tuple[Path, os.stat_result]]:
@@ -71,7 +50,7 @@ class Store:
 
     def unfinished(self) -> list[Path]:
         """Those being written, and those whose writer was killed."""
-        return sorted(self.folder.glob(f".{'[0-9a-f]' * 32}.partial"))
+        return sorted(self.folder.glob(UNFINISHED))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -96,7 +75,8 @@ class Store:
 
     def write(self, key: str, content: bytes) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_whole(self.path(key), content + hashlib.sha256(content).digest() if self.sealed else content)
+        sealed = content + hashlib.sha256(content).digest() if self.sealed else content
+        write_whole(self.path(key), sealed, sweeps=False)  # listing a large folder at each write would be slow
 
     def offer(self, key: str, content: bytes) -> None:
         """Write if the folder allows it. Work goes on without a cache, only slower."""

@@ -80,7 +80,7 @@ def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, str | DType) or type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     try:
-        return str(np.dtype(dtype))
+        return str(np.dtype(dtype).newbyteorder("="))
     except TypeError:
         return repr(dtype)
 

@@ -32,12 +32,29 @@ class ProgramProblem:
         return self.tensors[-1].shape
 
 
+class Window(NamedTuple):
+    taps: int
+    dilation: int
+
+
 class Table(NamedTuple):
-    """Which inputs each output along an axis reads: outputs x taps. An index outside the input is skipped."""
+    """Which inputs each output along an axis reads: outputs x taps. An index outside the input is skipped.
+
+    With a window, each output has one index and one weight: its first tap's. The further taps follow from those.
+    """
 
     axis: int
     indices: TensorSpec
     weights: TensorSpec | None = None
+    window: Window | None = None
+
+    @property
+    def arrays(self) -> tuple[TensorSpec, ...]:
+        return (self.indices, self.weights) if self.weights else (self.indices,)
+
+    @property
+    def taps(self) -> int:
+        return self.window.taps if self.window else self.indices.shape[1]
 
 
 @dataclass(frozen=True)
@@ -57,7 +74,7 @@ class ResampleProblem:
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        return (self.result, self.input, *(array for table in self.tables for array in table[1:] if array))
+        return (self.result, self.input, *(array for table in self.tables for array in table.arrays))
 
 
 def neutral(function: str, dtype: DType) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from convsmith.errors import InvalidProblem
 from convsmith.kernels.families import FAMILIES_BY_DIRECTION
-from convsmith.runtime.store import Store, key_of, write_whole
+from convsmith.runtime.store import Store, key_of
+from convsmith.runtime.whole_files import write_whole
 from convsmith.settings import Options
 from convsmith.spec.filter import FilterProblem
 from convsmith.spec.problem import ConvProblem

@@ -8,7 +8,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.arithmetic import equal, floating, magnitude
 from convsmith.graph.operators.pooling import grid
 from convsmith.graph.operators.table import chosen, operator
-from convsmith.graph.tensor import Tensor, apply, resample
+from convsmith.graph.tensor import Taps, Tensor, apply, resample
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: floa
     if size < 1:
         raise InvalidProblem(f"size is {size}; it must be positive")
     wide, window = floating(x).widened(), grid(range(x.shape[x.axis(1)]), size) - (size - 1) // 2
-    energy = resample(wide * wide, [(1, window, np.full(window.shape, alpha / size))], "sum")
+    energy = resample(wide * wide, [Taps(1, window, np.full(window.shape, alpha / size))], "sum")
     return (x * apply("power", energy + bias, -beta)).cast(x.dtype)
 
 

@@ -1,6 +1,6 @@
 """Pooling, over any number of axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,40 +10,59 @@ from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.operators.arithmetic import floating
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, window_axes
-from convsmith.graph.tensor import Tensor, resample
+from convsmith.graph.tensor import Taps, Tensor, resample
 from convsmith.spec.problem import Axis
+from convsmith.spec.strided import Window
 
 _MAX_TABLE_ENTRIES = 1 << 28
 
 
+def check_table(outputs: int, taps: int) -> None:
+    """An operator checks all its axes before it makes a table for any."""
+    if outputs * taps > _MAX_TABLE_ENTRIES:
+        raise Unsupported(f"it has {outputs} outputs of {taps} taps along one axis; the limit is 2^28 in all")
+
+
 def grid(firsts: range | NDArray[Any], taps: int, spacing: int = 1) -> NDArray[Any]:
     """A row of coordinates from each of the firsts on."""
-    if len(firsts) * taps > _MAX_TABLE_ENTRIES:
-        raise Unsupported(f"it has {len(firsts)} windows of {taps} along one axis; the limit is 2^28 in all")
+    check_table(len(firsts), taps)
     starts = np.arange(firsts.start, firsts.stop, firsts.step) if isinstance(firsts, range) else firsts
     return starts[:, None] + np.arange(taps) * spacing
 
 
-def _windows(axis: Axis, ceil_mode: int) -> NDArray[Any]:
+def _firsts(axis: Axis, ceil_mode: int) -> range:
+    """The coordinate of each window's first tap."""
     count = (axis.padded - axis.extent + bool(ceil_mode) * (axis.stride - 1)) // axis.stride + 1
     if ceil_mode and (count - 1) * axis.stride >= axis.before + axis.size:  # it would start in the padding
         count -= 1
-    return grid(range(-axis.before, count * axis.stride - axis.before, axis.stride), axis.taps, axis.dilation)
+    check_table(count, 1)
+    return range(-axis.before, count * axis.stride - axis.before, axis.stride)
 
 
-def _pooled(x: Tensor, windows: Sequence[NDArray[Any]], counted: Sequence[NDArray[Any]] | None) -> Tensor:
-    """Of the last axes: the maximum, or the sum over how many taps are `counted`."""
+def _taps_within(firsts: NDArray[Any], axis: Axis, start: int, stop: int) -> NDArray[Any]:
+    """How many of each window's taps lie from `start` to before `stop`."""
+    below_start, below_stop = (np.clip(-((firsts - end) // axis.dilation), 0, axis.taps) for end in (start, stop))
+    return np.asarray(below_stop - below_start)
+
+
+def _windowed(x: Tensor, axes: Sequence[Axis], ceil_mode: int, counted: Callable[..., Any] | None = None) -> Tensor:
+    """The maximum, or the sum over how many taps are `counted`. A table holds only the first tap of each window."""
     whole, tables = [], []
-    for index, window in enumerate(windows):
-        axis = x.rank - len(windows) + index
-        if np.array_equal(window, np.arange(x.shape[axis])[None]):
-            whole.append(axis)
-        elif not np.array_equal(window, np.arange(x.shape[axis])[:, None]):
-            counts = None if counted is None else np.maximum(counted[index].sum(axis=1, keepdims=True), 1)
-            tables.append((axis, window, None if counts is None else np.ones(window.shape) / counts))
-    if counted is None:
-        return resample(x.total("maximum", whole).cast(x.dtype) if whole else x, tables, "maximum")
-    return resample(floating(x).mean(whole).cast(x.dtype) if whole else floating(x), tables, "sum")
+    for index, (axis, firsts) in enumerate([(axis, _firsts(axis, ceil_mode)) for axis in axes], 2):
+        if firsts == range(1) and axis.taps == axis.size == axis.extent:
+            whole.append(index)
+        elif firsts != range(axis.size) or axis.taps > 1:
+            column = grid(firsts, 1)
+            weights = counted and 1 / np.maximum(counted(column, axis), 1)
+            tables.append(Taps(index, column, weights, Window(axis.taps, axis.dilation)))
+    return _pooled(x, whole, tables, counted is not None)
+
+
+def _pooled(x: Tensor, whole: Sequence[int], tables: Sequence[Taps], average: bool) -> Tensor:
+    """The `whole` axes have one window that covers them."""
+    if average:
+        return resample(floating(x).mean(whole).cast(x.dtype) if whole else floating(x), tables, "sum")
+    return resample(x.total("maximum", whole).cast(x.dtype) if whole else x, tables, "maximum")
 
 
 @operator("MaxPool")
@@ -59,7 +78,7 @@ def max_pool(
     strides: Sizes = None,
 ) -> Tensor:
     axes = window_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
-    return _pooled(x, [_windows(axis, ceil_mode) for axis in axes], None)
+    return _windowed(x, axes, ceil_mode)
 
 
 @operator("AveragePool")
@@ -77,14 +96,16 @@ def average_pool(
 ) -> Tensor:
     """The overhang of `ceil_mode` never counts. `divisor` is our own."""
     axes = window_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
-    windows = [_windows(axis, ceil_mode) for axis in axes]
-    if divisor is not None:
-        return _pooled(x, windows, [np.ones(w.shape) for w in windows]) * (int(np.prod(kernel_shape)) / divisor)
-    counted = [
-        window < axis.size + axis.after if count_include_pad else (window >= 0) & (window < axis.size)
-        for axis, window in zip(axes, windows, strict=True)
-    ]
-    return _pooled(x, windows, counted)
+
+    def counted(firsts: NDArray[Any], axis: Axis) -> NDArray[Any]:
+        if divisor is not None:
+            return np.full(firsts.shape, axis.taps)
+        if count_include_pad:
+            return _taps_within(firsts, axis, -axis.before, axis.size + axis.after)
+        return _taps_within(firsts, axis, 0, axis.size)
+
+    average = _windowed(x, axes, ceil_mode, counted)
+    return average if divisor is None else average * (int(np.prod(kernel_shape)) / divisor)
 
 
 @operator("AdaptivePool")
@@ -92,13 +113,20 @@ def adaptive_pool(x: Tensor, *, sizes: Sequence[int], average: int) -> Tensor:
     """Our own: PyTorch's pooling of the last axes to given sizes."""
     if not 0 < len(sizes) < x.rank or min(*sizes, *x.shape[-len(sizes) :]) < 1:
         raise InvalidProblem(f"shape {x.shape} cannot be pooled to {sizes}")
-    windows = []
-    for old, new in zip(x.shape[-len(sizes) :], sizes, strict=True):
-        outputs = grid(range(new), 1)
-        starts, stops = outputs * old // new, -(-(outputs + 1) * old // new)
-        window = grid(starts[:, 0], int((stops - starts).max()))
-        windows.append(np.where(window < stops, window, -1))
-    return _pooled(x, windows, [window >= 0 for window in windows] if average else None)
+    lengths = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
+    for old, new in lengths:
+        check_table(new, 1 if new == 1 else -(-old // new) + 1)
+    whole, tables = [], []
+    for axis, (old, new) in enumerate(lengths, x.rank - len(sizes)):
+        if new == 1:
+            whole.append(axis)
+        elif new != old:
+            outputs = grid(range(new), 1)
+            starts, stops = outputs * old // new, -(-(outputs + 1) * old // new)
+            window = grid(starts[:, 0], int((stops - starts).max()))
+            weights = np.ones(window.shape) / (stops - starts) if average else None
+            tables.append(Taps(axis, np.where(window < stops, window, -1), weights))
+    return _pooled(x, whole, tables, bool(average))
 
 
 @operator("GlobalAveragePool")

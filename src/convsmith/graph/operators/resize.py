@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.errors import InvalidProblem
-from convsmith.graph.operators.pooling import grid
+from convsmith.graph.operators.pooling import check_table, grid
 from convsmith.graph.operators.table import chosen, operator
-from convsmith.graph.tensor import Table, Tensor, apply, resample
+from convsmith.graph.tensor import Taps, Tensor, apply, resample
 from convsmith.spec.dtype import DType
 
 Array = NDArray[Any]
@@ -34,18 +34,25 @@ class _Stretch:
 
     def coordinates(self, mode: str) -> Array:
         """Where each output lies among the inputs."""
-        old, exact, (start, end), index = self.old, self.exact, self.region, grid(range(self.new), 1)
-        centres, along = (index + 0.5) * old / exact, index * (old - 1) / (exact - 1) if exact > 1 else index * 0
-        modes = {
-            "half_pixel": centres - 0.5,
-            "half_pixel_symmetric": centres - 0.5 + old / 2 * (1 - self.new / exact),
-            "pytorch_half_pixel": (centres - 0.5) * (self.new > 1),
+        old, new, exact, (start, end), index = self.old, self.new, self.exact, self.region, grid(range(self.new), 1)
+
+        def centres() -> Any:
+            return (index + 0.5) * old / exact
+
+        def corners() -> Any:
+            """ONNX's reference divides by the unrounded length here; PyTorch and ONNX Runtime do not."""
+            return index * (old - 1) / max(new - 1, 1)
+
+        modes: dict[str, Callable[[], Array]] = {
+            "half_pixel": lambda: centres() - 0.5,
+            "half_pixel_symmetric": lambda: centres() - 0.5 + old / 2 * (1 - new / exact),
+            "pytorch_half_pixel": lambda: (centres() - 0.5) * (new > 1),
             "tf_half_pixel_for_nn": centres,
-            "asymmetric": index * old / exact,
-            "align_corners": along,
-            "tf_crop_and_resize": start * (old - 1) + (end - start) * (along if exact > 1 else along + (old - 1) / 2),
+            "asymmetric": lambda: index * old / exact,
+            "align_corners": corners,
+            "tf_crop_and_resize": lambda: start * (old - 1) + (end - start) * (corners() + (new == 1) * (old - 1) / 2),
         }
-        return np.asarray(chosen("coordinate_transformation_mode", mode, modes), np.float64)
+        return np.asarray(chosen("coordinate_transformation_mode", mode, modes)(), np.float64)
 
 
 def _stretches(old: list[int], roi: Any, scales: Any, sizes: Any, policy: str) -> list[_Stretch]:
@@ -69,9 +76,14 @@ def _cubic(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
+def _reach(a: float | None, width: float) -> int:
+    """How many inputs count on either side of an output."""
+    return math.ceil(width * (1 if a is None else 2))
+
+
 def _weighted(at: Array, old: int, a: float | None, width: float, exclude_outside: int) -> tuple[Array, Array]:
     """Linear, or cubic with the coefficient `a`; either `width` times as wide."""
-    reach = math.ceil(width * (1 if a is None else 2))
+    reach = _reach(a, width)
     indices = grid(np.floor(at[:, 0]).astype(np.int64) - reach + 1, 2 * reach)
     distance = np.abs(indices - at) / width
     weights = np.maximum(1 - distance, 0) if a is None else _cubic(distance, a)
@@ -100,10 +112,13 @@ def resize(
 ) -> Tensor:
     along = x.axes(range(x.rank) if axes is None else axes)
     a = chosen("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
-    tables: list[Table] = []
+    tables: list[Taps] = []
     outside = []
     stretches = _stretches([x.shape[axis] for axis in along], roi, scales, sizes, keep_aspect_ratio_policy)
-    for axis, stretch in zip(along, stretches, strict=True):
+    widths = [max(each.old / each.exact, 1) if antialias and each.old else 1 for each in stretches]
+    for stretch, width in zip(stretches, widths, strict=True):
+        check_table(stretch.new, 1 if mode == "nearest" else 2 * _reach(a, width))
+    for axis, stretch, width in zip(along, stretches, widths, strict=True):
         old = stretch.old
         at = stretch.coordinates(coordinate_transformation_mode) if old else np.zeros((0, 1))
         if np.array_equal(at[:, 0], np.arange(old)):
@@ -114,10 +129,9 @@ def resize(
             rounded = chosen("nearest_mode", legacy if nearest_mode == "legacy" else nearest_mode, _ROUNDINGS)(
                 at.astype(np.float32)
             )
-            tables.append((axis, np.clip(rounded, 0, old - 1), None))
+            tables.append(Taps(axis, np.clip(rounded, 0, old - 1)))
         else:
-            width = max(old / stretch.exact, 1) if antialias else 1
-            tables.append((axis, *_weighted(at, old, a, width, exclude_outside)))
+            tables.append(Taps(axis, *_weighted(at, old, a, width, exclude_outside)))
         if coordinate_transformation_mode == "tf_crop_and_resize":
             outside.append(((at < 0) | (at > old - 1)).reshape(-1, *[1] * (x.rank - 1 - axis)))
 

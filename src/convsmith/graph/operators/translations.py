@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import InvalidProblem
+from convsmith.graph.operators.pooling import check_table
 from convsmith.graph.operators.table import chosen
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_ENDLESS = 1e30  # a scale under which every output lies at the start
 INTERPOLATIONS = {
     "nearest": 0,
     "nearest-exact": 0.5,
@@ -40,7 +42,7 @@ def padding_of(sides: Sequence[int], mode: str, value: float | None = None) -> d
     return {
         "pads": [int(side) for side in (*sides[::2], *sides[1::2])],
         "axes": [-1 - axis for axis in range(len(sides) // 2)],
-        "value": float(value or 0),
+        "value": value if isinstance(value, int) else float(value or 0),
         "mode": chosen("mode", mode, _PADDINGS),
     }
 
@@ -50,6 +52,7 @@ def interpolation(
 ) -> tuple[str, dict[str, Any]]:
     """The operator and its attributes, for the last axes."""
     if (offset := chosen("mode", mode, INTERPOLATIONS)) is not None:
+        check_table(max(sizes), 1)
         indices = []
         for axis, (old, new) in enumerate(zip(shape, sizes, strict=True)):
             # In float32, as PyTorch does: that decides which input a borderline output takes.
@@ -60,6 +63,11 @@ def interpolation(
         return "Take", {"indices": [each.astype(int).tolist() for each in indices]}
     if scales and (antialias or mode != "bicubic"):  # an axis that keeps its length is copied, whatever its scale
         scales = [1.0 if old == new else scale for old, new, scale in zip(shape, sizes, scales, strict=True)]
+    if antialias and align_corners:  # PyTorch then takes only its scale from the corners, and still centres the pixels
+        scales = [
+            (new - 1) / (old - 1) if min(old, new) > 1 else _ENDLESS for old, new in zip(shape, sizes, strict=True)
+        ]
+        align_corners = False
     return "Resize", {
         "axes": list(range(-len(sizes), 0)),
         "sizes": sizes,

@@ -6,8 +6,10 @@ from itertools import accumulate
 from convsmith.graph.ir import Concat, Graph, Node, Value
 from convsmith.graph.passes.merging import Users
 from convsmith.graph.placement import Place, place_of, rehouse
-from convsmith.graph.views import Slice, order_of
+from convsmith.graph.views import Slice, Strided, order_of
 from convsmith.spec.tensor import TensorSpec
+
+_MAX_NESTING = 8  # of buffers in buffers, since finding where a value lies walks through them all
 
 
 def parts_of(node: Node, op: Concat) -> Iterator[tuple[Value, Slice]]:
@@ -51,12 +53,18 @@ def place_concats(graph: Graph) -> None:
                     moved.home = None
 
 
-def _within_its_owner(whole: Value, part: Slice) -> tuple[Value, tuple[Slice]]:
+def _within_its_owner(whole: Value, part: Slice) -> tuple[Value, tuple[Slice | Strided, ...]]:
     """A part of a part is one part of the outer concat, however deeply they nest."""
     home = whole.home
     if home and len(home.views) == 1 and isinstance(outer := home.views[0], Slice) and outer.axis == part.axis:
         return home.owner, (Slice(part.axis, outer.taken[part.taken.start : part.taken.stop]),)
-    return whole, (part,)
+    owner = whole
+    for _ in range(_MAX_NESTING):
+        if owner.home is None:
+            return whole, (part,)
+        owner = owner.home.owner
+    buffer, offset_bytes, spec = place_of(whole)
+    return buffer, (Strided(spec.shape, offset_bytes // spec.dtype.size_bytes, spec.strides), part)
 
 
 def same_place(a: Place, b: Place) -> bool:

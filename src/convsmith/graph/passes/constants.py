@@ -29,7 +29,10 @@ def fold(node: Node) -> NDArray[Any] | None:
         values = strided.evaluate(op.formula.program, arrays, op.formula.numbers, op.sum_type, op.space, op.axes)
     elif isinstance(op, Resample):
         rest = iter(arrays[1:])
-        tables = [(axis, next(rest), next(rest) if op.combine == "sum" else None) for axis in op.axes]
+        tables = [
+            (axis, next(rest), next(rest) if op.combine == "sum" else None, window)
+            for axis, window in zip(op.axes, op.windows, strict=False)
+        ]
         values = strided.resample(arrays[0], tables, op.combine, op.start, op.sum_type)
     elif isinstance(op, Concat):
         values = np.concatenate(arrays, op.axis)

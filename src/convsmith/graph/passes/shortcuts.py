@@ -10,6 +10,7 @@ import numpy as np
 
 from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Concat, Convolve, Graph, Node, Value, viewed
+from convsmith.graph.passes.small_filters import small_filter_exponents
 from convsmith.graph.views import Slice, replaced
 from convsmith.spec.dtype import FLOATS
 from convsmith.spec.epilogue import LEAVES, OPERAND, SUM
@@ -68,7 +69,10 @@ def _suits(node: Node, shortcut: Node) -> bool:
     alike = shortcut.result.shape == node.result.shape and shortcut.inputs[0].dtype is node.inputs[0].dtype
     channels = node.inputs[0].shape[1] + shortcut.inputs[0].shape[1]
     alike = alike and shortcut.result.dtype in FLOATS and shortcut.op.precision == getattr(node.op, "precision", None)
-    return only_biased and len(biases) < 2 and alike and channels <= node.result.shape[1]
+    if not (only_biased and len(biases) < 2 and alike and channels <= node.result.shape[1]):
+        return False
+    # A merged filter has one scale, so a layer whose weights all need scaling up would underflow beside the other.
+    return not any(small_filter_exponents(each.inputs[1]).all() for each in (node, shortcut))
 
 
 def _merged(node: Node, shortcut: Node) -> list[Node]:

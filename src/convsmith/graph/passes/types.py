@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value, bridge
+from convsmith.graph.passes.dynamic_range import kept_in_float32
 from convsmith.graph.views import View
 from convsmith.spec.dtype import FLOATS, PRECISIONS, DType
 from convsmith.spec.tensor import TensorSpec
@@ -15,6 +16,8 @@ def choose_types(
     """The nodes that are `kept` work in float32 at least. Every output gets a bridge; most vanish later."""
     nodes: list[Node] = []
     converted: dict[tuple[Value, DType], Value] = {}
+    for value in kept_in_float32(graph, dtype) if dtype and dtype.size_bytes == 2 else ():
+        value.wide = True
     for node in graph.nodes:
         wanted = dtype
         if node.origins[-1] in kept and (dtype or node.result.dtype) is not DType.float64:

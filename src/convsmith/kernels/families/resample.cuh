@@ -6,10 +6,11 @@
 
 enum class Combine { copy, maximum, sum };
 
-// The arrays of one axis's table; 0 for one that is absent.
-template <int INDICES_, int WEIGHTS_, int TAPS_>
+// The arrays of one axis's table; 0 for one that is absent. A table with a DILATION is a pool's: it holds only each
+// window's first tap, and one weight for all its taps.
+template <int INDICES_, int WEIGHTS_, int TAPS_, int DILATION_>
 struct Table {
-  static constexpr int INDICES = INDICES_, WEIGHTS = WEIGHTS_, TAPS = TAPS_;
+  static constexpr int INDICES = INDICES_, WEIGHTS = WEIGHTS_, TAPS = TAPS_, DILATION = DILATION_;
 };
 
 // One output's row of a table. A short row is read at once, so that the loads of the input can all be in flight.
@@ -37,12 +38,15 @@ struct Taps {
  private:
   DEVICE Tap read(int t) const {
     Tap tap{0, 1, true};
+    const int column = Table::DILATION ? 0 : t;
     if constexpr (Table::INDICES) {
-      const auto index = point.in(params, Array<Table::INDICES, typename Config::Index, 1, false>{})[t];
+      using Index = typename Config::Index;
+      const Index index =
+          point.in(params, Array<Table::INDICES, Index, 1, false>{})[column] + Index(t) * Table::DILATION;
       tap.inside = index >= 0 && index < params.lengths[AXIS];
       tap.offset = tap.inside ? Offset(index) * Offset(params.steps[AXIS]) : 0;
     }
-    if constexpr (Table::WEIGHTS) tap.weight = point.in(params, Array<Table::WEIGHTS, Sum, 1, false>{})[t];
+    if constexpr (Table::WEIGHTS) tap.weight = point.in(params, Array<Table::WEIGHTS, Sum, 1, false>{})[column];
     return tap;
   }
 };

@@ -22,8 +22,9 @@ def build(problem: ResampleProblem, target: Target) -> Plan:
     tables = []
     for table in problem.tables:
         first = len(strides)
-        strides += [[a.strides[0] * (axis == table.axis) for axis in range(len(shape))] for a in table[1:] if a]
-        tables.append(f"Table<{first}, {first + 1 if table.weights else 0}, {table.indices.shape[1]}>")
+        strides += [[a.strides[0] * (axis == table.axis) for axis in range(len(shape))] for a in table.arrays]
+        dilation = table.window.dilation if table.window else 0
+        tables.append(f"Table<{first}, {first + 1 if table.weights else 0}, {table.taps}, {dilation}>")
     inner, *outer = spaces.dimensions(shape, strides, range(len(shape)), RESULT)
     shares_taps = not any(inner.strides[FIRST_SOURCE + 1 :])
     run, rest = inner.cut(spaces.run_along(inner, x.dtype) if shares_taps else 1)
@@ -51,7 +52,7 @@ def build(problem: ResampleProblem, target: Target) -> Plan:
         constants={
             "RUN": run.size,
             "COMBINE": Code(f"Combine::{problem.combine}"),
-            "UNROLLED": math.prod(table.indices.shape[1] for table in problem.tables) <= _MAX_UNROLLED_TAPS,
+            "UNROLLED": math.prod(table.taps for table in problem.tables) <= _MAX_UNROLLED_TAPS,
             "FIXED_TABLES": problem.fixed_tables,
         },
         blocks=ceil_div(tiles, threads),
@@ -60,7 +61,7 @@ def build(problem: ResampleProblem, target: Target) -> Plan:
             "Result": spaces.accessor(RESULT, problem.result, widths[RESULT]),
             "Input": spaces.accessor(FIRST_SOURCE, x, widths[FIRST_SOURCE]),
             "Index": problem.tables[0].indices.dtype.cuda_name,
-            **dict(zip(("Outer", "Inner"), ["Table<0, 0, 1>"] * absent + tables, strict=True)),
+            **dict(zip(("Outer", "Inner"), ["Table<0, 0, 1, 0>"] * absent + tables, strict=True)),
         },
         early_reads=tuple(range(FIRST_SOURCE + 1, len(tensors))) if problem.fixed_tables else (),
     )

@@ -10,14 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from convsmith.ops.autograd import operators
 from convsmith.ops.autograd.calls import Call
-from convsmith.runtime.arrays.torch_tensors import converted, is_traced, is_transformed, needs_gradient
-
-# As a gradient is under is_grads_batched=True. Only the dispatcher can take it apart.
-_is_batched: Any = torch._C._functorch.is_legacy_batchedtensor
+from convsmith.runtime.arrays.torch_tensors import converted, is_traced, needs_gradient
+from convsmith.runtime.torch_private import bare_apply, in_forward_mode, is_batched, is_known_zero, is_transformed
 
 
 def run(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
@@ -32,7 +29,7 @@ def run(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
 
 def needs_only_values(gradient: Tensor) -> bool:
     """Whether nothing differentiates, traces or batches this backward pass."""
-    return not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_traced() or _is_batched(gradient))
+    return not (torch.is_grad_enabled() or in_forward_mode() or is_traced() or is_batched(gradient))
 
 
 def bias_gradient(gradient: Tensor) -> Tensor:
@@ -42,7 +39,7 @@ def bias_gradient(gradient: Tensor) -> Tensor:
 
 def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
     """Of the two operands and the bias, as far as they are wanted. `narrow` is `second` as the forward pass took it."""
-    through, is_plain = operators.dispatch if _is_batched(gradient) else run, needs_only_values(gradient)
+    through, is_plain = operators.dispatch if is_batched(gradient) else run, needs_only_values(gradient)
     sources = (first, narrow if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
     results: list[Any] = [None, None, bias_gradient(gradient) if wanted[2] else None]
     for index, (derived, a, b) in enumerate(call.derived(first, second)):
@@ -69,21 +66,15 @@ class _Differentiable(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Any:
         first, second, _ = ctx.saved_tensors
         # A tangent that is known to be zero may have no memory.
-        of_first, of_second, of_bias = (t.clone() if t is not None and t._is_zerotensor() else t for t in tangents[:3])
+        of_first, of_second, of_bias = (t.clone() if t is not None and is_known_zero(t) else t for t in tangents[:3])
         return run(of_first, second, of_bias, ctx.call) + run(first, of_second, None, ctx.call)
 
 
 def _remember(ctx: Any, call: Call, *tensors: Tensor) -> None:
     ctx.call = call
     ctx.save_for_backward(*tensors)
-    if forward_ad._current_level >= 0:
+    if in_forward_mode():
         ctx.save_for_forward(*tensors)
-
-
-def bare_apply(function: Any) -> Any:
-    """PyTorch's Python wrappers of both passes serve only what these functions do not use, and cost microseconds."""
-    function._backward_cls.apply = function.backward
-    return super(torch.autograd.Function, function).apply
 
 
 differentiable: Any = bare_apply(_Differentiable)

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from convsmith.execute.executable import conversion
 from convsmith.ops.autograd.calls import Call
-from convsmith.ops.autograd.derivatives import bare_apply, bias_gradient, gradients, needs_only_values
+from convsmith.ops.autograd.derivatives import bias_gradient, gradients, needs_only_values
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.library import Shortcut
 from convsmith.runtime.arrays.torch_tensors import converted, stream_on
 from convsmith.runtime.gpu import gpu_at
+from convsmith.runtime.torch_private import bare_apply
 from convsmith.spec.dtype import as_dtype
 from convsmith.spec.tensor import TensorSpec, alignment_of, gapless_like
 

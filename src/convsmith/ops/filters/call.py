@@ -24,6 +24,8 @@ from convsmith.spec.dtype import IMAGE_TYPES, DType, as_dtype
 from convsmith.spec.pipeline import Pipeline
 from convsmith.spec.tensor import TensorSpec
 
+_TYPES = (*IMAGE_TYPES, DType.bool)
+
 
 class _Arrays(NamedTuple):
     tensors: tuple[TensorSpec, ...]  # the input, the result, and the weights on a GPU
@@ -51,7 +53,14 @@ class _Call:
 
         sums, self.numbers = _numbers(recipe, source.dtype, result.dtype)
         in_place = self.out is not None and self._writes_over_input(tuple(named))
-        self.outline = Outline(tuple(recipe.windows), recipe.summed, recipe.truncates_between, sums, in_place)
+        self.outline = Outline(
+            tuple(recipe.windows),
+            recipe.summed,
+            recipe.truncates_between,
+            sums,
+            in_place,
+            self.arrays.result.dtype is DType.bool,
+        )
 
     def _writes_over_input(self, names: Sequence[str]) -> bool:
         tensors, addresses = self.arrays.tensors, self.addresses
@@ -70,13 +79,15 @@ class _Call:
 
 @lru_cache(maxsize=256)
 def _examine(names: Sequence[str], signatures: Sequence[Signature], type_name: str | None) -> _Arrays:
-    infos, residence = prepared.locate(names, signatures, IMAGE_TYPES)
+    infos, residence = prepared.locate(names, signatures, _TYPES)
     source = infos.pop("input").spec
-    result = TensorSpec.dense(source.shape, as_dtype(type_name or source.dtype, "output", IMAGE_TYPES))
+    result = TensorSpec.dense(source.shape, as_dtype(type_name or source.dtype, "output", _TYPES))
     if "output" in infos:
         result = checked_out(infos.pop("output"), result, None, "output")
     tensors = (source, result, *(info.spec for info in infos.values()))
-    return _Arrays(tuple(tensor.canonical() for tensor in tensors), result, residence)
+    # SciPy filters truth values as the bytes that hold them.
+    as_bytes = (replace(each, dtype=DType.uint8) if each.dtype is DType.bool else each for each in tensors)
+    return _Arrays(tuple(tensor.canonical() for tensor in as_bytes), result, residence)
 
 
 def _numbers(recipe: Recipe, source: DType, result: DType) -> tuple[DType, list[float]]:

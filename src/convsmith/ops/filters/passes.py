@@ -11,7 +11,7 @@ import numpy as np
 from convsmith.kernels.arithmetic import round_up
 from convsmith.ops.filters.recipe import Sweep, Window
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import Epilogue
+from convsmith.spec.epilogue import SUM, Epilogue, Step
 from convsmith.spec.filter import FILL, FIRST_WEIGHT, HEIGHT, MAX_SEPARABLE_TAPS, NUDGE, WIDTH, FilterProblem
 from convsmith.spec.pipeline import Pipeline, Stage
 from convsmith.spec.problem import Axis
@@ -21,6 +21,7 @@ from convsmith.spec.tensor import TensorSpec
 SOURCE, RESULT = 0, 1
 # A call's numbers are the fill value, the nudge, a one, and then the other weights.
 _ONE = FIRST_WEIGHT
+_IS_POSITIVE = Epilogue((Step(SUM), Step("negative", (0,)), Step("less", (1, 0))))
 _WORTH_A_ROW = 16  # a shorter axis would leave most of a tile empty
 
 
@@ -32,6 +33,7 @@ class Outline(NamedTuple):
     truncates_between: bool
     sums: DType
     in_place: bool  # the result shares elements with the input
+    is_boolean: bool  # the result is of bytes, which a last pass turns into 0 and 1
 
 
 class _Array(NamedTuple):
@@ -72,6 +74,10 @@ def pipeline_of(outline: Outline, tensors: Sequence[TensorSpec]) -> Pipeline:
         stages += _stages(weights, source, target, outline.sums, truncates, adds=joins and index > 0)
         if not joins or index == len(passes) - 1:
             source = target
+    for stage in (
+        _stages(copy, result, result, outline.sums, False, adds=False) if outline.is_boolean and stages else ()
+    ):
+        stages.append(replace(stage, problem=replace(stage.problem, epilogue=_IS_POSITIVE)))
     return Pipeline(tuple(tensors), RESULT, tuple(stages), count * round_up(temporary.span_bytes, 256))
 
 

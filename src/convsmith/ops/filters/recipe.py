@@ -14,7 +14,7 @@ from convsmith.ops.geometry import INTEGER_LIMIT
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.runtime.memory import view_at
-from convsmith.spec.dtype import IMAGE_TYPES, DType, dtype_name
+from convsmith.spec.dtype import ALL_TYPES, IMAGE_TYPES, DType, dtype_name
 
 # SciPy's names, and ours.
 BORDERS = {
@@ -87,7 +87,8 @@ class Recipe:
         """Whether the result is of an integer type, while the values filtered may not be whole."""
         source = dtype_name(getattr(self.input, "dtype", None))
         result = named_type(self.output) or dtype_name(getattr(self.output, "dtype", source))
-        return "int" in result and ("int" not in source or self.cval % 1 != 0)
+        is_whole = [name == "bool" or "int" in name for name in (source, result)]
+        return is_whole[1] and (not is_whole[0] or self.cval % 1 != 0)
 
     def add(
         self,
@@ -141,7 +142,7 @@ def shape_of(array: Any, argument: str) -> tuple[int, ...]:
     library = library_of(array, argument)
     if hasattr(array, "shape"):
         return tuple(array.shape)
-    return library.interpret(library.describe(array, 0, [])[0], argument, IMAGE_TYPES).spec.shape
+    return library.interpret(library.describe(array, 0, [])[0], argument, ALL_TYPES).spec.shape
 
 
 def _from_list(argument: str, values: Any) -> NDArray[Any]:
@@ -163,7 +164,7 @@ def _located(argument: str, weights: Any) -> Any:
     library = library_of(weights, argument)
     held: list[Any] = []
     signature, address = library.describe(weights, library.current_stream(weights), held)
-    info = library.interpret(signature, argument, IMAGE_TYPES)
+    info = library.interpret(signature, argument, ALL_TYPES)
     if info.gpu is not None:
         return weights
     return view_at(address, info.spec).astype(np.float64) if info.spec.size else np.empty(info.spec.shape)

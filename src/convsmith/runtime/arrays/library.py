@@ -66,8 +66,8 @@ class Library(ABC):
         """The operands as the library's own convolution would take them here, converted on the given stream."""
         return arrays
 
-    def note_write(self, array: Any) -> None:  # noqa: B027
-        """Tell the library that an array of the caller's has changed."""
+    def note_write(self, array: Any, held: list[Any]) -> None:  # noqa: B027
+        """Tell the library that an array of the caller's has changed. `held` is as `describe` left it."""
 
     def present(self, result: Any) -> Any:
         """What the allocator made, as the caller should see it once it is filled."""

@@ -9,25 +9,27 @@ from torch.autograd import forward_ad
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Shortcut, Signature
 from convsmith.runtime.device import Launcher
+from convsmith.runtime.torch_private import (
+    any_autocast,
+    current_gpu,
+    dispatch_modes,
+    empty_on_current_gpu,
+    in_forward_mode,
+    is_transformed,
+    jit_trace,
+    raw_stream,
+)
 from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.problem import OUTPUT
 from convsmith.spec.tensor import TensorSpec, alignment_of
 
-# Private, but what PyTorch's own compiler calls: the public equivalents cost several microseconds.
-_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
-_empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _grad_mode: Any = torch.is_grad_enabled
-_any_autocast: Any = torch._C._is_any_autocast_enabled
-_dispatch_modes: Any = torch._C._len_torch_dispatch_stack
-jit_trace: Any = torch._C._get_tracing_state
-is_transformed: Any = torch._C._are_functorch_transforms_active
 AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def is_traced() -> bool:
     """Whether something watches the dispatcher, and would miss a launch that goes round it."""
-    return bool(_dispatch_modes() or jit_trace() or is_transformed())
+    return bool(dispatch_modes() or jit_trace() or is_transformed())
 
 
 def needs_gradient(arrays: Sequence[Any]) -> bool:
@@ -35,12 +37,12 @@ def needs_gradient(arrays: Sequence[Any]) -> bool:
         for array in arrays:
             if getattr(array, "requires_grad", False):
                 return True
-    return forward_ad._current_level >= 0
+    return in_forward_mode()
 
 
 def autocast_type(lead: Any) -> Any:
     """What autocast converts a convolution's operands to, if it is on where this one is."""
-    if not _any_autocast() or not torch.is_autocast_enabled(kind := "cuda" if lead.is_cuda else "cpu"):
+    if not any_autocast() or not torch.is_autocast_enabled(kind := "cuda" if lead.is_cuda else "cpu"):
         return None
     return torch.get_autocast_dtype(kind)
 
@@ -80,7 +82,7 @@ def _empty_on(gpu: int | None) -> Any:
 
 def stream_on(gpu: int) -> int:
     """The current one. A CPU tensor's device is -1."""
-    return _raw_stream(gpu) if gpu >= 0 else 0
+    return raw_stream(gpu) if gpu >= 0 else 0
 
 
 def stream_named(handle: int, device: Any) -> Any:
@@ -92,7 +94,7 @@ class Torch(Library):
 
     def describe(self, array: Any, stream: int, held: list[Any]) -> tuple[Signature, int]:
         backward = _grad_mode() and array.requires_grad
-        if backward or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None):
+        if backward or (in_forward_mode() and forward_ad.unpack_dual(array).tangent is not None):
             raise Unsupported(
                 "a tensor requires a gradient, which only a convolution of PyTorch tensors computes; "
                 "call under torch.no_grad(), or pass tensor.detach()"
@@ -118,8 +120,8 @@ class Torch(Library):
 
         def allocate(stream: int | None) -> tuple[Any, int]:
             if stream is None or gpu is None:
-                is_quick = gpu is not None and _empty_on_current_gpu and _current_gpu() == gpu
-                array = (_empty_on_current_gpu if is_quick else anywhere)(shape, strides, dtype)
+                is_quick = gpu is not None and empty_on_current_gpu and current_gpu() == gpu
+                array = (empty_on_current_gpu if is_quick else anywhere)(shape, strides, dtype)
                 return array, array.data_ptr()
             # The caching allocator orders the reuse of memory by the stream on which it was allocated.
             with torch.cuda.stream(stream_named(stream, torch.device("cuda", gpu))):
@@ -128,10 +130,10 @@ class Torch(Library):
         return allocate
 
     def current_stream(self, array: Any) -> int:
-        return _raw_stream(array.get_device()) if array.is_cuda else 0
+        return raw_stream(array.get_device()) if array.is_cuda else 0
 
     def at_a_glance(self, first: Any, second: Any, bias: Any) -> tuple[Signature, list[int], int] | None:
-        if _dispatch_modes() or jit_trace() or is_transformed() or forward_ad._current_level >= 0:
+        if dispatch_modes() or jit_trace() or is_transformed() or in_forward_mode():
             return None
         try:
             signature, addresses = described_together(first, second, bias)
@@ -140,16 +142,16 @@ class Torch(Library):
         if _grad_mode() and (second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)):
             return (signature, autocast_type(first)), [], 0
         return (
-            None if _any_autocast() else (signature, addresses, _raw_stream(first.get_device()) if first.is_cuda else 0)
+            None if any_autocast() else (signature, addresses, raw_stream(first.get_device()) if first.is_cuda else 0)
         )
 
     def shortcut(self, run: Launcher, result: TensorSpec, workspace: TensorSpec, gpu: int | None) -> Shortcut:
         own, spare = ((t.shape, t.strides, getattr(torch, t.dtype.name)) for t in (result, workspace))
         anywhere, needs_workspace = _empty_on(gpu), workspace.size > 0
-        can_be_quick = gpu is not None and _empty_on_current_gpu is not None
+        can_be_quick = gpu is not None and empty_on_current_gpu is not None
 
         def call(addresses: list[int], stream: int) -> Any:
-            empty = _empty_on_current_gpu if can_be_quick and _current_gpu() == gpu else anywhere
+            empty = empty_on_current_gpu if can_be_quick and current_gpu() == gpu else anywhere
             addresses.insert(OUTPUT, (array := empty(*own)).data_ptr())
             if needs_workspace:
                 scratch = empty(*spare)  # it must outlive the launch
@@ -163,13 +165,13 @@ class Torch(Library):
         return needs_gradient(arrays) or is_traced()
 
     def autocast(self, arrays: list[Any], stream: int | None) -> list[Any]:
-        if not _any_autocast() or (dtype := autocast_type(arrays[0])) is None:
+        if not any_autocast() or (dtype := autocast_type(arrays[0])) is None:
             return arrays
         if stream is not None and arrays[0].is_cuda:
             with torch.cuda.stream(stream_named(stream, arrays[0].device)):
                 return self.autocast(arrays, None)
         return [converted(a, dtype) if is_autocast(a) else a for a in arrays]
 
-    def note_write(self, array: Any) -> None:
+    def note_write(self, array: Any, held: list[Any]) -> None:
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)

@@ -1,0 +1,107 @@
+"""Every private name of PyTorch's that convsmith uses, so that a new release of PyTorch has one place to break.
+
+The eager path calls what PyTorch's own compiler calls, since each public equivalent costs several microseconds.
+`make test-floors` runs these on the oldest release that pyproject.toml admits.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+# ---- Eager calls. A build without CUDA lacks the first three ----
+
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+empty_on_current_gpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+any_autocast: Any = torch._C._is_any_autocast_enabled
+dispatch_modes: Any = torch._C._len_torch_dispatch_stack
+jit_trace: Any = torch._C._get_tracing_state
+is_transformed: Any = torch._C._are_functorch_transforms_active
+# As a gradient is under is_grads_batched=True. Only the dispatcher can take it apart.
+is_batched: Any = torch._C._functorch.is_legacy_batchedtensor
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_known_zero(tensor: torch.Tensor) -> bool:
+    """Such a tensor has no memory."""
+    return tensor._is_zerotensor()
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd function's `apply`, without the Python wrappers of both passes, which cost microseconds."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+# ---- Modules ----
+
+WEIGHT_TABLES = ("_parameters", "_buffers", "_modules")  # the attributes in which a module keeps these
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's attributes are found only after a failed look-up, which is slow."""
+    return module._parameters
+
+
+def output_padding(layer: Any, input: torch.Tensor, output_size: list[int]) -> tuple[int, ...]:
+    """What gives a transposed layer's result that size."""
+    steps = (layer.stride, layer.padding, layer.kernel_size, len(layer.kernel_size), layer.dilation)
+    return tuple(layer._output_padding(input, output_size, *steps))
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside a result of `torch.compile`, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_exporting() -> bool:
+    """Dynamo takes the public function for true, under `torch.compile` as well."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+# ---- Graphs. The compiler's modules are slow to import, and an eager program never needs them ----
+
+OpOverload = torch._ops.OpOverload
+
+
+def schema_arguments(operator: Any) -> list[Any]:
+    return list(operator._schema.arguments)
+
+
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions())
+
+
+def aot_backend(forward: Callable[..., Any], decompositions: dict[Any, Callable[..., Any]]) -> Any:
+    """A backend that gives `forward` the forward pass's ATen graph, and runs the backward pass's as it is."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+
+    return aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(forward(graph)),
+        bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+        decompositions=decompositions,
+    )
+
+
+def traced_on_fakes(function: Callable[..., Any], *arguments: Any) -> torch.fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+
+
+def register_backend(backend: Callable[..., Any], name: str) -> None:
+    from torch import _dynamo
+
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        _dynamo.register_backend(backend, name)

@@ -1,0 +1,65 @@
+"""Each ATen operator that we translate, in every type, on PyTorch's OpInfo samples. It must agree, or be refused."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import convsmith as cs
+from convsmith.frontends.torch_operators import TRANSLATIONS
+from tests.aten_samples import TYPES, calls_of, translated
+from tests.networks import Function
+from tests.places import CPU, EMULATORS, GPUS, on
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4, torch.float64: 1e-7}
+
+
+def results_in_float64(call):
+    def widened(tensor):
+        return tensor.double() if tensor.is_floating_point() else tensor
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, widened, (call.args, call.kwargs))
+    return pytree.tree_leaves(call.operator(*args, **kwargs))
+
+
+def defined(call, wanted):
+    """C leaves the conversion of a float undefined where the integer type cannot hold it."""
+    source = call.args[0]
+    if "_to_copy" not in str(call.operator) or not source.is_floating_point() or wanted.is_floating_point():
+        return torch.ones_like(wanted, dtype=torch.bool)
+    return (source.double().trunc() == wanted.double()) | (wanted.dtype == torch.bool)
+
+
+def compare(call, results):
+    for index, (got, wanted) in enumerate(zip(results, pytree.tree_leaves(call.result), strict=True)):
+        if got is None:
+            continue
+        assert got.shape == wanted.shape, call
+        assert got.dtype == (wanted.dtype if wanted.is_floating_point() else torch.float64), call
+        rtol = atol = TOLERANCES.get(wanted.dtype, 0)
+        if wanted.dtype == torch.uint8 and "upsample_bi" in str(call.operator):
+            atol = 1  # PyTorch's weights are in fixed point, so a tie may round the other way
+        agrees = torch.isclose(got.double(), wanted.double(), rtol, atol, equal_nan=True) | ~defined(call, wanted)
+        if not agrees.all() and wanted.is_floating_point():  # some of PyTorch's CPU kernels accumulate in 16 bits
+            agrees |= torch.isclose(got.double(), results_in_float64(call)[index].double(), rtol, atol)
+        assert agrees.all(), f"{call} gives {got[~agrees]}, and PyTorch {wanted[~agrees]}"
+
+
+@on([CPU, GPUS[-1]])
+@pytest.mark.parametrize("name", sorted(name for name in TRANSLATIONS if not name.startswith("convsmith.")))
+def test_opinfo_samples(place, name, request):
+    compared = 0
+    with place.options():
+        for dtype in TYPES:
+            for call in calls_of(name, dtype, max(request.config.getoption("seeds") // 2, 2)):
+                if not isinstance(results := translated(call, place.device), str):
+                    compare(call, results)
+                    compared += 1
+    assert compared
+
+
+@on([CPU, EMULATORS[-1], GPUS[-1]])
+def test_a_sum_of_truths_is_a_truth(place):
+    x = torch.tensor([3, 0.5, -1])
+    with place.options():
+        assert cs.compile(Function(lambda x: x * ((x > 0) + (x > 1))), x)(x).tolist() == [3, 0.5, 0]
