@@ -1,6 +1,7 @@
 """The cases that every family and device must pass: a fixed list, and seeded random ones."""
 
 import random
+import zlib
 from dataclasses import replace
 from functools import cache
 from unittest import mock
@@ -166,3 +167,8 @@ def random_config(run, family, seed):
         value = chance.choice(sorted({config[field] for config in configs}))
         configs = [config for config in configs if config[field] == value]
     return configs[0]
+
+
+def turn_of(name):
+    """A number for taking turns. It comes from the name, so that adding a case changes nothing for the others."""
+    return zlib.crc32(name.encode())

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cache as memoised
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from convsmith.runtime import binaries, nvrtc
 from convsmith.settings import Options
 from convsmith.spec.target import TARGETS
 from convsmith.tuning.select import rank
-from tests.cases import CASES, accepts, problem_of
+from tests.cases import CASES, accepts, problem_of, turn_of
 from tests.harness import Run
 from tests.places import ARCHS, Place
 
@@ -26,8 +27,11 @@ LAYERS = {
 }
 
 
+_compiled = memoised(nvrtc.compile_source)  # many plans share the kernels that prepare operands and add split-K slices
+
+
 def assert_sound(launch, target):
-    compiled = nvrtc.compile_source(launch.source, binaries.architecture_for(target))
+    compiled = _compiled(launch.source, binaries.architecture_for(target))
     assert compiled.binary.startswith(b"\x7fELF")
     assert launch.shared_bytes <= target.shared_bytes_per_block
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", compiled.log)) == {"0"}, launch.config
@@ -38,7 +42,7 @@ def assert_sound(launch, target):
 def layers_for(arch, family):
     """The architectures that have no code of their own take every other layer, in turns."""
     names = [name for name, layer in LAYERS.items() if accepts(family, layer, arch)]
-    return names if arch in ARCHS else names[list(TARGETS).index(arch) % 2 :: 2] or names
+    return names if arch in ARCHS else [name for name in names if turn_of(arch + name) % 2] or names[:1]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +62,9 @@ def test_builds_within_the_limits(arch, family, name):
 )
 def test_tuning_candidates_build_within_the_limits(arch, name):
     problem, target, _ = problem_of(Run(LAYERS[name], Place("emulator", arch)))
-    for choice in rank(problem, target, Options()).candidates("full")[::6]:
-        assert_sound(choice.build(problem, target).launches[-1], target)
+    plans = [choice.build(problem, target) for choice in rank(problem, target, Options()).candidates("full")[::6]]
+    for launch in {launch.source: launch for plan in plans for launch in plan.launches}.values():
+        assert_sound(launch, target)
 
 
 MODES = {

@@ -7,7 +7,7 @@ import pytest
 
 from convsmith.kernels.families import FAMILIES
 from convsmith.spec.problem import DIRECTIONS
-from tests.cases import CASES, GRADIENT_CASES, accepts, random_case, random_config
+from tests.cases import CASES, GRADIENT_CASES, accepts, random_case, random_config, turn_of
 from tests.harness import Run
 from tests.places import CPU, EMULATORS, GPUS, marks_of
 
@@ -28,7 +28,7 @@ def _listed(place, family):
     keys = _accepted(family, place.arch or "sm_90")
     if place.device == "cuda":
         return keys
-    turns = [(key, list(CASES | GRADIENT_CASES).index(key[1])) for key in keys]
+    turns = [(key, turn_of(key[1])) for key in keys]
     return [
         (direction, name)
         for (direction, name), turn in turns

@@ -223,6 +223,16 @@ def test_an_engine_of_format_1_still_opens(name, tolerance):
     assert_right(cs.load(Path(__file__).with_name(name))(X), X, tolerance)
 
 
+@pytest.mark.parametrize(("name", "arch"), [("format-1.engine", "sm_75"), ("format-1-int8.engine", "sm_90")])
+def test_the_cubins_of_another_build_are_compiled_again_or_refused(name, arch):
+    """Format 1 finds a cubin by its source, which every later build has changed."""
+    with cs.options(arch=arch):
+        with pytest.raises(cs.ModelError, match="needs compiling"):
+            cs.load(Path(__file__).with_name(name), rebuild=False)
+        engine = cs.load(Path(__file__).with_name(name))
+    assert all(engine._builds.planner.cubin(launch).startswith(b"\x7fELF") for launch in engine.explain().launches)
+
+
 def test_a_traced_engine_keeps_its_structure_and_says_which_shapes_it_has(tmp_path):
     engine = cs.compile(lambda x: {"a": [x + 1], "b": 2}, X, shapes={"x": ("n", 3, 5, 7)})
     engine(X[:1])

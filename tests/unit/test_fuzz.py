@@ -78,28 +78,45 @@ def test_tables_of_taps_and_of_layers(seed, convsmith, tmp_path):
             assert all(min(layer.outputs) > 0 for layer in read_suite(str(table)))
 
 
-@pytest.mark.parametrize(("name", "arch"), [("format-1.engine", "sm_75"), ("format-1-int8.engine", "sm_90")])
-def test_engine_files(name, arch, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("convsmith.engine.kit.Planner.compile", lambda *_: None)
+@pytest.fixture(scope="module", params=[("format-1.engine", "sm_75"), ("format-1-int8.engine", "sm_90")], ids=str)
+def engine_file(request, tmp_path_factory):
+    """A released file, saved again with this build's cubins."""
+    (name, arch), path = request.param, tmp_path_factory.mktemp("engine") / "e"
+    with cs.options(arch=arch):
+        cs.load(HERE / name).save(path)
+        assert cs.load(path, rebuild=False).explain().launches
+    return path, arch
+
+
+def test_an_engine_file_with_damaged_bytes(engine_file, seed, tmp_path):
     rng, path, x = random.Random(seed), tmp_path / "e", noise(2, 3, 5, 7)
-    whole, wanted = (HERE / name).read_bytes(), cs.load(HERE / name)(x)
-    with zipfile.ZipFile(HERE / name) as archive:
-        members = {each: archive.read(each) for each in archive.namelist()}
+    whole, wanted = engine_file[0].read_bytes(), cs.load(engine_file[0])(x)
     for _ in range(5):
         at = rng.randrange(len(whole))
         path.write_bytes(whole[:at] + rng.randbytes(rng.randint(0, 2)) + whole[at + 1 :])
         with suppress(cs.ModelError):
             np.testing.assert_equal(cs.load(path)(x), wanted)
 
-    # These get past the checksums, and may describe another network.
-    for in_kit in [False, False, False, True] * 3:
-        index = altered(json.loads(members["engine.json"]), rng, lambda tree, k=in_kit: tree["kit"] if k else tree)
+
+@pytest.mark.parametrize("in_kit", [False, True])
+def test_an_engine_file_with_an_altered_index(engine_file, in_kit, tmp_path, request):
+    """These get past the checksums, and may describe another network. Only our own errors may come of them."""
+    rng, path, outcomes = random.Random(0), tmp_path / "e", set()
+    with zipfile.ZipFile(engine_file[0]) as archive:
+        members = {each: archive.read(each) for each in archive.namelist()}
+    for _ in range(20 + 5 * request.config.getoption("seeds")):
+        index = altered(json.loads(members["engine.json"]), rng, lambda tree: tree["kit"] if in_kit else tree)
         with zipfile.ZipFile(path, "w") as archive:
             for member, content in (members | {"engine.json": json.dumps(index)}).items():
                 archive.writestr(member, content)
-        with suppress(cs.Error), cs.options(arch=arch if in_kit else None):
-            engine = cs.load(path, rebuild=False)
-            assert str(engine.explain() if in_kit else engine.flat_outputs(x))
+        try:
+            with cs.options(arch=engine_file[1] if in_kit else None):
+                engine = cs.load(path, rebuild=False)
+            engine.explain() if in_kit else engine.flat_outputs(noise(2, 3, 5, 7))
+            outcomes.add("ran")
+        except cs.Error:
+            outcomes.add("refused")
+    assert outcomes == {"ran", "refused"}
 
 
 def test_tuning_exports(seed, cache, convsmith, tmp_path):

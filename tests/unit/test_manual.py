@@ -10,6 +10,7 @@ import torch
 
 import convsmith as cs
 from tests.models import classifier, noise
+from tests.networks import import_torchvision
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 ROOT = Path(__file__).parents[2]
@@ -23,8 +24,15 @@ def run(page, **names):
     return names
 
 
-def test_the_readme(capsys):
+def test_the_readme(capsys, monkeypatch):
+    """With random weights. tests/everywhere/test_pretrained.py has the trained ones."""
+    import_torchvision()
+    import timm
+
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, make=timm.create_model: make(name))
     names = run("README.md")
+    wanted = names["model"](names["image"])
+    assert (names["engine"](names["image"]) - wanted).abs().max() < 0.05 * wanted.std()
     assert names["y"].shape == names["x"].shape
     assert names["y"].min() == 0
     assert "mma_fprop_f16" in capsys.readouterr().out
@@ -72,7 +80,9 @@ def test_training():
 
 
 def test_precision():
-    names = run("docs/precision.md")
+    example = noise(1, 3, 8, 8)
+    names = run("docs/precision.md", model=classifier(), example=example, batches=[example])
+    assert "int8" in str(names["engine"].explain())
     assert (names["sums"].dtype, names["y"].dtype) == (np.int32, np.uint8)
 
 
@@ -82,6 +92,13 @@ def test_tuning_and_the_emulator():
         names = run("docs/tuning.md", cs=cs, x=x, w=w)
     assert names["report"].launches[0].family == "wgmma"
     np.testing.assert_allclose(names["y"], run("docs/emulator.md", cs=cs, x=x, w=w)["y"], atol=0.1)
+
+
+def test_no_example_is_left_out():
+    languages = {page: set(re.findall(r"```(\w+)", page.read_text())) for page in PAGES}
+    assert set().union(*languages.values()) == {"python", "c", "text"}
+    this_file = Path(__file__).read_text()
+    assert [page for page in PAGES if "python" in languages[page] and f'{page.name}"' not in this_file] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -102,10 +102,12 @@ def test_sizes_and_numbers_are_arguments(family):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_a_new_image_size_usually_compiles_nothing(arch):
-    sides = range(40, 120, 2)
-    sources = {explain((4, side, side, 128), arch=arch, padding=1).launches[0].source for side in sides}
-    assert len(sources) < len(sides) / 2
+def test_one_config_serves_every_image_size_and_batch_with_one_kernel(arch):
+    """Untuned, a new shape often gets another config, and so another kernel."""
+    chosen = explain((4, 40, 40, 128), arch=arch, padding=1).launches[0]
+    pinned = {"arch": arch, "padding": 1, "family": chosen.family, "config": chosen.config}
+    shapes = [(batch, side, side, 128) for batch in (1, 2, 32) for side in (24, 57, 224)]
+    assert {explain(shape, **pinned).launches[0].source for shape in shapes} == {chosen.source}
 
 
 def test_division_by_multiplication_is_exact():
