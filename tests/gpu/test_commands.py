@@ -52,6 +52,7 @@ def test_bench():
         "layers"
     ]
     assert min(layer["cudnn_us"], layer["convsmith_us"], *layer["variants_us"].values()) > layer["floor_us"]
+    assert layer["apart"]["convsmith_us"] > 0.9 * layer["convsmith_us"]
 
 
 @pytest.mark.parametrize("direction", ["dgrad", "wgrad"])

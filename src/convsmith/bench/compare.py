@@ -3,18 +3,17 @@
 PyTorch has no 8-bit convolution and no tf32x3: those meet its float16 and its float32.
 """
 
-import csv
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
 from convsmith.bench.layers import Layer, keywords
-from convsmith.bench.stopwatch import Calls, race
+from convsmith.bench.records import LAYERS, guarded_us, recorded_us
+from convsmith.bench.stopwatch import Calls, race, race_apart
 from convsmith.errors import DeviceError
 from convsmith.ops.reports import explain
 from convsmith.runtime.gpu import current_ordinal, gpu_at
@@ -26,7 +25,6 @@ from convsmith.tuning.measure import operand_sets
 _EMPTY_KERNEL_US = 1.2
 # Of the peak at the boost clock: an H100 sustains 776 TFLOP/s in a float16 matrix product, and 51 in float32.
 _SUSTAINED_TENSOR, _SUSTAINED_FMA = 0.725, 0.76
-_RECORDED_MODEL, _BAD_PICK = "NVIDIA H100 80GB HBM3", 1.15
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,8 @@ class Mode:
 
 @dataclass(frozen=True)
 class Result:
+    """The times are of calls back to back. `apart` has the first three again, for calls that do not overlap."""
+
     layer: str
     cudnn_us: float
     convsmith_us: float
@@ -55,6 +55,7 @@ class Result:
     config: dict[str, Any]
     cudnn_measured_us: float
     variants_us: dict[str, float] = field(default_factory=dict)
+    apart: dict[str, float] = field(default_factory=dict)
 
 
 def compare(suite: str, layer: Layer, mode: Mode) -> Result:
@@ -71,24 +72,23 @@ def compare(suite: str, layer: Layer, mode: Mode) -> Result:
         contenders["bias_relu"] = _our_calls(layer, mode, sets, bias)
         contenders["bfloat16"] = _our_calls(layer, mode, [(a.bfloat16(), b.bfloat16()) for a, b in sets])
     peer_sets = sets if peer.dtype is mode.dtype else _operand_sets(layer, peer, target)
+    contenders = {"cudnn": [_peer(layer, mode, *operands) for operands in peer_sets], **contenders}
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=peer.precision == "tf32"):
-        times = race({"cudnn": [_peer(layer, mode, *operands) for operands in peer_sets], **contenders})
+        times = race(contenders)
+        apart = race_apart({name: contenders[name] for name in ("cudnn", "convsmith", "untuned")})
     with options(tune=mode.tune):
         launches = explain(
             *layer.call(mode.direction, *sets[0]), **keywords(mode.precision, scale, mode.dtype)
         ).launches
 
-    # cuDNN's autotuner sometimes picks badly, which must not count in our favour.
-    measured = times.pop("cudnn")
-    column = f"{'tf32' if peer.precision == 'tf32' else peer.dtype}_{mode.layout}_{mode.direction}".removesuffix(
-        "_fprop"
-    )
-    recorded = _recorded_us().get((suite, layer.name, column), measured)
-    fair = recorded if target.model == _RECORDED_MODEL and measured > _BAD_PICK * recorded else measured
+    column = f"{'tf32' if peer.precision == 'tf32' else peer.dtype}_{mode.layout}_{mode.direction}"
+    measured, record = times.pop("cudnn"), recorded_us(LAYERS, suite, layer.name, column.removesuffix("_fprop"))
+    fair, apart["cudnn"] = guarded_us(measured, record), guarded_us(apart["cudnn"], record)
+    apart = {f"{name}_us": time for name, time in apart.items()}
     own_us = (times.pop("convsmith"), times.pop("untuned"))
     floor = floor_us(layer.flops, size_bytes, mode.dtype, target, mode.precision)
     kernels = " + ".join(launch.name for launch in launches)
-    return Result(layer.name, fair, *own_us, floor, kernels, dict(launches[0].config), measured, times)
+    return Result(layer.name, fair, *own_us, floor, kernels, dict(launches[0].config), measured, times, apart)
 
 
 def _operand_sets(layer: Layer, mode: Mode, target: Target) -> list[tuple[torch.Tensor, ...]]:
@@ -160,11 +160,3 @@ def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scal
     if wrong := int((~(errors.abs() <= allowed)).sum()):
         raise DeviceError(f"{wrong} outputs of {layer.name} differ from PyTorch's; this is a bug, please report it")
     return [partial(call, *operands) for operands in sets]
-
-
-@cache
-def _recorded_us() -> dict[tuple[str, str, str], float]:
-    """cuDNN 9.19 on that model, by this method; the better of two runs."""
-    with Path(__file__).with_name("cudnn-h100.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    return {(row["suite"], row["name"], mode): float(row[mode]) for row in rows for mode in list(row)[2:]}

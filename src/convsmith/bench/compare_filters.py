@@ -1,7 +1,7 @@
 """One image filter against NPP's and CuPy's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from convsmith.bench import npp
 from convsmith.bench.compare import floor_us
 from convsmith.bench.images import ImageFilter
-from convsmith.bench.stopwatch import race
+from convsmith.bench.stopwatch import race, race_apart
 from convsmith.errors import DeviceError
 from convsmith.ops.reports import explain
 from convsmith.runtime.gpu import current_ordinal, gpu_at
@@ -24,6 +24,8 @@ Peer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]  # takes the i
 
 @dataclass(frozen=True)
 class FilterResult:
+    """The times are of calls back to back. `apart` has the first four again, for calls that do not overlap."""
+
     layer: str
     npp_us: float | None  # None if the library is not installed
     cupy_us: float | None
@@ -32,6 +34,7 @@ class FilterResult:
     floor_us: float
     kernel: str
     config: dict[str, Any]
+    apart: dict[str, float | None] = field(default_factory=dict)
 
 
 def compare_filter(case: ImageFilter, tune: str) -> FilterResult:
@@ -68,11 +71,13 @@ def compare_filter(case: ImageFilter, tune: str) -> FilterResult:
         if wrong := int((~((sets[0][2] - truth).abs() <= 1e-4 * truth.abs().mean())).sum()):
             raise DeviceError(f"{wrong} of {name}'s outputs for {case.name} differ from PyTorch's in float64")
 
-    times = race({name: [partial(each, *images) for images in sets] for name, each in contenders.items()})
+    calls = {name: [partial(each, *images) for images in sets] for name, each in contenders.items()}
+    times, separate = race(calls), race_apart(calls)
+    apart = {f"{name}_us": separate.get(name) for name in ("npp", "cupy", "convsmith", "untuned")}
     with options(tune=tune):
         launch = explain(function, sets[0][0], *weights, output=sets[0][2], mode="nearest").launches[-1]
     own = (times["convsmith"], times["untuned"], floor_us(2 * case.multiply_adds, size_bytes, DType.float32, target))
-    return FilterResult(case.name, times.get("npp"), times.get("cupy"), *own, launch.name, dict(launch.config))
+    return FilterResult(case.name, times.get("npp"), times.get("cupy"), *own, launch.name, dict(launch.config), apart)
 
 
 def _truth(image: torch.Tensor, passes: Sequence[torch.Tensor]) -> torch.Tensor:

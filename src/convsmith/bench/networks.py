@@ -1,9 +1,10 @@
-"""Times whole networks against the three best ways in PyTorch, in float16, channels-last and a CUDA graph."""
+"""Times whole networks against the best ways in PyTorch, in float16, channels-last and a CUDA graph."""
 
 import copy
+import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,18 +13,22 @@ import torch
 from torch import nn
 from torch.fx.experimental.optimization import fuse
 
+from convsmith.bench.records import NETWORKS, guarded_us, recorded_us
 from convsmith.bench.stopwatch import race
 from convsmith.errors import DeviceError, Unsupported
 from convsmith.frontends.compiler import compile
 from convsmith.settings import options
 
 SIDE, _INPUT_SETS = 224, 2
+MAX_AUTOTUNE = "max-autotune"
 _SAMPLES = 8  # for calibration
 _TOLERANCES = {"float16": 0.05, "int8": 0.5}  # of the outputs' spread
 
 
 @dataclass(frozen=True)
 class NetworkResult:
+    """`best_peer_us` is the time that counts, which may be one on record."""
+
     network: str
     batch: int
     convsmith_us: float
@@ -31,6 +36,7 @@ class NetworkResult:
     peers_us: dict[str, float]
     build_s: float
     tune_s: float
+    best_peer_us: float | None = None
 
 
 def enliven(model: nn.Module, images: torch.Tensor) -> nn.Module:
@@ -82,7 +88,7 @@ def _with_fused_calls(resnet: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     return forward
 
 
-def peers_of(model: nn.Module) -> dict[str, Callable[[torch.Tensor], Any]]:
+def peers_of(model: nn.Module, max_autotune: bool = False) -> dict[str, Callable[[torch.Tensor], Any]]:
     def prepared(module: Any) -> Any:
         return copy.deepcopy(module).half().to(memory_format=torch.channels_last)
 
@@ -92,6 +98,9 @@ def peers_of(model: nn.Module) -> dict[str, Callable[[torch.Tensor], Any]]:
         "eager": folded,
         "torch.compile": torch.compile(prepared(model), dynamic=False, options={"freezing": True}),
     }
+    if max_autotune:  # without Inductor's own CUDA graphs, as every contender is replayed in one
+        settings = {"freezing": True, "max_autotune": True, "coordinate_descent_tuning": True}
+        peers[MAX_AUTOTUNE] = torch.compile(prepared(model), dynamic=False, options={**settings})
     if hasattr(getattr(model, "layer1", [None])[0], "conv3"):
         peers["cuDNN fused"] = _with_fused_calls(folded)
     return peers
@@ -110,12 +119,16 @@ def images(batch: int) -> torch.Tensor:
     return torch.randn(batch, 3, SIDE, SIDE, device="cuda").half().contiguous(memory_format=torch.channels_last)
 
 
-def compare_network(name: str, batch: int, tune: str, dtype: str = "float16") -> NetworkResult:
+def compare_network(
+    name: str, batch: int, tune: str, dtype: str = "float16", max_autotune: bool = False
+) -> NetworkResult:
     """The peer of an int8 engine is our own in float16."""
     model, inputs, seconds = made(name), [images(batch) for _ in range(_INPUT_SETS)], {}
     engine = partial(compile, model, inputs[0], io_dtype="float16")
     with options(tune=tune):
-        contenders = peers_of(model) if dtype == "float16" else {"convsmith float16": engine(dtype="float16")}
+        contenders = (
+            peers_of(model, max_autotune) if dtype == "float16" else {"convsmith float16": engine(dtype="float16")}
+        )
     samples = None if dtype == "float16" else [images(batch) for _ in range(max(_SAMPLES // batch, 1))]
     for label, mode in (("untuned", "estimate"), ("convsmith", tune)):
         with options(tune=mode):
@@ -131,4 +144,14 @@ def compare_network(name: str, batch: int, tune: str, dtype: str = "float16") ->
             if not (error := float((run(inputs[0]) - wanted).abs().max() / wanted.std())) < tolerance:
                 raise DeviceError(f"{label} is wrong on {name}: its error is {error:.2g} of the outputs' spread")
         times = race({label: [partial(run, x) for x in inputs] for label, run in contenders.items()})
-    return NetworkResult(name, batch, times.pop("convsmith"), times.pop("untuned"), times, *seconds.values())
+    own_us = times.pop("convsmith"), times.pop("untuned")
+    best_us = best_peer_us(name, batch, times) if dtype == "float16" else min(times.values())
+    return NetworkResult(name, batch, *own_us, times, seconds["untuned"], seconds["convsmith"], best_us)
+
+
+def best_peer_us(name: str, batch: int, peers_us: Mapping[str, float]) -> float:
+    """max-autotune takes minutes to compile, so its record stands in where it was not run."""
+    record = partial(recorded_us, NETWORKS, name, str(batch))
+    autotuned_us = peers_us.get(MAX_AUTOTUNE) or record(MAX_AUTOTUNE) or math.inf
+    usual_us = min(us for peer, us in peers_us.items() if peer != MAX_AUTOTUNE)
+    return min(guarded_us(usual_us, record("best")), guarded_us(autotuned_us, record(MAX_AUTOTUNE)))

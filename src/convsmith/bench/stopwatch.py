@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
 # The same call on each of several operand sets.
 Calls = Sequence[Callable[[], object]]
 _MIN_LAUNCHES, _LAPS = 12, 7
+_GAP_LAUNCHES = 100
 
 
 class _Replay:
@@ -37,7 +39,26 @@ class _Replay:
 
 
 def race(contenders: Mapping[str, Calls]) -> dict[str, float]:
-    """The median microseconds of each. They take turns, since a GPU slows as it heats; the first lap is dropped."""
+    """The median microseconds of each, with its calls back to back.
+
+    The contenders take turns, since a GPU slows as it heats; the first lap is dropped.
+    """
     replays = {name: _Replay(calls) for name, calls in contenders.items()}
     laps = [{name: replay.time_us() for name, replay in replays.items()} for _ in range(_LAPS + 1)][1:]
     return {name: statistics.median(lap[name] for lap in laps) for name in replays}
+
+
+def race_apart(contenders: Mapping[str, Calls]) -> dict[str, float]:
+    """As `race`, with a tiny kernel of PyTorch's after each call, whose own time is taken off.
+
+    Back to back, our kernels use programmatic dependent launch (PDL) to start and prefetch during the call before,
+    and the peers' do not. Between other libraries' kernels, as here, ours cannot either.
+    """
+    separator = partial(torch.zeros(1, device="cuda").add_, 1)
+
+    def separated(call: Callable[[], object]) -> object:
+        return call(), separator()
+
+    gap_us = race({"gap": [separator] * _GAP_LAUNCHES})["gap"]
+    times = race({name: [partial(separated, call) for call in calls] for name, calls in contenders.items()})
+    return {name: time - gap_us for name, time in times.items()}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import asdict
 from importlib.util import find_spec
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -46,6 +46,9 @@ def bench(
     json: Json = False,
     direction: Direction = "fprop",
     precision: Precision = "full",
+    max_autotune: Annotated[
+        bool, typer.Option("--max-autotune", help="For networks: also time torch.compile in that mode, which is slow.")
+    ] = False,
 ) -> None:
     """Time layers against cuDNN, filters against NPP, networks and training against PyTorch. Needs it and a GPU."""
     element, layout = as_dtype(dtype, "--dtype", FACTOR_TYPES), layout.upper()
@@ -65,6 +68,8 @@ def bench(
     }
     if (host or variants) and chosen.keys() & OWN_SUITES:
         raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters or networks")
+    if max_autotune and (_NETWORKS not in chosen or dtype != "float16"):
+        raise cs.InvalidProblem(f"--max-autotune is for the suite {_NETWORKS}, in float16")
     network_types = ("float16",) if _TRAINING in chosen else ("float16", "int8")
     if chosen.keys() & {_NETWORKS, _TRAINING} and (dtype not in network_types or layout != "NHWC"):
         raise cs.InvalidProblem("networks are timed in float16 and channels-last, or for inference with --dtype int8")
@@ -91,7 +96,9 @@ def bench(
                 results[suite] = {"layers": rows}
             elif suite == _NETWORKS:
                 results[suite] = {
-                    "networks": [asdict(compare_network(n.model, n.batch, tune, dtype)) for n in its_layers]
+                    "networks": [
+                        asdict(compare_network(n.model, n.batch, tune, dtype, max_autotune)) for n in its_layers
+                    ]
                 }
             elif suite == _TRAINING:
                 results[suite] = {
@@ -157,12 +164,18 @@ def _speedup(row: dict[str, Any]) -> Any:
     return peer_us and peer_us / row["convsmith_us"]
 
 
+def _speedups(rows: list[dict[str, Any]]) -> dict[str, float | None]:
+    ratios = [*map(_speedup, rows)]
+    return {"speedup": ratios[0] and geometric_mean(ratios), "median_speedup": ratios[0] and median(ratios)}
+
+
 def _summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
     def mean(ratio: Any) -> float:
         return geometric_mean(map(ratio, rows))
 
     return {
-        "speedup": _speedup(rows[0]) and mean(_speedup),
+        **_speedups(rows),
+        "apart": _speedups([row["apart"] for row in rows]),
         "untuned_share": mean(lambda row: row["convsmith_us"] / row["untuned_us"]),
         "variant_costs": {
             name: mean(lambda row, name=name: row["variants_us"][name] / row["convsmith_us"])
@@ -177,14 +190,19 @@ def _print_device(suite: dict[str, Any]) -> None:
 
     peers = _peers(suite["layers"][0])
     times = (*peers, "convsmith_us", "untuned_us", "floor_us")
+
+    def cells(row: dict[str, Any]) -> tuple[str, ...]:
+        apart = row | row["apart"]
+        ratios = (cell(_speedup(apart), "x"), cell(row["convsmith_us"]), cell(_speedup(row), "x"))
+        return (row["layer"], *(cell(apart[name]) for name in times), *ratios, row["kernel"])
+
     print_table(
-        ("layer", *peers.values(), "convsmith", "untuned", "floor", "speed-up", "kernel"),
-        (
-            (r["layer"], *(cell(r[name]) for name in times), cell(_speedup(r), "x"), r["kernel"])
-            for r in suite["layers"]
-        ),
+        ("layer", *peers.values(), "convsmith", "untuned", "floor", "speed-up", "back to back", "speed-up", "kernel"),
+        map(cells, suite["layers"]),
     )
-    print(f"\nAgainst {next(iter(peers.values()))}, by the geometric mean: {cell(suite['speedup'], 'x')}.")
+    print(f"\nAgainst {next(iter(peers.values()))}, by the geometric mean and the median:")
+    for manner, each in (("with the calls apart", suite["apart"]), ("back to back, where ours overlap", suite)):
+        print(f"  {cell(each['speedup'], 'x')} and {cell(each['median_speedup'], 'x')} {manner}")
     print(f"Untuned: {suite['untuned_share']:.0%} of the tuned speed.")
     for name, cost in suite["variant_costs"].items():
         print(f"{name} takes {cost:.3f} times as long.")
@@ -207,17 +225,15 @@ def _print_host(suite: dict[str, Any]) -> None:
 def _print_networks(suite: dict[str, Any]) -> None:
     rows = suite["networks"]
     peers = list(dict.fromkeys(peer for row in rows for peer in row["peers_us"]))
+    own = ("best_peer_us", "convsmith_us", "untuned_us")
     print_table(
-        ("network", "batch", *peers, "convsmith", "untuned", "over the best"),
+        ("network", "batch", *peers, "best that counts", "convsmith", "untuned", "over the best"),
         (
             (
                 row["network"],
                 str(row["batch"]),
-                *(
-                    f"{us:.0f}" if us else ""
-                    for us in (*map(row["peers_us"].get, peers), row["convsmith_us"], row["untuned_us"])
-                ),
-                f"{min(row['peers_us'].values()) / row['convsmith_us']:.2f}x",
+                *(f"{us:.0f}" if us else "" for us in (*map(row["peers_us"].get, peers), *map(row.get, own))),
+                f"{row['best_peer_us'] / row['convsmith_us']:.2f}x",
             )
             for row in rows
         ),
