@@ -168,7 +168,7 @@ def _power(s: Scope, base: Any, exponent: Any) -> Traced:
     if not s.dtype.is_integer or (isinstance(exponent, int) and 0 <= exponent <= 3):
         return s.promoted("Pow", base, exponent)
     bits = exponent.bit_length() if isinstance(exponent, int) else 8 * s.dtype.size_bytes
-    result, square, rest = 1, base, exponent
+    result, square, rest = s.value(1, s.dtype), base, exponent
     for _ in range(bits):
         bit = s.promoted("Mod", rest, 2)
         result = s.promoted("Where", bit, s.promoted("Mul", result, square), result)
