@@ -10,14 +10,22 @@ COMMA := ,
 TEST_EXTRAS := [$(CUDA),test$(if $(DRIVER),$(COMMA)test-$(CUDA))]
 KERNELS := $(wildcard src/convsmith/kernels/*/*.cuh src/convsmith/standalone/*.cuh src/convsmith/emulator/native/*pp examples/*.cpp)
 BIN := .venv/bin
+FLOOR_TESTS := tests/unit tests/driver tests/compiler/test_builds.py tests/everywhere/test_aten_operators.py \
+	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py -k 'not emulator and (sm_90 or not test_builds)'
 
-.PHONY: demo test test-long test-install lint format clean
+.PHONY: demo test test-quick test-floors test-long test-install lint format clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/convsmith demo
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
+
+test-quick: .venv/installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --quick
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --seeds 2 $(FLOOR_TESTS)
 
 test-long: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet --seeds 300
@@ -37,7 +45,7 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(KERNELS)
 
 clean:
-	rm -rf .venv .venv-demo
+	rm -rf .venv .venv-demo .venv-floors
 
 .venv-demo/installed: EXTRAS := $(DEMO_EXTRAS)
 .venv/installed: EXTRAS := $(TEST_EXTRAS)
@@ -45,4 +53,13 @@ clean:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PINS) --editable '.$(EXTRAS)'
+	@touch $@
+
+# PyTorch's wheel asks for an NVRTC below our floor, so it goes in first, and ours then replaces that one.
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $$($(PYTHON) .ci/floors.py torch) torchvision
+	$(@D)/bin/pip install --quiet $$($(PYTHON) .ci/floors.py cu12 images onnx) --editable . \
+		expecttest hypothesis onnxruntime pytest pytest-xdist scipy
+	$(@D)/bin/pip install --quiet --no-deps timm
 	@touch $@

@@ -33,6 +33,7 @@ _REACHED_BY = {
     r"replication_pad\dd": "pad.replicate.*",
     r"_?native_batch_norm.*": "_?(native_)?batch_norm(_legit)?",
     r"_(softmax|log_softmax|adaptive_avg_pool\dd)": r"\1(\..*)?",
+    "native_group_norm": "(native_)?group_norm",
     "_prelu_kernel": "prelu",
     "_to_copy": "to|bfloat16|bool|byte|char|double|float|half|int|long|short",
     "alias": "alias_copy",

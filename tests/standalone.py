@@ -3,12 +3,13 @@
 import ctypes
 import shutil
 import subprocess
-
-import pytest
+import sysconfig
+from pathlib import Path
 
 from convsmith.cli.app import app
 
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+_WHEELS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")  # which the test extra installs
+NVCC = ["nvcc"] if shutil.which("nvcc") else [_WHEELS / "bin" / "nvcc", f"-L{_WHEELS / 'lib'}"]
 
 
 def layer(input, weight, **flags):
@@ -43,7 +44,7 @@ def write(folder, name, flags, arch):
 def nvcc(folder, arch, *arguments):
     code = arch.removeprefix("sm_") + "a" * (arch == "sm_90")
     targets = f"arch=compute_{code},code=[sm_{code},compute_{code}]"
-    command = ["nvcc", "-gencode", targets, "--Werror", "all-warnings", "-I.", *map(str, arguments)]
+    command = [*NVCC, "-gencode", targets, "--Werror", "all-warnings", "-I.", *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

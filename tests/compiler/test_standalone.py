@@ -9,7 +9,7 @@ import convsmith as cs
 from convsmith.cli.flags import LayerFlags
 from convsmith.settings import Options
 from convsmith.standalone import kernels
-from tests.standalone import LAYERS, library, needs_nvcc, strides, write
+from tests.standalone import LAYERS, NVCC, library, strides, write
 
 
 def problem_of(flags, arch="sm_80"):
@@ -29,10 +29,9 @@ def test_no_size_is_compiled_into_the_kernels_that_take_any(name):
             assert kernel.choice.build(other, target).launches[0].source == kernel.launch.source
 
 
-@needs_nvcc
 def test_nvcc_builds_it_and_the_launcher_refuses_bad_calls(tmp_path):
     run, size_for = library(tmp_path, "deep", "sm_90")
-    subprocess.run(["nvcc", "-x", "c", "-c", "deep.h"], cwd=tmp_path, check=True)
+    subprocess.run([*NVCC, "-x", "c", "-c", "deep.h"], cwd=tmp_path, check=True)
     assert [size_for(28, 5), size_for(0, 1)] == [(28, 5), (0, 1)]
 
     def refusal(x=256, y=512, sizes=(1, 4, 4)):

@@ -25,13 +25,15 @@ def standardised(x):
     return z / (z.pow(2).mean(-1, True) + 1e-5).sqrt()
 
 
+MASK = torch.arange(8)[:, None] + torch.arange(8) >= 7  # which covers the last row wholly
+
+
 def masked_softmax(x):
-    mask = torch.arange(6, device=x.device)[:, None] + torch.arange(6, device=x.device) >= 5
-    return (x @ x.transpose(1, 2)).masked_fill(mask, -1e9).softmax(-1)
+    return (x @ x.transpose(0, 1)).masked_fill(MASK, -1e9).softmax(-1)
 
 
 def added_mask(x):
-    return (x @ x.transpose(1, 2) + torch.full((6, 6), -1e9, device=x.device).triu(1)).transpose(1, 2).softmax(1)
+    return (x @ x.transpose(0, 1) + MASK * -1e9).softmax(-1)
 
 
 FILTERS = 0.02 * randn(8, 8, 3, 3)
@@ -44,10 +46,10 @@ CASES = {
         300 * randn(2, 3, 40, 40),
         2e-3,
     ),
-    "a row that is wholly masked": (masked_softmax, randn(2, 6, 4), 5e-3),
-    "a mask that is added": (added_mask, randn(2, 6, 4), 5e-3),
+    "a row that is wholly masked": (masked_softmax, randn(8, 8), 5e-3),
+    "a mask that is added": (added_mask, randn(8, 8), 5e-3),
     "a divisor folded into small filters": (
-        lambda x: functional.conv2d(x, FILTERS.to(x.device)) / 65535,
+        lambda x: functional.conv2d(x, FILTERS) / 65535,
         20000 * randn(1, 8, 8, 8).abs().clamp(max=1),
         2e-3,
     ),

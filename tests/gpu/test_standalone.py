@@ -10,9 +10,9 @@ import torch
 import convsmith as cs
 from convsmith.cli.flags import LayerFlags
 from convsmith.runtime.gpu import gpu_at
-from tests.standalone import LAYERS, library, needs_nvcc, nvcc, strides, write
+from tests.standalone import LAYERS, library, nvcc, strides, write
 
-pytestmark = [pytest.mark.gpu, needs_nvcc]
+pytestmark = pytest.mark.gpu
 GAP = 77
 SMALLEST = {"column_filter": (11, 3), "line": (3, 5), "speech": (5, 20)}  # where the filter needs more than 3x3
 

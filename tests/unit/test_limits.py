@@ -73,7 +73,7 @@ def test_ten_times_the_nodes_cost_about_ten_times_as_much(name):
 
 def test_a_sum_of_many_layers_costs_in_proportion(monkeypatch):
     """All of its terms are alive at once."""
-    monkeypatch.setattr(memory, "_MANY_BUFFERS", 50, raising=False)
+    monkeypatch.setattr(memory, "_MANY_BUFFERS", 50)
 
     def model(count):
         layers = " ".join(f"c{i} = Conv(x, w{i})" for i in range(count))

@@ -19,7 +19,7 @@ class Stateful(nn.Module):
     def __init__(self, step):
         super().__init__()
         self.step, self.state, self.history, self.holder = step, torch.zeros(4), [], SimpleNamespace(last=0)
-        self.calls, self.anchors = 0, None
+        self.calls, self.anchors = 0, [torch.empty(0)]
         self.register_buffer("gain", torch.full((4,), 2.0), persistent=False)
         self.eval()
 
@@ -48,9 +48,9 @@ def subtracts_the_last(module, x):
 
 
 def caches_anchors(module, x):
-    if module.anchors is None or len(module.anchors) != len(x):
-        module.anchors = torch.arange(len(x))[:, None] + 0.5
-    return x + module.anchors
+    if module.holder.last != len(x):
+        module.anchors[0], module.holder.last = torch.arange(len(x))[:, None] + 0.5, len(x)
+    return x + module.anchors[0]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_module_that_remembers_its_calls_is_refused_and_left_as_it_was(step, n
 def test_a_module_that_caches_anchors_compiles_and_still_works():
     module = Stateful(caches_anchors)
     engine = cs.compile(module, X, shapes=OPEN)
-    assert module.anchors is None
+    assert (len(module.anchors[0]), module.holder.last) == (0, 0)
     for x in (X, X[:1]):
         wanted = module(x)
         assert type(wanted) is torch.Tensor
