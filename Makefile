@@ -13,7 +13,7 @@ BIN := .venv/bin
 FLOOR_TESTS := tests/unit tests/driver tests/compiler/test_builds.py tests/everywhere/test_aten_operators.py \
 	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py -k 'not emulator and (sm_90 or not test_builds)'
 
-.PHONY: demo test test-quick test-floors test-long test-install lint format clean
+.PHONY: demo test test-quick test-floors test-long test-wheel test-install lint format clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/convsmith demo
@@ -22,13 +22,16 @@ test: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
 
 test-quick: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --quick
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --quick --seeds 2
 
 test-floors: .venv-floors/installed
 	.venv-floors/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --seeds 2 $(FLOOR_TESTS)
 
 test-long: .venv/installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet --seeds 300
+
+test-wheel:
+	PYTHON=$(PYTHON) .ci/install wheel $(if $(DEMO_EXTRAS),$(CUDA))
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
@@ -60,6 +63,6 @@ clean:
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet $$($(PYTHON) .ci/floors.py torch) torchvision
 	$(@D)/bin/pip install --quiet $$($(PYTHON) .ci/floors.py cu12 images onnx) --editable . \
-		expecttest hypothesis onnxruntime pytest pytest-xdist scipy
+		expecttest hypothesis jax onnxruntime onnxscript pytest pytest-xdist scipy
 	$(@D)/bin/pip install --quiet --no-deps timm
 	@touch $@

@@ -119,7 +119,9 @@ def calls_of(name, dtype, count):
     """A seeded choice among the reference inputs, which have extreme values, broadcasts and mixed types too."""
     recorder, samples = _Recorder(name), []
     for info in (each for each in _infos_for(_CALLED_AS.get(name, name)) if dtype in each.supported_dtypes("cpu")):
-        made = itertools.islice(info.reference_inputs("cpu", dtype), _SAMPLES_PER_CALL * count)
+        torch.default_generator.manual_seed(0)
+        make = info.reference_inputs_func or info.sample_inputs_func  # without its slow search for the running test
+        made = itertools.islice(make(info, "cpu", dtype, False), _SAMPLES_PER_CALL * count)
         samples += ((info, each) for each in made)
     random.Random(f"{name} {dtype}").shuffle(samples)
     for info, sample in samples:

@@ -12,12 +12,17 @@ import pytest
 from convsmith.ops import prepared
 from convsmith.runtime import driver
 from convsmith.spec.target import TARGETS
+from tests.cases import turn_of
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_QUICK_ONE_IN = 75
 
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=12, help="random cases for each family, device and architecture")
+    parser.addoption(
+        "--quick", action="store_true", help="all of unit/, the launch path, and a fixed sample of the rest"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -25,7 +30,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
 
 
-def pytest_collection_modifyitems(items):
+def _is_quick(item):
+    is_sampled = hasattr(item, "callspec") and turn_of(item.nodeid) % _QUICK_ONE_IN == 0
+    return item.path.parent.name == "unit" or item.path.name == "test_calls.py" or is_sampled
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
     for item in items:
         if item.get_closest_marker("gpu") and driver.absence():
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {driver.absence()}"))

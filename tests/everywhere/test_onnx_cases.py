@@ -14,6 +14,7 @@ from onnx.backend.test import loader
 import convsmith as cs
 from convsmith.graph.operators import OPERATORS
 from convsmith.onnx import Backend
+from tests.cases import turn_of
 from tests.places import CPU, EMULATORS, GPUS, on
 
 CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample"])
@@ -70,10 +71,12 @@ def run(case, model, data, device):
 @on([CPU, EMULATORS[-1], GPUS[0], GPUS[-1]])
 @pytest.mark.parametrize("operator", CLAIMED)
 def test_backend_cases(place, operator):
-    assert cases()[operator]
     device = "CPU" if place is CPU else "CUDA"
+    first, *rest = cases()[operator]
+    if place.device == "emulator":  # where each case takes a run of g++, and most reach the same three kernels
+        rest = [each for each in rest if turn_of(each[0].name) % 3 == 0]
     with place.options():
-        for case, model, data in cases()[operator]:
+        for case, model, data in (first, *rest):
             if LEFT_OUT.search(case.name):
                 with pytest.raises(cs.Unsupported):
                     run(case, model, data, device)

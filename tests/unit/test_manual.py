@@ -82,6 +82,7 @@ def test_training():
 def test_precision():
     example = noise(1, 3, 8, 8)
     names = run("docs/precision.md", model=classifier(), example=example, batches=[example])
+    assert 0 < names["y"].mean() < 100
     assert "int8" in str(names["engine"].explain())
     assert (names["sums"].dtype, names["y"].dtype) == (np.int32, np.uint8)
 

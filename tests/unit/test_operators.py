@@ -118,7 +118,10 @@ def test_jax_arrays(dtype):
 def test_an_unknown_library_gets_a_dlpack_array():
     class Stranger:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
 
     y = cs.conv2d(Stranger(np.ones((1, 2, 3, 3))), np.ones((4, 2, 2, 2)))
     assert isinstance(y, cs.Array)
@@ -137,7 +140,7 @@ def test_a_permitted_precision_is_reported_as_unused():
 
 
 def test_importing_is_light(cache):
-    heavy = "{'torch', 'jax', 'cupy', 'cuda', 'ml_dtypes', 'typer', 'rich'}"
+    heavy = "{'torch', 'jax', 'cupy', 'cuda.bindings.driver', 'cuda.bindings.nvrtc', 'ml_dtypes', 'typer', 'rich'}"
     script = f"import sys; sys.path[:0] = {sys.path}; import convsmith; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
     assert not cache.exists()

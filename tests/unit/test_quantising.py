@@ -1,7 +1,6 @@
 """8-bit types and precisions: their arguments, calibration, engine files and the command line."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -198,12 +197,3 @@ def test_the_commands_calibrate_from_a_folder(convsmith, tmp_path, monkeypatch):
 )
 def test_the_conv_command_checks_each_mode(convsmith, flags):
     assert json.loads(convsmith(f"conv 2x8x9x9 8x8x3x3 {flags} --json"))["max_error"] < 1e-3
-
-
-def test_the_manuals_example():
-    (example,) = re.findall(
-        r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / "precision.md").read_text()
-    )
-    exec(example, names := {})
-    assert names["y"].dtype == np.uint8
-    assert 0 < names["y"].mean() < 100

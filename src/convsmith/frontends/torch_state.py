@@ -81,11 +81,19 @@ def as_it_was(module: torch.nn.Module, state: ModuleState) -> Iterator[None]:
 
 @contextmanager
 def watching(module: torch.nn.Module) -> Iterator[list[str]]:
-    """Yields a list that gets the attributes which a call of the module changes. `torch.export` undoes some changes."""
+    """Yields a list that gets the attributes which a call of the module changes.
+
+    The call's changes are undone as it returns, since some releases of `torch.export` refuse a module that has any.
+    """
     changes, states = list[str](), list[ModuleState]()
+
+    def after_the_call(*_: Any) -> None:
+        changes.extend(states[-1].changes())
+        states.pop().restore()
+
     hooks = (
         module.register_forward_pre_hook(lambda *_: states.append(ModuleState(module)), prepend=True),
-        module.register_forward_hook(lambda *_: changes.extend(states.pop().changes())),
+        module.register_forward_hook(after_the_call),
     )
     with hooks[0], hooks[1]:
         yield changes

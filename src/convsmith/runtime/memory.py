@@ -19,6 +19,8 @@ P = ParamSpec("P")
 
 def view_at(address: int, spec: TensorSpec) -> NDArray[Any]:
     """Whoever owns the memory must outlive the view."""
+    if not address:  # as an empty tensor has. NumPy 2.0 would take the interface for a scalar
+        return np.empty(spec.shape, spec.dtype.numpy)
     size = spec.dtype.size_bytes
     strides = tuple(stride * size for stride in spec.strides)
     interface = {
