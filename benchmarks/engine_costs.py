@@ -1,6 +1,6 @@
 """What a ResNet-50 engine costs the host, at batch 1: building, tuning, loading, a call, and a run on the CPU.
 
-python benchmarks/engine_costs.py FOLDER [COST...]   (needs torchvision, ONNX Runtime, and for most costs a GPU)
+python benchmarks/engine_costs.py [COST...]   (needs torchvision, ONNX Runtime, and for most costs a GPU)
 
 Each figure comes from a new process, and leaves out imports and CUDA's start. Each build begins with an empty cache.
 """
@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -74,18 +75,18 @@ def cost_of(name: str, folder: Path) -> dict[str, float]:
 def main(folder: Path, names: list[str]) -> None:
     import torch
 
-    folder.mkdir(parents=True, exist_ok=True)
+    costs = {}
     torch.onnx.export(resnet50(), (torch.randn(SHAPE),), folder / "resnet50.onnx", input_names=["x"], dynamo=False)
     for name in names or COSTS:
-        cache = folder / f"cache-{name}"
-        if cache.exists():
-            sys.exit(f"{cache} exists; name a new folder")
         command = [sys.executable, __file__, "--one", name, str(folder)]
-        subprocess.run(command, check=True, env=os.environ | {"CONVSMITH_CACHE": str(cache)})
+        environment = os.environ | {"CONVSMITH_CACHE": str(folder / f"cache-{name}")}
+        costs |= json.loads(subprocess.check_output(command, env=environment))
+    print(json.dumps({"suites": {"resnet50": {"networks": [costs]}}}))
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--one":
+    if sys.argv[1:2] == ["--one"]:
         print(json.dumps(cost_of(sys.argv[2], Path(sys.argv[3]))), flush=True)
     else:
-        main(Path(sys.argv[1]), sys.argv[2:])
+        with tempfile.TemporaryDirectory() as place:
+            main(Path(place), sys.argv[1:])

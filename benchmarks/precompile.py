@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from problems import Source, cases, problem_of, sources_of, target_on
-from report import RUNS
+from runs import RUNS
 
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
@@ -30,7 +30,7 @@ from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 from convsmith.tuning.select import rank
 
 GPU = TARGETS["sm_90"]
-TUNED_RUNS = [name for name in RUNS if name not in ("accuracy", "training", "host")]
+TUNED_RUNS = [name for name in RUNS if RUNS[name][1] and name not in ("training", "host")]
 _DEFAULTS = {"dtype": "float16", "precision": "full", "layout": "NHWC", "direction": "fprop", "arch": GPU.arch}
 
 

@@ -1,7 +1,6 @@
 """Times whole networks against the best ways in PyTorch, in float16, channels-last and a CUDA graph."""
 
 import copy
-import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.optimization import fuse
 
-from convsmith.bench.records import NETWORKS, guarded_us, recorded_us
+from convsmith.bench.records import NETWORKS, recorded_us
 from convsmith.bench.stopwatch import race
 from convsmith.errors import DeviceError, Unsupported
 from convsmith.frontends.compiler import compile
@@ -150,8 +149,6 @@ def compare_network(
 
 
 def best_peer_us(name: str, batch: int, peers_us: Mapping[str, float]) -> float:
-    """max-autotune takes minutes to compile, so its record stands in where it was not run."""
-    record = partial(recorded_us, NETWORKS, name, str(batch))
-    autotuned_us = peers_us.get(MAX_AUTOTUNE) or record(MAX_AUTOTUNE) or math.inf
-    usual_us = min(us for peer, us in peers_us.items() if peer != MAX_AUTOTUNE)
-    return min(guarded_us(usual_us, record("best")), guarded_us(autotuned_us, record(MAX_AUTOTUNE)))
+    """The least of these times and of those on record. The peers vary by a fifth between runs, and ours do not."""
+    records = (recorded_us(NETWORKS, name, str(batch), peer) for peer in ("best", MAX_AUTOTUNE))
+    return min((*peers_us.values(), *filter(None, records)))
