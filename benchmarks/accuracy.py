@@ -8,7 +8,7 @@ import json
 import numpy as np
 
 import convsmith as cs
-from convsmith.cpu.strided import nearest
+from convsmith.cpu.elementwise import nearest
 from convsmith.spec.dtype import DType
 
 # label: (type, precision, family). wgmma has no float16 sums.

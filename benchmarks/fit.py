@@ -1,4 +1,4 @@
-"""Fit the cost models to sweep.py's timings from a Hopper GPU, and print the constants. Needs SciPy.
+"""Fit the cost models to sweep.py's timings from a Hopper GPU, and print their tables for kernels/costs. Needs SciPy.
 
 python benchmarks/fit.py TIMINGS.jsonl...
 
@@ -18,23 +18,17 @@ import numpy as np
 from problems import problem_of, target_on
 from scipy.optimize import least_squares
 
-from convsmith.kernels import warpgroup_costs
-from convsmith.kernels.families import FAMILIES_BY_DIRECTION, mma, simt
+from convsmith.kernels import costs
+from convsmith.kernels.families import FAMILIES_BY_KIND
 from convsmith.spec.target import TARGETS, Rates, Target
 
-FAMILIES, WGRAD = FAMILIES_BY_DIRECTION["fprop"], FAMILIES_BY_DIRECTION["wgrad"]
-# (family, arch, direction): the dictionary that holds its costs, their key, and their present values
-SLOTS = {
-    ("wgmma", "sm_90", "fprop"): (vars(warpgroup_costs), "COSTS", warpgroup_costs.COSTS),
-    ("simt", "sm_90", "fprop"): (vars(simt), "COSTS", simt.COSTS),
-    ("mma", "sm_75", "fprop"): (mma.COSTS, 16, mma.COSTS[16]),
-    ("mma", "sm_80", "fprop"): (mma.COSTS, 32, mma.COSTS[32]),
-    ("wgmma", "sm_90", "wgrad"): (vars(WGRAD["wgmma"].inner), "costs", WGRAD["wgmma"].inner.costs),
-    **{
-        (n, "sm_90", "fprop"): (vars(FAMILIES[n]), "costs", FAMILIES[n].costs)
-        for n in ("stem", "depthwise", "banded", "filter")
-    },
-    **{(n, "sm_90", "wgrad"): (vars(WGRAD[n]), "costs", WGRAD[n].costs) for n in ("stem", "depthwise")},
+_DIRECT = ("stem", "depthwise", "banded", "filter")
+# (family, arch, direction): its table in kernels/costs/h100.toml
+TABLES = {
+    **{(name, "sm_90", "fprop"): name for name in ("wgmma", "simt", *_DIRECT)},
+    **{(name, "sm_90", "wgrad"): f"{name}_wgrad" for name in ("wgmma", "stem", "depthwise")},
+    ("mma", "sm_75", "fprop"): "mma_16_bytes",
+    ("mma", "sm_80", "fprop"): "mma_32_bytes",
 }
 Layers = dict[tuple[str, Any, Target], dict[Any, float]]  # (suite, problem, target): {config: microseconds}
 
@@ -47,7 +41,7 @@ def read(paths: list[str]) -> dict[tuple[str, str, str], Layers]:
         target = target_on(gpu, entry["arch"])
         place = (entry["suite"], problem_of(entry)[0], target)
         for name, fields, time_us in entry["timings"]:
-            family = FAMILIES_BY_DIRECTION[entry["direction"]][name]
+            family = FAMILIES_BY_KIND[entry["direction"]][name]
             config, times = family.config_type(**fields), data[name, entry["arch"], entry["direction"]][place]
             same = min([config, *family.variants(config)])
             times[same] = min(time_us, times.get(same, time_us))
@@ -55,16 +49,19 @@ def read(paths: list[str]) -> dict[tuple[str, str, str], Layers]:
 
 
 def fit(name: str, arch: str, direction: str, layers: Layers) -> None:
-    (holder, key, start), family = SLOTS[name, arch, direction], FAMILIES_BY_DIRECTION[direction][name]
+    key, family = (TARGETS["sm_90"].costs, TABLES[name, arch, direction]), FAMILIES_BY_KIND[direction][name]
     layers = {
         place: {config: us for config, us in times.items() if not family.flaw(*place[1:], config)}
         for place, times in layers.items()
     }
     fitted = {place: times for place, times in layers.items() if not place[0].startswith("other")} or layers
+    (_, problem, target), times = next(iter(fitted.items()))
+    family.estimate(problem, target, next(iter(times)))  # which loads its table
+    start = costs.LOADED[key]
 
     def residuals(logarithms: Any) -> Any:
         """What matters is the order within a layer, most of all among its best configs."""
-        holder[key] = type(start)(*np.exp(logarithms).tolist())
+        costs.LOADED[key] = type(start)(*np.exp(logarithms).tolist())
         parts = [0.1 * (logarithms - np.log(start))]
         for (_, problem, target), times in fitted.items():
             measured = np.array(list(times.values()))
@@ -76,8 +73,9 @@ def fit(name: str, arch: str, direction: str, layers: Layers) -> None:
     bounds = (np.log(start) - 1.5, np.log(start) + 1.5)
     residuals(least_squares(residuals, np.log(start), bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=40).x)
     print(
-        f"{name}'s {direction} on {arch}:",
-        ", ".join(f"{field}={float(f'{v:.3g}'):g}" for field, v in holder[key]._asdict().items()),
+        f"\n[{key[1]}]",
+        *(f"{field} = {float(f'{v:.3g}'):g}" for field, v in costs.LOADED[key]._asdict().items()),
+        sep="\n",
     )
     shares = defaultdict(list)
     for (suite, problem, target), times in layers.items():
@@ -85,11 +83,11 @@ def fit(name: str, arch: str, direction: str, layers: Layers) -> None:
         shares[suite].append(min(times.values()) / times[chosen])
     for suite, values in shares.items():
         print(
-            f"  {suite}: the best estimate has {geometric_mean(values):.1%} of the best speed; worst {min(values):.0%}"
+            f"# {suite}: the best estimate has {geometric_mean(values):.1%} of the best speed; worst {min(values):.0%}"
         )
 
 
 if __name__ == "__main__":
     for slot, its_layers in read(sys.argv[1:]).items():
-        if slot in SLOTS:
+        if slot in TABLES:
             fit(*slot, its_layers)

@@ -21,10 +21,10 @@ from runs import RUNS
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
 from convsmith.cli.bench import OWN_SUITES
-from convsmith.engine.kit import Planner
+from convsmith.execute.planner import Planner
 from convsmith.runtime import binaries
 from convsmith.settings import Options
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import TARGETS, Target
 from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 from convsmith.tuning.select import rank
@@ -44,7 +44,7 @@ def flags_of(run: str) -> argparse.Namespace:
     return parser.parse_args(RUNS[run][1].split())
 
 
-def candidates(problem: ConvProblem, target: Target) -> set[Source]:
+def candidates(problem: Problem, target: Target) -> set[Source]:
     choices = rank(problem, target, Options()).candidates("full")
     return sources_of((choice.build(problem, target) for choice in choices), target)
 
@@ -69,9 +69,12 @@ def network_sources(name: str, batch: int, dtype: str) -> set[Source]:
     shape = (batch, 3, SIDE, SIDE)
     images = cs.symbol(shape, "float16", dense_strides(shape, CHANNELS_LAST))
     samples = None if dtype == "float16" else [torch.randn(shape).half()]
-    with mock.patch.object(Planner, "plan", autospec=True, side_effect=Planner.plan) as plan, cs.options(arch=GPU.arch):
+    with (
+        mock.patch.object(Planner, "alone", autospec=True, side_effect=Planner.alone) as alone,
+        cs.options(arch=GPU.arch),
+    ):
         engine = cs.compile(model, images, dtype=dtype, io_dtype="float16", calibration=samples)
-    layers = {call.args[1] for call in plan.call_args_list if isinstance(call.args[1], ConvProblem)}
+    layers = {call.args[1] for call in alone.call_args_list}
     return sources_of([engine.explain()], GPU).union(*(candidates(problem, GPU) for problem in layers))
 
 

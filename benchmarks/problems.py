@@ -6,10 +6,10 @@ from typing import Any
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
 from convsmith.bench.layers import keywords, read_suite
-from convsmith.kernels.plan import Plan
+from convsmith.program.program import Program
 from convsmith.runtime import binaries
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import EIGHT_BIT, DType
-from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import TARGETS, Target
 from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 
@@ -43,6 +43,6 @@ def target_on(gpu: Target, arch: str) -> Target:
     return gpu if arch == gpu.arch else TARGETS[arch].carried_by(gpu)
 
 
-def sources_of(plans: Iterable[Plan], target: Target) -> set[Source]:
+def sources_of(plans: Iterable[Program], target: Target) -> set[Source]:
     architecture = binaries.architecture_for(target, portable=target.carrier is not None)
     return {(launch.source, architecture) for plan in plans for launch in plan.launches}

@@ -21,8 +21,9 @@ from problems import Source, cases, problem_of, sources_of, target_on
 from convsmith.runtime import binaries
 from convsmith.runtime.gpu import gpu_at
 from convsmith.settings import Options
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import Target
+from convsmith.tuning.measure import Sample
 from convsmith.tuning.select import Choice, rank
 from convsmith.tuning.tuner import time_choices
 
@@ -89,7 +90,7 @@ def main(out: str, *jobs: str) -> None:
             for build in builds:
                 build.result()
             started = time.perf_counter()
-            timings = time_choices(gpu, target, problem, numbers, choices, lambda choice: choice.variants(()))
+            timings = time_choices(gpu, target, problem, Sample(numbers), choices, lambda choice: choice.variants(()))
             rows = [(choice.family, choice.config._asdict(), time_us) for choice, time_us in timings]
             print(json.dumps(label | {"rates": asdict(gpu.target.rates), "timings": rows}), file=file, flush=True)
             print(*label.values(), f"{timings[0][1]:.2f} us, in {time.perf_counter() - started:.1f} s", flush=True)

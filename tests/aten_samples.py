@@ -11,9 +11,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from convsmith.engine.builds import Builds
 from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
+from convsmith.engine.program_cache import ProgramCache
 from convsmith.execute.route import Residence, route
 from convsmith.frontends.torch_graphs import attempt, name_of, record_output, stand_in
 from convsmith.frontends.torch_operators import Scope
@@ -159,6 +159,6 @@ def translated(call, device="cpu"):
             result = scope("Cast", result, to="float64") if result.spec.dtype.is_integer else result
             record_output(scope, result, f"y{index}", example)
     model, options = scope.recorder.model, current_options()[0]
-    engine = Engine(Builds(Network(model.inputs, [model]), Types(), route(options, Residence()), options))
+    engine = Engine(ProgramCache(Network(model.inputs, [model]), Types(), route(options, Residence()), options))
     outputs = iter(engine.flat_outputs(*inputs))
     return [None if result is None else torch.as_tensor(next(outputs)).cpu() for result in results]

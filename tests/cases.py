@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from unittest import mock
 
-from convsmith.kernels.families import FAMILIES_BY_DIRECTION
+from convsmith.kernels.families import FAMILIES_BY_KIND
 from convsmith.kernels.family import Pins
 from convsmith.ops import reports
 from convsmith.spec.target import TARGETS
@@ -80,8 +80,8 @@ def _problem(case):
 def accepts(family, case, arch):
     """As the family's `configs`, but one sound config is enough."""
     problem, target = _problem(case), TARGETS[arch or "sm_90"]
-    kernels = FAMILIES_BY_DIRECTION[case.direction][family]
-    if kernels.rejects(problem, target):
+    kernels = FAMILIES_BY_KIND[case.direction].get(family)
+    if kernels is None or kernels.rejects(problem, target):
         return False
     return any(not kernels.flaw(problem, target, config) for config in kernels.proposals(problem, target, Pins()))
 
@@ -89,7 +89,7 @@ def accepts(family, case, arch):
 def families_of(arch, direction="fprop"):
     """Every registered family that runs on this architecture."""
     cases = [replace(case, direction=direction) for case in CASES.values()]
-    return [name for name in FAMILIES_BY_DIRECTION[direction] if any(accepts(name, case, arch) for case in cases)]
+    return [name for name in FAMILIES_BY_KIND[direction] if any(accepts(name, case, arch) for case in cases)]
 
 
 def _draw(chance, wide_depthwise=False):
@@ -153,16 +153,14 @@ def problem_of(run):
     """The problem, the target and the epilogue's numbers that the operator makes of this run."""
     with mock.patch.object(reports, "report") as report:
         run.explain()
-    problem, route, _ = report.call_args.args
-    return problem, route.target, report.call_args.kwargs["numbers"]
+    program, route, _ = report.call_args.args
+    return program.steps[0].problem, route.target, report.call_args.kwargs["numbers"]
 
 
 def random_config(run, family, seed):
     """Settles one choice at a time, in random order, so that a rare value is as likely as a common one."""
     chance, (problem, target, _) = random.Random(seed), problem_of(run)
-    configs = [
-        config._asdict() for config in FAMILIES_BY_DIRECTION[problem.direction][family].configs(problem, target, {})
-    ]
+    configs = [config._asdict() for config in FAMILIES_BY_KIND[problem.direction][family].configs(problem, target, {})]
     for field in chance.sample(list(configs[0]), len(configs[0])):
         value = chance.choice(sorted({config[field] for config in configs}))
         configs = [config for config in configs if config[field] == value]

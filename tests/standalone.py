@@ -29,6 +29,7 @@ LAYERS = {
     "banded": layer("8x64x30x30", "64x1x13x13", groups=64, padding="6", **LAST),
     "grouped": layer("2x40x9x12", "30x20x2x3", groups=2, padding="1,0,2,1", padding_mode="circular", dtype="float64"),
     "bytes": layer("2x32x20x20", "32x32x3x3", padding="1", channels_last=True, dtype="int8", bias=True),
+    "patches": layer("8x3x64x64", "128x3x16x16", stride="16", **LAST),
     "line": layer("3x16x200", "8x16x5", stride="3", padding="4", padding_mode="replicate"),
 }
 

@@ -2,13 +2,18 @@
 
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import convsmith as cs
 from convsmith.cli.flags import LayerFlags
+from convsmith.engine.serialize import table
+from convsmith.program.program import Program
+from convsmith.program.sizes import evaluate, expression_of
 from convsmith.settings import Options
 from convsmith.standalone import kernels
+from convsmith.standalone.expressions import printed
 from tests.standalone import LAYERS, NVCC, library, strides, write
 
 
@@ -19,14 +24,61 @@ def problem_of(flags, arch="sm_80"):
     return report.subject[0], report.target
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_no_size_is_compiled_into_the_kernels_that_take_any(name):
+def any_size_kernels(name):
     problem, target = problem_of(LAYERS[name])
-    for kernel in kernels.kernels_for(problem, target, Options())[1:]:
-        for batch, rows, columns in ((2, 2, 3), (5, 30, 201)):
+    return problem, target, kernels.kernels_for(problem, target, Options())[1:]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_expressions_give_what_a_build_for_other_sizes_would(name):
+    """They go through the program table, so this also shows that an engine file has room for open sizes."""
+    problem, target, built = any_size_kernels(name)
+    for kernel in built:
+        for batch, rows, columns, sm_count in ((2, 2, 3, 132), (5, 30, 201, 7), (300, 9, 17, 1)):
             resized = replace(problem, height=kernels._with_outputs(problem.height, rows))
             other = kernels._example(resized, kernel.demands, batch, columns, kernel.name == "general")
-            assert kernel.choice.build(other, target).launches[0].source == kernel.launch.source
+            sizes = {"batch": batch, "height": other.height.size, "width": other.width.size, "sm_count": sm_count}
+            for array, tensor in zip(kernels.ARRAYS, other.tensors, strict=False):
+                sizes |= {f"{array}_stride_{axis}": stride for axis, stride in enumerate(tensor.strides)}
+
+            entry = table.Entry(Program.of(problem, [kernel.launch]), kernels.ARRAYS[: len(problem.tensors)])
+            entry = entry._replace(ranges=[table.Range(each, 0, 2**62) for each in sizes])
+            entry = entry._replace(program=replace(entry.program, numbers=(0,) * 4))
+            content = table.encode(80, [table.Blob("cubin", 0, 0)], [entry], lambda _: 0, {})
+            ((_, got),) = table.decode(content, sizes)[0].launches
+            (wanted,) = kernel.choice.build(other, replace(target, sm_count=sm_count)).launches
+            assert (wanted.source, wanted.grid) == (kernel.launch.source, got.grid)
+            assert without_prefetches(got, wanted) == without_prefetches(wanted, wanted)
+
+
+def without_prefetches(launch, layout):
+    """A tensor whose sizes are open is not prefetched."""
+    image = bytearray(launch.parameters.image)
+    for name, offset in layout.parameters.offsets:
+        if name == "x_prefetch" or (name == "f_prefetch" and not any(image[offset + 8 : offset + 12])):
+            image[offset : offset + 16] = bytes(16)
+    return image
+
+
+@pytest.mark.parametrize("name", ["patches", "depthwise", "row_filter"])
+def test_the_printed_expressions_give_what_python_does(name, tmp_path):
+    launch = any_size_kernels(name)[2][0].launch
+    values = [launch.grid[0], *(patch.value for patch in launch.parameters.patches)]
+    names, statements, texts = printed(values)
+    sizes = {each: 40 + 7 * index for index, each in enumerate(names)}
+    launcher = (Path(kernels.__file__).with_name("launcher.cuh")).read_text()
+    lines = [
+        "#include <algorithm>\n#include <cstdio>\nusing i64 = long long;",
+        launcher[launcher.index("i64 floor_div") : launcher.index("// On an error")],
+        "int main() {",
+        *(f"const i64 {each} = {value};" for each, value in sizes.items()),
+        *statements,
+        *(f'std::printf("%lld ", i64({text}));' for text in texts),
+        "}",
+    ]
+    subprocess.run(["g++", "-x", "c++", "-", "-o", tmp_path / "main"], input="\n".join(lines), text=True, check=True)
+    wanted = [evaluate(expression_of(value), sizes) for value in values]
+    assert list(map(int, subprocess.check_output([tmp_path / "main"]).split())) == wanted
 
 
 def test_nvcc_builds_it_and_the_launcher_refuses_bad_calls(tmp_path):

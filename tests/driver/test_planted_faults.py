@@ -6,9 +6,10 @@ import textwrap
 
 import pytest
 
-from convsmith.engine import on_gpu
+from convsmith.engine.runners import cuda_graph
 from convsmith.ops import prepared
-from convsmith.runtime import graphs, launch, memory
+from convsmith.program.binding import BoundParameters
+from convsmith.runtime import graphs, memory
 from convsmith.runtime.arrays import lifetimes
 from convsmith.runtime.gpu import Gpu
 from tests.driver import test_calls, test_engines
@@ -21,16 +22,16 @@ CAPTURE = test_calls.test_a_captured_cupy_call_keeps_its_workspace
 ARENA = test_engines.test_streams_take_turns_at_an_arena_that_grows
 UPDATES = test_engines.test_new_addresses_change_only_the_nodes_that_use_them
 MAPS = test_calls.test_the_driver_moves_a_tensor_map_only_when_its_array_moves
-AIM, LAUNCH, WAIT = launch.BoundKernel.aimed, prepared.Prepared.launch, "cu.cuStreamWaitEvent"
+BIND, LAUNCH, WAIT = BoundParameters.bind, prepared.Prepared.launch, "cu.cuStreamWaitEvent"
 # name: (the function, its text, what replaces that, the test, what the test must then say)
 FAULTS = {
-    "a pointer's offset": (launch.BoundKernel.__init__, "[(offset // 8, ", "[(offset // 8 + 1, ", WARM_CALL, "thread"),
-    "the numbers' offset": (AIM, "_bytes, offset,", "_bytes, offset - 4,", WARM_CALL, "thread|not equal"),
-    "a map that stays": (AIM, "!= each.address", "< 0", MAPS, "not equal"),
-    "a node that stays": (on_gpu._Replay.launch, "not ports.is", "ports.is", UPDATES, "not equal"),
+    "a pointer's offset": (BoundParameters.__init__, "[(offset // 8, ", "[(offset // 8 + 1, ", WARM_CALL, "thread"),
+    "the numbers' offset": (BIND, "_bytes, offset,", "_bytes, offset - 4,", WARM_CALL, "thread|not equal"),
+    "a map that stays": (BIND, "self._move_map", "slice", MAPS, "not equal"),
+    "a node that stays": (cuda_graph._Replay.launch, "not ports.is", "ports.is", UPDATES, "not equal"),
     "a missing edge": (graphs.Graph.add_kernel, "if programmatic:", "if False:", UPDATES, "any order"),
-    "no event after a call": (on_gpu.GpuRunner.run, "cu.cuEventRecord", "slice", ARENA, "no event"),
-    "no wait for the arena": (on_gpu.GpuRunner._bases, WAIT, "slice", ARENA, "no event"),
+    "no event after a call": (cuda_graph.GpuRunner.run, "cu.cuEventRecord", "slice", ARENA, "no event"),
+    "no wait for the arena": (cuda_graph.GpuRunner._bases, WAIT, "slice", ARENA, "no event"),
     "an arena freed early": (memory.Holdings.free, WAIT, "slice", ARENA, "no event"),
     "no wait for a producer": (lifetimes.order_streams, WAIT, "slice", PRODUCERS, "no event"),
     "a workspace freed early": (LAUNCH, "append(address)", "append(address); workspace = None", CAPTURE, "freed"),

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import convsmith as cs
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.families import FAMILIES, FAMILIES_BY_KIND
+from convsmith.program.address import Address
+from convsmith.program.program import Program
 from convsmith.tuning import saved
 from tests.driver.workloads import on_machines
 from tests.stand_in import order
@@ -41,8 +43,7 @@ def test_the_fastest_candidate_wins_is_saved_and_leaves_nothing_behind(stand_in)
 
 def test_a_wrong_candidate_raises_and_nothing_is_saved(stand_in, monkeypatch):
     def build(*arguments, real=FAMILIES["simt"].build):
-        plan = real(*arguments)
-        return replace(plan, launches=tuple(each.redirected({0: (1, 0)}) for each in plan.launches))
+        return Program.of(arguments[0], [each.relocated({0: Address(1)}) for each in real(*arguments).launches])
 
     monkeypatch.setattr(FAMILIES["simt"], "build", build)
     with cs.options(**FEW), pytest.raises(cs.DeviceError, match=r"simt kernel .* is wrong"):
@@ -50,7 +51,34 @@ def test_a_wrong_candidate_raises_and_nothing_is_saved(stand_in, monkeypatch):
     assert (saved.records(), stand_in.used_bytes) == ([], 0)
 
 
-def test_an_engine_tunes_its_layers():
+def pooled(x):
+    y = cs.max_pool2d(cs.conv2d(x, W), 2)
+    return y.sum((2, 3)), cs.tanh(y)
+
+
+def test_an_engine_tunes_and_saves_every_kind_of_step(stand_in):
+    """The clock favours the blocks of 256 threads that the cost model does not."""
+    stand_in.duration_us = lambda launch: 4 if launch.geometry.threads == 256 else 9
     with cs.options(**FEW):
-        assert (cs.compile(lambda x: cs.conv2d(x, W), X)(X) == 4).all()
-    assert [record.effort for record in saved.records()] == ["quick"]
+        engine = cs.compile(pooled, X)
+    assert (engine(X)[0] == 16).all()
+    assert {(r.subject["operation"], r.effort) for r in saved.records()} == {
+        (kind, "quick") for kind in ("fprop", "resample", "reduce", "pointwise")
+    }
+    tuned = {each.family: each.config for each in engine.explain().launches}
+    assert tuned["resample"]["threads"] == tuned["pointwise"]["threads"] == 256
+    with cs.options(**FEW | {"tune": "off"}):
+        assert {each.family: each.config for each in cs.compile(pooled, X).explain().launches} == tuned
+
+
+def test_a_pointwise_candidate_that_disagrees_with_the_usual_one_is_left_out(stand_in, monkeypatch):
+    family = FAMILIES_BY_KIND["pointwise"]["pointwise"]
+
+    def build(problem, target, config, real=family.build):
+        wrong = {2: Address(1)} if config.threads == 256 else {}
+        return Program.of(problem, [each.relocated(wrong) for each in real(problem, target, config).launches])
+
+    monkeypatch.setattr(family, "build", build)
+    stand_in.duration_us = lambda launch: 4 if launch.geometry.threads == 256 else 9
+    with cs.options(tune="quick"):
+        assert (cs.compile(lambda a, b: a - b, X, X)(X, 3 * X) == -2).all()

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import convsmith as cs
-from convsmith.emulator.device import Emulator
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.parameters import ParameterBlock
-from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.emulator import device
 from convsmith.kernels.source import assemble
-from convsmith.kernels.tensor_map import TensorMap
+from convsmith.program import parameters as fields
+from convsmith.program.address import Address
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import ParameterBlock
+from convsmith.program.program import Program, Step
+from convsmith.program.tensor_map import TensorMap
 from convsmith.spec.dtype import DType
 from convsmith.spec.target import TARGETS
 from convsmith.spec.tensor import TensorSpec
@@ -67,7 +69,8 @@ def run(body, arch="sm_90", **launch):
     blocks = (2, 1, 1) if "cluster" in body else (1, 1, 1)
     spec = replace(KernelSpec("planted", "test", {}, source, block, blocks, THREADS, 8200, blocks), **launch)
     x, y = np.arange(2 * PITCH, dtype=np.float32), np.zeros(2 * PITCH, np.float32)
-    Emulator().load(Plan((spec,), (rows, rows), written=1), TARGETS[arch])([x.ctypes.data, y.ctypes.data], (), 0)
+    step = Step(None, (rows, rows), (Address(0), Address(1)), (1,), Address(2), launches=(spec,))
+    device.load(Program((rows, rows), (1,), (step,)), TARGETS[arch])([x.ctypes.data, y.ctypes.data], (), 0)
     return y[:THREADS].tolist()
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from convsmith.kernels.families import FAMILIES
-from convsmith.spec.problem import DIRECTIONS
+from convsmith.spec.conv import DIRECTIONS
 from tests.cases import CASES, GRADIENT_CASES, accepts, random_case, random_config, turn_of
 from tests.harness import Run
 from tests.places import CPU, EMULATORS, GPUS, marks_of

@@ -10,7 +10,7 @@ from onnx import helper
 from torch.nn import functional
 
 import convsmith as cs
-from convsmith.spec.problem import DIRECTIONS
+from convsmith.spec.conv import DIRECTIONS
 from tests.cases import ONE
 from tests.harness import Case, Run
 from tests.places import CPU, EMULATORS, GPUS, PLACES, marks_of, on

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import convsmith as cs
-from convsmith.engine import builds, calls
+from convsmith.engine import dispatch, program_cache
 from convsmith.ops import prepared
 from convsmith.ops.filters import public
 from convsmith.runtime import driver
@@ -23,8 +23,8 @@ def _small_tables(monkeypatch):
     monkeypatch.setattr(prepared, "table", {})
     for module, name in (
         (prepared, "_MAX_PREPARED"),
-        (builds, "MAX_BUILDS"),
-        (calls, "_MAX_READY"),
+        (program_cache, "MAX_BUILDS"),
+        (dispatch, "_MAX_READY"),
         (public, "_MAX_REMEMBERED"),
     ):
         monkeypatch.setattr(module, name, 4)
@@ -107,7 +107,7 @@ def test_many_shapes(place):
 
 
 def test_an_engine_forgets_the_traces_and_choices_of_the_builds_that_it_drops(monkeypatch):
-    monkeypatch.setattr("convsmith.engine.kit.Planner.compile", lambda *_: None)
+    monkeypatch.setattr("convsmith.engine.planner.EnginePlanner.compile", lambda *_: None)
     w = noise(4, 4, 1, 1)
     with cs.options(arch="sm_120", family="simt"):
         engine = cs.compile(
@@ -116,6 +116,6 @@ def test_an_engine_forgets_the_traces_and_choices_of_the_builds_that_it_drops(mo
     sizes = []
     for batch in range(2, 14):
         engine.prepare(cs.symbol((batch, 4, 2, 2), "float32"))
-        sizes.append((len(engine._builds.network.models), len(engine._builds.kit.answers)))
+        sizes.append((len(engine._programs.network.models), len(engine._programs.bundle.answers)))
     assert sizes[-1] == sizes[5]
     assert engine.explain(cs.symbol((2, 4, 2, 2), "float32")).launches

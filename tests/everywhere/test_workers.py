@@ -70,7 +70,7 @@ def test_a_child_that_is_forked_while_another_thread_builds():
     building, forked = threading.Event(), threading.Event()
 
     def build_slowly():
-        with engine._builds.lock():
+        with engine._programs.lock():
             building.set()
             forked.wait()
 

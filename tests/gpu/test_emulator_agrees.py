@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from convsmith.spec.problem import DIRECTIONS
+from convsmith.spec.conv import DIRECTIONS
 from tests.cases import families_of, random_case, random_config
 from tests.harness import EPILOGUES, Run
 from tests.places import ARCHS, Place

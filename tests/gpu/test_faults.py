@@ -129,8 +129,8 @@ print(cs.conv2d(x, x).item())
 
 
 def test_a_captured_call_keeps_its_constants_while_the_engine_drops_its_build(monkeypatch):
-    monkeypatch.setattr("convsmith.engine.builds.MAX_BUILDS", 1)
-    monkeypatch.setattr("convsmith.engine.calls._MAX_READY", 1)
+    monkeypatch.setattr("convsmith.engine.program_cache.MAX_BUILDS", 1)
+    monkeypatch.setattr("convsmith.engine.dispatch._MAX_READY", 1)
     x = torch.randn(1, 2, 4, 50, device="cuda")
     engine = cs.compile(lambda x: cs.interpolate(x, (4, 70), mode="bilinear"), x, shapes={"x": (1, 2, 4, None)})
     wanted, graph = engine(x), torch.cuda.CUDAGraph()

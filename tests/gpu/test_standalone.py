@@ -14,7 +14,12 @@ from tests.standalone import LAYERS, library, nvcc, strides, write
 
 pytestmark = pytest.mark.gpu
 GAP = 77
-SMALLEST = {"column_filter": (11, 3), "line": (3, 5), "speech": (5, 20)}  # where the filter needs more than 3x3
+SMALLEST = {
+    "column_filter": (11, 3),
+    "line": (3, 5),
+    "speech": (5, 20),
+    "patches": (16, 16),
+}  # where the filter needs more than 3x3
 
 
 def laid_out(values, channels_last, style):

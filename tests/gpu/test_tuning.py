@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import convsmith as cs
+from convsmith.execute.planner import Planner
 from convsmith.kernels.families import FAMILIES
 from convsmith.ops import prepared
-from convsmith.spec.problem import DIRECTIONS
-from convsmith.tuning import decide, saved
+from convsmith.spec.conv import DIRECTIONS
+from convsmith.tuning import saved
 from tests.cases import CASES, random_case
 from tests.filter_cases import random_call
 from tests.harness import Run
@@ -34,8 +35,8 @@ def test_tune_times_candidates_and_later_calls_use_the_winner(capsys):
 
 
 def test_effort_is_spent_once(monkeypatch):
-    efforts, real = [], decide.by_timing
-    monkeypatch.setattr(decide, "by_timing", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
+    efforts, real = [], Planner._time
+    monkeypatch.setattr(Planner, "_time", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
     for tune in ("quick", "quick", "full", "quick", "off"):
         monkeypatch.setattr(prepared, "table", {})  # as in a new process
         Run(CASES["float32"], GPU).check(tune=tune)

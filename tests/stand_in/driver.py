@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from cuda.bindings import driver as real
 
 from convsmith.emulator import device as emulator
-from convsmith.kernels.tensor_map import Im2col, TensorMap
+from convsmith.program.tensor_map import Im2col, TensorMap
 from tests.stand_in.compiler import Image
 from tests.stand_in.kernels import Function, Launch, TensorMaps, require_loadable
 from tests.stand_in.order import Allocation, Clock, Event, Finding, Refusal, Stream, require

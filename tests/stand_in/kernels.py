@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from convsmith.emulator import build
 from convsmith.emulator.device import Geometry, encoded_map
-from convsmith.kernels.tensor_map import TensorMap
+from convsmith.program.tensor_map import TensorMap
 from convsmith.spec.target import target_for
 from tests.stand_in.order import Finding, require
 

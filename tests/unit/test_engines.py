@@ -14,7 +14,7 @@ from onnx.numpy_helper import to_array
 from torch.nn import functional
 
 import convsmith as cs
-from convsmith.engine import files
+from convsmith.engine.serialize.index import FORMAT
 from convsmith.runtime import nvrtc
 from convsmith.spec.target import TARGETS
 from tests.models import classifier, noise, onnx_model
@@ -218,9 +218,23 @@ def test_saving_again_without_a_gpu_loses_nothing(saved, tmp_path):
     assert (tmp_path / "again").read_bytes() == saved.read_bytes()
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("format-1.engine", 5e-3), ("format-1-int8.engine", 0.05)])
-def test_an_engine_of_format_1_still_opens(name, tolerance):
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("format-1.engine", 5e-3), ("format-1-int8.engine", 0.05), ("format-2.engine", 5e-3)]
+)
+def test_an_engine_of_a_released_format_still_opens(name, tolerance):
     assert_right(cs.load(Path(__file__).with_name(name))(X), X, tolerance)
+
+
+def test_a_file_of_format_2_needs_no_compiler_in_any_later_build(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_library", None)
+    with cs.options(arch="sm_75"):
+        assert cs.load(Path(__file__).with_name("format-2.engine"), rebuild=False).explain().launches
+
+
+def test_calibration_from_a_release_that_numbered_values_otherwise_still_applies():
+    """That release split the pool's sum into two nodes. The second convolution reads the pool's unnamed result."""
+    report = cs.load(Path(__file__).with_name("format-1-pooled.engine")).explain()
+    assert (report.notes, [step.kind for step in report.steps].count("conv")) == ([], 2)
 
 
 @pytest.mark.parametrize(("name", "arch"), [("format-1.engine", "sm_75"), ("format-1-int8.engine", "sm_90")])
@@ -230,7 +244,7 @@ def test_the_cubins_of_another_build_are_compiled_again_or_refused(name, arch):
         with pytest.raises(cs.ModelError, match="needs compiling"):
             cs.load(Path(__file__).with_name(name), rebuild=False)
         engine = cs.load(Path(__file__).with_name(name))
-    assert all(engine._builds.planner.cubin(launch).startswith(b"\x7fELF") for launch in engine.explain().launches)
+    assert all(engine._programs.bundle.cubin(launch).startswith(b"\x7fELF") for launch in engine.explain().launches)
 
 
 def test_a_traced_engine_keeps_its_structure_and_says_which_shapes_it_has(tmp_path):
@@ -281,9 +295,7 @@ DAMAGE = {
     ),
     "not a whole": lambda path: path.write_bytes(classifier().SerializeToString()),
     "no convsmith engine": lambda path: torch.save({"w": torch.ones(1)}, path),
-    f"format {files.FORMAT + 1}.*upgrade": lambda path: rewritten(
-        path, lambda index: index.update(format=files.FORMAT + 1)
-    ),
+    f"format {FORMAT + 1}.*upgrade": lambda path: rewritten(path, lambda index: index.update(format=FORMAT + 1)),
     "reshape": lambda path: rewritten(path, lambda index: index["constants"][0].update(shape=[5])),
     "object": lambda path: rewritten(path, lambda index: index["constants"][0].update(dtype="object")),
     "cycle": lambda path: rewritten(path, lambda index: index["models"][0]["operations"][0].update(inputs=["p"])),

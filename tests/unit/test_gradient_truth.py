@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from convsmith.execute.on_cpu import run_on_cpu
+from convsmith.cpu.device import load
+from convsmith.program.program import Program
 from convsmith.settings import Options
-from convsmith.spec.problem import DIRECTIONS, OUTPUT
+from convsmith.spec.conv import DIRECTIONS, OUTPUT
 from convsmith.tuning import saved
-from convsmith.tuning.measure import truth_of
+from convsmith.tuning.reference import references_for
 from tests.cases import CASES, GRADIENT_CASES, problem_of
 from tests.harness import Case, Run
 from tests.places import EMULATORS
@@ -23,10 +24,10 @@ _CASES = CASES | GRADIENT_CASES
 )
 def test_the_truth_is_the_cpus_result(name, direction):
     problem, _, numbers = problem_of(Run(replace(_CASES[name], direction=direction), EMULATORS[-1]))
-    truth, tensors = truth_of(problem, numbers), problem.tensors
+    truth, tensors = references_for(problem, numbers)[OUTPUT], problem.tensors
     buffers = [np.resize(p, t.span_bytes // t.dtype.size_bytes) for p, t in zip(truth.patterns, tensors, strict=True)]
-    run_on_cpu(
-        problem, [b.ctypes.data - t.reach[0] * b.itemsize for b, t in zip(buffers, tensors, strict=True)], numbers, 0
+    load(Program.of(problem))(
+        [b.ctypes.data - t.reach[0] * b.itemsize for b, t in zip(buffers, tensors, strict=True)], numbers, 0
     )
     samples = buffers[OUTPUT][truth.offsets - problem.output.reach[0]]
     assert truth.mismatch(samples) is None

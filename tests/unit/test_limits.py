@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import convsmith as cs
-from convsmith.engine import memory
+from convsmith.engine import arena
 from tests.models import classifier, noise, onnx_model
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -73,7 +73,7 @@ def test_ten_times_the_nodes_cost_about_ten_times_as_much(name):
 
 def test_a_sum_of_many_layers_costs_in_proportion(monkeypatch):
     """All of its terms are alive at once."""
-    monkeypatch.setattr(memory, "_MANY_BUFFERS", 50)
+    monkeypatch.setattr(arena, "_MANY_BUFFERS", 50)
 
     def model(count):
         layers = " ".join(f"c{i} = Conv(x, w{i})" for i in range(count))
@@ -82,7 +82,7 @@ def test_a_sum_of_many_layers_costs_in_proportion(monkeypatch):
         return onnx_model(f"(float[1, 4, 3, 3] x) => (float[] y) {{ {layers} {total} }}", **weights)
 
     small, large = model(100), model(1000)
-    assert lines_in(lambda: cs.compile(large), memory) < 15 * lines_in(lambda: cs.compile(small), memory)
+    assert lines_in(lambda: cs.compile(large), arena) < 15 * lines_in(lambda: cs.compile(small), arena)
     weights = sum(onnx.numpy_helper.to_array(each) for each in small.graph.initializer)
     np.testing.assert_allclose(cs.compile(small)(X), cs.conv2d(X, weights), atol=1e-4)
 
@@ -91,9 +91,9 @@ def test_buffers_that_are_alive_together_never_overlap(seed):
     random = np.random.default_rng(seed)
     firsts, spans, sizes = random.integers(1, [[60], [15], [3000]], (3, 150)).tolist()
     lives = [
-        memory._Life(size_bytes=n, first=at, last=at + span) for at, span, n in zip(firsts, spans, sizes, strict=True)
+        arena._Life(size_bytes=n, first=at, last=at + span) for at, span, n in zip(firsts, spans, sizes, strict=True)
     ]
-    for pack in (memory._largest_first, memory._in_order_of_use):
+    for pack in (arena._largest_first, arena._in_order_of_use):
         placed = sorted(zip(pack(lives), lives, strict=True), key=lambda pair: pair[0])
         for step in range(80):
             alive = [(start, start + life.size_bytes) for start, life in placed if life.first <= step <= life.last]
@@ -191,7 +191,7 @@ def test_names_are_never_code_a_path_or_markup(name, convsmith, tmp_path):
     with pytest.raises(cs.InvalidProblem) as refusal:
         cs.compile(model)(np.ones(3))
     with cs.options(device="emulator"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("convsmith.engine.on_host.HostRunner.load", lambda *_: None)
+        patch.setattr("convsmith.engine.runners.host.HostRunner.load", lambda *_: None)
         sources = [
             [each.source for each in cs.compile(m).explain().launches] for m in (model, classifier("1, 3, 4, 4"))
         ]

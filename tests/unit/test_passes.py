@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import convsmith as cs
-from convsmith.engine import build
+from convsmith.engine import compile as compiling
 from convsmith.graph import pipeline
 from tests.models import noise, onnx_model
 
@@ -146,7 +146,7 @@ def compiled(name):
 
 
 def work_of(engine):
-    return [(task.step.kind, task.step.problem) for task in engine._builds.latest.tasks]
+    return [(step.label.kind, step.problem) for step in engine._programs.latest.program.steps]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -164,7 +164,7 @@ def test_each_pass_does_its_part(name, monkeypatch):
         return [each for each in pipeline.passes(*arguments) if getattr(each, "func", each).__name__ != CASES[name][0]]
 
     _, engine = compiled(name)
-    monkeypatch.setattr(build, "passes", without)
+    monkeypatch.setattr(compiling, "passes", without)
     _, slower = compiled(name)
     assert work_of(slower) != work_of(engine)
     np.testing.assert_allclose(slower(noise(2, 8, 6, 6)), engine(noise(2, 8, 6, 6)), 1e-4, 1e-5)

@@ -6,8 +6,8 @@ import pytest
 
 import convsmith as cs
 from convsmith.kernels.families import FAMILIES
-from convsmith.kernels.parameters import divisor
-from convsmith.kernels.tensor_map import Im2col, TensorMap
+from convsmith.program.parameters import divisor
+from convsmith.program.tensor_map import Im2col, TensorMap
 
 
 def explain(

@@ -11,17 +11,17 @@ import pytest
 import convsmith as cs
 from convsmith.cpu.conv import convolve
 from convsmith.cpu.filter import filter_planes
-from convsmith.execute import stages
+from convsmith.ops.filters import call as filter_calls
 from convsmith.runtime.memory import view_at
 from convsmith.settings import Options
+from convsmith.spec.conv import OUTPUT, Axis, FpropProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.problem import OUTPUT, Axis, ConvProblem
 from convsmith.spec.target import TARGETS
 from convsmith.spec.tensor import TensorSpec
 from convsmith.tuning import saved
-from convsmith.tuning.filter_truth import FilterTruth
+from convsmith.tuning.reference.conv import ConvReference
+from convsmith.tuning.reference.filter import FilterReference
 from convsmith.tuning.select import rank
-from convsmith.tuning.truth import Truth
 from tests.cases import CASES, problem_of, random_case
 from tests.filter_cases import random_call
 from tests.harness import Run
@@ -40,7 +40,7 @@ def filled(truth, problem):
 
 def test_truth_accepts_right_values_and_refuses_wrong_ones(seed):
     problem, _, numbers = problem_of(Run(replace(random_case(seed), integers=False), EMULATORS[-1]))
-    truth = Truth(problem, numbers)
+    truth = ConvReference(problem, numbers)
     buffers, arrays = filled(truth, problem)
     convolve(problem, arrays, numbers)
     samples = buffers[OUTPUT][truth.offsets - problem.output.reach[0]]
@@ -54,11 +54,12 @@ def test_filter_truth_accepts_right_values_and_refuses_wrong_ones(seed):
     weights = (
         [cs.symbol(each.shape, "float32") for each in call.arguments] if call.weights_on_device else call.arguments
     )
-    with mock.patch.object(stages, "report", return_value=cs.Report("", "", "")) as report:
+    with mock.patch.object(filter_calls, "report") as report:
         x = cs.symbol(call.x.shape, call.x.dtype)
         cs.explain(getattr(cs.ndimage, call.name), x, *weights, output=call.result_type, **call.keywords)
-    problem, numbers = report.call_args.args[0], report.call_args.kwargs["numbers"]
-    truth = FilterTruth(problem, numbers)
+    step = report.call_args.args[0].steps[-1]
+    problem, numbers = step.problem, step.numbers_among(report.call_args.kwargs["numbers"])
+    truth = FilterReference(problem, numbers)
     buffers, arrays = filled(truth, problem)
     filter_planes(problem, arrays, numbers)
     samples = buffers[OUTPUT][truth.offsets]
@@ -141,7 +142,7 @@ def test_results_saved_before_a_config_gained_a_field_are_still_used(cache):
         subject = result["subject"]
         x, w, y = (TensorSpec(tuple(t["shape"]), tuple(t["strides"]), DType[t["dtype"]]) for t in subject["tensors"])
         axes = zip(x.shape[2:], w.shape[2:], subject["stride"], subject["dilation"], subject["padding"], strict=True)
-        problem = ConvProblem(x, w, y, *(Axis(*sizes, *padding) for *sizes, padding in axes))
+        problem = FpropProblem(x, y, *(Axis(*sizes, *padding) for *sizes, padding in axes), weight=w)
         gpu = replace(HOPPER, model=subject["gpu"])
         target = gpu if subject["arch"] == gpu.arch else TARGETS[subject["arch"]].carried_by(gpu)
         choice, _ = saved.look_up(problem, target, Options())

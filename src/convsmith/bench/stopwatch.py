@@ -7,6 +7,8 @@ from functools import partial
 
 import torch
 
+from convsmith.runtime.timing import replay_us
+
 # The same call on each of several operand sets.
 Calls = Sequence[Callable[[], object]]
 _MIN_LAUNCHES, _LAPS = 12, 7
@@ -30,12 +32,7 @@ class _Replay:
             self._graph.capture_end()
 
     def time_us(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for event in (start, end):  # the first replay keeps the GPU busy while the timed one is submitted
-            self._graph.replay()
-            event.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / self._launches
+        return replay_us(self._graph.replay, torch.cuda.current_stream().cuda_stream) / self._launches
 
 
 def race(contenders: Mapping[str, Calls]) -> dict[str, float]:

@@ -12,7 +12,7 @@ import typer
 import convsmith as cs
 from convsmith.ops.directions import CONVOLUTION, OPERATORS, Settings
 from convsmith.runtime.arrays.symbol import Symbol
-from convsmith.spec.problem import DIRECTIONS
+from convsmith.spec.conv import DIRECTIONS
 from convsmith.spec.tensor import TensorSpec, dense_strides
 
 _SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."

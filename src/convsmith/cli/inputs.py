@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from convsmith.cli.flags import integers
 from convsmith.cli.pictures import NPY_MAGIC, SUFFIXES, array_in, read_picture
-from convsmith.engine.archives import opened
-from convsmith.engine.calls import in_order
+from convsmith.engine.dispatch import in_order
+from convsmith.engine.serialize.safe_zip import opened
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
 from convsmith.frontends.compiler import compile
 from convsmith.frontends.onnx_files import array_of, parsed

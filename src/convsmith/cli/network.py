@@ -14,8 +14,8 @@ import convsmith as cs
 from convsmith.cli.flags import Precision
 from convsmith.cli.inputs import Photograph, known_shape, read_inputs, read_samples, sample_files, shapes_in
 from convsmith.cli.output import Json, print_json
-from convsmith.engine import files
 from convsmith.engine.network import Types
+from convsmith.engine.serialize.read import is_engine
 from convsmith.errors import printable
 from convsmith.frontends.compiler import unbuilt
 from convsmith.frontends.onnx_models import read_onnx
@@ -61,7 +61,7 @@ def _engine(
     model: Path, types: Types, samples: Path | None, in_shapes: str | None, photograph: Photograph
 ) -> tuple[cs.Engine, list[Path]]:
     """With the files that it was made from. An engine file is not among them, as all of it is saved again."""
-    if not (model.is_file() and files.is_engine(model)):
+    if not (model.is_file() and is_engine(model)):
         read = read_onnx(model)
         engine = unbuilt(read, types, samples and read_samples(samples, read.inputs, in_shapes, photograph))
         return engine, [*read.files, *(sample_files(samples) if samples else ())]

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import convsmith as cs
-from convsmith.cpu.strided import nearest
+from convsmith.cpu.elementwise import evaluate, nearest
 from convsmith.ops.geometry import resolve_axes
 from convsmith.ops.layout import Layout
 from convsmith.ops.reports import measure
 from convsmith.ops.tracing import IDENTITY, trace
 from convsmith.spec.dtype import CONV_TYPES, FLOATS, DType, as_dtype
-from convsmith.tuning.truth import SHORTCUT_ERRORS
+from convsmith.tuning.reference.conv import SHORTCUT_ERRORS
 
 _NUMPY_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _GRADIENTS: dict[Callable[..., Any], int] = {cs.conv2d_input: 0, cs.conv2d_weight: 1}  # of which argument
@@ -59,7 +59,7 @@ def _checked(
         _reference(*wide, wanted=_GRADIENTS.get(operator), **keywords),
         as_dtype(arrays[-1].dtype, "input", CONV_TYPES).sum_type,
     )
-    program, operands, numbers = trace(keywords["epilogue"]) if keywords.get("epilogue") else IDENTITY
+    expression, operands, numbers = trace(keywords["epilogue"]) if keywords.get("epilogue") else IDENTITY
     error = 64 * np.sqrt(terms_of(operator, arrays, keywords) + 1) * sum_type.unit_roundoff * (np.abs(sums).max() + 1)
     factor = DType[next(each for each in arrays if not isinstance(each, tuple)).dtype.name]
     shortcut = SHORTCUT_ERRORS.get(keywords.get("precision", "full"), 0) + SHORTCUT_ERRORS.get(factor.name, 0)
@@ -68,7 +68,10 @@ def _checked(
     if factor.is_integer and keywords.get("epilogue") in (None, "relu"):
         error = 0
     with np.errstate(all="ignore"):
-        truth, *nearby = (program.values(sums + shift, operands, numbers)[-1] for shift in (0, -error, error))
+        truth, *nearby = (
+            evaluate(expression, operands, numbers, DType.float64, sums=sums + shift)[-1]
+            for shift in (0, -error, error)
+        )
         allowed = np.abs(np.array(nearby) - truth).max(axis=0) + error
         allowed += 2 * result_type.unit_roundoff * np.abs(truth) + 2.0**-24 * (result.itemsize == 2)
         if result_type not in FLOATS:

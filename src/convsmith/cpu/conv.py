@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from convsmith.cpu.strided import evaluate, nearest
+from convsmith.cpu.elementwise import evaluate, nearest
 from convsmith.cpu.windows import boxes, window_indices
+from convsmith.spec.conv import ConvProblem, FpropProblem
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import CHANNELS_LAST
 
 BLOCK_ELEMENTS = 1 << 19  # of a block's windows and sums together; a block has at least one pixel
@@ -40,15 +40,16 @@ def finish(
     problem: ConvProblem, sums: NDArray[Any], operands: Sequence[NDArray[Any]], numbers: Sequence[float], result: Any
 ) -> None:
     """Write the epilogue of the sums, which it may overwrite."""
+    spec = problem.epilogue_spec
     values = evaluate(
-        problem.epilogue, operands, numbers, problem.real_type, sums=sums, out=result, whole=problem.whole_steps
-    )
+        problem.epilogue, operands, numbers, spec.real_type, sums=sums, out=result, integers=spec.integer_instructions
+    )[-1]
     if values is not result:
         with np.errstate(all="ignore"):
             result[...] = values if problem.output.dtype in FLOATS else nearest(values, problem.output.dtype)
 
 
-def convolve(problem: ConvProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> None:
+def convolve(problem: FpropProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> None:
     """`arrays` match `problem.tensors`."""
     x, weight, y, *operands = (array.transpose(CHANNELS_LAST) for array in arrays)
     sum_type, groups, terms = _product_type(problem), problem.groups, problem.terms

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convsmith.cpu.elementwise import evaluate
 from convsmith.cpu.windows import boxes, stand_ins
 from convsmith.spec.dtype import DType
 from convsmith.spec.filter import FILL, NUDGE, FilterProblem
@@ -28,7 +29,9 @@ def filter_planes(problem: FilterProblem, arrays: Sequence[NDArray[Any]], number
             sums = window_sums(problem, padded, (outside_h[:, None], outside_w), taps, numbers)
             if problem.output.dtype.is_integer:
                 sums = _truncated(sums, numbers).astype(sums.dtype)
-            results = problem.epilogue.values(sums, [operand[block] for operand in operands], ())[-1]
+            results = evaluate(
+                problem.epilogue, [operand[block] for operand in operands], (), problem.sum_type, sums=sums
+            )[-1]
             y[block] = _truncated(results, None) if problem.output.dtype.is_integer else results
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from convsmith.cpu.conv import BLOCK_ELEMENTS, convolve, finish, windows_of
 from convsmith.cpu.windows import boxes, stand_ins
-from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem, WgradProblem
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 from convsmith.spec.transposed import has_border, margins, phases_of, with_margins
 
@@ -25,7 +25,7 @@ def _view(array: NDArray[Any], spec: TensorSpec, offset_bytes: int) -> NDArray[A
     return np.lib.stride_tricks.as_strided(first, spec.shape, [stride * array.itemsize for stride in spec.strides])
 
 
-def convolve_transposed(problem: ConvProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+def convolve_transposed(problem: FpropProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
     if has_border(problem):
         _finish(problem, _folded_sums(problem, arrays), arrays, numbers)
         return
@@ -37,7 +37,7 @@ def convolve_transposed(problem: ConvProblem, arrays: Arrays, numbers: Sequence[
             _finish(phase, np.zeros(phase.output.shape, phase.sum_type.numpy), views, numbers)
 
 
-def _folded_sums(problem: ConvProblem, arrays: Arrays) -> NDArray[Any]:
+def _folded_sums(problem: FpropProblem, arrays: Arrays) -> NDArray[Any]:
     whole = with_margins(problem)
     sums = _view(np.empty(whole.output.size, whole.sum_type.numpy), whole.output, 0)
     convolve_transposed(whole, [arrays[INPUT], arrays[WEIGHT], sums], ())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.spec.problem import Axis
+from convsmith.spec.conv import Axis
 
 
 def stand_ins(wanted: NDArray[Any], size: int, border: str) -> tuple[NDArray[Any], NDArray[Any]]:

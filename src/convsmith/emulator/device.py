@@ -1,4 +1,4 @@
-"""The emulator as a Device. Its buffers are the caller's own host arrays."""
+"""Runs programs in the emulator. Its buffers are the caller's own host arrays."""
 
 import ctypes
 import math
@@ -11,10 +11,12 @@ import numpy as np
 
 from convsmith.emulator import build
 from convsmith.errors import DeviceError, InvalidProblem, Unsupported
-from convsmith.kernels.parameters import MAP_ALIGNMENT_BYTES, MAX_BLOCK_BYTES
-from convsmith.kernels.plan import KernelSpec, Plan
-from convsmith.kernels.tensor_map import Im2col, TensorMap
-from convsmith.runtime.device import Launcher
+from convsmith.program.binding import BoundParameters
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import MAP_ALIGNMENT_BYTES, MAX_BLOCK_BYTES
+from convsmith.program.program import Launcher, Program, Step
+from convsmith.program.tensor_map import Im2col, TensorMap
+from convsmith.runtime.compile_pool import compile_all
 from convsmith.runtime.locks import ProcessLock
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
@@ -53,38 +55,71 @@ class Geometry(NamedTuple):
         return cls(spec.grid, spec.cluster, spec.threads, spec.shared_bytes, spec.dependent)
 
 
-class Emulator:
-    def load(self, plan: Plan, target: Target) -> Launcher:
-        if (work := sum(spec.multiply_adds for spec in plan.launches)) > MAX_MULTIPLY_ADDS:
+class _Parameters(BoundParameters):
+    def _encode_map(self, recipe: TensorMap, address: int, location: int) -> tuple[TensorMap, int]:
+        self._move_map((recipe, location), address)
+        return recipe, location
+
+    def _move_map(self, handle: tuple[TensorMap, int], address: int) -> None:
+        recipe, location = handle
+        encoded = encoded_map(recipe, address)
+        ctypes.memmove(location, encoded, len(encoded))
+
+
+def _check(program: Program, target: Target) -> None:
+    """Refuses a step that would take too long, or a launch that the GPU would refuse."""
+    for step in program.steps:
+        if (work := sum(spec.multiply_adds for spec in step.launches)) > MAX_MULTIPLY_ADDS:
             raise Unsupported(
                 f"this problem takes {work:.1e} multiply-adds, which is too large to emulate in reasonable time "
                 f"(the limit is {MAX_MULTIPLY_ADDS:.0e}); use a smaller batch or image, or device='cpu'"
             )
-        for spec in plan.launches:
-            if broken := _broken_limit(spec, target):
-                raise DeviceError(f"{spec.name} cannot be launched on {target.arch}: {broken}")
-        entries = [build.kernel_address(spec.name, spec.source, target) for spec in plan.launches]
+    for spec in program.launches:
+        if broken := _broken_limit(spec, target):
+            raise DeviceError(f"{spec.name} cannot be launched on {target.arch}: {broken}")
 
-        def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-            masks = [_mask(tensor) for tensor in plan.tensors]
-            buffers = [
-                Buffer(
-                    address + tensor.reach[0] * tensor.dtype.size_bytes,
-                    tensor.span_bytes,
-                    0 if mask is None else mask.ctypes.data,
-                    index == plan.written,
-                    any(index in spec.early_reads for spec in plan.launches),
-                )
-                for index, (address, tensor, mask) in enumerate(zip(addresses, plan.tensors, masks, strict=False))
-            ]
-            if plan.workspace_bytes:
-                ctypes.memset(addresses[-1], 0xFF, plan.workspace_bytes)
-                buffers.append(Buffer(addresses[-1], plan.workspace_bytes, 0, True))
-            for spec, entry in zip(plan.launches, entries, strict=True):
-                if finding := run(entry, Geometry.of(spec), _parameters(spec, addresses, numbers), buffers):
+
+def compile_ahead(program: Program, target: Target) -> None:
+    """Builds a long program's kernels in parallel, so that `load` finds them in the cache."""
+    _check(program, target)
+    build.runtime()
+    compile_all(lambda spec: build.kernel_address(spec.name, spec.source, target), program.launches)
+
+
+def load(program: Program, target: Target) -> Launcher:
+    _check(program, target)
+    entries = {spec.source: build.kernel_address(spec.name, spec.source, target) for spec in program.launches}
+
+    def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        for step in program.steps:
+            masks = [_mask(tensor) for tensor in step.tensors]  # which must outlive the launches
+            buffers = _buffers(step, addresses, masks)
+            for spec in step.launches:
+                parameters = _Parameters(spec.parameters)
+                parameters.bind(addresses, numbers)
+                image = ctypes.string_at(parameters.location, parameters.size_bytes)
+                if finding := run(entries[spec.source], Geometry.of(spec), image, buffers):
                     raise DeviceError(f"the emulator stopped {spec.name} ({target.arch}, seed {_seed()}): {finding}")
 
-        return launch
+    return launch
+
+
+def _buffers(step: Step, addresses: Sequence[int], masks: Sequence[Any]) -> list[Buffer]:
+    """What the step's launches may touch: its own tensors, and its workspace, which is filled with NaN first."""
+    buffers = [
+        Buffer(
+            address.among(addresses) + tensor.reach[0] * tensor.dtype.size_bytes,
+            tensor.span_bytes,
+            0 if mask is None else mask.ctypes.data,
+            index in step.written,
+            any(index in spec.early_reads for spec in step.launches),
+        )
+        for index, (address, tensor, mask) in enumerate(zip(step.addresses, step.tensors, masks, strict=True))
+    ]
+    if step.workspace_bytes:
+        ctypes.memset(workspace := step.workspace.among(addresses), 0xFF, step.workspace_bytes)
+        buffers.append(Buffer(workspace, step.workspace_bytes, 0, True))
+    return buffers
 
 
 def _seed() -> int:
@@ -103,7 +138,7 @@ def _broken_limit(spec: KernelSpec, target: Target) -> str | None:
         return f"its block of {spec.threads} threads is not whole warps up to {_MAX_THREADS}"
     if not all(0 < size <= most for size, most in zip(spec.grid, _MAX_GRID, strict=True)):
         return f"its grid {spec.grid} is not within {_MAX_GRID}"
-    most_blocks = _MAX_CLUSTER if target.has(Feature.WGMMA) else 1
+    most_blocks = _MAX_CLUSTER if target.has(Feature.CLUSTERS) else 1
     if math.prod(spec.cluster) > most_blocks or any(g % c for g, c in zip(spec.grid, spec.cluster, strict=True)):
         return f"its cluster {spec.cluster} must divide the grid {spec.grid}, and hold at most {most_blocks} blocks"
     if len(spec.parameters.image) > MAX_BLOCK_BYTES:
@@ -133,26 +168,7 @@ def encoded_map(recipe: TensorMap, address: int) -> bytes:
     return struct.pack("Q7q14i", address, *shape, *manner)
 
 
-def _parameters(spec: KernelSpec, addresses: Sequence[int], numbers: Sequence[float]) -> bytearray:
-    block = spec.parameters
-    image = bytearray(block.image)
-
-    def address(buffer: int, past: int = 0) -> int:
-        holder, offset_bytes = spec.place_of(buffer, past)
-        return addresses[holder] + offset_bytes
-
-    for offset, buffer, past in block.pointers:
-        struct.pack_into("Q", image, offset, address(buffer, past))
-    for offset, recipe in block.tensor_maps:
-        encoded = encoded_map(recipe, address(recipe.buffer))
-        image[offset : offset + len(encoded)] = encoded
-    if block.numbers:
-        offset, layout, which = block.numbers
-        struct.pack_into(layout, image, offset, *numbers[which])
-    return image
-
-
-def run(entry: int, geometry: Geometry, parameters: bytearray, buffers: list[Buffer]) -> str:
+def run(entry: int, geometry: Geometry, parameters: bytes | bytearray, buffers: list[Buffer]) -> str:
     """Runs one launch, and returns its first finding. Each buffer then says whether it was read and written."""
     storage = ctypes.create_string_buffer(len(parameters) + MAP_ALIGNMENT_BYTES)
     aligned = ctypes.addressof(storage) + -ctypes.addressof(storage) % MAP_ALIGNMENT_BYTES

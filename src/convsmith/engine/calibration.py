@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.engine.build import Task
-from convsmith.engine.builds import Builds
-from convsmith.engine.calls import Caller, in_order, on_the_host
-from convsmith.engine.drift import each_result
+from convsmith.engine.accuracy_check import each_result
+from convsmith.engine.dispatch import Caller, in_order, on_the_host
 from convsmith.engine.network import Network, Types
+from convsmith.engine.program_cache import ProgramCache
 from convsmith.errors import InvalidProblem
 from convsmith.execute.route import Route
 from convsmith.graph.model import Port
+from convsmith.program.program import Step
 from convsmith.settings import Options
 from convsmith.spec.dtype import EIGHT_BIT, FLOATS, DType
 
@@ -115,23 +115,25 @@ def calibrated(network: Network, types: Types, route: Route, calibration: Any) -
             "--calibrate FOLDER; or a quantised ONNX model (QDQ, QLinearConv or ConvInteger); or choose float16"
         )
 
-    builds = Builds(network, Types(keep_float32=types.keep_float32), route if route.gpu else Route("cpu"), Options())
-    caller, histograms = Caller(builds, network.inputs, network.outputs), dict[str, _Histogram]()
+    programs = ProgramCache(
+        network, Types(keep_float32=types.keep_float32), route if route.gpu else Route("cpu"), Options()
+    )
+    caller, histograms = Caller(programs, network.inputs, network.outputs), dict[str, _Histogram]()
 
     def note(name: str, values: NDArray[Any]) -> None:
         if DType[values.dtype.name] in FLOATS:
             histograms.setdefault(name, _Histogram()).add(name, values)
 
-    def visit(task: Task, values: NDArray[Any]) -> None:
-        if task.step.kind not in ("bridge", "concat"):
-            note(task.step.value, values)
+    def visit(step: Step, name: str, values: NDArray[Any]) -> None:
+        if step.label.kind not in ("bridge", "concat"):
+            note(name, values)
 
     count = 0
     for count, batch in enumerate(_regrouped(_batches(calibration, network.inputs), network.inputs), 1):  # noqa: B007
         for port, array in zip(network.inputs, batch, strict=True):
             note(port.name, array)
         try:
-            each_result(builds, caller, batch, visit)
+            each_result(programs, caller, batch, visit)
         except InvalidProblem as error:
             raise InvalidProblem(f"calibration: {error}") from None
     if not count:

@@ -8,14 +8,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from convsmith.engine import files
-from convsmith.engine.binding import Parcel, bound
+from convsmith.engine.accuracy_check import Drift, first_drift
 from convsmith.engine.build import Build
-from convsmith.engine.builds import Builds
-from convsmith.engine.calls import Caller, in_order
-from convsmith.engine.drift import Drift, first_drift
+from convsmith.engine.dispatch import Caller, in_order
 from convsmith.engine.network import nested
-from convsmith.engine.report import EngineReport, Profile, StepReport, notes_on
+from convsmith.engine.program_cache import ProgramCache
+from convsmith.engine.report import EngineReport, Profile, StepReport
+from convsmith.engine.serialize.load import Parcel, bound
+from convsmith.engine.serialize.read import read
+from convsmith.engine.serialize.write import write
 from convsmith.errors import InvalidProblem, printable
 from convsmith.graph.model import Port
 from convsmith.graph.placement import layout_name
@@ -37,14 +38,14 @@ class Engine:
         device: "cpu", "emulator" or "cuda:N"; "cuda" if it is built for a GPU that is not at hand.
     """
 
-    def __init__(self, builds: Builds, stream: Stream = NO_STREAM) -> None:
+    def __init__(self, programs: ProgramCache, stream: Stream = NO_STREAM) -> None:
         def at_the_edge(port: Port) -> Port:
-            return port._replace(dtype=builds.types.at_the_edge(DType[port.dtype]).name)
+            return port._replace(dtype=programs.types.at_the_edge(DType[port.dtype]).name)
 
-        self.device = builds.route.device
-        self.inputs = [at_the_edge(port) for port in builds.network.inputs]
-        self.outputs = [at_the_edge(port) for port in builds.network.outputs]
-        self._builds, self._caller = builds, Caller(builds, self.inputs, self.outputs, stream)
+        self.device = programs.route.device
+        self.inputs = [at_the_edge(port) for port in programs.network.inputs]
+        self.outputs = [at_the_edge(port) for port in programs.network.outputs]
+        self._programs, self._caller = programs, Caller(programs, self.inputs, self.outputs, stream)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) for ports in (self.inputs, self.outputs))
@@ -64,7 +65,7 @@ class Engine:
         build, results = self._caller.call(self._arrays(inputs, named), outs)
         if build.structure is None:
             return results[0] if len(results) == 1 else tuple(results)
-        return nest(results) if (nest := self._builds.network.nest) else nested(build.structure, results)
+        return nest(results) if (nest := self._programs.network.nest) else nested(build.structure, results)
 
     def flat_outputs(self, /, *inputs: Any, **named: Any) -> list[Any]:
         """Run, and return one array for each of `outputs`, however the model nests them."""
@@ -73,7 +74,7 @@ class Engine:
     @property
     def shapes(self) -> list[list[tuple[int, ...]]]:
         """Those of the inputs, for each build so far."""
-        return [[spec.shape for spec in request.inputs] for request in list(self._builds.requests)]
+        return [[spec.shape for spec in request.inputs] for request in list(self._programs.requests)]
 
     def _arrays(self, given: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         if len(given) == 1 and isinstance(by_name := given[0], dict):
@@ -93,17 +94,17 @@ class Engine:
 
     def _build_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Build:
         if self.inputs and not inputs and not named:
-            if self._builds.latest is None:
+            if self._programs.latest is None:
                 raise InvalidProblem(
                     f"the engine is not built for any inputs yet ({'; '.join(map(str, self.inputs))}); "
                     "pass arrays or symbols, or give shapes to cs.compile"
                 )
-            return self._builds.latest
-        return self._builds.get(self._caller.request(self._arrays(inputs, named)))[0]
+            return self._programs.latest
+        return self._programs.get(self._caller.request(self._arrays(inputs, named)))[0]
 
     def explain(self, /, *inputs: Any, **named: Any) -> EngineReport:
         """Every step and launch for these inputs, which may be symbols; by default, for those built for last."""
-        build, types = self._build_for(inputs, named), self._builds.types
+        build = self._build_for(inputs, named)
 
         def described(ports: Sequence[Port], specs: Sequence[TensorSpec]) -> list[str]:
             pairs = zip(ports, specs, strict=True)
@@ -113,15 +114,15 @@ class Engine:
             self._place(),
             described(self.inputs, build.inputs),
             described(self.outputs, build.outputs),
-            [StepReport.of(task) for task in build.tasks],
-            build.arena_bytes,
+            [StepReport.of(step) for step in build.program.steps],
+            build.program.workspace_bytes,
             build.alive_bytes,
-            build.constant_bytes,
-            notes_on(build, types, types.kept(self._builds.network.model_for([spec.shape for spec in build.inputs]))),
+            sum(constant.size_bytes for constant in build.program.constants),
+            list(build.notes),
         )
 
     def _place(self) -> str:
-        target = self._builds.route.target
+        target = self._programs.route.target
         return f"{self.device}, {target.arch} ({target.model})" if target else self.device
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
@@ -129,33 +130,28 @@ class Engine:
         profiles = []
 
         def measure(build: Build, ports: Sequence[int], stream: int) -> None:
-            if runner := self._builds.runner:
-                profiles.append(Profile.of(self._place(), build, *runner.time(build, ports, stream)))
+            profiles.append(Profile.of(self._place(), build, *self._programs.runner.time(build, ports, stream)))
 
         self._caller.call(self._arrays(inputs, named), (), measure)
         return profiles[0]
 
     def check(self, /, *inputs: Any, **named: Any) -> Drift:
         """Compare each step with the CPU's in float32. The result names the first node that overflows or drifts."""
-        return first_drift(self._builds, self._caller, self.inputs, self._arrays(inputs, named))
+        return first_drift(self._programs, self._caller, self.inputs, self._arrays(inputs, named))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the model, and the choices and GPU code for the inputs that it has met, whole or not at all."""
-        refuse_to_replace(Path(path), self._builds.network.models[0].files)
+        """Write the model, and the compiled programs for the inputs that it has met, whole or not at all."""
+        refuse_to_replace(Path(path), self._programs.network.models[0].files)
         with whole_file(Path(path)) as file:
             self._write(file)
 
     def _write(self, file: BinaryIO) -> None:
-        builds = self._builds
-        with builds.lock():
-            if builds.planner:
-                launches = [launch for each in list(builds.requests) for launch in builds.get(each)[0].launches]
-                builds.planner.compile(launches, None)
-            files.write(file, files.Contents(builds.network, builds.types, list(builds.requests), builds.kit))
+        with self._programs.lock():
+            write(file, self._programs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(file := io.BytesIO())
-        return _Arrived, (Parcel.of(self._builds, file.getvalue()),)
+        return _Arrived, (Parcel.of(self._programs, file.getvalue()),)
 
 
 class _Arrived(Engine):
@@ -166,7 +162,7 @@ class _Arrived(Engine):
         self._binding = ProcessLock()
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("device", "inputs", "outputs", "_builds", "_caller"):
+        if name in ("device", "inputs", "outputs", "_programs", "_caller"):
             with self._binding():
                 if self._parcel:
                     super().__init__(self._parcel.opened(current_options()[0]))
@@ -181,7 +177,7 @@ class _Arrived(Engine):
 def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
     """Open an engine that `Engine.save` or `convsmith build` wrote, under the options in force.
 
-    The file holds GPU code: trust it as you would a program. On the architecture and release that wrote it, its saved
-    shapes need no compiler. Anywhere else it compiles what it lacks, or with `rebuild=False` raises a ModelError.
+    The file holds GPU code: trust it as you would an executable. On the architecture that it was built for, its saved
+    shapes need no compiler. For anything else it compiles what it lacks, or with `rebuild=False` raises a ModelError.
     """
-    return Engine(bound(Path(path), files.read(Path(path)), current_options()[0], rebuild), current_stream())
+    return Engine(bound(Path(path), read(Path(path)), current_options()[0], rebuild), current_stream())

@@ -1,20 +1,18 @@
 """What `explain` and `profile` return."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from convsmith.engine.build import Build, Task
-from convsmith.engine.network import Types
+from convsmith.engine.build import Build
 from convsmith.errors import printable
 from convsmith.graph.placement import layout_name
-from convsmith.kernels.plan import KernelSpec
+from convsmith.program.launch import KernelSpec
+from convsmith.program.program import Step
 from convsmith.runtime.whole_files import write_whole
-from convsmith.spec.dtype import EIGHT_BIT
-from convsmith.spec.problem import ConvProblem
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -36,11 +34,10 @@ class StepReport:
     time_us: float | None = None
 
     @classmethod
-    def of(cls, task: Task, time_us: float | None = None) -> "StepReport":
-        step = task.step
-        spec = step.problem.tensors[step.written]
-        result = f"{'x'.join(map(str, spec.shape)) or 'scalar'} {layout_name(spec)}"
-        return cls(step.kind, step.nodes, step.bridges, result, task.plan.launches if task.plan else (), time_us)
+    def of(cls, step: Step, time_us: float | None = None) -> "StepReport":
+        results = (step.tensors[index] for index in step.written)
+        result = ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {layout_name(each)}" for each in results)
+        return cls(step.label.kind, step.label.nodes, step.label.bridges, result, step.launches, time_us)
 
     @property
     def name(self) -> str:
@@ -56,23 +53,6 @@ class StepReport:
         shown = ("name", "family", "config", "grid", "cluster", "threads", "shared_bytes")
         launches = [{name: getattr(launch, name) for name in shown} for launch in self.launches]
         return {"name": self.name, **vars(self), "launches": launches}
-
-
-def notes_on(build: Build, types: Types, kept: Collection[str]) -> list[str]:
-    """Which convolutions make no use of the precision, or stay in float where others are 8-bit."""
-    layers = [(task, task.step.problem) for task in build.tasks if isinstance(task.step.problem, ConvProblem)]
-    notes, floats = [], [(task, problem) for task, problem in layers if problem.input.dtype not in EIGHT_BIT]
-    if types.precision != "full":
-        count = sum(not task.plan or all(each.precision == "full" for each in task.plan.launches) for task, _ in floats)
-        some = "the sums" if count == len(floats) else f"the sums of {count} of {len(floats)} convolutions"
-        notes += [f"precision={types.precision!r} permits less, but {some} are computed in full"] * (count > 0)
-    for task, problem in floats if types.dtype in EIGHT_BIT or len(floats) < len(layers) else ():
-        if not set(task.step.nodes).isdisjoint(kept):
-            reason = "keep_float32 names it"
-        else:
-            reason = "it has no scales that suit it" if problem.fixed_weight else "its weight is not a constant"
-        notes.append(f"{' + '.join(task.step.nodes)} stays in {problem.input.dtype}: {reason}")
-    return notes
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +94,7 @@ class Profile:
 
     @classmethod
     def of(cls, device: str, build: Build, times_us: Sequence[float], time_us: float) -> "Profile":
-        return cls(device, [StepReport.of(*each) for each in zip(build.tasks, times_us, strict=True)], time_us)
+        return cls(device, [StepReport.of(*each) for each in zip(build.program.steps, times_us, strict=True)], time_us)
 
     def as_dict(self) -> dict[str, Any]:
         return vars(self) | {"steps": [step.as_dict() for step in self.steps]}

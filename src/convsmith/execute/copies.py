@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.runtime.device import Launcher
+from convsmith.program.program import Launcher
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.memory import Scratch, host_empty, view_at
 from convsmith.spec.tensor import TensorSpec
@@ -44,8 +44,8 @@ def run_through_copies(
             np.copyto(views[index], twins[index])
 
 
-def fetched(address: int, spec: TensorSpec, gpu: Gpu | None, stream: int) -> NDArray[Any]:
-    """A copy of the array in host memory, once the stream has got this far."""
+def fetched(address: int, spec: TensorSpec, gpu: Gpu | None, stream: int | None) -> NDArray[Any]:
+    """A copy of the array in host memory, once the stream, if one is given, has got this far."""
     if gpu is None or not spec.size:
         return np.array(view_at(address, spec)) if spec.size else host_empty(TensorSpec.dense(spec.shape, spec.dtype))
     below, span = -spec.reach[0] * spec.dtype.size_bytes, np.empty(spec.span_bytes, np.uint8)

@@ -1,20 +1,22 @@
 """What `explain` and `tune` return: every launch of a call, and why the other families were passed over."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from convsmith.errors import DeviceError
+from convsmith.execute.planner import Decision, Planner, samples_of
 from convsmith.execute.route import Route
-from convsmith.kernels.plan import KernelSpec
+from convsmith.program.launch import KernelSpec
+from convsmith.program.program import Program
 from convsmith.runtime import binaries, driver
 from convsmith.settings import Options
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.conv import ConvProblem
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import Target
-from convsmith.tuning import decide, saved
-from convsmith.tuning.select import Ranking, rank
+from convsmith.tuning.select import Ranking
 from convsmith.tuning.tuner import time_choices
 
 HOST_COPIES = "the arrays are in host memory: each call copies them to the GPU, and the result back"
@@ -53,7 +55,7 @@ class Report:
     time_us: float | None = None
     candidates: list[Candidate] = field(default_factory=list)  # the winner first
     notes: list[str] = field(default_factory=list)
-    subject: tuple[ConvProblem, Sequence[float]] | None = None  # of the launches: the problem and its numbers
+    subject: tuple[Problem, Sequence[float]] | None = None  # of the launches: the problem and its numbers
 
     def compile(self) -> list[bytes]:
         """A cubin for each launch. This needs NVRTC, and no GPU."""
@@ -107,63 +109,66 @@ def _choices(config: Mapping[str, Any]) -> str:
 
 
 def report(
-    problem: ConvProblem,
+    program: Program,
     route: Route,
     options: Options,
     *,
+    subject: str,
     result: str,
     notes: Sequence[str],
     numbers: Sequence[float],
     timing: Timing,
 ) -> Report:
-    target, notes = route.target, list(notes)
-    if timing is Timing.CANDIDATES and route.gpu is None:
+    """Of an unplanned program. The candidates, and the reasons against other families, are those of its first step."""
+    target, gpu, notes, samples = route.target, route.gpu, list(notes), samples_of(program, numbers)
+    if timing is Timing.CANDIDATES and gpu is None:
         reason = driver.absence() or f"this call would run on {route.device!r}"
         raise DeviceError(f"tuning times kernels on a GPU, but {reason}; cs.explain gives the estimate without one")
-    if problem.output.size == 0 or target is None:
-        note = (
-            "runs in NumPy and BLAS; set arch to see a GPU's kernels" if problem.output.size else "nothing to compute"
-        )
-        return Report(str(problem), result, route.device, target, notes=[*notes, *_unused(problem, []), note])
+    if not samples or target is None:
+        note = "runs in NumPy and BLAS; set arch to see a GPU's kernels" if samples else "nothing to compute"
+        return Report(subject, result, route.device, target, notes=[*notes, *_unused(samples, []), note])
 
-    timing = timing if problem.pixels else Timing.NOTHING
     if route.copies:
-        problem = problem.compacted()
         notes.append(HOST_COPIES)
-    if timing is Timing.CANDIDATES and route.gpu:
-        effort = options.tune if options.tune in saved.EFFORTS else "full"
-        decision = decide.by_timing(route.gpu, target, problem, numbers, options, effort)
-    else:
-        decision = decide.without_timing(problem, target, options)
-        if not decision.satisfies(options.tune):
-            notes.append(f"a call on a GPU would first tune ({options.tune!r}), and may then run another kernel")
-    if timing is Timing.CHOICE and route.gpu:
-        timings = time_choices(route.gpu, target, problem, numbers, [decision.choice])
-        decision = replace(decision, time_us=timings[0][1], timings=tuple(timings))
-    plan = decision.choice.build(problem, target)
+    planner, timeable = Planner(target, options), {each: sample for each, sample in samples.items() if each.has_work}
+    if timing is Timing.CANDIDATES and gpu and timeable:
+        planner.tune(gpu, timeable)
+    elif planner.untuned(samples):
+        notes.append(f"a call on a GPU would first tune ({options.tune!r}), and may then run another kernel")
+    decisions = {problem: planner.decision(problem) for problem in samples}
+    if timing is Timing.CHOICE and gpu:
+        for problem, sample in timeable.items():
+            timings = time_choices(gpu, target, problem, sample, [decisions[problem].choice])
+            decisions[problem] = replace(decisions[problem], time_us=timings[0][1], timings=tuple(timings))
+
+    (problem, first), program = next(iter(decisions.items())), planner.plan(program)
+    each_step = [decisions[step.problem] for step in program.steps if step.problem]
+    times = [decision.time_us for decision in each_step if decision.time_us is not None]
     return Report(
-        str(problem),
+        subject,
         result,
         route.device,
         target,
-        list(plan.launches),
-        _passed_over(rank(problem, target, options), decision),
-        plan.workspace_bytes,
-        basis="timed" if decision.timings else "saved" if decision.effort else "estimate",
-        estimate_us=decision.choice.estimate_us,
-        time_us=decision.time_us,
-        candidates=[Candidate(c.family, c.config._asdict(), us, c.estimate_us) for c, us in decision.timings],
-        notes=notes + _unused(problem, plan.launches),
-        subject=(problem, numbers),
+        program.launches,
+        _passed_over(planner.ranking(problem), first),
+        program.workspace_bytes,
+        basis="timed" if first.timings else "saved" if first.effort else "estimate",
+        estimate_us=sum(decision.choice.estimate_us for decision in each_step),
+        time_us=sum(times) if len(times) == len(each_step) else None,
+        candidates=[Candidate(c.family, c.config._asdict(), us, c.estimate_us) for c, us in first.timings],
+        notes=notes + _unused(samples, program.launches),
+        subject=(problem, samples[problem].numbers),
     )
 
 
-def _unused(problem: ConvProblem, launches: Sequence[KernelSpec]) -> list[str]:
-    used = problem.precision == "full" or any(launch.precision != "full" for launch in launches)
-    return [] if used else [f"precision={problem.precision!r} permits less, but the sums are computed in full"]
+def _unused(problems: Iterable[Problem], launches: Sequence[KernelSpec]) -> list[str]:
+    """A note on a precision that was asked for, and that no launch makes use of."""
+    asked = {problem.precision for problem in problems if isinstance(problem, ConvProblem)}
+    unused = set() if any(launch.precision != "full" for launch in launches) else asked - {"full"}
+    return [f"precision={each!r} permits less, but the sums are computed in full" for each in unused]
 
 
-def _passed_over(ranking: Ranking, decision: decide.Decision) -> dict[str, str]:
+def _passed_over(ranking: Ranking, decision: Decision) -> dict[str, str]:
     reasons = dict(ranking.rejected)
     for choice, time_us in decision.timings:
         reasons.setdefault(choice.family, f"it is slower: its best took {time_us:.2f} us")

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from convsmith.cpu import device as cpu
 from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.program.program import Launcher, Program
 from convsmith.runtime import driver
 from convsmith.runtime.gpu import Gpu, current_ordinal, gpu_at
 from convsmith.settings import Options
@@ -26,6 +28,16 @@ class Route:
     target: Target | None = None
     gpu: Gpu | None = None
     copies: bool = False  # host arrays are copied to the GPU, and the result back
+
+    def load(self, program: Program) -> Launcher:
+        """Compiles the program's kernels, or fetches them from the cache. On the CPU it needs none."""
+        if self.target is None:
+            return cpu.load(program)
+        if self.gpu:
+            return self.gpu.load(program, self.target)
+        from convsmith.emulator import device as emulator
+
+        return emulator.load(program, self.target)
 
 
 def route(options: Options, residence: Residence, *, runs: bool = True) -> Route:

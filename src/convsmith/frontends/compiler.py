@@ -7,13 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from convsmith.engine import files
-from convsmith.engine.binding import engine_route
-from convsmith.engine.builds import Builds
 from convsmith.engine.calibration import calibrated
-from convsmith.engine.calls import in_order, info_of
+from convsmith.engine.dispatch import in_order, info_of
 from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
+from convsmith.engine.program_cache import ProgramCache
+from convsmith.engine.serialize.load import engine_route
+from convsmith.engine.serialize.read import is_engine
 from convsmith.errors import InvalidProblem, ModelError
 from convsmith.execute.route import Residence
 from convsmith.frontends.functions import FunctionTracer, parameter_names
@@ -89,7 +89,7 @@ def compile(
     symbolic = not examples or any(isinstance(each, Symbol) for each in examples)
     way = engine_route(options, Residence(gpu, wants_gpu, symbolic))
     _warn_of_an_idle_precision(types, network)
-    engine = Engine(Builds(network, calibrated(network, types, way, calibration), way, options), current_stream())
+    engine = Engine(ProgramCache(network, calibrated(network, types, way, calibration), way, options), current_stream())
     if (inputs := _first_inputs(engine, network, examples, given)) is not None:
         engine.prepare(*inputs)
     return engine
@@ -101,7 +101,7 @@ def unbuilt(model: Model, types: Types, calibration: Any = None) -> Engine:
     network, way = Network(model.inputs, [model]), engine_route(options, Residence(None, True, True))
     types.kept(model)
     _warn_of_an_idle_precision(types, network)
-    return Engine(Builds(network, calibrated(network, types, way, calibration), way, options))
+    return Engine(ProgramCache(network, calibrated(network, types, way, calibration), way, options))
 
 
 def _warn_of_an_idle_precision(types: Types, network: Network) -> None:
@@ -117,7 +117,7 @@ def _warn_of_an_idle_precision(types: Types, network: Network) -> None:
 
 def _onnx_source(model: Any) -> Any:
     if isinstance(model, str | PathLike):
-        if (path := Path(model)).is_file() and files.is_engine(path):
+        if (path := Path(model)).is_file() and is_engine(path):
             raise ModelError(
                 f"{path} is a zip file, and so no ONNX model. Open an engine with cs.load; "
                 "for a PyTorch checkpoint, load it into its module and compile that"

@@ -15,9 +15,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from convsmith import settings
-from convsmith.engine.builds import Builds
 from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
+from convsmith.engine.program_cache import ProgramCache
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.execute.route import Residence, route
 from convsmith.frontends.torch_backward import convolution_backward
@@ -195,7 +195,7 @@ class _Splitter:
         here = tuple(k for k in self._types.keep_float32 if any(f"{name}.".startswith(f"{k}.") for name in names))
         way = route(self._options, Residence(device.index if device.type == "cuda" else None))
         engine = Engine(
-            Builds(Network(model.inputs, [model]), self._types._replace(keep_float32=here), way, self._options)
+            ProgramCache(Network(model.inputs, [model]), self._types._replace(keep_float32=here), way, self._options)
         )
 
         explained = not log.isEnabledFor(logging.INFO)

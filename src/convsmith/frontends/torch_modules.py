@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from convsmith.engine.calls import on_the_host
+from convsmith.engine.dispatch import on_the_host
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
 from convsmith.frontends.functions import parameter_names, structure_of
 from convsmith.frontends.torch_graphs import attempt, is_check, is_translated, label_of, record_output

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.cpu.strided import nearest, unbroadcast
-from convsmith.graph.formulas import Formula, Writer
+from convsmith.cpu.elementwise import nearest, unbroadcast
 from convsmith.graph.ir import Coding, Compute, Concat, Convolve, Resample, Value
 from convsmith.graph.tensor import Tensor, convolve, selecting_type
 from convsmith.spec.dtype import EIGHT_BIT, DType
+from convsmith.spec.formulas import Formula, Writer
 from convsmith.spec.functions import QUANTISERS
 
 # (type, zero point): the same codes with their top bit flipped have zero point 0, which any kernel can pad with.

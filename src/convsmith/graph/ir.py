@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from convsmith.graph.formulas import COPY, Formula
 from convsmith.graph.views import Invertible, Shape, Strided, View
+from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import EIGHT_BIT, DType, working_type
+from convsmith.spec.elementwise import Window
+from convsmith.spec.formulas import COPY, Formula
 from convsmith.spec.functions import QUANTISERS
-from convsmith.spec.problem import Axis
-from convsmith.spec.strided import Window
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 
 
@@ -104,9 +104,15 @@ class Node:
     origins: tuple[str, ...]  # the model's nodes that it does the work of
     is_bridge: bool = False  # a copy that the model does not ask for
     bridges: tuple[str, ...] = ()  # in words, the changes of type or layout that it makes in passing
+    further_results: tuple[Value, ...] = ()  # its formula has an output for each of its `results`
 
     def __post_init__(self) -> None:
-        self.result.producer = self
+        for result in self.results:
+            result.producer = self
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.result, *self.further_results)
 
     @property
     def multiplies_bytes(self) -> bool:
@@ -116,7 +122,7 @@ class Node:
     def quantises(self) -> bool:
         """Whether its formula ends in exactly the integers that its result holds."""
         formula = self.op.formula if isinstance(self.op, Convolve | Compute) else COPY
-        return formula.program.steps[-1].name == QUANTISERS.get(self.result.dtype)
+        return formula.expression.instructions[-1].name == QUANTISERS.get(self.result.dtype)
 
     @property
     def only_selects(self) -> bool:
@@ -168,7 +174,7 @@ class Graph:
         """Drop the nodes that no output depends on."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if node.result in needed:
+            if not needed.isdisjoint(node.results):
                 needed.update(node.inputs)
                 kept.append(node)
         self.nodes = kept[::-1]

@@ -18,6 +18,7 @@ from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
 from convsmith.graph.passes.quantising import Ranges, quantise_layers
 from convsmith.graph.passes.scales import fold_scales
 from convsmith.graph.passes.shortcuts import merge_shortcuts
+from convsmith.graph.passes.siblings import fuse_siblings
 from convsmith.graph.passes.small_filters import rescale_small_filters
 from convsmith.graph.passes.types import choose_types
 from convsmith.graph.problems import Advisor
@@ -63,4 +64,5 @@ def passes(
         partial(spell_out_zero_points, advisor=advisor),
         partial(fuse_bridges, advisor=advisor),
         place_concats,
+        fuse_siblings,
     ]

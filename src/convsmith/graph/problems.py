@@ -6,8 +6,8 @@ from typing import Protocol
 from convsmith.graph.ir import Compute, Convolve, Node, Resample, Value
 from convsmith.graph.placement import place_of
 from convsmith.graph.views import Shape
-from convsmith.spec.problem import ConvProblem
-from convsmith.spec.strided import ProgramProblem, ResampleProblem, Table
+from convsmith.spec.conv import ConvProblem, FpropProblem
+from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, Table
 from convsmith.spec.tensor import TensorSpec
 
 
@@ -16,7 +16,7 @@ class Advisor(Protocol):
 
     def time_us(self, problem: ConvProblem) -> float: ...
 
-    def copies_input(self, problem: ConvProblem) -> bool:
+    def copies_input(self, problem: FpropProblem) -> bool:
         """Whether the best plan begins by copying the input to channels-last, and nothing else."""
 
     def copy_us(self, moved_bytes: int) -> float: ...
@@ -27,20 +27,20 @@ def _spec(value: Value, shape: Shape | None = None) -> TensorSpec:
     return replace(place_of(value).spec.canonical(), shape=shape or value.shape)
 
 
-def conv_problem(node: Node) -> ConvProblem:
+def conv_problem(node: Node) -> FpropProblem:
     op, (x, weight, *operands) = node.op, node.inputs
     assert isinstance(op, Convolve)
-    return ConvProblem(
+    return FpropProblem(
         _spec(x),
-        _spec(weight),
         _spec(node.result),
         op.height,
         op.width,
         op.groups,
         op.padding_mode,
+        weight=_spec(weight),
         flip=op.transposed,
         transposed=op.transposed,
-        epilogue=op.formula.program,
+        epilogue=op.formula.expression,
         operands=tuple(_spec(operand, node.result.shape) for operand in operands),
         fixed_weight=weight.data is not None,
         precision=op.precision,
@@ -48,9 +48,9 @@ def conv_problem(node: Node) -> ConvProblem:
     )
 
 
-def program_problem(node: Node, op: Compute) -> ProgramProblem:
+def elementwise_problem(node: Node, op: Compute) -> ElementwiseProblem:
     operands = tuple(_spec(value, op.space) for value in node.inputs)
-    return ProgramProblem(_spec(node.result), operands, op.formula.program, op.sum_type, op.axes)
+    return ElementwiseProblem(tuple(map(_spec, node.results)), operands, op.formula.expression, op.sum_type, op.axes)
 
 
 def resample_problem(node: Node, op: Resample) -> ResampleProblem:

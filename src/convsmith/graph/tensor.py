@@ -8,21 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.cpu.strided import unbroadcast
+from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.formulas import COPY, Formula, Writer
 from convsmith.graph.ir import Coding, Compute, Concat, Convolve, Graph, Node, Resample, Value
 from convsmith.graph.passes.constants import fold
 from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, replaced
 from convsmith.spec.dtype import ALL_TYPES, EIGHT_BIT, DType, as_dtype, working_type
-from convsmith.spec.epilogue import Epilogue
+from convsmith.spec.elementwise import Window, neutral
+from convsmith.spec.expression import Expression
+from convsmith.spec.formulas import COPY, Formula, Writer
 from convsmith.spec.functions import TOTALS
-from convsmith.spec.strided import Window, neutral
 
 MAX_RANK, MAX_ELEMENTS = 12, 2**40
 _MAX_VIEW_DEPTH = 32  # a copy follows so many views of views, since finding where one lies walks through them all
-# A total of more terms than these, over several axes or along one, is taken in two steps unless it has many rows.
-_LONG_PLANE, _LONG_LINE, _MANY_ROWS = 1024, 16384, 16384
 
 
 @dataclass
@@ -168,13 +166,6 @@ class Tensor:
             return self.widened()
         if not terms:
             return self.builder.constant(np.full(shape, neutral(TOTALS[f"total_{kind}"], dtype), dtype.numpy))
-        if math.prod(shape) < _MANY_ROWS:
-            longest = max(reversed(along), key=self.shape.__getitem__)
-            if len(along) > 1 and terms > _LONG_PLANE:
-                return self.total(kind, [longest]).total(kind, along)
-            if terms > _LONG_LINE and (parts := next((n for n in range(256, 1, -1) if terms % n == 0), 0)):
-                cut = self.reshape(*self.shape[:longest], parts, -1, *self.shape[longest + 1 :])
-                return cut.total(kind, [longest + 1]).total(kind, [longest]).reshape(*shape)
         writer = Writer[Value]()
         formula, _ = writer.finish(writer.step(f"total_{kind}", writer.operand(self.value)))
         return self.builder.add(Compute(formula, dtype, self.shape, along), [self.value], shape, dtype, wide=True)
@@ -225,7 +216,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 class Taps(NamedTuple):
-    """Which inputs each output along an axis reads, as in `spec.strided.Table`, and for a sum their weights."""
+    """Which inputs each output along an axis reads, as in `spec.elementwise.Table`, and for a sum their weights."""
 
     axis: int
     indices: Tensor | NDArray[Any]
@@ -288,5 +279,5 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Te
     if not x.value.size:
         return sum(biases, x.builder.constant(0, dtype).expand(*shape))
     wide = x.dtype is DType.float8_e4m3fn
-    op = replace(op, sum_type=x.dtype.sum_type, formula=Formula(Epilogue().after_bias() if biases else Epilogue()))
+    op = replace(op, sum_type=x.dtype.sum_type, formula=Formula(Expression().after_bias() if biases else Expression()))
     return x.builder.add(op, [each.value for each in (x, weight, *biases)], shape, dtype, wide)

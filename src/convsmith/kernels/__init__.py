@@ -1,1 +1,1 @@
-"""Problem + Target -> Plan. Pure: nothing here touches a device."""
+"""Problem + Target -> Program. Pure: nothing here touches a device."""

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.conv import needs_wide_offsets
-from convsmith.spec.problem import WEIGHT, ConvProblem
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.conv import WEIGHT, FpropProblem
 from convsmith.spec.transposed import Part
 
 _MAX_PARTS = 64
 
 
-def _images(problem: ConvProblem, first: int, count: int) -> Part:
+def _images(problem: FpropProblem, first: int, count: int) -> Part[FpropProblem]:
     x, y, *operands = (
         replace(t, shape=(count, *t.shape[1:])) for t in (problem.input, problem.output, *problem.operands)
     )
@@ -18,7 +18,7 @@ def _images(problem: ConvProblem, first: int, count: int) -> Part:
     return Part(replace(problem, input=x, output=y, operands=tuple(operands)), offsets)
 
 
-def parts_of(problem: ConvProblem) -> list[Part]:
+def parts_of(problem: FpropProblem) -> list[Part[FpropProblem]]:
     """The problem as one part, if it needs no cutting or a single image is too large."""
     images = problem.input.shape[0]
     if needs_wide_offsets(problem):

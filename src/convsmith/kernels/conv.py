@@ -7,36 +7,26 @@ padding and strides are parameters, so that a new image size can reuse a binary.
 from collections.abc import Mapping
 from typing import Any
 
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.parameters import Field, ParameterBlock
-from convsmith.kernels.plan import KernelSpec
-from convsmith.kernels.source import Code, Constants, assemble, statements
-from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import Epilogue, Step
-from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, ConvProblem
+from convsmith.kernels import epilogue
+from convsmith.kernels.source import Code, Constants, assemble
+from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import Field, ParameterBlock
+from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem, FpropProblem
 from convsmith.spec.tensor import TensorSpec
 
 MAX_GRID_X = 2**31 - 1
 # Counts stay well below 2^31, so that rounding one up to a tile, or reflecting it, cannot overflow.
-_NARROW_COUNT_LIMIT = 2**30
-
-
-def varies_by_pixel(operand: TensorSpec) -> bool:
-    return any(operand.strides[axis] for axis in (0, 2, 3))
+NARROW_COUNT_LIMIT = 2**30
 
 
 def pixel_operands(problem: ConvProblem) -> list[int]:
-    return [index for index, operand in enumerate(problem.operands) if varies_by_pixel(operand)]
-
-
-def pixel_vector(tensor: TensorSpec) -> int:
-    """How many pixels of a row one aligned access can move, with none left over."""
-    return tensor.vector_width(3, tensor.shape[3])
+    return [index for index, operand in enumerate(problem.operands) if epilogue.varies_by_pixel(operand)]
 
 
 def needs_wide_counts(problem: ConvProblem) -> bool:
     sides = (length for axis in (problem.height, problem.width) for length in (axis.padded, axis.size, axis.stride))
-    return max(problem.pixels, *sides) >= _NARROW_COUNT_LIMIT
+    return max(problem.pixels, *sides) >= NARROW_COUNT_LIMIT
 
 
 def _addressed(axis: Axis) -> int:
@@ -50,7 +40,7 @@ def needs_wide_offsets(problem: ConvProblem) -> bool:
     n, c = problem.input.shape[:2]
     padded_shape = (n, c, *map(_addressed, (problem.height, problem.width)))
     padded = TensorSpec(padded_shape, problem.input.strides, problem.input.dtype)
-    return any(high - low >= 2**31 for low, high in (tensor.reach for tensor in (padded, *problem.tensors)))
+    return any(tensor.needs_wide_offsets for tensor in (padded, *problem.tensors))
 
 
 def has_fill(problem: ConvProblem) -> bool:
@@ -59,12 +49,7 @@ def has_fill(problem: ConvProblem) -> bool:
 
 
 def has_even_result(problem: ConvProblem) -> bool:
-    return not problem.phased and all(tensor.pixel_stride is not None for tensor in problem.tensors[OUTPUT:])
-
-
-def result_strides(problem: ConvProblem, tensor: TensorSpec) -> tuple[int, ...]:
-    """With EVEN_RESULT a kernel steps through all the pixels along the width, even if that has length one."""
-    return (*tensor.strides[:3], tensor.pixel_stride or 0) if has_even_result(problem) else tensor.strides
+    return not problem.phased and problem.epilogue_spec.has_even_pixels
 
 
 def kernel_name(family: str, problem: ConvProblem, precision: str, tile: str) -> str:
@@ -95,7 +80,7 @@ def kernel(
         parameters=block,
         threads=threads,
         blocks_per_sm=blocks_per_sm,
-        epilogue=_epilogue_functor(problem),
+        epilogue=epilogue.functor(problem.epilogue_spec, problem.k),
         wrappers=wrappers,
     )
     return KernelSpec(name=name, source=source, parameters=block, threads=threads, **launch)
@@ -111,10 +96,8 @@ def _types(problem: ConvProblem) -> dict[str, str]:
         "Down": _phase_type(problem.height),
         "Across": _phase_type(problem.width),
         "Element": problem.input.dtype.cuda_name,
-        "Weight": problem.weight.dtype.cuda_name,
-        "Real": problem.real_type.cuda_name,
-        "Sum": problem.sum_type.cuda_name,
-        "Result": problem.output.dtype.cuda_name,
+        "Weight": problem.second.dtype.cuda_name,
+        **epilogue.types(problem.epilogue_spec),
         "Count": "i64" if needs_wide_counts(problem) else "int",
         "Offset": "i64" if needs_wide_offsets(problem) else "int",
     }
@@ -127,9 +110,8 @@ def _constants(problem: ConvProblem) -> Constants:
         "PHASED": problem.phased,
         "WHOLE_PHASES": not any(axis.outputs % axis.spread for axis in (problem.height, problem.width)),
         "GROUPS": problem.groups,
-        "GROUPS_ALONG_CHANNELS": problem.groups_along_channels,
+        "GROUPS_ALONG_CHANNELS": isinstance(problem, FpropProblem) and problem.groups_along_channels,
         "C": problem.c,
-        "K": problem.k,
         "R": height.taps,
         "S": width.taps,
         "STRIDE_H": height.stride,
@@ -140,11 +122,8 @@ def _constants(problem: ConvProblem) -> Constants:
         "PADDING": Code(f"Padding::{problem.padding_mode}"),
         "HAS_FILL": has_fill(problem),
         "FLIP": problem.flip,
-        "SATURATES": problem.saturates,
-        "EVEN_RESULT": has_even_result(problem),
-        "Y_VECTOR": problem.output.vector_width(1, problem.k),
-        "Y_BY_PIXEL": problem.output.is_planar,
-        "Y_PIXEL_VECTOR": 1 if problem.phased else pixel_vector(problem.output.flattened()),
+        **epilogue.constants(problem.epilogue_spec, problem.k, has_even_result(problem)),
+        **({"Y_PIXEL_VECTOR": 1} if problem.phased else {}),
     }
 
 
@@ -165,53 +144,9 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
     wide = needs_wide_counts(problem)
     return {
         "x": fields.view(INPUT, problem.input.strides),
-        "f": fields.view(WEIGHT, problem.weight.strides),
-        "y": fields.view(OUTPUT, result_strides(problem, problem.output)),
-        "operands": fields.views(FIRST_OPERAND, [result_strides(problem, operand) for operand in problem.operands]),
-        "numbers": fields.numbers(problem.epilogue.number_count, problem.real_type),
+        "f": fields.view(SECOND, problem.second.strides),
+        **epilogue.parameters(problem.epilogue_spec, has_even_result(problem)),
         "p": fields.divisor(height.outputs),
         "q": fields.divisor(width.outputs),
         **{name: fields.integer(count, wide) for name, count in counts.items()},
     }
-
-
-def operand_type(problem: ConvProblem, index: int) -> str:
-    """The Operand of output.cuh."""
-    operand = problem.operands[index]
-    flags = (varies_by_pixel(operand), problem.takes_whole(operand))
-    arguments = (index, operand.dtype.cuda_name, operand.vector_width(1, problem.k), *flags)
-    return f"Operand<{', '.join(map(str, arguments)).lower()}>"
-
-
-def _stored_step(problem: ConvProblem) -> tuple[tuple[Step, ...], int]:
-    """The epilogue's steps, and the one to store.
-
-    ptxas 13.0 folds a ReLU into the conversion to uint8, and an H100 rejects that instruction as illegal. A last ReLU
-    is left to the saturation, and any other is kept apart by an addition of zero.
-    """
-    steps, last = problem.epilogue.steps, len(problem.epilogue.steps) - 1
-    if problem.output.dtype is DType.uint8 and problem.saturates:
-        while steps[last].name == "relu":
-            (last,) = steps[last].inputs
-        if last not in problem.whole_steps and any(step.name in ("relu", "relu6") for step in steps[: last + 1]):
-            return (*steps, Step("plus_zero", (last,))), len(steps)
-    return steps, last
-
-
-def _epilogue_functor(problem: ConvProblem) -> str:
-    count, (steps, last), whole = len(problem.operands), _stored_step(problem), problem.whole_steps
-    visits = "".join(f"    visit({operand_type(problem, index)}{{}});\n" for index in range(count))
-    return f"""struct Epilogue {{
-  using Real = Config::Real;
-  using Value = {"i32" if last in whole else "Real"};
-  static constexpr int OPERANDS = {count};
-
-  template <class Visit>
-  static DEVICE void each_operand([[maybe_unused]] Visit visit) {{
-{visits}  }}
-
-  static DEVICE Value apply(Config::Sum sum, const Operands<Real, OPERANDS>& operands, const Real* numbers) {{
-{statements(Epilogue(steps), last, whole, "operands.reals")}  }}
-}};
-
-"""

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from convsmith.kernels.arithmetic import round_up
-from convsmith.kernels.plan import Plan
-from convsmith.spec.filter import FilterProblem
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.program import Program
+from convsmith.program.sizes import round_up
+from convsmith.spec.conv import ConvProblem
+from convsmith.spec.problem import ProblemT
 from convsmith.spec.target import Target
 
 ConfigT = TypeVar("ConfigT")
+ConvT = TypeVar("ConvT", bound=ConvProblem)
 _MAX_CHOICE = 2**16
 
 
@@ -26,44 +27,34 @@ class Pins(dict[str, Any]):
         return [row for row, same in zip(rows, pinned, strict=True) if row == same] or list(dict.fromkeys(pinned))
 
 
-class Family(ABC, Generic[ConfigT]):
+class Family(ABC, Generic[ProblemT, ConfigT]):
     """A kernel template and what is known about it. A config is a NamedTuple of free choices; the rest is derived."""
 
     name: str
     config_type: Any
-    forms_addresses = True  # in its threads, for each load
-    takes_filters = False  # image filters, as well as convolutions
 
-    @abstractmethod
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: ProblemT, target: Target) -> str | None:
         """Why no config of this family can run the problem, if that is so."""
+        return None
 
     @abstractmethod
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[ConfigT]:
+    def proposals(self, problem: ProblemT, target: Target, pins: Pins) -> Iterator[ConfigT]:
         """The configs worth considering that agree with the pins. Some may be flawed."""
 
     @abstractmethod
-    def flaw(self, problem: ConvProblem, target: Target, config: ConfigT) -> str | None:
+    def flaw(self, problem: ProblemT, target: Target, config: ConfigT) -> str | None:
         """Why this config cannot run the problem, if that is so."""
 
     @abstractmethod
-    def estimate(self, problem: ConvProblem, target: Target, config: ConfigT) -> float:
-        """Microseconds for the whole plan, comparable across families."""
+    def estimate(self, problem: ProblemT, target: Target, config: ConfigT) -> float:
+        """Microseconds for the whole program, comparable across families."""
 
     @abstractmethod
-    def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan: ...
-
-    def takes_phases(self, problem: ConvProblem) -> bool:
-        """For a family on patches: whether one launch can run all the phases of this transposed convolution."""
-        return False
+    def build(self, problem: ProblemT, target: Target, config: ConfigT) -> Program: ...
 
     def variants(self, config: ConfigT) -> list[ConfigT]:
         """Configs with the same binary that the model cannot tell from this one. Tuning tries them on its finalists."""
         return []
-
-    def padded_channels(self, c: int, vector: int) -> int:
-        """How many channels a group should have, if both operands are copied anyway."""
-        return round_up(c, vector)
 
     def approach(self, config: ConfigT) -> object:
         """The model may misjudge one approach against another, so full tuning tries each that has a chance."""
@@ -77,10 +68,8 @@ class Family(ABC, Generic[ConfigT]):
         """How much faster than another this config must seem, to be chosen untimed."""
         return 1
 
-    def configs(self, problem: ConvProblem, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
+    def configs(self, problem: ProblemT, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
         """The sound configs that agree with the pins, or the reason why there is none."""
-        if isinstance(problem, FilterProblem) and not self.takes_filters:
-            return "it does not run image filters"
         if reason := self.rejects(problem, target):
             return reason
         kinds = self.config_type.__annotations__
@@ -96,10 +85,27 @@ class Family(ABC, Generic[ConfigT]):
         return sound or "; or ".join(reasons) or f"none of its tilings has {dict(pins)}"
 
 
-class Wrapper(Family[Any]):
+class ConvFamily(Family[ConvT, ConfigT]):
+    """A family of convolution kernels, with what the transforms that wrap it need to know."""
+
+    forms_addresses = True  # its threads compute each load's address, which TMA would do for them
+
+    def takes_phases(self, problem: ConvT) -> bool:
+        """For a direct family: whether one launch can run all the phases of this transposed convolution."""
+        return False
+
+    def padded_channels(self, c: int, vector: int) -> int:
+        """How many channels a group should have, if both operands are copied anyway."""
+        return round_up(c, vector)
+
+
+AnyConvFamily = ConvFamily[Any, Any]
+
+
+class Wrapper(ConvFamily[ConvT, Any]):
     """Restates problems for another family, whose configs it shares."""
 
-    def __init__(self, family: Family[Any]) -> None:
+    def __init__(self, family: AnyConvFamily) -> None:
         self.inner, self.name, self.config_type = family, family.name, family.config_type
 
     def variants(self, config: Any) -> list[Any]:

@@ -6,7 +6,7 @@ filter on 3 channels is a 16x1 filter on 48.
 
 from dataclasses import replace
 
-from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem, WgradProblem
+from convsmith.spec.conv import GRADIENT, INPUT, OUTPUT, WEIGHT, Axis, ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 
 _MAX_TMA_STRIDE = 8
@@ -23,17 +23,17 @@ def widens_input(problem: ConvProblem) -> bool:
 
 def folded(problem: ConvProblem) -> ConvProblem:
     """The problem itself if it cannot be folded. wgrad's result stays as it is: its sums come in the same order."""
-    if problem.width.spread > 1:
+    if isinstance(problem, FpropProblem) and problem.width.spread > 1:
         return _with_wide_results(problem)
-    is_wgrad, taps = isinstance(problem, WgradProblem), problem.width.taps
-    if not (widens_input(problem) and problem.input.has_gapless_rows and (is_wgrad or problem.weight.has_gapless_rows)):
+    factors = (INPUT, WEIGHT) if isinstance(problem, FpropProblem) else (INPUT,)
+    if not (widens_input(problem) and all(problem.tensors[index].has_gapless_rows for index in factors)):
         return problem
-    weight = problem.weight if is_wgrad else problem.weight.widened(taps)
-    wide = replace(problem, input=problem.input.widened(taps), weight=weight, width=Axis(problem.width.outputs, 1))
+    tensors = [each.widened(problem.width.taps) if i in factors else each for i, each in enumerate(problem.tensors)]
+    wide = replace(problem.with_tensors(tensors), width=Axis(problem.width.outputs, 1))
     return _rows_as_images(wide) if problem.height.stride > _MAX_TMA_STRIDE else wide
 
 
-def _with_wide_results(problem: ConvProblem) -> ConvProblem:
+def _with_wide_results(problem: FpropProblem) -> FpropProblem:
     """The same for dgrad, where it turns the phases along a row into filters."""
     width, weight = problem.width, problem.weight.permuted((1, 0, 2, 3))
     abut = width.spread == width.taps == width.extent and width.before == width.after == width.taps - 1
@@ -50,7 +50,7 @@ def _rows_as_images(problem: ConvProblem) -> ConvProblem:
     """Makes each row of windows an image of its own, which takes the vertical stride away."""
     height, images, rows = problem.height, problem.input.shape[0], problem.height.outputs
     tensors = list(problem.tensors)
-    by_pixel = [WEIGHT] if isinstance(problem, WgradProblem) else range(OUTPUT, len(tensors))
+    by_pixel = [GRADIENT] if isinstance(problem, WgradProblem) else range(OUTPUT, len(tensors))
     steps = {INPUT: (height.stride, height.extent), **dict.fromkeys(by_pixel, (1, 1))}
     even = all(tensors[i].strides[0] == rows * step * tensors[i].strides[2] for i, (step, _) in steps.items())
     if height.before or height.after or not (even or images == 1 or rows == 1):
@@ -60,6 +60,4 @@ def _rows_as_images(problem: ConvProblem) -> ConvProblem:
         outer = step * strides[2] if rows > 1 else strides[0]
         shape = (images * rows, channels, kept, columns)
         tensors[index] = replace(tensors[index], shape=shape, strides=(outer, *strides[1:])).canonical()
-    x, weight, y, *operands = tensors
-    height = replace(height, size=height.extent, stride=1)
-    return replace(problem, input=x, weight=weight, output=y, operands=tuple(operands), height=height)
+    return replace(problem.with_tensors(tensors), height=replace(height, size=height.extent, stride=1))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from convsmith.kernels import rectangles
-from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.tables import PixelTable
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_WIDTH = 8  # of a group, in channels and in filters

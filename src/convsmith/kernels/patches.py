@@ -4,14 +4,14 @@ from abc import abstractmethod
 from typing import Any, NamedTuple, TypeVar
 
 from convsmith.kernels import conv, rectangle_costs, rectangles, wgrad
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.family import Family
-from convsmith.kernels.plan import Plan
-from convsmith.kernels.rectangle_costs import Costs, Transfer, Work
+from convsmith.kernels.family import ConvFamily, ConvT
+from convsmith.kernels.rectangle_costs import Transfer, Work
 from convsmith.kernels.source import Constants
 from convsmith.kernels.tables import Table
-from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem, WgradProblem
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div, least, most, round_up
+from convsmith.spec.conv import WEIGHT, ConvProblem, WgradProblem
 from convsmith.spec.target import Feature, Target
 
 # A block takes one tile; or many, one after another; or many, loading each during the one before.
@@ -70,34 +70,36 @@ def _blocks(problem: ConvProblem, target: Target, walk: Walk, config: Any) -> in
     if config.schedule == "once":
         return count * walk.slabs
     slots = target.sm_count * _resident(target.carrier or target, walk, config)
-    return min(count, max(slots // walk.slabs, 1)) * walk.slabs
+    return least(count, most(slots // walk.slabs, 1)) * walk.slabs
 
 
-class PatchFamily(Family[ConfigT]):
+class PatchFamily(ConvFamily[ConvT, ConfigT]):
     """Its configs have `tile_h`, `tile_w`, `tile_g`, `schedule` and `prefetch`."""
 
-    costs: Costs
+    @abstractmethod
+    def walk(self, problem: ConvT, target: Target, config: ConfigT) -> Walk: ...
 
     @abstractmethod
-    def walk(self, problem: ConvProblem, target: Target, config: ConfigT) -> Walk: ...
-
-    @abstractmethod
-    def specialisation(self, problem: ConvProblem, target: Target, config: ConfigT) -> tuple[ConvProblem, Constants]:
+    def specialisation(self, problem: ConvT, target: Target, config: ConfigT) -> tuple[ConvT, Constants]:
         """The problem as the kernel's output map sees it, and the family's own constants."""
 
-    def precision(self, problem: ConvProblem) -> str:
+    def _entry(self, problem: ConvT) -> str:
+        """The name of its kernel's entry point, and of its table of costs."""
+        return f"{self.name}_wgrad" if isinstance(problem, WgradProblem) else self.name
+
+    def precision(self, problem: ConvT) -> str:
         """The permission that its kernel makes use of."""
         return "full"
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: ConvT, target: Target) -> str | None:
         if not problem.pixels:
             return "there is nothing to sum"
         return "its counts have 32 bits" if conv.needs_wide_counts(problem) else rectangles.obstacle(problem)
 
-    def takes_phases(self, problem: ConvProblem) -> bool:
+    def takes_phases(self, problem: ConvT) -> bool:
         return problem.phases <= _MAX_PHASES and all(axis.dilation == 1 for axis in problem.sweeps)
 
-    def scheduled(self, problem: ConvProblem, target: Target, config: ConfigT) -> list[ConfigT]:
+    def scheduled(self, problem: ConvT, target: Target, config: ConfigT) -> list[ConfigT]:
         """The config under each schedule, from its own on, that makes a difference."""
         walk = self.walk(problem, target, config)
         if _rectangles(problem, config) * walk.slabs <= target.sm_count * _resident(target, walk, config):
@@ -107,7 +109,7 @@ class PatchFamily(Family[ConfigT]):
         able = SCHEDULES[SCHEDULES.index(config.schedule) : 3 if overlaps else 2]
         return [config._replace(schedule=schedule) for schedule in able]
 
-    def flaw(self, problem: ConvProblem, target: Target, config: ConfigT) -> str | None:
+    def flaw(self, problem: ConvT, target: Target, config: ConfigT) -> str | None:
         if config.schedule not in SCHEDULES:
             return f"schedule is {config.schedule!r}; it must be one of {', '.join(SCHEDULES)}"
         walk = self.walk(problem, target, config)
@@ -121,7 +123,7 @@ class PatchFamily(Family[ConfigT]):
             return "there are too many tiles to count in 32 bits"
         return None if _resident(target, walk, config) else "the tile does not fit the registers"
 
-    def estimate(self, problem: ConvProblem, target: Target, config: ConfigT) -> float:
+    def estimate(self, problem: ConvT, target: Target, config: ConfigT) -> float:
         walk, size = self.walk(problem, target, config), problem.input.dtype.size_bytes
         tiles, blocks = _rectangles(problem, config) * walk.slabs, _blocks(problem, target, walk, config)
         transfers = [table.transfer(walk.threads, size, target) for table in walk.tables]
@@ -147,7 +149,7 @@ class PatchFamily(Family[ConfigT]):
         )
         is_wgrad = isinstance(problem, WgradProblem)
         summing_us = wgrad.summing_us(problem, target, problem.c, blocks // walk.slabs) if is_wgrad else 0
-        return rectangle_costs.estimate(problem, target, work, self.costs) + summing_us
+        return rectangle_costs.estimate(problem, target, work, self._entry(problem)) + summing_us
 
     def variants(self, config: ConfigT) -> list[ConfigT]:
         return [config._replace(prefetch=not config.prefetch)]
@@ -158,14 +160,14 @@ class PatchFamily(Family[ConfigT]):
     def design(self, config: ConfigT) -> object:
         return config._replace(tile_h=0, tile_w=0)
 
-    def build(self, problem: ConvProblem, target: Target, config: ConfigT) -> Plan:
+    def build(self, problem: ConvT, target: Target, config: ConfigT) -> Program:
         walk, (seen, constants) = self.walk(problem, target, config), self.specialisation(problem, target, config)
         blocks, count = _blocks(problem, target, walk, config), _rectangles(problem, config)
         is_wgrad, tile = isinstance(problem, WgradProblem), f"{config.tile_h}x{config.tile_w}x{config.tile_g}"
         kernel: dict[str, Any] = {
             "name": conv.kernel_name(self.name, problem, self.precision(problem), tile),
             "precision": self.precision(problem),
-            "entry": f"{self.name}_wgrad" if is_wgrad else self.name,
+            "entry": self._entry(problem),
             "types": {name: table.cuda_type for name, table in zip(("Patch", "Gradients"), walk.tables, strict=False)},
             "constants": {
                 **rectangles.constants(problem, target, config.tile_h, config.tile_w, [problem.padding_mode] * 2),
@@ -190,9 +192,9 @@ class PatchFamily(Family[ConfigT]):
             "grid": (blocks, 1, 1),
             "shared_bytes": target.shared_bytes_to_spread(blocks, _shared_bytes(walk, config)),
             "multiply_adds": problem.flops // 2,
-            "dependent": target.has(Feature.DEPENDENT_LAUNCH),
+            "dependent": target.has(Feature.PDL),
             "early_reads": (WEIGHT,) if problem.fixed_weight else (),
         }
         if is_wgrad:
             return wgrad.plan(seen, target, pitch=problem.c, count=blocks // walk.slabs, direct=False, **kernel)
-        return Plan((conv.kernel(seen, **kernel),), problem.tensors, OUTPUT)
+        return Program.of(problem, (conv.kernel(seen, **kernel),))

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from convsmith.kernels import rectangles
-from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.parameters import MAX_BLOCK_BYTES
+from convsmith.program.parameters import MAX_BLOCK_BYTES
+from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.filter import HEIGHT, MAX_SEPARABLE_TAPS, FilterProblem
 from convsmith.spec.target import Target
 

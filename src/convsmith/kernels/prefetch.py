@@ -2,19 +2,22 @@
 
 from collections.abc import Collection
 
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.parameters import Field
-from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
+from convsmith.program import parameters as fields
+from convsmith.program.parameters import Field
+from convsmith.program.sizes import Size
+from convsmith.spec.conv import INPUT, SECOND, ConvProblem
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 
 
 def constants(target: Target) -> dict[str, bool]:
-    return {"DEPENDENT": target.has(Feature.DEPENDENT_LAUNCH), "PREFETCH": target.has(Feature.WGMMA)}
+    return {"DEPENDENT": target.has(Feature.PDL), "PREFETCH": target.has(Feature.L2_PREFETCH)}
 
 
 def span(buffer: int, tensor: TensorSpec, target: Target, blocks: int, wanted: bool = True) -> Field:
     """The start of an array: little enough to stay in L2, and only if its gaps are small."""
+    if isinstance(tensor.span_bytes, Size):  # at other sizes it may have gaps, or begin below its address
+        return fields.span(buffer, 0, 1)
     suits = tensor.alignment_bytes == 16 and not tensor.reach[0] and 4 * tensor.span_bytes <= 5 * tensor.distinct_bytes
     return fields.span(buffer, min(tensor.span_bytes, target.l2_bytes // 8) if wanted and suits else 0, blocks)
 
@@ -25,5 +28,5 @@ def spans(problem: ConvProblem, target: Target, wanted: Collection[int], blocks:
     worthwhile = (not skips or problem.input.span_bytes < target.l2_bytes // 24) and not problem.fixed_weight
     return {
         "x_prefetch": span(INPUT, problem.input, target, blocks, INPUT in wanted and worthwhile),
-        "f_prefetch": span(WEIGHT, problem.weight, target, blocks, WEIGHT in wanted),
+        "f_prefetch": span(SECOND, problem.second, target, blocks, SECOND in wanted),
     }

@@ -6,13 +6,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from convsmith.kernels import relayout
-from convsmith.kernels.arithmetic import round_up
 from convsmith.kernels.batches import parts_of
-from convsmith.kernels.family import Family, Pins, Wrapper
+from convsmith.kernels.family import AnyConvFamily, Pins, Wrapper
 from convsmith.kernels.folding import folded, widens_input
-from convsmith.kernels.plan import Plan
 from convsmith.kernels.relayout import Copy
-from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, Axis, ConvProblem, WgradProblem
+from convsmith.program.address import Address
+from convsmith.program.program import Program
+from convsmith.program.sizes import round_up
+from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 from convsmith.spec.transposed import Part
@@ -22,16 +23,17 @@ _COPY_ALIGNMENT_BYTES = 256
 
 
 class _Form(NamedTuple):
-    parts: list[Part]  # as the family sees them; the largest first
+    parts: list[Part[Any]]  # as the family sees them; the largest first
     copies: dict[int, Copy]
 
     @property
     def problem(self) -> ConvProblem:
-        return self.parts[0].problem
+        first: ConvProblem = self.parts[0].problem
+        return first
 
 
 def _relayouts(problem: ConvProblem) -> dict[str, tuple[int, ...]]:
-    return {"none": (), relayout.operand_name(problem, WEIGHT): (WEIGHT,), "input": (INPUT,), "both": (INPUT, WEIGHT)}
+    return {"none": (), relayout.operand_name(problem, SECOND): (SECOND,), "input": (INPUT,), "both": (INPUT, SECOND)}
 
 
 def _vector(problem: ConvProblem) -> int:
@@ -39,27 +41,29 @@ def _vector(problem: ConvProblem) -> int:
 
 
 @lru_cache(maxsize=64)
-def _form(family: Family[Any], problem: ConvProblem, name: str) -> _Form:
+def _form(family: AnyConvFamily, problem: ConvProblem, name: str) -> _Form:
     """A weight's channels can be padded only together with the input's. Each operand of wgrad stands alone."""
     is_wgrad, vector, copies = isinstance(problem, WgradProblem), _vector(problem), {}
     pads = (name == "both" or is_wgrad) and not widens_input(problem)
     pitch = family.padded_channels(problem.c, vector) if pads else problem.c
-    if WEIGHT in _relayouts(problem)[name]:
-        if is_wgrad:
-            copies[WEIGHT] = Copy(problem.weight, problem.groups, family.padded_channels(problem.k, vector))
-            problem = replace(problem, weight=copies[WEIGHT].result)
-        else:
-            copies[WEIGHT], weight = _weight_copy(family, problem, pitch)
+    if SECOND in _relayouts(problem)[name]:
+        if isinstance(problem, FpropProblem):
+            copies[SECOND], weight = _weight_copy(family, problem, pitch)
             problem = replace(problem, weight=weight, fixed_weight=False)
+        else:
+            copies[SECOND] = Copy(problem.second, problem.groups, family.padded_channels(problem.k, vector))
+            problem = problem.with_tensor(SECOND, copies[SECOND].result)
     if INPUT in _relayouts(problem)[name]:
         problem = _without_skipped_pixels(problem)
         copies[INPUT] = Copy(problem.input, problem.groups, pitch)
         problem = replace(problem, input=copies[INPUT].result)
     whole = folded(problem)
-    return _Form(parts_of(whole) if family.forms_addresses and not is_wgrad else [Part(whole, {})], copies)
+    if family.forms_addresses and isinstance(whole, FpropProblem):
+        return _Form(parts_of(whole), copies)
+    return _Form([Part(whole, {})], copies)
 
 
-def _weight_copy(family: Family[Any], problem: ConvProblem, pitch: int) -> tuple[Copy, TensorSpec]:
+def _weight_copy(family: AnyConvFamily, problem: FpropProblem, pitch: int) -> tuple[Copy, TensorSpec]:
     """Contiguous filters are read like a row of pixels. That puts the taps outermost, which TMA cannot follow."""
     weight, groups = problem.weight, problem.groups if problem.groups_along_channels else 1
     if weight.strides[0] == 1 and (family.forms_addresses or weight.shape[2:] == (1, 1)):
@@ -80,15 +84,15 @@ def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
 
 
 @lru_cache(maxsize=16)
-def _usual_relayouts(family: Family[Any], problem: ConvProblem, target: Target) -> list[str]:
+def _usual_relayouts(family: AnyConvFamily, problem: ConvProblem, target: Target) -> list[str]:
     """Those that leave more to read in whole vectors. Zeros may at most double the channels."""
     vector, as_given, is_wgrad = _vector(problem), folded(problem), isinstance(problem, WgradProblem)
     if not problem.pixels or not (
         family.forms_addresses or problem.input.is_planar or family.rejects(as_given, target)
     ):
         return ["none"]
-    channels = {INPUT: as_given.c, WEIGHT: as_given.k if is_wgrad else as_given.c}
-    lacking = {b for b in (INPUT, WEIGHT) if as_given.tensors[b].vector_width(1, channels[b]) < vector}
+    channels = {INPUT: as_given.c, SECOND: as_given.k if is_wgrad else as_given.c}
+    lacking = {b for b in (INPUT, SECOND) if as_given.tensors[b].vector_width(1, channels[b]) < vector}
     # A border that reflects or wraps is often chosen for the largest images, which should need no temporary.
     keeps_input = problem.padded and problem.padding_mode != "zeros"
     if is_wgrad:
@@ -99,7 +103,7 @@ def _usual_relayouts(family: Family[Any], problem: ConvProblem, target: Target) 
     return [name for name, buffers in _relayouts(problem).items() if set(buffers) in wanted]
 
 
-class Prepared(Wrapper):
+class Prepared(Wrapper[ConvProblem]):
     """A family whose configs have a `tile_m`, and a `relayout` that names which operands are copied first."""
 
     def rejects(self, problem: ConvProblem, target: Target) -> str | None:
@@ -124,7 +128,7 @@ class Prepared(Wrapper):
         total_us = sum(self.inner.estimate(part.problem, target, config) for part in parts)
         return total_us + (_relayout_us(self.inner, problem, target, config.relayout) if copies else 0)
 
-    def build(self, problem: ConvProblem, target: Target, config: Any) -> Plan:
+    def build(self, problem: ConvProblem, target: Target, config: Any) -> Program:
         """The workspace holds the family's own, and then the copies."""
         parts, copies = _form(self.inner, problem, config.relayout)
         plans, workspace = [self.inner.build(part.problem, target, config) for part in parts], len(problem.tensors)
@@ -136,10 +140,10 @@ class Prepared(Wrapper):
         labels = {"family": self.name, "config": config._asdict()}
         launches = [relayout.launch(problem, copies, offsets, workspace, target, **labels)] if copies else []
         for part, plan in zip(parts, plans, strict=True):
-            moves = {buffer: (buffer, past) for buffer, past in part.offsets_bytes.items()}
-            copied = {buffer: (workspace, offset) for buffer, offset in offsets.items()}
-            launches += (launch.redirected(moves).redirected(copied) for launch in plan.launches)
-        return Plan(tuple(launches), problem.tensors, OUTPUT, round_up(end, WIDEST_ACCESS_BYTES))
+            moves = {buffer: Address(buffer, past) for buffer, past in part.offsets_bytes.items()}
+            copied = {buffer: Address(workspace, offset) for buffer, offset in offsets.items()}
+            launches += (launch.relocated(moves).relocated(copied) for launch in plan.launches)
+        return Program.of(problem, launches, round_up(end, WIDEST_ACCESS_BYTES))
 
     def approach(self, config: Any) -> object:
         return config.relayout, self.inner.approach(config)
@@ -153,5 +157,5 @@ class Prepared(Wrapper):
 
 
 @lru_cache(maxsize=64)
-def _relayout_us(family: Family[Any], problem: ConvProblem, target: Target, name: str) -> float:
+def _relayout_us(family: AnyConvFamily, problem: ConvProblem, target: Target, name: str) -> float:
     return relayout.estimate(_form(family, problem, name).copies, target)

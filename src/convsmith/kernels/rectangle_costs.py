@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from convsmith.kernels.arithmetic import ceil_div, soft_max
+from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.rectangles import HELD_WORDS
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 SECTOR_BYTES = 32
@@ -48,7 +49,7 @@ class Work(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """In clocks, unless named otherwise. benchmarks/fit.py fits a family's to timings on an H100."""
+    """In clocks, unless named otherwise."""
 
     launch_us: float
     multiply: float  # relative to the units' peak
@@ -74,7 +75,8 @@ class Costs(NamedTuple):
     total_sharpness: float
 
 
-def estimate(problem: ConvProblem, target: Target, work: Work, costs: Costs) -> float:
+def estimate(problem: ConvProblem, target: Target, work: Work, table: str) -> float:
+    costs = costs_of(target, table, Costs)
     warps, tiles_on_sm = work.threads / 32, ceil_div(work.tiles, target.sm_count)
     together = min(work.resident, ceil_div(work.blocks, target.sm_count))
     new_blocks = work.blocks / work.tiles  # for each tile

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from convsmith.kernels import conv, prefetch
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div
-from convsmith.kernels.parameters import Field
+from convsmith.kernels import epilogue, prefetch
 from convsmith.kernels.source import Code, Constants
-from convsmith.spec.problem import INPUT, WEIGHT, Axis, ConvProblem
+from convsmith.program import parameters as fields
+from convsmith.program.parameters import Field
+from convsmith.program.sizes import ceil_div, least
+from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem
 from convsmith.spec.target import Feature, Target
 
 MAX_TILES = 2**30
@@ -34,7 +34,7 @@ class Lattice(NamedTuple):
 
     def tiles(self, side: int) -> int:
         whole, rest = divmod(self.axis.outputs, side * self.spacing)
-        return whole * self.spacing + min(rest, self.spacing)
+        return whole * self.spacing + least(rest, self.spacing)
 
     def patch(self, side: int) -> int:
         return (side - 1) * self.step + self.axis.taps + self.lag
@@ -75,7 +75,7 @@ def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, bo
         "PADDING_W": Code(f"Padding::{borders[1]}"),
         "FAR": any(max(axis.before, axis.after) >= axis.size for axis in problem.sweeps),
         "X_BY_PIXEL": problem.input.is_planar,
-        "Y_PIXEL_VECTOR": conv.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
+        "Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
         "HELD_WORDS": HELD_WORDS,
         "CP_ASYNC": target.has(Feature.CP_ASYNC),
         **prefetch.constants(target),
@@ -86,11 +86,11 @@ def parameters(
     problem: ConvProblem, target: Target, tile_h: int, tile_w: int, blocks: int, prefetches_input: bool
 ) -> dict[str, Field]:
     height, width = lattices(problem)
-    wanted = (INPUT, WEIGHT) if prefetches_input else (WEIGHT,) * (problem.direction != "wgrad")
+    wanted = (INPUT, SECOND) if prefetches_input else (SECOND,) * (problem.direction != "wgrad")
     return {
         "tiles_down": fields.divisor(height.tiles(tile_h)),
         "tiles_across": fields.divisor(width.tiles(tile_w)),
-        **prefetch.spans(problem, target, wanted, min(blocks, target.sm_count)),  # from the first blocks to start
+        **prefetch.spans(problem, target, wanted, least(blocks, target.sm_count)),  # from the first blocks to start
     }
 
 

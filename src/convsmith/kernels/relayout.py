@@ -3,22 +3,27 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from convsmith.kernels import parameters as fields
 from convsmith.kernels import prefetch
-from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.conv import pixel_vector
-from convsmith.kernels.parameters import Field, ParameterBlock
-from convsmith.kernels.plan import KernelSpec
+from convsmith.kernels.costs import costs_of
+from convsmith.kernels.epilogue import pixel_vector
 from convsmith.kernels.source import assemble
-from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
+from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import Field, ParameterBlock
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import INPUT, SECOND, ConvProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import CHANNELS_LAST, WIDEST_ACCESS_BYTES, TensorSpec
 
 _THREADS = 256
-# Fitted to an H100. The share is above 1 as the convolution can no longer prefetch its input while the grid ahead runs.
-_LAUNCH_US, _MEMORY_SHARE, _CLOCKS_PER_LOAD = 1.7, 1.35, 6.0
+
+
+class Costs(NamedTuple):
+    launch_us: float
+    memory: float  # relative to a plain copy; above 1, as the convolution can no longer prefetch its input
+    clocks_per_load: float
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,13 @@ class Copy:
 
 def estimate(copies: Mapping[int, Copy], target: Target) -> float:
     """Microseconds."""
+    costs = costs_of(target, "relayout", Costs)
     moved = sum(min(c.source.span_bytes, 2 * c.source.distinct_bytes) + c.result.span_bytes for c in copies.values())
     loads = sum(copy.source.size / math.prod(copy.access) / 32 for copy in copies.values())
-    memory_us = _MEMORY_SHARE * moved / (target.rates.memory_gb_per_s * 1e3)
-    return _LAUNCH_US + max(memory_us, _CLOCKS_PER_LOAD * loads / (target.sm_count * target.rates.clock_ghz * 1e3))
+    memory_us = costs.memory * moved / (target.rates.memory_gb_per_s * 1e3)
+    return costs.launch_us + max(
+        memory_us, costs.clocks_per_load * loads / (target.sm_count * target.rates.clock_ghz * 1e3)
+    )
 
 
 def operand_name(problem: ConvProblem, buffer: int) -> str:
@@ -92,8 +100,8 @@ def launch(
     blocks = sum(copy.blocks for copy in copies.values())
     wide = max(blocks * _THREADS, *(copy.pixels for copy in copies.values())) >= 2**30
     types = {"Element": next(iter(copies.values())).source.dtype.cuda_name, "Count": "i64" if wide else "int"}
-    parameters: dict[str, Field] = {"f_blocks": fields.integer(copies[WEIGHT].blocks if WEIGHT in copies else 0)}
-    for wanted, letter, alias in ((INPUT, "x", "InputCopy"), (WEIGHT, "f", "WeightCopy")):
+    parameters: dict[str, Field] = {"f_blocks": fields.integer(copies[SECOND].blocks if SECOND in copies else 0)}
+    for wanted, letter, alias in ((INPUT, "x", "InputCopy"), (SECOND, "f", "WeightCopy")):
         buffer = wanted if wanted in copies else next(iter(copies))  # an absent copy has no blocks, so any will do
         copy, planes = copies[buffer], copies[buffer].source.flattened()
         types[alias] = copy.cuda_type

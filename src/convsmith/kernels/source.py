@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from convsmith.kernels.parameters import ParameterBlock
+from convsmith.program.parameters import ParameterBlock
+from convsmith.program.sizes import Size
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import LEAVES, NUMBER, OPERAND, SUM, Epilogue
+from convsmith.spec.expression import LEAVES, NUMBER, OPERAND, SUM, Expression
 from convsmith.spec.functions import FUNCTIONS, TOTALS
 
 PTX_BEGIN, PTX_END = "// ==== PTX layer ====\n", "// ==== end of the PTX layer ====\n"
@@ -45,6 +46,7 @@ def _expanded(name: str, seen: set[str]) -> str:
 def _constant(name: str, value: int | bool | Code) -> str:
     if isinstance(value, Code):
         return f"static constexpr auto {name} = {value.text};"
+    assert not isinstance(value, Size), f"{name} would compile an open size into the kernel"
     return f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 
@@ -92,16 +94,16 @@ def assemble(
     )
 
 
-def statements(program: Epilogue, last: int, whole: Collection[int] = (), operand: str = "operands") -> str:
-    """The body of a function that returns one step of a program. The n-th total is read from `totals[n]`.
+def statements(expression: Expression, last: int, whole: Collection[int] = (), operand: str = "operands") -> str:
+    """The body of a function that returns one step of an expression. The n-th total is read from `totals[n]`.
 
     The `whole` steps are of type i32, and the rest of type Real.
     """
-    totals = [index for index, step in enumerate(program.steps) if step.name in TOTALS]
+    totals = expression.totals
     needed, lines = {last}, [f"    return v{last};\n"]
     for index in range(last, -1, -1):
         if index in needed:
-            (name, inputs), cuda_type = program.steps[index], "i32" if index in whole else "Real"
+            (name, inputs), cuda_type = expression.instructions[index], "i32" if index in whole else "Real"
             if name in LEAVES:
                 array = "operands.wholes" if index in whole else operand
                 value = {SUM: "sum", OPERAND: array + "[{0}]", NUMBER: "numbers[{0}]"}[name].format(*inputs)

@@ -1,23 +1,28 @@
 """How a launch covers arrays of any rank and strides: the host side of strided.cuh."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from convsmith.errors import Unsupported
-from convsmith.kernels import parameters as fields
 from convsmith.kernels import prefetch
 from convsmith.kernels.conv import MAX_GRID_X
-from convsmith.kernels.parameters import MAX_BLOCK_BYTES, Field, ParameterBlock
-from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.kernels.costs import costs_of
+from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.source import Constants, assemble, statements
+from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import MAX_BLOCK_BYTES, Field, ParameterBlock
 from convsmith.spec.dtype import DType
+from convsmith.spec.elementwise import RESULT, ElementwiseProblem
 from convsmith.spec.functions import FUNCTIONS, TOTALS
-from convsmith.spec.strided import FIRST_SOURCE, RESULT, ProgramProblem
+from convsmith.spec.problem import ProblemT
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 
-_LONGEST_RUN = 8
+LONGEST_RUN = 8
 
 
 class Dimension(NamedTuple):
@@ -43,9 +48,9 @@ def dimensions(
     return joined or [Dimension(1, (0,) * len(strides))]
 
 
-def run_along(dimension: Dimension, *dtypes: DType) -> int:
+def run_along(dimension: Dimension, longest: int, *dtypes: DType) -> int:
     """How many neighbours a thread takes: an access's worth of the narrowest of these types, with none left over."""
-    return math.gcd(dimension.size, _LONGEST_RUN, WIDEST_ACCESS_BYTES // min(dtype.size_bytes for dtype in dtypes))
+    return math.gcd(dimension.size, longest, WIDEST_ACCESS_BYTES // min(dtype.size_bytes for dtype in dtypes))
 
 
 def access_width(index: int, array: TensorSpec, run: Dimension, others: Iterable[Dimension]) -> int:
@@ -60,28 +65,72 @@ def accessor(index: int, array: TensorSpec, width: int, turned: bool = False) ->
     return f"Array<{index}, {array.dtype.cuda_name}, {width}, {str(turned).lower()}>"
 
 
-def functor(problem: ProgramProblem, accessors: Sequence[str]) -> str:
-    """A stage for what each total adds up, and a last one for the result."""
-    steps = problem.program.steps
-    totals = [step for step in steps if step.name in TOTALS]
-    members = [f"    visit({accessor}{{}});\n" for accessor in accessors[FIRST_SOURCE:]]
-    members = ["  template <class Visit>\n  static DEVICE void each_operand(Visit visit) {\n", *members, "  }\n"]
-    for stage, last in enumerate([*(step.inputs[0] for step in totals), len(steps) - 1]):
+def functor(problem: ElementwiseProblem, accessors: Sequence[str]) -> str:
+    """It has a numbered `apply` for what each total reduces, and then one for each result."""
+    expression, count = problem.expression, len(problem.results)
+    totals = [expression.instructions[index] for index in expression.totals]
+    members = []
+    for name, listed in (("result", accessors[:count]), ("operand", accessors[count:])):
+        visits = "".join(f"    visit({accessor}{{}});\n" for accessor in listed)
+        members.append(f"\n  template <class Visit>\n  static DEVICE void each_{name}(Visit visit) {{\n{visits}  }}\n")
+    for stage, last in enumerate([*(total.inputs[0] for total in totals), *expression.results]):
         arguments = f"Constant<{stage}>, const Sum* operands, const Sum* totals, const Sum* numbers"
-        members.append(f"\n  static DEVICE Sum apply({arguments}) {{\n{statements(problem.program, last)}  }}\n")
-    for stage, step in enumerate(totals):
-        joined = FUNCTIONS[TOTALS[step.name]].cuda.format("a", "b", T="Sum")
+        members.append(f"\n  static DEVICE Sum apply({arguments}) {{\n{statements(expression, last)}  }}\n")
+    for stage, total in enumerate(totals):
+        joined = FUNCTIONS[TOTALS[total.name]].cuda.format("a", "b", T="Sum")
         members.append(f"\n  static DEVICE Sum join(Constant<{stage}>, Sum a, Sum b) {{ return {joined}; }}\n")
     return (
-        f"struct Epilogue {{\n  using Sum = Config::Sum;\n  using Real = Sum;\n"
-        f"  using Result = {accessors[RESULT]};\n"
-        f"  static constexpr int OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n\n"
+        "struct Epilogue {\n  using Sum = Config::Sum;\n  using Real = Sum;\n"
+        f"  static constexpr int RESULTS = {count}, OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n"
         f"{''.join(members)}}};\n\n"
     )
 
 
-def plan(
+class Costs(NamedTuple):
+    launch_us: float
+    l2: float  # the time of bytes that are read again, relative to memory's
+    load_latency: float  # in clocks, of each batch of loads in a thread's loop
+    bytes_per_clock: float  # into one SM
+
+
+def streaming_us(moved_bytes: float, target: Target) -> float:
+    """The time of a launch that fills the GPU, and is bound by memory."""
+    return costs_of(target, "elementwise", Costs).launch_us + moved_bytes / (target.rates.memory_gb_per_s * 1e3)
+
+
+class StreamingConfig(NamedTuple):
+    threads: int
+    run: int  # the most neighbouring elements that a thread takes
+
+
+class Streaming(Family[ProblemT, StreamingConfig]):
+    """A family whose threads each compute a few results alone. Only timing tells its configs apart."""
+
+    config_type = StreamingConfig
+
+    @abstractmethod
+    def tiling(self, problem: ProblemT, longest_run: int) -> tuple[int, int]:
+        """The length of a thread's run, and the number of threads in all."""
+
+    def proposals(self, problem: ProblemT, target: Target, pins: Pins) -> Iterator[StreamingConfig]:
+        """The usual one comes first, and so wins untimed. Small blocks spread a small launch over more SMs."""
+        run, count = self.tiling(problem, LONGEST_RUN)
+        blocks = (256, 128) if count >= 512 * target.sm_count else (128, 256)
+        runs = [LONGEST_RUN, run // 2] if run > 1 else [LONGEST_RUN]
+        return (StreamingConfig(*each) for each in product(pins.among("threads", blocks), pins.among("run", runs)))
+
+    def flaw(self, problem: ProblemT, target: Target, config: StreamingConfig) -> str | None:
+        if config.threads % 32 or config.threads > 1024 or LONGEST_RUN % config.run:
+            return f"threads must be whole warps up to 1024, and run must divide {LONGEST_RUN}"
+        return None
+
+    def estimate(self, problem: ProblemT, target: Target, config: StreamingConfig) -> float:
+        return streaming_us(problem.traffic_bytes, target)
+
+
+def launch(
     family: str,
+    config: Any,
     tensors: tuple[TensorSpec, ...],
     sum_type: DType,
     target: Target,
@@ -95,11 +144,11 @@ def plan(
     threads: int,
     types: Mapping[str, str] | None = None,
     epilogue: str = "",
-    **launch: Any,
-) -> Plan:
+    **rest: Any,
+) -> KernelSpec:
     """Threads count through the `walked` dimensions, and each covers those of its `tile` by itself."""
     wide_counts = max(blocks * threads, *counts.values()) >= 2**30
-    wide_offsets = any(high - low >= 2**31 for low, high in (tensor.reach for tensor in tensors))
+    wide_offsets = any(tensor.needs_wide_offsets for tensor in tensors)
 
     def strides(dimensions: Sequence[Dimension]) -> Field:
         each = (stride * (d.size > 1) for d in dimensions for stride in d.strides)
@@ -133,10 +182,6 @@ def plan(
         threads=threads,
         epilogue=epilogue,
     )
-    kernel = KernelSpec(name, family, {}, source, block, (blocks, 1, 1), threads, dependent=dependent, **launch)
-    return Plan((kernel,), tensors, RESULT)
-
-
-def threads_for(count: int, target: Target) -> int:
-    """Small blocks spread a small launch over more SMs."""
-    return 256 if count >= 512 * target.sm_count else 128
+    return KernelSpec(
+        name, family, config._asdict(), source, block, (blocks, 1, 1), threads, dependent=dependent, **rest
+    )

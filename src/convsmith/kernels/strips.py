@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from convsmith.kernels import rectangles, tensor_cores
-from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.tables import PixelTable, RowTable, Table
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import Target
 
 STRIP = 16

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convsmith.kernels.arithmetic import round_up
 from convsmith.kernels.rectangle_costs import Transfer
+from convsmith.program.sizes import round_up
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 

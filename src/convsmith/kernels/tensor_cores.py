@@ -1,8 +1,8 @@
 """What tensor cores make of a problem's type and precision, on a GPU."""
 
 from convsmith.kernels.source import Code, Constants
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Feature, Target
 
 SLICE_BYTES = 32  # of terms, in one instruction of any type
@@ -47,8 +47,8 @@ def passes(problem: ConvProblem, target: Target, by_warpgroups: bool = False) ->
 def preparation(problem: ConvProblem, target: Target) -> int:
     """The instructions that each word of a fragment takes on its way into mma.sync."""
     if converts(problem, target):
-        return 3 if target.has(Feature.DEPENDENT_LAUNCH) else 14
-    return {"tf32": 1 if target.has(Feature.DEPENDENT_LAUNCH) else 2, "tf32x3": 4}.get(problem.precision, 0)
+        return 3 if target.has(Feature.PDL) else 14
+    return {"tf32": 1 if target.has(Feature.PDL) else 2, "tf32x3": 4}.get(problem.precision, 0)
 
 
 def constants(problem: ConvProblem, target: Target) -> Constants:

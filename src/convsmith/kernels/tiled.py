@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from convsmith.kernels import conv, shares, wgrad
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.plan import Plan
+from convsmith.kernels import conv, epilogue, shares, wgrad
 from convsmith.kernels.source import Constants
-from convsmith.spec.epilogue import Epilogue
-from convsmith.spec.problem import OUTPUT, ConvProblem, WgradProblem
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import ConvProblem, WgradProblem
+from convsmith.spec.expression import Expression
 from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 
@@ -78,12 +78,12 @@ def _image(tensor: TensorSpec, channels: int, rows: int, registers: int) -> Oper
 def traits_of(problem: ConvProblem) -> Traits:
     offset = 2 if conv.needs_wide_offsets(problem) else 1
     if isinstance(problem, WgradProblem):
-        gradient = _image(problem.weight, problem.k, wgrad.filters_of(problem), offset)
+        gradient = _image(problem.gradient, problem.k, wgrad.filters_of(problem), offset)
         windows = _image(problem.input, problem.c, problem.terms, offset + 2 * problem.padded)
         return Traits(gradient, windows, problem.pixels, problem.groups)
     masked = problem.padding_mode == "zeros" and sum(axis.taps for axis in problem.sweeps) <= 32
     border = 0 if not problem.padded else 1 if masked else 6 if conv.needs_wide_counts(problem) else 3
-    filters = Operand(problem.k, problem.weight.vector_width(1, problem.c), False, offset)
+    filters = Operand(problem.k, problem.second.vector_width(1, problem.c), False, offset)
     windows = _image(problem.input, problem.c, problem.pixels, offset + border)
     return Traits(windows, filters, problem.terms, problem.groups * problem.phases)
 
@@ -169,10 +169,10 @@ def build(
     config: Mapping[str, Any],
     constants: Constants,
     precision: str = "full",
-) -> Plan:
+) -> Program:
     """One launch; or with split-K, one that writes each share's sums to the workspace, and one that adds them."""
     traits, (steps, count) = traits_of(problem), shares_of(problem, tiling)
-    dependent, tiles = target.has(Feature.DEPENDENT_LAUNCH), tiling.tiles(problem)
+    dependent, tiles = target.has(Feature.PDL), tiling.tiles(problem)
     labels: dict[str, Any] = {"family": family, "config": config}
     shape = f"{tiling.tile_m}x{tiling.tile_n}x{tiling.tile_k}"
     parameters = {"steps_per_share": fields.integer(steps)} if count > 1 else {}
@@ -213,15 +213,15 @@ def build(
         direct = wgrad.is_direct(problem, problem.c, count)
         return wgrad.plan(problem, target, pitch=problem.c, count=count, direct=direct, parameters=parameters, **kernel)
     if count == 1:
-        return Plan((conv.kernel(problem, parameters=parameters, **kernel),), problem.tensors, OUTPUT)
+        return Program.of(problem, (conv.kernel(problem, parameters=parameters, **kernel),))
 
     images, *rest = problem.output.shape
     partial = TensorSpec.dense((images * count, *rest), problem.sum_type, CHANNELS_LAST)
-    main = replace(problem, output=partial, epilogue=Epilogue(), operands=())
-    parameters["y"] = fields.view(len(problem.tensors), conv.result_strides(main, partial))
+    main = replace(problem, output=partial, epilogue=Expression(), operands=())
+    parameters["y"] = fields.view(len(problem.tensors), epilogue.strides_of(partial, conv.has_even_result(main)))
     first_share = replace(partial, shape=problem.output.shape)
     launches = (
         conv.kernel(main, parameters=parameters, **kernel),
-        shares.sum_shares(problem, target, first_share, count, first_share.size, **labels),
+        shares.sum_shares(problem.epilogue_spec, target, first_share, count, first_share.size, **labels),
     )
-    return Plan(launches, problem.tensors, OUTPUT, round_up(partial.span_bytes, 16))
+    return Program.of(problem, launches, round_up(partial.span_bytes, 16))

@@ -3,19 +3,25 @@
 from typing import NamedTuple
 
 from convsmith.kernels import tiled, wgrad
-from convsmith.kernels.arithmetic import ceil_div, soft_max
-from convsmith.kernels.conv import pixel_vector
-from convsmith.spec.problem import ConvProblem, WgradProblem
+from convsmith.kernels.costs import costs_of, soft_max
+from convsmith.kernels.epilogue import pixel_vector
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
-_SCATTER_COST = 4
-# wgrad's loads each find their pixel anew, and may test its border. Narrow groups use a part of each line of L2.
-_TURNED_LOAD_COST, _BORDER_COST, _NARROW_GROUP_COST = 1.4, 1.0, 1.5
-_CLOCKS_PER_LONE_ELEMENT = 0.6  # of a result that takes no vectors: a store then fills only a part of each sector
+
+class Penalties(NamedTuple):
+    """Factors that both families share."""
+
+    scattered_weight: float  # on the bytes of a weight whose channels are not contiguous: each element takes a sector
+    transposed_load: float  # on wgrad's loads, which each find their pixel anew
+    border_test: float  # added to that, if they must test the pixel against the border
+    narrow_groups: float  # on wgrad's time, if its groups use only a part of each line of L2
+    clocks_per_lone_element: float  # of a result that takes no vectors, so that a store fills only a part of a sector
 
 
 class Costs(NamedTuple):
-    """In clocks, unless named otherwise. benchmarks/fit.py fits a family's to timings on Hopper GPUs."""
+    """In clocks, unless named otherwise."""
 
     launch_us: float
     multiply: float  # relative to the units' peak
@@ -35,9 +41,10 @@ class Costs(NamedTuple):
 
 
 def estimate(
-    problem: ConvProblem, target: Target, tiling: tiled.Tiling, costs: Costs, multiply: float, reads: float
+    problem: ConvProblem, target: Target, tiling: tiled.Tiling, table: str, multiply: float, reads: float
 ) -> float:
     """A block's step takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
+    costs, penalties = costs_of(target, table, Costs), costs_of(target, "multistage", Penalties)
     traits, (steps, shares) = tiled.traits_of(problem), tiled.shares_of(problem, tiling)
     blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count) or 1
     turned, busy = isinstance(problem, WgradProblem), steps * problem.busy
@@ -46,10 +53,9 @@ def estimate(
 
     loads = tiled.loads_per_step(tiling, tiling.tile_m, traits.a.vector)
     loads += tiled.loads_per_step(tiling, tiling.tile_n, traits.b.vector)
-    addressing = _TURNED_LOAD_COST + _BORDER_COST * problem.padded if turned else 1
+    addressing = penalties.transposed_load + penalties.border_test * problem.padded if turned else 1
     issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * addressing * loads * warps
-    # Weights whose channels are not contiguous come a sector to an element, from L1 if not from L2.
-    scattered = _SCATTER_COST if problem.c > 1 and problem.weight.strides[1] != 1 and not turned else 1
+    scattered = penalties.scattered_weight if problem.c > 1 and problem.second.strides[1] != 1 and not turned else 1
     step_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
     alone = max(issue / min(warps, 1) + costs.step_latency, costs.load_latency / (tiling.stages - 1))
     store = costs.store_per_sum * tiling.tile_m * tiling.tile_n / tiling.threads
@@ -71,14 +77,16 @@ def estimate(
     compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
     if turned:
         if problem.groups > 1 and problem.c * problem.input.dtype.size_bytes < 128:
-            compute_us *= _NARROW_GROUP_COST
+            compute_us *= penalties.narrow_groups
         summing_us = (
             0 if wgrad.is_direct(problem, problem.c, shares) else wgrad.summing_us(problem, target, problem.c, shares)
         )
         return costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us) + summing_us
     result = problem.output.flattened()
     if shares == 1 and max(result.vector_width(1, problem.k), pixel_vector(result) * (result.dtype.size_bytes > 2)) < 4:
-        scattered_us = _CLOCKS_PER_LONE_ELEMENT * result.size / (target.sm_count * target.rates.clock_ghz * 1e3)
+        scattered_us = (
+            penalties.clocks_per_lone_element * result.size / (target.sm_count * target.rates.clock_ghz * 1e3)
+        )
         memory_us = max(memory_us, scattered_us / (2 if result.is_planar else result.vector_width(1, problem.k)))
     total_us = costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us)
     if shares > 1:

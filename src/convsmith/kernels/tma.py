@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from convsmith.kernels.tensor_map import SWIZZLES_BYTES, Im2col, TensorMap
-from convsmith.spec.problem import INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.program.tensor_map import SWIZZLES_BYTES, Im2col, TensorMap
+from convsmith.spec.conv import GRADIENT, INPUT, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.tensor import TensorSpec
 
 ROW_BYTES = max(SWIZZLES_BYTES)
@@ -26,7 +26,7 @@ def obstacle(tensor: TensorSpec, channels: int) -> str | None:
 
 def turns_filters(problem: ConvProblem) -> bool:
     """Whether the weight's filters are contiguous, as those of dgrad are if the weight is channels-last."""
-    return problem.weight.strides[0] == 1 and problem.weight.dtype.size_bytes > 1  # nothing can turn bytes
+    return problem.second.strides[0] == 1 and problem.second.dtype.size_bytes > 1  # nothing can turn bytes
 
 
 def row_terms(problem: ConvProblem, planar: bool = False) -> int:
@@ -42,7 +42,7 @@ def piece_columns(problem: ConvProblem) -> int:
     return min(ROW_BYTES // problem.output.dtype.size_bytes, 64)
 
 
-def weight_obstacle(problem: ConvProblem) -> str | None:
+def weight_obstacle(problem: FpropProblem) -> str | None:
     if turns_filters(problem):
         return obstacle(problem.weight.permuted(_SWAPPED), problem.k)
     return obstacle(problem.weight, problem.c)
@@ -95,16 +95,16 @@ def plane_map(problem: ConvProblem) -> TensorMap:
     return _factor(problem, TensorMap.of(INPUT, planes.dtype.size_bytes, axes, [row_terms(problem, planar=True)] * 2))
 
 
-def filter_map(problem: ConvProblem, filters: int, terms: int) -> TensorMap:
+def filter_map(problem: FpropProblem, filters: int, terms: int) -> TensorMap:
     if turns_filters(problem):
         return _factor(problem, _image_map(WEIGHT, problem.weight.permuted(_SWAPPED), [terms, 1, 1, terms]))
     return _factor(problem, _image_map(WEIGHT, problem.weight, [terms, 1, 1, filters]))
 
 
-def gradient_map(problem: ConvProblem, pixels: int) -> TensorMap:
+def gradient_map(problem: WgradProblem, pixels: int) -> TensorMap:
     """For wgrad. The im2col mode runs on across rows and images, whatever their strides."""
     walk = Im2col((0, 0), (0, 0), (1, 1))
-    return _factor(problem, _image_map(WEIGHT, problem.weight, [row_terms(problem), pixels], walk))
+    return _factor(problem, _image_map(GRADIENT, problem.gradient, [row_terms(problem), pixels], walk))
 
 
 def result_map(problem: ConvProblem, pixels: int, strips: bool, buffer: int = OUTPUT) -> TensorMap:

@@ -4,16 +4,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from convsmith.kernels import tensor_cores, tma
-from convsmith.kernels.arithmetic import ceil_div, soft_max
-from convsmith.kernels.conv import pixel_vector
+from convsmith.kernels.costs import costs_of, soft_max
+from convsmith.kernels.epilogue import pixel_vector
 from convsmith.kernels.warpgroups import Arrangement, WgmmaConfig
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import Target
 
 
 class Costs(NamedTuple):
-    """In clocks, unless named otherwise. benchmarks/fit.py fits them together, to timings on an H100: none is a
-    measurement by itself."""
+    """In clocks, unless named otherwise."""
 
     launch_us: float
     multiply: float  # relative to the tensor cores' peak
@@ -45,45 +45,15 @@ class Costs(NamedTuple):
     total_sharpness: float
 
 
-COSTS = Costs(
-    launch_us=1.73,
-    multiply=0.872,
-    sustained=0.576,
-    operand_bytes_per_clock=313,
-    load_bytes_per_clock=76.3,
-    l2_bytes_per_clock=141,
-    split_row=1.96,
-    partial_row=0.608,
-    short_row=0.5,
-    refined_bytes_per_clock=20,
-    promotion_latency=100,
-    promotion_per_sum=1.5,
-    load_latency=1220,
-    step_latency=144,
-    instruction_latency=3.53,
-    tile_latency=96.8,
-    tma_store_per_sum=0.929,
-    lone_store_per_sum=3,
-    staged_store_per_sum=39.3,
-    thread_store=50.1,
-    remote_per_sum=13.1,
-    cluster_latency=77.1,
-    cluster_latency_per_rank=66.8,
-    cluster_latency_per_part=799,
-    sharing_an_sm=47.5,
-    memory=0.793,
-    step_sharpness=3.87,
-    total_sharpness=1.43,
-)
-# A cluster's blocks need SMs of one group, which leaves some idle: an H100's groups have 16 or 18.
-_SMS_IN_A_GROUP = 16
-# L2 serves blocks faster that read the same filters at the same time, and those in different phases do not.
-_PHASED_L2_SHARE = 0.4
+class ClusterCosts(NamedTuple):
+    sms_per_gpc: int  # a cluster's blocks need SMs of one GPC, which leaves some idle; an H100's have 16 or 18
+    # L2 serves blocks faster that read the same filters at the same time, and those in different phases do not.
+    phased_l2: float
 
 
 def usable_sms(target: Target, cluster: int) -> int:
-    sms = target.sm_count
-    return sms if cluster <= 2 else (sms // _SMS_IN_A_GROUP) * (_SMS_IN_A_GROUP // cluster) * cluster * 15 // 16 or sms
+    sms, gpc = target.sm_count, costs_of(target, "clusters", ClusterCosts).sms_per_gpc
+    return sms if cluster <= 2 else (sms // gpc) * (gpc // cluster) * cluster * 15 // 16 or sms
 
 
 @lru_cache(maxsize=1024)
@@ -100,7 +70,7 @@ def _busiest_share(problem: ConvProblem, tiles: int) -> float:
 
 
 def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: Arrangement) -> float:
-    costs, split_k = COSTS, config.split_k
+    costs, split_k = costs_of(target, "wgmma", Costs), config.split_k
     sms = usable_sms(target, split_k)
     tiles_on_sm = ceil_div(layout.tiles * split_k, sms)
     steps = ceil_div(layout.slabs, split_k) * layout.slab_steps * _busiest_share(problem, tiles_on_sm)
@@ -122,7 +92,9 @@ def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: 
     promoting = feed.promotes * (alone + costs.promotion_latency + costs.promotion_per_sum * sums)
     if problem.c % feed.terms:
         loaded_bytes *= costs.split_row + (not overlaps) * costs.partial_row / chunks
-    l2_bytes_per_clock = costs.l2_bytes_per_clock * (_PHASED_L2_SHARE if problem.phased else 1)
+    l2_bytes_per_clock = costs.l2_bytes_per_clock * (
+        costs_of(target, "clusters", ClusterCosts).phased_l2 if problem.phased else 1
+    )
     ahead = (layout.pixel_stages - 1) * layout.slab_steps
     if not config.keep_filters:
         ahead = min(ahead, layout.filter_stages - 1)

@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from convsmith.kernels import tensor_cores, tma
-from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.conv import has_fill, needs_wide_counts, pixel_operands
 from convsmith.kernels.source import Code, Constants
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.problem import ConvProblem
 from convsmith.spec.target import Feature, Target
 
 SWIZZLE_PERIOD_BYTES = 1024
@@ -27,7 +27,7 @@ PREFETCHES = ("none", "filters", "both")
 
 def obstacle(problem: ConvProblem, target: Target) -> str | None:
     """What rules the family out, in any direction."""
-    if not target.has(Feature.WGMMA):
+    if not target.has(Feature.WGMMA | Feature.TMA | Feature.CLUSTERS):
         return f"it needs Hopper's wgmma and TMA, which {target.arch} lacks"
     if reason := tensor_cores.obstacle(problem, target):
         return reason

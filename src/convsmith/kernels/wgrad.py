@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from convsmith.kernels import conv, shares
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import round_up
-from convsmith.kernels.parameters import Field
-from convsmith.kernels.plan import Plan
 from convsmith.kernels.source import Constants
-from convsmith.spec.epilogue import Epilogue
-from convsmith.spec.problem import OUTPUT, ConvProblem
+from convsmith.program import parameters as fields
+from convsmith.program.parameters import Field
+from convsmith.program.program import Program
+from convsmith.program.sizes import round_up
+from convsmith.spec.conv import OUTPUT, ConvProblem
+from convsmith.spec.expression import Expression
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 
@@ -47,10 +47,10 @@ def summing_us(problem: ConvProblem, target: Target, pitch: int, count: int) -> 
     return shares.estimate(partial_bytes + scattered * problem.output.distinct_bytes, target)
 
 
-def zeros(problem: ConvProblem, target: Target, **labels: Any) -> Plan:
+def zeros(problem: ConvProblem, target: Target, **labels: Any) -> Program:
     """For an empty batch."""
-    launch = shares.sum_shares(problem, target, _in_matrix(problem, problem.c), 0, 0, **labels)
-    return Plan((launch,), problem.tensors, OUTPUT)
+    launch = shares.sum_shares(problem.epilogue_spec, target, _in_matrix(problem, problem.c), 0, 0, **labels)
+    return Program.of(problem, (launch,))
 
 
 def plan(
@@ -63,7 +63,7 @@ def plan(
     constants: Constants,
     parameters: Mapping[str, Field],
     **kernel: Any,
-) -> Plan:
+) -> Program:
     """`count` shares are written. To the kernel's output map, K counts a row's columns."""
     rows, columns = problem.output.shape[0], problem.taps * pitch
     if direct:
@@ -71,7 +71,7 @@ def plan(
         main = replace(problem, output=matrix)
     else:
         matrix = TensorSpec((count, columns, 1, rows), (rows * columns, 1, 0, columns), problem.sum_type)
-        main = replace(problem, output=matrix, epilogue=Epilogue(), operands=())
+        main = replace(problem, output=matrix, epilogue=Expression(), operands=())
     launch = conv.kernel(
         main,
         constants={
@@ -87,7 +87,9 @@ def plan(
         **kernel,
     )
     if direct:
-        return Plan((launch,), problem.tensors, OUTPUT)
+        return Program.of(problem, (launch,))
     labels = {"family": launch.family, "config": launch.config}
-    summing = shares.sum_shares(problem, target, _in_matrix(problem, pitch), count, rows * columns, **labels)
-    return Plan((launch, summing), problem.tensors, OUTPUT, round_up(matrix.span_bytes, 16))
+    summing = shares.sum_shares(
+        problem.epilogue_spec, target, _in_matrix(problem, pitch), count, rows * columns, **labels
+    )
+    return Program.of(problem, (launch, summing), round_up(matrix.span_bytes, 16))

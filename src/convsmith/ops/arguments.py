@@ -1,7 +1,9 @@
 """Checks a convolution's arguments against each other, and states them as a problem."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
@@ -9,9 +11,9 @@ from convsmith.ops.directions import OPERATORS, Frame, Operator, Settings
 from convsmith.ops.geometry import INTEGER_LIMIT
 from convsmith.runtime.arrays.library import ArrayInfo
 from convsmith.runtime.overlap import overlaps_itself
+from convsmith.spec.conv import ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.dtype import CONV_TYPES, EIGHT_BIT, FACTOR_TYPES, FLOATS, DType, as_dtype, checked_precision
-from convsmith.spec.epilogue import Epilogue
-from convsmith.spec.problem import ConvProblem, WgradProblem
+from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec, gapless_like
 
 _INTEGERS = (DType.int8, DType.uint8)
@@ -30,7 +32,7 @@ class Statement:
     notes: tuple[str, ...]
 
 
-def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -> Statement:
+def state(settings: Settings, arrays: dict[str, ArrayInfo], expression: Expression) -> Statement:
     """`arrays` holds the operator's two, perhaps "out" and "bias", and then the epilogue's, under any other names."""
     specs, operator = {name: info.spec for name, info in arrays.items()}, OPERATORS[settings.operator]
     frame = operator.frame(settings, specs)
@@ -49,15 +51,17 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
     for name, spec in specs.items():
         if name not in (*operator.operands, "out", "bias"):
             operands.append(layout.to_problem(broadcast(name, spec, result.shape)))
-    problem = (WgradProblem if operator.direction == "wgrad" else ConvProblem)(
+    make: Callable[..., ConvProblem] = partial(FpropProblem, weight=frame.second.canonical())
+    if operator.direction == "wgrad":
+        make = partial(WgradProblem, gradient=frame.second.canonical())
+    problem = make(
         frame.first.canonical(),
-        frame.second.canonical(),
         layout.to_problem(result).canonical(),
         *frame.axes,
         frame.groups,
         settings.padding_mode,
         bool(settings.flip),
-        program.after_bias() if "bias" in specs else program,
+        expression.after_bias() if "bias" in specs else expression,
         tuple(operand.canonical() for operand in operands),
         precision=settings.precision,
     )
@@ -66,10 +70,12 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], program: Epilogue) -
         raise Unsupported(f"weight has shape {weight}; the filters, and each one's size, must be below 2^30")
     may_wrap = problem.sum_type.is_integer and problem.largest_sum >= 2**31
     notes = (f"a sum of {problem.terms} such terms may not fit int32, and would then wrap",) * may_wrap
-    return Statement(_as_dgrad(problem) if operator.direction == "dgrad" else problem, result, frame, notes)
+    if isinstance(problem, FpropProblem) and operator.direction == "dgrad":
+        problem = _as_dgrad(problem)
+    return Statement(problem, result, frame, notes)
 
 
-def _as_dgrad(given: ConvProblem) -> ConvProblem:
+def _as_dgrad(given: FpropProblem) -> FpropProblem:
     """`given` has the right arrays, but the forward convolution's axes and weight."""
     weight, groups, axes = given.weight.permuted((1, 0, 2, 3)), given.groups, (given.height, given.width)
     if groups > 1 and weight.shape[0] == 1:  # with one filter to a group, the groups can still follow the filters

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from convsmith.errors import InvalidProblem
 from convsmith.ops.geometry import resolve_axes, resolve_transposed_axes, what_would_fit, whole_number
 from convsmith.ops.layout import Layout
-from convsmith.spec.problem import Axis
+from convsmith.spec.conv import Axis
 from convsmith.spec.tensor import TensorSpec
 
 CONVOLUTION, TRANSPOSED, INPUT_GRADIENT, WEIGHT_GRADIENT = "conv", "conv_transpose", "conv_input", "conv_weight"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.spec.problem import PADDING_MODES, Axis
+from convsmith.spec.conv import PADDING_MODES, Axis
 
 INTEGER_LIMIT = 2**30
 _NAMES = {1: ("length",), 2: ("height", "width")}

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.execute.executable import prepare
+from convsmith.execute.executable import prepare, program_for
 from convsmith.execute.route import Residence
 from convsmith.ops import prepared
 from convsmith.ops.arguments import Statement, state
@@ -14,9 +14,9 @@ from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.runtime.arrays.library import Library, Signature
 from convsmith.runtime.overlap import share_elements
 from convsmith.settings import Options
+from convsmith.spec.conv import FIRST_OPERAND, OUTPUT
 from convsmith.spec.dtype import CONV_TYPES
-from convsmith.spec.epilogue import Epilogue
-from convsmith.spec.problem import FIRST_OPERAND, OUTPUT
+from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
 
 
@@ -40,7 +40,7 @@ def launch(
 
     A caller that knows more can give a `short_key`, by which it will find the prepared call's shortcut.
     """
-    (program, operands, numbers), has_bias, has_out = epilogue, len(arrays) > 2, out is not None
+    (expression, operands, numbers), has_bias, has_out = epilogue, len(arrays) > 2, out is not None
     stream = library.current_stream(arrays[0]) if chosen_stream is None else chosen_stream
     if has_out:
         arrays.insert(OUTPUT, out)
@@ -57,7 +57,7 @@ def launch(
         signatures.append(signature)
         addresses.append(address)
 
-    key = (options, settings, program, has_bias, has_out, *signatures)
+    key = (options, settings, expression, has_bias, has_out, *signatures)
     try:
         ready = prepared.find(key)
     except TypeError:  # a list where a tuple would do
@@ -81,24 +81,24 @@ def frozen(value: Any) -> Any:
 
 
 def examine(
-    settings: tuple[Any, ...], program: Epilogue, names: Sequence[str], signatures: Sequence[Signature]
+    settings: tuple[Any, ...], expression: Expression, names: Sequence[str], signatures: Sequence[Signature]
 ) -> tuple[Statement, Residence]:
     """Check a call's arguments, and find where its arrays are."""
     infos, residence = prepared.locate(names, signatures, CONV_TYPES)
-    return state(Settings(*frozen(settings)), infos, program), residence
+    return state(Settings(*frozen(settings)), infos, expression), residence
 
 
 def _prepare(
     key: tuple[Any, ...], addresses: Sequence[int], numbers: Sequence[float], stream: int
 ) -> prepared.Prepared:
-    options, settings, program, has_bias, has_out, *signatures = key
+    options, settings, expression, has_bias, has_out, *signatures = key
     names = array_names(settings, len(signatures), has_bias, has_out)
-    statement, residence = examine(settings, program, names, signatures)
+    statement, residence = examine(settings, expression, names, signatures)
     way = prepared.route_to_run(options, residence)
     problem, library = statement.problem, signatures[0][0]
     if has_out:
         _check_aliasing(settings, problem.tensors, addresses, has_bias)  # before tuning launches anything
-    executable = prepare(problem, way, options, numbers, stream)
+    executable = prepare(program_for(problem, way), problem.tensors, way, options, numbers, stream)
     return prepared.keep(key, executable, library, statement.result, residence, way, problem.tensors)
 
 

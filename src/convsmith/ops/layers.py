@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.engine.calls import info_of
+from convsmith.engine.dispatch import info_of
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
 from convsmith.ops.arguments import state
@@ -14,7 +14,7 @@ from convsmith.ops.geometry import fitting_sizes
 from convsmith.ops.layout import Layout
 from convsmith.ops.recording import Trace, Traced, trace_for
 from convsmith.spec.dtype import FLOATS
-from convsmith.spec.epilogue import Epilogue
+from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
 
 Steps = int | Sequence[int]
@@ -32,7 +32,7 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
         raise Unsupported("a network has no conv2d_weight, since engines do not train; call it outside cs.compile")
     given = dict(zip((*names, "bias"), (first, second, bias), strict=True))
     values = {name: trace.value(array) for name, array in given.items() if array is not None}
-    statement = state(settings, {name: info_of(value, name) for name, value in values.items()}, Epilogue())
+    statement = state(settings, {name: info_of(value, name) for name, value in values.items()}, Expression())
     frame, problem = statement.frame, statement.problem
     label, own = trace.label(f"{settings.operator}{settings.dims}d"), frame.layouts[0]
 
@@ -67,7 +67,7 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
         return trace.value(epilogue(y)) if epilogue else y
     if epilogue is None and y.spec.dtype is problem.output.dtype:
         return y
-    y = trace.call("Narrow", label, y, to=problem.real_type.name)
+    y = trace.call("Narrow", label, y, to=problem.epilogue_spec.real_type.name)
     return trace.call("Saturate", label, epilogue(y) if epilogue else y, to=problem.output.dtype.name)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import Executable
 from convsmith.execute.route import Residence, Route, route
+from convsmith.program.program import Launcher
 from convsmith.runtime.arrays import LIBRARIES
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Shortcut, Signature
 from convsmith.runtime.arrays.lifetimes import hold_until_done
 from convsmith.runtime.arrays.symbol import Symbols
-from convsmith.runtime.device import Launcher
 from convsmith.runtime.gpu import Gpu, current_ordinal
 from convsmith.settings import Options
 from convsmith.spec.dtype import DType

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from convsmith.errors import InvalidProblem
+from convsmith.execute.executable import program_for
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
 from convsmith.ops.conv import conv1d, conv2d
@@ -80,11 +81,13 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
     options, _ = current_options()
     signatures = [library_of(array, name).describe(array, 0, [])[0] for name, array in arrays.items()]
-    statement, residence = examine(settings, traced.program, names, signatures)
+    statement, residence = examine(settings, traced.expression, names, signatures)
+    way = route(options, residence, runs=timing is not Timing.NOTHING)
     return report(
-        statement.problem,
-        route(options, residence, runs=timing is not Timing.NOTHING),
+        program_for(statement.problem, way),
+        way,
         options,
+        subject=str(statement.problem),
         result=str(statement.result),
         notes=[*casts, *statement.notes],
         numbers=traced.numbers,

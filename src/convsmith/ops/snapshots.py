@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.engine.calls import on_the_host
+from convsmith.engine.dispatch import on_the_host
 
 
 @dataclass

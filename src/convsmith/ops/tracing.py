@@ -1,4 +1,4 @@
-"""Traces an epilogue function into a program, and the arrays and numbers that fill its slots."""
+"""Traces an epilogue function into an expression, and the arrays and numbers that fill its slots."""
 
 import numbers
 import sys
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from convsmith.errors import InvalidProblem
 from convsmith.ops.recording import current_trace
 from convsmith.runtime.arrays import library_of
-from convsmith.spec.epilogue import NUMBER, OPERAND, SUM, Epilogue, Step
+from convsmith.spec.expression import NUMBER, OPERAND, SUM, Expression, Instruction
 from convsmith.spec.functions import FUNCTIONS
 
 MAX_STEPS, MAX_OPERANDS = 256, 16
@@ -19,26 +19,26 @@ _ALLOWED = "an epilogue may use + - * /, numbers, arrays, and convsmith's functi
 
 
 class Traced(NamedTuple):
-    program: Epilogue
+    expression: Expression
     arrays: tuple[Any, ...] = ()
     numbers: tuple[float, ...] = ()
 
 
-IDENTITY = Traced(Epilogue())
+IDENTITY = Traced(Expression())
 
 
 class _Tape:
     def __init__(self) -> None:
-        self.steps = [Step(SUM)]
+        self.instructions = [Instruction(SUM)]
         self.arrays: list[Any] = []
         self.numbers: list[float] = []
         self._array_steps: dict[int, int] = {}
 
-    def record(self, step: Step) -> int:
-        if len(self.steps) == MAX_STEPS or len(self.arrays) > MAX_OPERANDS:
+    def record(self, step: Instruction) -> int:
+        if len(self.instructions) == MAX_STEPS or len(self.arrays) > MAX_OPERANDS:
             raise InvalidProblem(f"epilogue is too long: the limits are {MAX_STEPS} steps and {MAX_OPERANDS} arrays")
-        self.steps.append(step)
-        return len(self.steps) - 1
+        self.instructions.append(step)
+        return len(self.instructions) - 1
 
     def step_of(self, value: Any) -> int:
         if isinstance(value, Value):
@@ -47,11 +47,11 @@ class _Tape:
             return value.step
         if isinstance(value, float | numbers.Real) or type(value).__module__ == "ml_dtypes":
             self.numbers.append(float(value))
-            return self.record(Step(NUMBER, (len(self.numbers) - 1,)))
+            return self.record(Instruction(NUMBER, (len(self.numbers) - 1,)))
         if id(value) not in self._array_steps:
             library_of(value, "a value in the epilogue")
             self.arrays.append(value)
-            self._array_steps[id(value)] = self.record(Step(OPERAND, (len(self.arrays) - 1,)))
+            self._array_steps[id(value)] = self.record(Instruction(OPERAND, (len(self.arrays) - 1,)))
         return self._array_steps[id(value)]
 
 
@@ -77,7 +77,7 @@ def apply(name: str, *arguments: Any) -> Any:
             f"{name} is for use inside an epilogue, as in epilogue=lambda y: cs.relu(y + skip), "
             "or in a function given to cs.compile"
         )
-    return Value(tape, tape.record(Step(name, tuple(map(tape.step_of, arguments)))))
+    return Value(tape, tape.record(Instruction(name, tuple(map(tape.step_of, arguments)))))
 
 
 def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]]:
@@ -85,7 +85,7 @@ def _operator(name: str) -> tuple[Callable[..., "Value"], Callable[..., "Value"]
 
 
 class Value:
-    """What an epilogue function receives and returns: a step of the program, not an array."""
+    """What an epilogue function receives and returns: a step of the expression, not an array."""
 
     __slots__ = ("step", "tape")
     __array_ufunc__ = None  # so that `array + value` comes to us
@@ -127,9 +127,9 @@ def trace(epilogue: Any) -> Traced:
             f"epilogue returned a {type(result).__name__}; it must return an expression of its argument"
         )
     last = tape.step_of(result)
-    steps = tuple(tape.steps[: last + 1])  # what was recorded later is not used
+    steps = tuple(tape.instructions[: last + 1])  # what was recorded later is not used
     used = {kind: sum(step.name == kind for step in steps) for kind in (OPERAND, NUMBER)}
-    return Traced(Epilogue(steps), tuple(tape.arrays[: used[OPERAND]]), tuple(tape.numbers[: used[NUMBER]]))
+    return Traced(Expression(steps), tuple(tape.arrays[: used[OPERAND]]), tuple(tape.numbers[: used[NUMBER]]))
 
 
 @cache

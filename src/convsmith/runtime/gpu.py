@@ -1,16 +1,16 @@
-"""A CUDA GPU as a Device."""
+"""A CUDA GPU: what it offers, its memory, and the kernels that are loaded on it."""
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 
 from convsmith.errors import DeviceError
-from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.program.launch import KernelSpec
+from convsmith.program.program import Launcher, Program
 from convsmith.runtime import binaries, driver, nvrtc
-from convsmith.runtime.device import Launcher
 from convsmith.runtime.driver import cu
 from convsmith.runtime.driver_calls import Function
 from convsmith.runtime.launch import BoundKernel, launcher
@@ -121,11 +121,11 @@ class Gpu:
             cu.cuStreamSynchronize(stream)
             cu.cuMemFree(address)
 
-    def load(self, plan: Plan, target: Target) -> Launcher:
-        return launcher(self.context, self.bind(plan, target))
+    def load(self, program: Program, target: Target) -> Launcher:
+        return launcher(self.context, self.bind(program.launches, target))
 
-    def bind(self, plan: Plan, target: Target) -> list[BoundKernel]:
-        return [BoundKernel(spec, self.function(spec, target)) for spec in plan.launches]
+    def bind(self, launches: Iterable[KernelSpec], target: Target) -> list[BoundKernel]:
+        return [BoundKernel(spec, self.function(spec, target)) for spec in launches]
 
     def function(self, spec: KernelSpec, target: Target, cubin: bytes | None = None) -> Function:
         """Given its `cubin`, a kernel needs no NVRTC."""

@@ -1,62 +1,40 @@
-"""An epilogue as a straight-line program. Its arrays and numbers arrive with each call; only their slots are here.
+"""How accumulators become a result. It is described apart from a convolution, since other kernels end this way too."""
 
-The same programs, with no convolution's sum and perhaps with totals along axes, describe a network's other arithmetic.
-"""
+from dataclasses import dataclass
+from functools import cached_property
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
-
-from convsmith.spec.functions import EXACT_ON_INTEGERS, FUNCTIONS
-
-SUM, OPERAND, NUMBER = LEAVES = "sum", "operand", "number"
+from convsmith.spec.dtype import DType
+from convsmith.spec.expression import Expression
+from convsmith.spec.tensor import TensorSpec
 
 
-class Step(NamedTuple):
-    """A function of earlier steps, or a leaf: the convolution's sum, or the operand or number in slot `inputs[0]`."""
+@dataclass(frozen=True)
+class EpilogueSpec:
+    """The result and the operands are N x K x P x Q."""
 
-    name: str
-    inputs: tuple[int, ...] = ()
-
-
-class Epilogue(NamedTuple):
-    """The last step is the result."""
-
-    steps: tuple[Step, ...] = (Step(SUM),)
+    result: TensorSpec
+    operands: tuple[TensorSpec, ...]
+    expression: Expression
+    sum_type: DType
+    saturates: bool = True  # an integer result is rounded and saturated; if not, it is truncated and wraps
 
     @property
-    def number_count(self) -> int:
-        return sum(step.name == NUMBER for step in self.steps)
+    def real_type(self) -> DType:
+        """The float type of the numbers, and of the instructions that do not stay integers."""
+        return self.sum_type.sum_type
 
-    def after_bias(self) -> "Epilogue":
-        """The same program on the sum plus a new operand 0. The other operands move up by one."""
-        steps = [Step(SUM), Step(OPERAND, (0,))]
-        for name, inputs in self.steps:
-            if name == SUM:
-                steps.append(Step("add", (0, 1)))
-            else:
-                shift = {OPERAND: 1, NUMBER: 0}.get(name, 2)
-                steps.append(Step(name, tuple(index + shift for index in inputs)))
-        return Epilogue(tuple(steps))
+    @cached_property
+    def integer_instructions(self) -> frozenset[int]:
+        """The instructions that are computed exactly, in int32."""
+        if not self.sum_type.is_integer:
+            return frozenset()
+        integers = [index for index, operand in enumerate(self.operands) if self.keeps_integer(operand)]
+        return self.expression.integer_instructions(integers)
 
-    def whole_steps(self, whole_operands: Collection[int]) -> frozenset[int]:
-        """The steps that stay integers, if the sum and these operands are."""
-        whole: set[int] = set()
-        for index, (name, inputs) in enumerate(self.steps):
-            is_leaf = name == SUM or (name == OPERAND and inputs[0] in whole_operands)
-            if is_leaf or (name in EXACT_ON_INTEGERS and whole.issuperset(inputs)):
-                whole.add(index)
-        return frozenset(whole)
+    def keeps_integer(self, operand: TensorSpec) -> bool:
+        return self.sum_type.is_integer and operand.dtype in (DType.int8, DType.uint8, DType.int32)
 
-    def values(self, sums: Any, operands: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
-        """The value of every step, in NumPy and in the type of `sums`."""
-        values: list[Any] = []
-        for name, inputs in self.steps:
-            if name == SUM:
-                values.append(sums)
-            elif name == OPERAND:
-                values.append(operands[inputs[0]].astype(sums.dtype))
-            elif name == NUMBER:
-                values.append(sums.dtype.type(numbers[inputs[0]]))
-            else:
-                values.append(FUNCTIONS[name].numpy(*(values[index] for index in inputs)))
-        return values
+    @property
+    def has_even_pixels(self) -> bool:
+        """Whether one stride leads from each pixel to the next, across rows and images, in all its tensors."""
+        return all(tensor.pixel_stride is not None for tensor in (self.result, *self.operands))

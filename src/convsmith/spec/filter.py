@@ -1,9 +1,11 @@
 """An image filter: a convolution in which every plane has the same weights, with SciPy's borders and integers."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
+from convsmith.spec.conv import FpropProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.problem import ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 HEIGHT, WIDTH = 0, 1
@@ -13,7 +15,7 @@ FILL, NUDGE, FIRST_WEIGHT = range(3)
 
 
 @dataclass(frozen=True)
-class FilterProblem(ConvProblem):
+class FilterProblem(FpropProblem):
     """Each channel is a group. A weight tensor with no elements stands for weights that come as numbers.
 
     A result of an integer type is the sum times (1 + the nudge), truncated and wrapped.
@@ -27,19 +29,32 @@ class FilterProblem(ConvProblem):
     first_axis: int = HEIGHT
     truncates_between: bool = False
 
-    __hash__ = ConvProblem.__hash__
+    __hash__ = FpropProblem.__hash__
 
     @classmethod
-    def of(cls, problem: ConvProblem) -> "FilterProblem":
+    def of(cls, problem: FpropProblem) -> "FilterProblem":
         """A convolution of one channel to a group, in these terms."""
         if isinstance(problem, FilterProblem):
             return problem
-        shared = {field.name: getattr(problem, field.name) for field in fields(ConvProblem)}
+        shared = {field.name: getattr(problem, field.name) for field in fields(FpropProblem)}
         return cls(**shared, borders=(problem.padding_mode, problem.padding_mode), sums=problem.sum_type)
 
     def __str__(self) -> str:
         taps = f"{self.height.taps}{' + ' if self.row_weight else 'x'}{self.width.taps} taps"
         return f"{'x'.join(map(str, self.input.shape))} {self.input.dtype} under {taps}"
+
+    @property
+    def kind(self) -> str:
+        return "filter"
+
+    def subject(self) -> dict[str, Any]:
+        own = ("borders", "skips_zeros", "first_axis", "truncates_between")
+        return super().subject() | {"sums": self.sums.name, **{name: getattr(self, name) for name in own}}
+
+    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
+        if self.row_weight is None:
+            return super().with_tensors(tensors)
+        return replace(super().with_tensors(tensors[:-1]), row_weight=tensors[-1])
 
     @property
     def sum_type(self) -> DType:

@@ -1,4 +1,4 @@
-"""The functions that a kernel's program may use, each in CUDA C++ and in NumPy. No activation swallows a NaN."""
+"""The functions that a kernel's expression may use, each in CUDA C++ and in NumPy. No activation swallows a NaN."""
 
 import math
 from collections.abc import Callable

@@ -17,8 +17,11 @@ class Feature(Flag):
     MMA_K16 = auto()  # mma.sync on 32 bytes of terms: float16, bfloat16, TF32 and 8-bit integers
     MMA_FP8 = auto()  # the same on float8, in hardware
     CP_ASYNC = auto()
-    DEPENDENT_LAUNCH = auto()
-    WGMMA = auto()  # with TMA and clusters
+    PDL = auto()  # programmatic dependent launch: a grid may start while the one ahead still runs
+    L2_PREFETCH = auto()  # cp.async.bulk.prefetch.L2
+    TMA = auto()  # the tensor memory accelerator, with the mbarriers that count its bytes
+    CLUSTERS = auto()  # thread block clusters, and their distributed shared memory
+    WGMMA = auto()  # warpgroup MMA, which exists on Hopper alone and needs the "a" architecture
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Target:
     sm_count: int
     l2_bytes: int
     rates: Rates
+    costs: str = "h100"  # the file in kernels/costs whose constants the cost models use
     carrier: "Target | None" = None  # a newer GPU that runs this build, and whose SMs may hold more of its blocks
 
     @property
@@ -61,7 +65,7 @@ class Target:
         return replace(
             gpu,
             capability=self.capability,
-            features=self.features & ~Feature.WGMMA,  # wgmma exists on Hopper alone
+            features=self.features & ~Feature.WGMMA,
             shared_bytes_per_sm=tighter.shared_bytes_per_sm,
             shared_bytes_per_block=tighter.shared_bytes_per_block,
             threads_per_sm=min(self.threads_per_sm, gpu.threads_per_sm),
@@ -105,7 +109,7 @@ class Target:
 _TURING = Feature.MMA
 _AMPERE = _TURING | Feature.MMA_K16 | Feature.CP_ASYNC
 _ADA = _AMPERE | Feature.MMA_FP8
-_BLACKWELL = _AMPERE | Feature.DEPENDENT_LAUNCH
+_BLACKWELL = _AMPERE | Feature.PDL | Feature.L2_PREFETCH | Feature.TMA | Feature.CLUSTERS
 _SM_120 = _BLACKWELL | Feature.MMA_FP8
 _HOPPER = _BLACKWELL | Feature.WGMMA
 

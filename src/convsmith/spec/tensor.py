@@ -60,6 +60,12 @@ class TensorSpec:
         ends = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 
+    @property
+    def needs_wide_offsets(self) -> bool:
+        """Whether some element's offset from another does not fit 32 bits."""
+        low, high = self.reach
+        return high - low >= 2**31
+
     @cached_property
     def span_bytes(self) -> int:
         low, high = self.reach

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from convsmith.spec.epilogue import Epilogue
-from convsmith.spec.problem import INPUT, WEIGHT, Axis, ConvProblem
+from convsmith.spec.conv import WEIGHT, Axis, ConvProblem, FpropProblem
+from convsmith.spec.expression import Expression
+from convsmith.spec.problem import ProblemT
 from convsmith.spec.tensor import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec
 
 
-class Part(NamedTuple):
+class Part(NamedTuple, Generic[ProblemT]):
     """A problem on views of another's arrays."""
 
-    problem: ConvProblem
+    problem: ProblemT
     offsets_bytes: dict[int, int]  # by buffer, for those that do not begin where the whole does
 
 
@@ -25,7 +26,7 @@ def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, range, range]:
     return own, weights[: len(taps)], outputs
 
 
-def phases_of(problem: ConvProblem) -> Iterator[Part]:
+def phases_of(problem: FpropProblem) -> Iterator[Part[FpropProblem]]:
     """Each writes its own pixels of the result. One that has no taps sums nothing, but still has its epilogue."""
     along = [[_phase(axis, i, problem.flip) for i in range(axis.phases)] for axis in (problem.height, problem.width)]
     for down, across in product(*along):
@@ -34,12 +35,10 @@ def phases_of(problem: ConvProblem) -> Iterator[Part]:
             for axis, (_, weights, outputs) in ((2, down), (3, across)):
                 tensors[buffer], past = tensors[buffer].sliced(axis, weights if buffer == WEIGHT else outputs)
                 offsets[buffer] += past
-        weight, output, *operands = tensors[INPUT + 1 :]
-        own = replace(problem, weight=weight, output=output, operands=tuple(operands), height=down[0], width=across[0])
-        yield Part(own, offsets)
+        yield Part(replace(problem.with_tensors(tensors), height=down[0], width=across[0]), offsets)
 
 
-def margins(problem: ConvProblem) -> list[tuple[int, int]]:
+def margins(problem: FpropProblem) -> list[tuple[int, int]]:
     """For the height and the width: how far the windows reach into the result's padding, on either side."""
     axes = (problem.height, problem.width)
     return [(axis.extent - 1 - axis.before, max(axis.extent - 1 - axis.after, 0)) for axis in axes]
@@ -49,7 +48,7 @@ def has_border(problem: ConvProblem) -> bool:
     return problem.transposed and problem.padding_mode != "zeros"
 
 
-def with_margins(problem: ConvProblem) -> ConvProblem:
+def with_margins(problem: FpropProblem) -> FpropProblem:
     """The bare sums of a problem that has a border, over the result and its padding."""
     height, width = (
         replace(axis, before=axis.before + before, after=axis.after + after)
@@ -57,5 +56,5 @@ def with_margins(problem: ConvProblem) -> ConvProblem:
     )
     shape = (*problem.output.shape[:2], height.outputs, width.outputs)
     sums = TensorSpec.dense(shape, problem.sum_type, CHANNELS_FIRST if problem.output.is_planar else CHANNELS_LAST)
-    plain = replace(problem, padding_mode="zeros", epilogue=Epilogue(), operands=())
+    plain = replace(problem, padding_mode="zeros", epilogue=Expression(), operands=())
     return replace(plain, output=sums.canonical(), height=height, width=width)

@@ -1,24 +1,27 @@
 """The three kernels of a file: one for the shape that was asked for, one for aligned arrays, and one for any.
 
 A kernel's constants record what its problem's sizes and strides allow. So the last two are built for examples that
-allow no more than the launcher tests for: rows and images with gaps between them, and an odd width of result.
+allow no more than the launcher tests for: rows and images with gaps between them, and an odd width of result. The
+examples' sizes and strides are left open, so their launches hold the expressions that the launcher evaluates.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from convsmith.errors import Unsupported
+from convsmith.execute.planner import Planner
 from convsmith.kernels import conv
-from convsmith.kernels.plan import KernelSpec
+from convsmith.program.launch import KernelSpec
+from convsmith.program.sizes import Size
 from convsmith.settings import Options
-from convsmith.spec.problem import Axis, ConvProblem
+from convsmith.spec.conv import Axis, FpropProblem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
-from convsmith.tuning import decide
 from convsmith.tuning.select import Choice, rank
 
-_SIZES_IN_PARAMETERS = ("mma", "simt", "stem", "depthwise", "banded", "filter")  # not so wgmma
+_FIXED_SIZES = ("wgmma",)  # its launcher would have to test every limit of a tensor map
+ARRAYS = ("x", "weight", "y", "bias")
 _LEAST_COLUMNS, _MANY_PIXELS = 16, 2**16
 
 
@@ -60,14 +63,14 @@ class Demand:
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    problem: ConvProblem  # that it was built for
+    problem: FpropProblem  # that it was built for
     choice: Choice
     launch: KernelSpec
     demands: tuple[Demand, ...]  # of the input, the weight, the result and any bias
     any_size: bool
 
 
-def _single_launch(problem: ConvProblem, target: Target, choices: Iterable[Choice]) -> tuple[Choice, KernelSpec]:
+def _single_launch(problem: FpropProblem, target: Target, choices: Iterable[Choice]) -> tuple[Choice, KernelSpec]:
     for choice in choices:
         plan = choice.build(problem, target)
         if len(plan.launches) == 1 and not plan.workspace_bytes:
@@ -77,8 +80,8 @@ def _single_launch(problem: ConvProblem, target: Target, choices: Iterable[Choic
     )
 
 
-def _exact(problem: ConvProblem, target: Target, options: Options) -> Kernel:
-    choices = [decide.without_timing(problem, target, options).choice, *rank(problem, target, options).choices]
+def _exact(problem: FpropProblem, target: Target, options: Options) -> Kernel:
+    choices = [Planner(target, options).decision(problem).choice, *rank(problem, target, options).choices]
     demands = tuple(map(Demand.exactly, problem.tensors))
     return Kernel("exact", problem, *_single_launch(problem, target, choices), demands, any_size=False)
 
@@ -93,8 +96,8 @@ def _with_outputs(axis: Axis, count: int) -> Axis:
 
 
 def _example(
-    problem: ConvProblem, demands: tuple[Demand, ...], batch: int, columns: int, far_apart: bool
-) -> ConvProblem:
+    problem: FpropProblem, demands: tuple[Demand, ...], batch: int, columns: int, far_apart: bool
+) -> FpropProblem:
     height, width = _with_outputs(problem.height, max(problem.height.outputs, 2)), _with_outputs(problem.width, columns)
     x = demands[0].example((batch, problem.input.shape[1], height.size, width.size), problem.input)
     y = demands[2].example((batch, problem.output.shape[1], height.outputs, width.outputs), problem.output)
@@ -108,7 +111,31 @@ def _example(
     return replace(problem, input=x, weight=weight, output=y, operands=operands, height=height, width=width)
 
 
-def _flexible(name: str, problem: ConvProblem, target: Target, demands: tuple[Demand, ...], far_apart: bool) -> Kernel:
+def opened(problem: FpropProblem, demands: Sequence[Demand]) -> FpropProblem:
+    """The same problem, with its batch, its image's sides and its free strides as the sizes of the launcher."""
+    (images, channels, rows, columns), filters = problem.input.shape, problem.output.shape[1]
+    batch = Size(images, "batch")
+    height, width = (
+        replace(problem.height, size=Size(rows, "height")),
+        replace(problem.width, size=Size(columns, "width")),
+    )
+    shapes = (
+        (batch, channels, height.size, width.size),
+        problem.weight.shape,
+        (batch, filters, height.outputs, width.outputs),
+    )
+    tensors = []
+    for name, tensor, shape, demand in zip(ARRAYS, problem.tensors, shapes, demands, strict=False):
+        strides = (
+            stride if demand.fixed[axis] or shape[axis] == 1 else Size(stride, f"{name}_stride_{axis}")
+            for axis, stride in enumerate(tensor.strides)
+        )
+        tensors.append(replace(tensor, shape=shape, strides=tuple(strides)))
+    tensors += (replace(operand, shape=shapes[-1]) for operand in problem.operands)
+    return replace(problem.with_tensors(tensors), height=height, width=width, open_sizes=object())
+
+
+def _flexible(name: str, problem: FpropProblem, target: Target, demands: tuple[Demand, ...], far_apart: bool) -> Kernel:
     batch, columns = max(problem.input.shape[0], 2), max(problem.width.outputs, _LEAST_COLUMNS)
     likely = _example(problem, demands, batch, columns, far_apart)
     # Built as for a grid of many waves, whose blocks ask for no more shared memory than they use.
@@ -118,12 +145,13 @@ def _flexible(name: str, problem: ConvProblem, target: Target, demands: tuple[De
     choices = (
         choice
         for choice in rank(likely, target, Options()).choices
-        if choice.family in _SIZES_IN_PARAMETERS and not choice.kernels.flaw(example, target, choice.config)
+        if choice.family not in _FIXED_SIZES and not choice.kernels.flaw(example, target, choice.config)
     )
-    return Kernel(name, example, *_single_launch(example, replace(target, sm_count=1), choices), demands, any_size=True)
+    any_gpu = replace(target, sm_count=Size(1, "sm_count"))
+    return Kernel(name, example, *_single_launch(opened(example, demands), any_gpu, choices), demands, any_size=True)
 
 
-def kernels_for(problem: ConvProblem, target: Target, options: Options) -> list[Kernel]:
+def kernels_for(problem: FpropProblem, target: Target, options: Options) -> list[Kernel]:
     """The fastest first. The options apply to that one."""
     x, weight, y, *operands = problem.tensors
     aligned = (Demand.rows_like(x), Demand.exactly(weight), Demand.rows_like(y), *map(Demand.exactly, operands))

@@ -6,16 +6,18 @@ using i64 = long long;
 struct Array {
   const void* data;
   i64 sizes[4], strides[4];
+
+  // An axis of length one may come with any stride.
+  i64 stride(int axis) const { return sizes[axis] > 1 ? strides[axis] : 0; }
+  const char* at(i64 offset_bytes) const { return static_cast<const char*>(data) + offset_bytes; }
 };
 
 struct Call {
   Array x, weight, y, bias;
   cudaStream_t stream;
 
-  i64 n() const { return x.sizes[0]; }
   i64 p() const { return y.sizes[2]; }
   i64 q() const { return y.sizes[3]; }
-  i64 pixels() const { return n() * p() * q(); }
 };
 
 struct Axis {
@@ -39,13 +41,6 @@ struct Demand {
     }
     return reinterpret_cast<uintptr_t>(array.data) % alignment_bytes == 0;
   }
-
-  // An axis of length one may come with any stride.
-  template <class View>
-  void fill(View& view, const Array& array) const {
-    i64* const fields[] = {&view.n, &view.c, &view.h, &view.w};
-    for (int i = 0; i < 4; ++i) *fields[i] = array.sizes[i] > 1 ? array.strides[i] : fixed[i] ? strides[i] : 0;
-  }
 };
 
 constexpr i64 MAX_COUNT = 1 << 30;
@@ -58,21 +53,27 @@ bool is_near(const Array& array, i64 rows, i64 columns) {
   return reach < 2.0 * MAX_COUNT;
 }
 
-i64 tiles_of(i64 count, i64 side, i64 spacing = 1) {
-  return count / (side * spacing) * spacing + std::min(count % (side * spacing), spacing);
+// These two are operations of the size expressions. Every divisor is positive.
+i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+i64 bit_length(i64 value) {
+  i64 length = 0;
+  while (value >> length) ++length;
+  return length;
 }
 
-// Granlund and Montgomery's round-up multiplier.
-template <class Divisor>
-void divide_by(Divisor& divisor, i64 value) {
-  unsigned shift = 0;
-  while ((1LL << shift) < value) ++shift;
-  divisor = {value, unsigned((((1ULL << shift) - value) << 32) / value + 1), shift};
+// On an error it is 1, and the launch then reports that error.
+i64 current_sms() {
+  int device = 0, sms = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device);
+  return sms;
 }
 
-void put_address(void* params, int offset, const Array& array, i64 bytes_past) {
-  const char* address = static_cast<const char*>(array.data) + bytes_past;
-  std::memcpy(static_cast<char*>(params) + offset, &address, sizeof address);
+template <class Field, class Value>
+void put(void* params, int offset, Value value) {
+  const Field field = static_cast<Field>(value);
+  std::memcpy(static_cast<char*>(params) + offset, &field, sizeof field);
 }
 
 const char* message_of(cudaError_t status) { return status == cudaSuccess ? nullptr : cudaGetErrorString(status); }
@@ -88,16 +89,6 @@ struct Kernel {
     return cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   }
 
-  // How many blocks the GPU holds at once. On an error it is 0, and the launch then reports that error.
-  i64 slots() const {
-    int device = 0, sms = 0, resident = 0;
-    reserve_shared_memory();
-    cudaGetDevice(&device);
-    cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device);
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, function, threads, shared_bytes);
-    return i64(sms) * resident;
-  }
-
   const char* launch(const Params& params, i64 blocks, unsigned grid_y, cudaStream_t stream) const {
     if (blocks > MAX_COUNT) return "the call has over 2^30 tiles; take the batch in parts";
     if (const char* message = message_of(reserve_shared_memory())) return message;
@@ -105,7 +96,7 @@ struct Kernel {
     cudaLaunchConfig_t config = {dim3(unsigned(blocks), grid_y), dim3(threads), shared_bytes, stream, attributes, 0};
     int driver = 0;
     cudaDriverGetVersion(&driver);
-    if (dependent && driver >= 12030) {  // An older driver cannot capture such a launch into a graph.
+    if (dependent && driver >= FIRST_DRIVER_FOR_PDL) {  // An older driver cannot capture such a launch into a graph.
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }

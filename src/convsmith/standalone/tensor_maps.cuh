@@ -1,4 +1,4 @@
-// A rank-4 map for Hopper's tensor memory accelerator, as kernels/tensor_map.py describes it.
+// A rank-4 map for Hopper's tensor memory accelerator, as program/tensor_map.py describes it.
 struct MapRecipe {
   CUtensorMapDataType type;
   CUtensorMapSwizzle swizzle;
@@ -6,6 +6,7 @@ struct MapRecipe {
   cuuint32_t box[4], steps[4];
   bool im2col;
   int lower[2], upper[2];
+  bool is_small;
 
   // The runtime finds the driver's encoder, so the program need not link to the driver.
   template <class Function>
@@ -15,24 +16,24 @@ struct MapRecipe {
     return reinterpret_cast<Function*>(found);
   }
 
-  bool encode(void* field, const Array& array, i64 bytes_past) const {
+  bool encode(void* field, const char* start) const {
     static const auto tiled = from_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
     static const auto windows = from_driver<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
     if (!tiled || !windows) return false;
     constexpr auto plain = CU_TENSOR_MAP_INTERLEAVE_NONE;
     constexpr auto lines = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     constexpr auto zeros = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-    void* address = const_cast<char*>(static_cast<const char*>(array.data)) + bytes_past;
+    void* address = const_cast<char*>(start);
     CUtensorMap map;
     if (im2col ? windows(&map, type, 4, address, sizes, strides_bytes, lower, upper, box[0], box[1], steps, plain,
                          swizzle, lines, zeros)
                : tiled(&map, type, 4, address, sizes, strides_bytes, box, steps, plain, swizzle, lines, zeros)) {
       return false;
     }
-    // Drivers up to CUDA 13.1 set a bit that is unsafe for small tensors.
+    // Some drivers set a bit that is unsafe for small tensors.
     int driver = 0;
     cudaDriverGetVersion(&driver);
-    if (driver <= 13010 && sizes[3] * strides_bytes[2] < 128 * 1024) map.opaque[1] &= ~(1ULL << 21);
+    if (driver <= LAST_FAULTY_DRIVER && is_small) map.opaque[1] &= ~FAULTY_BIT;
     std::memcpy(field, &map, sizeof map);
     return true;
   }

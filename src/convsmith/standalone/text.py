@@ -6,18 +6,23 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from convsmith.errors import Unsupported
-from convsmith.kernels import conv, rectangles
-from convsmith.kernels.arithmetic import ceil_div
-from convsmith.kernels.patches import PatchFamily
-from convsmith.kernels.tensor_map import TensorMap
+from convsmith.kernels import conv
+from convsmith.program.launch import FIRST_DRIVER_FOR_PDL, KernelSpec
+from convsmith.program.tensor_map import FAULTY_BIT, LAST_FAULTY_DRIVER, TensorMap
 from convsmith.settings import Options
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.conv import FpropProblem
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import Feature, Target
 from convsmith.standalone.destination import MARK, launcher_name, require_replaceable
-from convsmith.standalone.kernels import Kernel, kernels_for
+from convsmith.standalone.expressions import printed
+from convsmith.standalone.kernels import ARRAYS, Kernel, kernels_for
 
-_ARRAYS = ("x", "weight", "y", "bias")
-_VIEWS = ("x", "f", "y")
+_SIZES = {
+    "batch": "call.x.sizes[0]",
+    "height": "call.x.sizes[2]",
+    "width": "call.x.sizes[3]",
+    "sm_count": "current_sms()",
+}
 _WIDTH = 120
 
 
@@ -34,18 +39,17 @@ def _function(head: str, lines: Iterable[str]) -> str:
 
 
 def _recipe(recipe: TensorMap) -> str:
-    element, walk = "TFLOAT32" if recipe.rounds_to_tf32 else f"UINT{8 * recipe.element_bytes}", recipe.im2col
-    lists = (recipe.sizes, recipe.strides_bytes, recipe.box, (1, *(walk.steps if walk else (1, 1)), 1))
-    corners = f", true, {_braced(walk.lower)}, {_braced(walk.upper)}" if walk else ", false, {}, {}"
+    lists, walk = (recipe.sizes, recipe.strides_bytes, recipe.box, recipe.element_strides), recipe.im2col
+    corners = f"true, {_braced(walk.lower)}, {_braced(walk.upper)}" if walk else "false, {}, {}"
     return (
-        f"MapRecipe{{CU_TENSOR_MAP_DATA_TYPE_{element}, CU_TENSOR_MAP_SWIZZLE_{recipe.row_bytes}B,\n"
-        f"               {', '.join(map(_braced, lists))}{corners}}}"
+        f"MapRecipe{{CU_TENSOR_MAP_DATA_TYPE_{recipe.element_type}, CU_TENSOR_MAP_SWIZZLE_{recipe.row_bytes}B,\n"
+        f"               {', '.join(map(_braced, lists))}, {corners}, {str(recipe.is_small).lower()}}}"
     )
 
 
 def _conditions(kernel: Kernel) -> list[str]:
     problem = kernel.problem
-    conditions = [f"{name.upper()}.met_by(call.{name})" for name in _ARRAYS[: len(kernel.demands)]]
+    conditions = [f"{name.upper()}.met_by(call.{name})" for name in ARRAYS[: len(kernel.demands)]]
     if not kernel.any_size:
         return [*(f"call.x.sizes[{axis}] == {problem.input.shape[axis]}" for axis in (0, 2, 3)), *conditions]
     if problem.padding_mode in ("reflect", "circular"):
@@ -56,63 +60,36 @@ def _conditions(kernel: Kernel) -> list[str]:
     return conditions
 
 
-def _sized(kernel: Kernel) -> list[str]:
-    """Sets the parameters that depend on sizes and strides, as the family's `build` does, and counts the blocks."""
-    problem, family, config = kernel.problem, kernel.choice.kernels, kernel.choice.config
-    lines = [
-        *(f"{name.upper()}.fill(params.{view}, call.{name});" for name, view in zip(_ARRAYS, _VIEWS, strict=False)),
-        "params.pixels = call.pixels();",
-        "params.n = call.n();",
-        "params.h = call.x.sizes[2];",
-        "params.w = call.x.sizes[3];",
-        "divide_by(params.p, call.p());",
-        "divide_by(params.q, call.q());",
-    ]
-    if family.name in ("mma", "simt"):
-        across = ceil_div(problem.k, config.tile_n) * problem.groups
-        return [*lines, f"const i64 blocks = tiles_of(call.pixels(), Config::TILE_M) * {across};"]
-    height, width = rectangles.lattices(problem)
-    lines += [
-        "params.x_prefetch.bytes = 0;",
-        f"divide_by(params.tiles_down, tiles_of(call.p(), Config::TILE_H, {height.spacing}));",
-        f"divide_by(params.tiles_across, tiles_of(call.q(), Config::TILE_W, {width.spacing}));",
-        "const i64 rectangles = params.tiles_down.value * params.tiles_across.value;",
-    ]
-    if isinstance(family, PatchFamily):
-        busy = "std::min(call.n() * rectangles, std::max(KERNEL.slots() / Config::SLABS, 1LL))"
-        return [
-            *lines,
-            "params.tiles = call.n() * rectangles;",
-            f"const i64 blocks = {'call.n() * rectangles' if config.schedule == 'once' else busy} * Config::SLABS;",
-        ]
-    return [
-        *lines,
-        "params.planes = call.n() * call.y.sizes[1];",
-        "divide_by(params.plane_tiles, tiles_of(params.planes, Config::PLANES));",
-        "const i64 blocks = params.plane_tiles.value * rectangles;",
-    ]
+def _size_in_call(name: str) -> str:
+    """Where the launcher finds one of the sizes that `opened` leaves open."""
+    array, is_stride, axis = name.partition("_stride_")
+    return f"call.{array}.stride({axis})" if is_stride else _SIZES[name]
+
+
+def _run(launch: KernelSpec) -> list[str]:
+    """Fills in what the parameters' image lacks, as BoundParameters does, and launches."""
+    block = launch.parameters
+
+    def field_at(offset: int) -> str:
+        return next(name for name, start in reversed(block.offsets) if start <= offset)
+
+    names, shared, (blocks, *values) = printed([launch.grid[0], *(patch.value for patch in block.patches)])
+    lines = [*(f"const i64 {name} = {_size_in_call(name)};" for name in names), *shared]
+    lines += ["Config::Params params;", "std::memcpy(&params, PARAMS, sizeof params);"]
+    for (offset, size_bytes, _), value in zip(block.patches, values, strict=True):
+        lines.append(f"put<int{8 * size_bytes}_t>(&params, {offset}, {value});  // in {field_at(offset)}")
+    for offset, (buffer, past) in block.pointers:
+        lines.append(f"put<const char*>(&params, {offset}, call.{ARRAYS[buffer]}.at({past}));")
+    for offset, recipe in block.tensor_maps:
+        address = f"call.{ARRAYS[recipe.address.buffer]}.at({recipe.address.offset_bytes})"
+        lines.append(f"if (!{_recipe(recipe)}\n         .encode(&params.{field_at(offset)}, {address})) {{")
+        lines += ['  return "the driver could not encode a tensor map; this kernel needs a Hopper GPU";', "}"]
+    return [*lines, f"return KERNEL.launch(params, {blocks}, {launch.grid[1]}, call.stream);"]
 
 
 def _namespace(kernel: Kernel, numbers: Sequence[float]) -> str:
-    launch, block = kernel.launch, kernel.launch.parameters
-    image = bytearray(block.image)
-    if block.numbers:
-        offset, layout, which = block.numbers
-        struct.pack_into(layout, image, offset, *numbers[which])
+    launch, image = kernel.launch, kernel.launch.parameters.with_numbers(numbers).image
     words = ", ".join(map(hex, struct.unpack(f"{len(image) // 8}Q", image)))
-    lines = ["Config::Params params;", "std::memcpy(&params, PARAMS, sizeof params);"]
-    for offset, buffer, past in block.pointers:
-        buffer, past = launch.place_of(buffer, past)
-        lines.append(f"put_address(&params, {offset}, call.{_ARRAYS[buffer]}, {past});")
-    for offset, recipe in block.tensor_maps:
-        (buffer, past), field = (
-            launch.place_of(recipe.buffer),
-            next(n for n, at in block.offsets.items() if at == offset),
-        )
-        lines.append(f"if (!{_recipe(recipe)}\n         .encode(&params.{field}, call.{_ARRAYS[buffer]}, {past})) {{")
-        lines += ['  return "the driver could not encode a tensor map; this kernel needs a Hopper GPU";', "}"]
-    lines += _sized(kernel) if kernel.any_size else [f"const i64 blocks = {launch.grid[0]};"]
-    lines.append(f"return KERNEL.launch(params, blocks, {launch.grid[1]}, call.stream);")
     manner = _braced((launch.threads, launch.shared_bytes, launch.cluster[1], launch.dependent))[1:]
     return "\n".join(
         [
@@ -122,18 +99,18 @@ def _namespace(kernel: Kernel, numbers: Sequence[float]) -> str:
             f"constexpr Kernel<Config::Params> KERNEL = {{{launch.name}, {manner};",
             *(
                 f"constexpr Demand {name.upper()} = {{{_braced(d.strides)}, {_braced(d.fixed)}, {d.alignment_bytes}}};"
-                for name, d in zip(_ARRAYS, kernel.demands, strict=False)
+                for name, d in zip(ARRAYS, kernel.demands, strict=False)
             ),
             f"// The parameters for {kernel.problem}, without its addresses.",
             f"constexpr u64 PARAMS[] = {{\n{_filled(words, '    ')}}};\n",
             _function("bool takes(const Call& call)", ["return " + " &&\n       ".join(_conditions(kernel)) + ";"]),
-            _function("const char* run(const Call& call)", lines),
+            _function("const char* run(const Call& call)", _run(launch)),
             f"}}  // namespace {kernel.name}\n",
         ]
     )
 
 
-def _signatures(name: str, problem: ConvProblem) -> tuple[str, str]:
+def _signatures(name: str, problem: FpropProblem) -> tuple[str, str]:
     rows = [
         "const void* x, const int64_t x_strides[4], const void* weight, const int64_t weight_strides[4],",
         f"{'const void* bias, ' * len(problem.operands)}void* y, const int64_t y_strides[4],",
@@ -145,12 +122,12 @@ def _signatures(name: str, problem: ConvProblem) -> tuple[str, str]:
     )
 
 
-def _launcher(name: str, problem: ConvProblem, kernels: Sequence[Kernel]) -> str:
+def _launcher(name: str, problem: FpropProblem, kernels: Sequence[Kernel]) -> str:
     def array(pointer: str, sizes: Iterable[object]) -> str:
         return f"    {{{pointer}, {_braced(sizes)}, {_braced(f'{pointer}_strides[{i}]' for i in range(4))}}},"
 
     channels, filters = problem.input.shape[1], problem.output.shape[1]
-    pointers = " || ".join(f"!{each}" for each in _ARRAYS[: len(problem.tensors)])
+    pointers = " || ".join(f"!{each}" for each in ARRAYS[: len(problem.tensors)])
     refusal = "an address is no multiple of its element's size"
     refusal += ", or the image is no larger than its padding" * (problem.padding_mode in ("reflect", "circular"))
     run, result_size = _signatures(name, problem)
@@ -178,7 +155,7 @@ def _launcher(name: str, problem: ConvProblem, kernels: Sequence[Kernel]) -> str
     return f"{_function(result_size, sizes)}\n{_function(run, lines)}"
 
 
-def _header(name: str, problem: ConvProblem, target: Target, file: str) -> str:
+def _header(name: str, problem: FpropProblem, target: Target, file: str) -> str:
     height, width, (x, weight, y, *bias) = problem.height, problem.width, problem.tensors
     arch = f"{target.capability}{'a' * target.has(Feature.WGMMA)}"
     facts = (
@@ -227,14 +204,14 @@ extern "C" {{
 
 
 def files_for(
-    path: Path, problem: ConvProblem, numbers: Sequence[float], target: Target, options: Options
+    path: Path, problem: Problem, numbers: Sequence[float], target: Target, options: Options
 ) -> dict[Path, str]:
     """The .cu file at this path, whose stem names the launcher, and the header beside it."""
     name, header = launcher_name(path), path.with_suffix(".h")
     require_replaceable(path)
     require_replaceable(header)
-    if problem.direction != "fprop":
-        raise Unsupported(f"a standalone kernel is a forward convolution, not {problem.direction}")
+    if not isinstance(problem, FpropProblem) or problem.transposed:
+        raise Unsupported(f"a standalone kernel is a forward convolution, not {problem.kind}")
     kernels = kernels_for(problem, target, options)
     has_maps = bool(kernels[0].launch.parameters.tensor_maps)
     parts = ["launcher.cuh", *["tensor_maps.cuh"] * has_maps]
@@ -245,6 +222,8 @@ def files_for(
         "".join(f"#include <{each}>\n" for each in headers),
         "#pragma nv_diag_suppress 177, 550  // no kernel uses all that its headers offer\n",
         "namespace {\n",
+        f"constexpr int FIRST_DRIVER_FOR_PDL = {FIRST_DRIVER_FOR_PDL}, LAST_FAULTY_DRIVER = {LAST_FAULTY_DRIVER};",
+        f"constexpr unsigned long long FAULTY_BIT = {FAULTY_BIT:#x};\n",
         *(Path(__file__).with_name(part).read_text(encoding="utf-8") for part in parts),
         *(
             f"constexpr Axis {label} = {_braced((axis.extent, axis.stride, axis.before, axis.after))};"

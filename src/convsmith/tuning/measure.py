@@ -6,26 +6,25 @@ operands have just been written.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from convsmith.kernels.arithmetic import round_up
-from convsmith.kernels.gather import gather_plan
+from convsmith.kernels.gather import gather
+from convsmith.program.sizes import round_up
 from convsmith.runtime.driver import cu
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.graphs import Graph
 from convsmith.runtime.launch import BoundKernel
 from convsmith.runtime.memory import Scratch
-from convsmith.spec.filter import FilterProblem
-from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem, WgradProblem
+from convsmith.runtime.timing import replay_us
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
-from convsmith.spec.transposed import has_border
-from convsmith.tuning.filter_truth import FilterTruth
-from convsmith.tuning.gradient_truth import BorderTruth, WgradTruth
-from convsmith.tuning.truth import Truth
+from convsmith.tuning.reference import references_for
 
 MAX_OPERAND_SETS = 256
 _MIN_REPLAY_US, _MAX_LAUNCHES = 300, 12
@@ -36,46 +35,47 @@ def operand_sets(l2_bytes: int, bytes_per_set: int) -> int:
     return max(2, min(MAX_OPERAND_SETS, math.ceil(2 * l2_bytes / bytes_per_set)))
 
 
-def truth_of(problem: ConvProblem, numbers: Sequence[float]) -> Truth:
-    if isinstance(problem, FilterProblem):
-        return FilterTruth(problem, numbers)
-    kind = WgradTruth if isinstance(problem, WgradProblem) else BorderTruth if has_border(problem) else Truth
-    return kind(problem, numbers)
+class Sample(NamedTuple):
+    """What is known of a problem's data. The rest of its tensors are filled with random values."""
+
+    numbers: Sequence[float]
+    contents: Mapping[int, NDArray[Any]] = {}  # by tensor, such as a pool's tables, whose values steer the loads
 
 
 class Testbed:
     """Lives within its Scratch."""
 
     def __init__(
-        self,
-        gpu: Gpu,
-        target: Target,
-        scratch: Scratch,
-        problem: ConvProblem,
-        numbers: Sequence[float],
-        workspace_bytes: int,
+        self, gpu: Gpu, target: Target, scratch: Scratch, problem: Problem, sample: Sample, workspace_bytes: int
     ) -> None:
-        self._scratch, self._stream, self._problem, self._numbers = scratch, scratch.stream, problem, numbers
-        self._gpu, self._truth = gpu, truth_of(problem, numbers)
+        self._gpu, self._scratch, self._stream, self._numbers = gpu, scratch, scratch.stream, sample.numbers
+        self._tensors, self.references = problem.tensors, references_for(problem, sample.numbers)
         free_bytes, _ = cu.cuMemGetInfo()
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
-        count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1)
-        counts = [count if index == WEIGHT or not problem.fixed_weight else 1 for index in range(len(problem.tensors))]
-        filled = map(self._filled, problem.tensors, self._truth.patterns, counts)
-        columns = [addresses * (count // len(addresses)) for addresses in filled]
+        count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1) if problem.cold else 1
+        columns = []
+        for index, pattern in enumerate(self.references[problem.written[0]].patterns):
+            copies = count if index in problem.cold else 1
+            addresses = self._filled(problem.tensors[index], sample.contents.get(index, pattern), copies)
+            columns.append(addresses * (count // copies))
         workspace = scratch.allocate(workspace_bytes)
         self._sets = [[*addresses, workspace] for addresses in zip(*columns, strict=True)]
+        self._samplers = {index: self._sampler(target, index, each.offsets) for index, each in self.references.items()}
 
-        offsets = self._truth.offsets
-        self._samples = np.empty(len(offsets), problem.output.dtype.numpy)
-        self._gather = gpu.load(gather_plan(problem.output, len(offsets)), target)
-        self._gathered = [
-            self._sets[0][OUTPUT],
-            scratch.allocate(offsets.nbytes),
-            scratch.allocate(self._samples.nbytes),
-        ]
-        scratch.upload(self._gathered[1], offsets.ctypes.data, offsets.nbytes)
-        self._events = scratch.timing_event(), scratch.timing_event()
+    def _sampler(self, target: Target, index: int, offsets: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+        """A function that fetches these elements of a result."""
+        tensor, scratch = self._tensors[index], self._scratch
+        (kernel,) = self._gpu.bind([gather(tensor, len(offsets))], target)
+        samples = np.empty(len(offsets), tensor.dtype.numpy)
+        buffers = [self._sets[0][index], scratch.allocate(offsets.nbytes), scratch.allocate(samples.nbytes)]
+        scratch.upload(buffers[1], offsets.ctypes.data, offsets.nbytes)
+
+        def fetch() -> NDArray[Any]:
+            kernel.launch(buffers, (), self._stream)
+            scratch.download(samples.ctypes.data, buffers[2], samples.nbytes)
+            return samples
+
+        return fetch
 
     def _filled(self, tensor: TensorSpec, pattern: Any, count: int) -> list[int]:
         """The addresses of `count` such tensors, aligned no better than the caller's."""
@@ -91,15 +91,15 @@ class Testbed:
         return [lowest + below + index * pitch for index in range(count)]
 
     def mismatch(self, kernels: Sequence[BoundKernel]) -> str | None:
-        """Run once over a result full of NaN, and compare samples with the truth."""
-        output = self._problem.output
-        lowest = self._sets[0][OUTPUT] + output.reach[0] * output.dtype.size_bytes
-        cu.cuMemsetD8Async(lowest, 0xFF, output.span_bytes, self._stream)
+        """Runs once over results full of NaN, and compares samples of them with the references."""
+        for index in self.references:
+            result = self._tensors[index]
+            lowest = self._sets[0][index] + result.reach[0] * result.dtype.size_bytes
+            cu.cuMemsetD8Async(lowest, 0xFF, result.span_bytes, self._stream)
         for kernel in kernels:
             kernel.launch(self._sets[0], self._numbers, self._stream)
-        self._gather(self._gathered, (), self._stream)
-        self._scratch.download(self._samples.ctypes.data, self._gathered[2], self._samples.nbytes)
-        return self._truth.mismatch(self._samples)
+        findings = [reference.mismatch(self._samplers[index]()) for index, reference in self.references.items()]
+        return next(filter(None, findings), None)
 
     def timer(self, kernels: Sequence[BoundKernel], estimate_us: float) -> Callable[[], float]:
         """Each call of the result times one replay, and returns microseconds per launch."""
@@ -108,12 +108,4 @@ class Testbed:
         for index in range(launches):
             for kernel in kernels:
                 graph.add_kernel(kernel, self._sets[index % len(self._sets)], self._numbers)
-
-        def time_us() -> float:
-            for event in self._events:  # the first replay keeps the GPU busy while the timed one is submitted
-                graph.launch(self._stream)
-                cu.cuEventRecord(event, self._stream)
-            cu.cuEventSynchronize(self._events[1])
-            return cu.cuEventElapsedTime(*self._events) * 1e3 / launches
-
-        return time_us
+        return lambda: replay_us(partial(graph.launch, self._stream), self._stream) / launches

@@ -3,27 +3,28 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from convsmith.errors import InvalidProblem
-from convsmith.kernels.families import FAMILIES_BY_DIRECTION
+from convsmith.kernels.families import FAMILIES_BY_KIND
+from convsmith.runtime.records import decoded
 from convsmith.runtime.store import Store, key_of
 from convsmith.runtime.whole_files import write_whole
 from convsmith.settings import Options
-from convsmith.spec.filter import FilterProblem
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import Target
-from convsmith.tuning.select import Choice
+from convsmith.tuning.select import Choice, options_for
 
 FORMAT = 1
 MAX_EXPORT_BYTES = 1 << 30
 RESULTS = Store("tuning", ".json")
-EFFORTS = ("quick", "full")
+Effort = Literal["quick", "full"]
+EFFORTS: tuple[Effort, ...] = ("quick", "full")
 _EXPORT_KIND = "convsmith tuning results"
 
 
-def is_time(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 < value < 1e30
+def is_time(value: float) -> bool:
+    return 0 < value < 1e30
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Record:
     family: str
     config: dict[str, Any]
     time_us: float
-    effort: str
+    effort: Effort
     format: int = FORMAT
 
     @property
@@ -48,18 +49,18 @@ class Record:
     @classmethod
     def parse(cls, fields: Any) -> "Record | None":
         """None unless the fields are a well-formed record of this format."""
-        kinds = {"subject": dict, "family": str, "config": dict, "time_us": int | float, "effort": str, "format": int}
-        if not isinstance(fields, dict) or not all(isinstance(fields.get(name), kind) for name, kind in kinds.items()):
+        try:
+            record = decoded(cls, fields)
+        except (TypeError, ValueError):
             return None
-        record = cls(**{name: fields[name] for name in kinds})
-        return record if record.format == FORMAT and record.effort in EFFORTS and is_time(record.time_us) else None
+        return record if fields.get("format") == FORMAT and is_time(record.time_us) else None
 
 
-def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[str, Any]:
-    """Spelled out field by field, so that keys outlive changes to our classes. A new field appears only when set."""
-    axes = (problem.height, problem.width)
-    subject = {
-        "operation": problem.direction,
+def subject_of(problem: Problem, target: Target, options: Options) -> dict[str, Any]:
+    """What a result is saved under. It is spelled out, so that its digest outlives changes to our classes."""
+    options = options_for(problem, options)
+    return {
+        "operation": problem.kind,
         "gpu": target.model,
         "sm_count": target.sm_count,
         "arch": target.arch,
@@ -67,27 +68,9 @@ def subject_of(problem: ConvProblem, target: Target, options: Options) -> dict[s
             {"shape": t.shape, "strides": t.strides, "dtype": t.dtype.name, "alignment_bytes": t.alignment_bytes}
             for t in problem.tensors
         ],
-        "stride": [axis.stride for axis in axes],
-        "dilation": [axis.dilation for axis in axes],
-        "padding": [(axis.before, axis.after) for axis in axes],
-        "padding_mode": problem.padding_mode,
-        "groups": problem.groups,
-        "flip": problem.flip,
-        "epilogue": [(step.name, *step.inputs) for step in problem.epilogue.steps],
+        **problem.subject(),
         "forced": {"family": options.family, "config": dict(options.config)},
     }
-    if problem.phased:
-        subject["spread"] = [axis.spread for axis in axes]
-    if problem.fixed_weight:
-        subject["fixed_weight"] = True
-    if problem.precision != "full":
-        subject["precision"] = problem.precision
-    if problem.padding_value:
-        subject["padding_value"] = problem.padding_value
-    if isinstance(problem, FilterProblem):
-        own = ("borders", "skips_zeros", "first_axis", "truncates_between")
-        subject |= {"operation": "filter", "sums": problem.sums.name, **{name: getattr(problem, name) for name in own}}
-    return subject
 
 
 def _key(subject: dict[str, Any]) -> str:
@@ -102,16 +85,16 @@ def _read(key: str) -> Record | None:
     return record if record and record.key == key else None
 
 
-def look_up(problem: ConvProblem, target: Target, options: Options) -> tuple[Choice, Record] | None:
+def look_up(problem: Problem, target: Target, options: Options) -> tuple[Choice, Record] | None:
     """The saved result, unless it is damaged or its config can no longer run the problem."""
     record = _read(_key(subject_of(problem, target, options)))
     choice = record and restored(problem, target, record.family, record.config)
     return (choice, record) if record and choice else None
 
 
-def restored(problem: ConvProblem, target: Target, name: str, config: dict[str, Any]) -> Choice | None:
+def restored(problem: Problem, target: Target, name: str, config: dict[str, Any]) -> Choice | None:
     """A stored choice, if it can still run the problem. A field that it lacks gets the family's first proposal."""
-    family = FAMILIES_BY_DIRECTION[problem.direction].get(name)
+    family = FAMILIES_BY_KIND[problem.kind].get(name)
     if family is None or isinstance(configs := family.configs(problem, target, config), str):
         return None
     return Choice(family, configs[0], family.estimate(problem, target, configs[0]))

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.kernels.families import FAMILIES_BY_DIRECTION
+from convsmith.kernels.families import FAMILIES, FAMILIES_BY_KIND
 from convsmith.kernels.family import Family
-from convsmith.kernels.plan import Plan
+from convsmith.program.program import Program
 from convsmith.settings import Options, Pin
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.conv import ConvProblem
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import Target
 
 # effort: (how many candidates at most, how many of one design, how many places each approach is sure of)
@@ -21,7 +22,7 @@ _HOPELESS = 2.0
 
 @dataclass(frozen=True)
 class Choice:
-    kernels: Family[Any]
+    kernels: Family[Any, Any]
     config: Any
     estimate_us: float
 
@@ -29,7 +30,7 @@ class Choice:
     def family(self) -> str:
         return self.kernels.name
 
-    def build(self, problem: ConvProblem, target: Target) -> Plan:
+    def build(self, problem: Problem, target: Target) -> Program:
         return self.kernels.build(problem, target, self.config)
 
     def variants(self, pins: Sequence[Pin]) -> list["Choice"]:
@@ -62,11 +63,18 @@ class Ranking:
         return [*sure, *others][:count]
 
 
-def rank(problem: ConvProblem, target: Target, options: Options) -> Ranking:
-    families = FAMILIES_BY_DIRECTION[problem.direction]
-    if options.family is not None and options.family not in families:
-        raise InvalidProblem(f"family is {options.family!r}; it must be one of {', '.join(map(repr, families))}")
-    choices, rejected = [], {}
+def options_for(problem: Problem, options: Options) -> Options:
+    """The `family` and `config` options choose among convolution kernels, and leave a network's other steps alone."""
+    return options if isinstance(problem, ConvProblem) else options._replace(family=None, config=())
+
+
+def rank(problem: Problem, target: Target, options: Options) -> Ranking:
+    families, options = FAMILIES_BY_KIND[problem.kind], options_for(problem, options)
+    if options.family is not None and options.family not in FAMILIES:
+        raise InvalidProblem(f"family is {options.family!r}; it must be one of {', '.join(map(repr, FAMILIES))}")
+    absent = [name for name in FAMILIES if name not in families] if isinstance(problem, ConvProblem) else []
+    lack = "it does not run image filters" if problem.kind == "filter" else f"it has no {problem.kind} kernel"
+    choices, rejected = [], dict.fromkeys(absent, lack)
     for name, family in families.items():
         if options.family not in (None, name):
             rejected[name] = f"the family option asks for {options.family}"

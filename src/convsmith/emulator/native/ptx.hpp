@@ -149,45 +149,45 @@ void cp_async_wait() {
   emulated_cp_async_wait(PENDING);
 }
 
-NEEDS(DEPENDENT_LAUNCH) void launch_dependents() {}
-NEEDS(DEPENDENT_LAUNCH) void wait_for_earlier_grids() { emulated_wait_for_earlier_grids(); }
+NEEDS(PDL) void launch_dependents() {}
+NEEDS(PDL) void wait_for_earlier_grids() { emulated_wait_for_earlier_grids(); }
 
-NEEDS(WGMMA) void mbarrier_init(u32 barrier, int arrivals) { emulated_mbarrier_init(barrier, arrivals); }
-NEEDS(WGMMA) void mbarrier_arrive(u32 barrier) { emulated_mbarrier_arrive(barrier, 0); }
-NEEDS(WGMMA) void mbarrier_arrive_expecting(u32 barrier, int bytes) { emulated_mbarrier_arrive(barrier, bytes); }
-NEEDS(WGMMA) void mbarrier_wait(u32 barrier, u32 parity) { emulated_mbarrier_wait(barrier, parity); }
+NEEDS(TMA) void mbarrier_init(u32 barrier, int arrivals) { emulated_mbarrier_init(barrier, arrivals); }
+NEEDS(TMA) void mbarrier_arrive(u32 barrier) { emulated_mbarrier_arrive(barrier, 0); }
+NEEDS(TMA) void mbarrier_arrive_expecting(u32 barrier, int bytes) { emulated_mbarrier_arrive(barrier, bytes); }
+NEEDS(TMA) void mbarrier_wait(u32 barrier, u32 parity) { emulated_mbarrier_wait(barrier, parity); }
 
-NEEDS(WGMMA) bool elect_one() { return emulated_elect_one(); }
-NEEDS(WGMMA) void fence_async_proxy() { emulated_fence_async_proxy(); }
-NEEDS(WGMMA) void prefetch_map(const TensorMap&) {}
-NEEDS(WGMMA) void prefetch_to_l2(const void* source, u32 bytes) { emulated_prefetch(source, bytes); }
-NEEDS(WGMMA) void tma_load(u32 destination, const TensorMap& map, u32 barrier, int c0, int c1, int c2, int c3) {
+NEEDS(TMA) bool elect_one() { return emulated_elect_one(); }
+NEEDS(TMA) void fence_async_proxy() { emulated_fence_async_proxy(); }
+NEEDS(TMA) void prefetch_map(const TensorMap&) {}
+NEEDS(L2_PREFETCH) void prefetch_to_l2(const void* source, u32 bytes) { emulated_prefetch(source, bytes); }
+NEEDS(TMA) void tma_load(u32 destination, const TensorMap& map, u32 barrier, int c0, int c1, int c2, int c3) {
   const int at[] = {c0, c1, c2, c3};
   emulated_tma_load(destination, &map, barrier, at, nullptr);
 }
-NEEDS(WGMMA)
+NEEDS(TMA)
 void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 offset_w,
                      u16 offset_h) {
   const int at[] = {c, w, h, n}, offsets[] = {offset_w, offset_h};
   emulated_tma_load(destination, &map, barrier, at, offsets);
 }
-NEEDS(WGMMA) void tma_store(u32 source, const TensorMap& map, int c0, int c1, int c2, int c3) {
+NEEDS(TMA) void tma_store(u32 source, const TensorMap& map, int c0, int c1, int c2, int c3) {
   const int at[] = {c0, c1, c2, c3};
   emulated_tma_store(source, &map, at);
 }
-NEEDS(WGMMA) void tma_store_commit() { emulated_tma_store_commit(); }
+NEEDS(TMA) void tma_store_commit() { emulated_tma_store_commit(); }
 template <int PENDING>
-NEEDS(WGMMA)
+NEEDS(TMA)
 void tma_store_wait() {
   emulated_tma_store_wait(PENDING);
 }
-NEEDS(WGMMA) void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) { emulated_stmatrix_transposed(row, r); }
+NEEDS(TMA) void stmatrix_x4_transposed(u32 row, const u32 (&r)[4]) { emulated_stmatrix_transposed(row, r); }
 
-NEEDS(WGMMA) void cluster_arrive() { emulated_cluster_arrive(true); }
-NEEDS(WGMMA) void cluster_arrive_relaxed() { emulated_cluster_arrive(false); }
-NEEDS(WGMMA) void cluster_wait() { emulated_cluster_wait(); }
+NEEDS(CLUSTERS) void cluster_arrive() { emulated_cluster_arrive(true); }
+NEEDS(CLUSTERS) void cluster_arrive_relaxed() { emulated_cluster_arrive(false); }
+NEEDS(CLUSTERS) void cluster_wait() { emulated_cluster_wait(); }
 template <class T>
-NEEDS(WGMMA)
+NEEDS(CLUSTERS)
 void load_from_rank(T (&v)[4], u32 address, int rank, bool wanted) {
   if (wanted) emulated_load_from_rank(v, address, rank);
 }

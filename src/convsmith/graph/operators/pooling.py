@@ -11,8 +11,8 @@ from convsmith.graph.operators.arithmetic import floating
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, window_axes
 from convsmith.graph.tensor import Taps, Tensor, resample
-from convsmith.spec.problem import Axis
-from convsmith.spec.strided import Window
+from convsmith.spec.conv import Axis
+from convsmith.spec.elementwise import Window
 
 _MAX_TABLE_ENTRIES = 1 << 28
 

@@ -9,8 +9,8 @@ from convsmith.graph.ir import Convolve
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
 from convsmith.graph.tensor import Tensor, broadcast
+from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import checked_precision
-from convsmith.spec.problem import Axis
 
 
 @operator("Conv")

@@ -10,7 +10,7 @@ from convsmith.graph.operators.arithmetic import either, equal, magnitude
 from convsmith.graph.operators.table import listed, operator
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.spec.dtype import DType, working_type
-from convsmith.spec.strided import neutral
+from convsmith.spec.elementwise import neutral
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.table import chosen
-from convsmith.spec.problem import Axis
+from convsmith.spec.conv import Axis
 
 Sizes = Sequence[int] | None
 _LIMIT = 2**30

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from convsmith.graph.formulas import Formula, Writer
 from convsmith.graph.ir import Compute, Convolve, Graph, Value
 from convsmith.graph.passes.merging import operands_of
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import NUMBER, OPERAND
+from convsmith.spec.expression import NUMBER, OPERAND
+from convsmith.spec.formulas import Formula, Writer
 
 
 def simplify_activations(graph: Graph) -> None:
@@ -21,7 +21,7 @@ def simplify_activations(graph: Graph) -> None:
 
 def _simplified(formula: Formula, operands: list[Value], narrow: bool) -> tuple[Formula, list[Value]]:
     writer, written = Writer[Value](), list[int]()
-    for index, (name, inputs) in enumerate(formula.program.steps):
+    for index, (name, inputs) in enumerate(formula.expression.instructions):
         if name == OPERAND:
             written.append(writer.operand(operands[inputs[0]]))
         elif name == NUMBER:
@@ -37,13 +37,13 @@ def _simplified(formula: Formula, operands: list[Value], narrow: bool) -> tuple[
 
 def _number(formula: Formula, index: int) -> float:
     """NaN if the step is none."""
-    name, inputs = formula.program.steps[index]
+    name, inputs = formula.expression.instructions[index]
     return formula.numbers[inputs[0]] if name == NUMBER else math.nan
 
 
 def _beside(formula: Formula, index: int, name: str, number: float, tolerance: float = 0) -> int | None:
     """If the step adds or multiplies that number, its other argument."""
-    own, inputs = formula.program.steps[index]
+    own, inputs = formula.expression.instructions[index]
     if own == "divide" and name == "multiply":
         return inputs[0] if math.isclose(_number(formula, inputs[1]) * number, 1, rel_tol=tolerance) else None
     pairs = (inputs, inputs[::-1]) if own == name else ()
@@ -52,7 +52,7 @@ def _beside(formula: Formula, index: int, name: str, number: float, tolerance: f
 
 def _gelu_argument(formula: Formula, index: int, tolerance: float) -> int | None:
     """x, if the step is the product of x, one half and 1 + erf(x / sqrt(2)), in any order."""
-    steps = formula.program.steps
+    steps = formula.expression.instructions
     if steps[index].name not in ("multiply", "divide"):
         return None
     if (whole := _beside(formula, index, "multiply", 0.5)) is not None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Convolve, Graph, Node, Value
-from convsmith.spec.epilogue import LEAVES, NUMBER, OPERAND, SUM
+from convsmith.spec.expression import LEAVES, NUMBER, OPERAND, SUM
+from convsmith.spec.formulas import Writer
 from convsmith.spec.functions import FUNCTIONS
 
 
@@ -20,7 +20,7 @@ def fold_batch_norms(graph: Graph) -> None:
 
 def by_filter(node: Node, op: Convolve, index: int) -> Any:
     """A step's value for each filter, if it is such a constant."""
-    name, inputs = op.formula.program.steps[index]
+    name, inputs = op.formula.expression.instructions[index]
     if name == NUMBER:
         return op.formula.numbers[inputs[0]]
     data = node.inputs[2 + inputs[0]].data if name == OPERAND else None
@@ -28,7 +28,7 @@ def by_filter(node: Node, op: Convolve, index: int) -> Any:
 
 
 def _fold(node: Node, op: Convolve, weight: Any) -> None:
-    steps, filters = op.formula.program.steps, len(weight)
+    steps, filters = op.formula.expression.instructions, len(weight)
     last, scale, shift = [step.name for step in steps].index(SUM), np.ones(filters), np.zeros(filters)
     while True:
         uses = [(i, inputs) for i, (name, inputs) in enumerate(steps) if name not in LEAVES and last in inputs]

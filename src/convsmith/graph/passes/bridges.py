@@ -3,7 +3,7 @@
 from convsmith.graph.ir import Convolve, Graph, Node, Value, behind_views
 from convsmith.graph.placement import layout_name, place_of, rehouse
 from convsmith.graph.problems import Advisor, conv_problem
-from convsmith.spec.problem import ConvProblem
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.tensor import TensorSpec
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.cpu import strided
+from convsmith.cpu import elementwise
 from convsmith.graph.ir import Compute, Concat, Convolve, Node, Resample
 from convsmith.graph.views import Reshape
 
@@ -17,7 +17,7 @@ def fold(node: Node) -> NDArray[Any] | None:
     if not result.size:
         return np.empty(result.shape, result.dtype.numpy)
     if isinstance(op, Resample) and not node.inputs[0].size:
-        return np.broadcast_to(strided.narrowed(op.start, result.dtype), result.shape)
+        return np.broadcast_to(elementwise.narrowed(op.start, result.dtype), result.shape)
     if len(arrays) < len(node.inputs) or isinstance(op, Convolve):
         return None
     # A broadcast constant takes no room, but what is computed from it may; that is then left to the device.
@@ -26,16 +26,18 @@ def fold(node: Node) -> NDArray[Any] | None:
         return None
 
     if isinstance(op, Compute):
-        values = strided.evaluate(op.formula.program, arrays, op.formula.numbers, op.sum_type, op.space, op.axes)
+        values = elementwise.evaluate(
+            op.formula.expression, arrays, op.formula.numbers, op.sum_type, op.space, op.axes
+        )[-1]
     elif isinstance(op, Resample):
         rest = iter(arrays[1:])
         tables = [
             (axis, next(rest), next(rest) if op.combine == "sum" else None, window)
             for axis, window in zip(op.axes, op.windows, strict=False)
         ]
-        values = strided.resample(arrays[0], tables, op.combine, op.start, op.sum_type)
+        values = elementwise.resample(arrays[0], tables, op.combine, op.start, op.sum_type)
     elif isinstance(op, Concat):
         values = np.concatenate(arrays, op.axis)
     else:
         return op.of(arrays[0])
-    return np.broadcast_to(strided.narrowed(values, result.dtype), result.shape)
+    return np.broadcast_to(elementwise.narrowed(values, result.dtype), result.shape)

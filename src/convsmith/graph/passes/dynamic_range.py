@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.cpu.strided import unbroadcast
+from convsmith.cpu.elementwise import unbroadcast
 from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
 from convsmith.graph.views import View
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import LEAVES, OPERAND
+from convsmith.spec.expression import LEAVES, OPERAND
 
 # The smallest normal number of each 16-bit type, and the largest finite one.
 _RANGES = {DType.float16: (2.0**-14, 65504.0), DType.bfloat16: (2.0**-126, 255 * 2.0**120)}
@@ -62,13 +62,13 @@ def _read_only_by(graph: Graph) -> tuple[set[Value], set[Value]]:
 
 
 def _function_of(node: Node) -> str:
-    return node.op.formula.program.steps[-1].name if isinstance(node.op, Compute) else ""
+    return node.op.formula.expression.instructions[-1].name if isinstance(node.op, Compute) else ""
 
 
 def _makes_a_statistic(node: Node, dtype: DType, read_by_reductions: set[Value]) -> bool:
     if not isinstance(op := node.op, Compute):
         return False
-    name, arguments = op.formula.program.steps[-1]
+    name, arguments = op.formula.expression.instructions[-1]
     whole = [value for value in node.inputs if value.data is None and value.shape == op.space]
     is_product = name in ("multiply", "divide") and len(whole) == 2
     is_square = name == "multiply" and arguments[0] == arguments[1]
@@ -105,5 +105,5 @@ def _adds_large(node: Node, dtype: DType) -> bool:
 
 
 def _divides_by_a_constant(node: Node, op: Any) -> bool:
-    dividend = op.formula.program.steps[op.formula.program.steps[-1].inputs[0]]
+    dividend = op.formula.expression.instructions[op.formula.expression.instructions[-1].inputs[0]]
     return dividend.name == OPERAND and node.inputs[dividend.inputs[0]].data is None

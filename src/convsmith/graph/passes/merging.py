@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Compute, Convolve, Node, Value
 from convsmith.spec.dtype import FLOATS, DType
+from convsmith.spec.formulas import Writer
 
 MAX_STEPS, MAX_OPERANDS = 96, 8
 Users = dict[Value, set[Node | None]]
@@ -41,7 +41,7 @@ def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> boo
     fed = writer.inline(other.formula, [writer.operand(value) for value in operands_of(feeder)])
     read = [fed if value is feeder.result else writer.operand(value) for value in operands_of(node)]
     formula, operands = writer.finish(writer.inline(own.formula, read))
-    if len(formula.program.steps) > MAX_STEPS or len(operands) > MAX_OPERANDS:
+    if len(formula.expression.instructions) > MAX_STEPS or len(operands) > MAX_OPERANDS:
         return False
 
     convolution = next((each for each in (node, feeder) if isinstance(each.op, Convolve)), None)

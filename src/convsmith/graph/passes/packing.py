@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.cpu.strided import unbroadcast
+from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import InvalidProblem
 from convsmith.graph.ir import Compute, Convolve, Graph, Node, Value
 from convsmith.graph.views import Permute, Shape

@@ -4,18 +4,21 @@ It runs once the network is fused, so the values that it codes are just those th
 zero point; one that is never negative is unsigned. Weights have a scale for each filter.
 """
 
-from collections.abc import Collection, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from convsmith.cpu.strided import nearest
+from convsmith.cpu.elementwise import nearest
 from convsmith.graph.codes import decoder, encoder, on_codes
-from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
+from convsmith.graph.views import View
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.spec.epilogue import SUM
+from convsmith.spec.expression import SUM
+from convsmith.spec.formulas import Writer
 
 Ranges = Mapping[str, tuple[float, float]]  # by the value's name
 _MAX_TERMS = 2**31 // (255 * 127)  # whose sum is sure to fit int32
@@ -38,7 +41,31 @@ def _suits(node: Node, kept: Collection[str]) -> bool:
     return weight is not None and weight[0].size < _MAX_TERMS and bool(np.isfinite(weight).all())
 
 
+def _renumbered(ranges: Ranges, graph: Graph) -> Ranges:
+    """The ranges under this graph's names.
+
+    A value inside one of the model's nodes is named "node #count", and the count depends on the shapes and on the
+    release. Where it has moved since calibration, the node's last such value is still its last.
+    """
+
+    def counts(names: Iterable[str]) -> dict[str, set[int]]:
+        found = defaultdict(set)
+        for origin, _, count in (name.rpartition(" #") for name in names):
+            if origin and re.fullmatch("[1-9][0-9]{0,9}", count):
+                found[origin].add(int(count))
+        return found
+
+    now = counts(node.result.name for node in graph.nodes if not isinstance(node.op, View | Concat))
+    moved: dict[str, tuple[float, float]] = {}
+    for origin, then in counts(ranges).items():
+        if origin in now and not then <= now[origin]:
+            shift = max(now[origin]) - max(then)
+            moved |= {f"{origin} #{count + shift}": ranges[f"{origin} #{count}"] for count in then}
+    return {**ranges, **moved}
+
+
 def quantise_layers(graph: Graph, dtype: DType, ranges: Ranges, kept: Collection[str]) -> None:
+    ranges = _renumbered(ranges, graph)
     known: set[Value] = {value for value in graph.inputs if value.name in ranges}
     for node in graph.nodes:
         parts = _parts(node.result)
@@ -169,7 +196,7 @@ class _Coder:
         real = writer.step(
             "multiply", writer.step(SUM), writer.operand(Value("scales", scale.shape, DType.float32, data=scale))
         )
-        known = {index: real for index, step in enumerate(op.formula.program.steps) if step.name == SUM}
+        known = {index: real for index, step in enumerate(op.formula.expression.instructions) if step.name == SUM}
         formula, operands = writer.finish(writer.inline(op.formula, list(map(writer.operand, operands)), known))
         node.op = replace(op, formula=formula, sum_type=DType.float32, precision="full")
         node.inputs = [self._codes[x], replace(weight, dtype=self._dtype, data=codes), *operands]

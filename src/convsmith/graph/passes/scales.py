@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convsmith.graph.formulas import Formula, Writer
 from convsmith.graph.ir import Convolve, Graph, Node, Value
 from convsmith.graph.passes.batch_norms import by_filter
 from convsmith.spec.dtype import EIGHT_BIT, DType
-from convsmith.spec.epilogue import NUMBER, OPERAND, Epilogue
+from convsmith.spec.expression import NUMBER, OPERAND, Expression
+from convsmith.spec.formulas import Formula, Writer
 
 _SCALABLE, _MAX_SCALED_DEPTH = ("relu", "minimum", "maximum"), 3  # a positive factor may move inside these
 
@@ -42,7 +42,7 @@ def fold_scales(graph: Graph) -> None:
 
 class _Folder:
     def __init__(self, node: Node, op: Convolve) -> None:
-        self._node, self._op, self._steps, self._writer = node, op, op.formula.program.steps, Writer[Value]()
+        self._node, self._op, self._steps, self._writer = node, op, op.formula.expression.instructions, Writer[Value]()
         self._arrays: dict[bytes, Value] = {}
         self._written: dict[int, int] = {}
         self._lines: list[_Line] = []
@@ -72,7 +72,7 @@ class _Folder:
                 last, zero = argument, self._lines[added]
         if dtype is DType.int32 and not np.any(zero.constant):  # its whole steps must stay so
             read = [self._writer.operand(value) for value in self._node.inputs[2:]]
-            formula = self._op.formula._replace(program=Epilogue(self._steps[: last + 1]))
+            formula = self._op.formula._replace(expression=Expression(self._steps[: last + 1]))
             return self._writer.finish(self._writer.inline(formula, read))
         line = self._lines[last].plus(zero)
         if dtype is DType.uint8 and len(line.factors) == 1 and not np.any(line.constant):

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.graph.formulas import Writer
 from convsmith.graph.ir import Concat, Convolve, Graph, Node, Value, viewed
 from convsmith.graph.passes.small_filters import small_filter_exponents
 from convsmith.graph.views import Slice, replaced
+from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import FLOATS
-from convsmith.spec.epilogue import LEAVES, OPERAND, SUM
-from convsmith.spec.problem import Axis
+from convsmith.spec.expression import LEAVES, OPERAND, SUM
+from convsmith.spec.formulas import Writer
 
 _VECTOR = 8  # channels; the two inputs must join in whole accesses
 
@@ -48,7 +48,7 @@ def _is_plain(node: Node) -> bool:
 
 def _added_to_the_sum(node: Node) -> list[Value]:
     """The operands with which the formula begins, as sum + a + b, and which it reads nowhere else."""
-    steps = node.op.formula.program.steps if isinstance(node.op, Convolve) else ()
+    steps = node.op.formula.expression.instructions if isinstance(node.op, Convolve) else ()
     reads = [each for name, inputs in steps if name not in LEAVES for each in inputs]
     last, added = [step.name for step in steps].index(SUM), []
     for index, (name, inputs) in enumerate(steps):
@@ -65,7 +65,7 @@ def _suits(node: Node, shortcut: Node) -> bool:
     """Joining may copy the inputs, so it pays only where those are no larger than the result."""
     if not _is_plain(shortcut) or shortcut.result in node.inputs[:2] or not isinstance(shortcut.op, Convolve):
         return False
-    only_biased = len(shortcut.op.formula.program.steps) == 1 + 2 * len(biases := _added_to_the_sum(shortcut))
+    only_biased = len(shortcut.op.formula.expression.instructions) == 1 + 2 * len(biases := _added_to_the_sum(shortcut))
     alike = shortcut.result.shape == node.result.shape and shortcut.inputs[0].dtype is node.inputs[0].dtype
     channels = node.inputs[0].shape[1] + shortcut.inputs[0].shape[1]
     alike = alike and shortcut.result.dtype in FLOATS and shortcut.op.precision == getattr(node.op, "precision", None)

@@ -7,14 +7,14 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from convsmith.kernels import conv, rectangles, strips, tensor_cores
-from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels import epilogue, rectangles, strips, tensor_cores
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk
-from convsmith.kernels.rectangle_costs import Costs, Transfer
+from convsmith.kernels.rectangle_costs import Transfer
 from convsmith.kernels.source import Constants
 from convsmith.kernels.tables import PixelTable
-from convsmith.spec.problem import ConvProblem, WgradProblem
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import FpropProblem
 from convsmith.spec.target import Target
 
 
@@ -39,7 +39,7 @@ def _piece(thread_h: int, quads_h: int) -> tuple[int, int]:
     return quads_h * thread_h, 8 // quads_h * 16
 
 
-def _patch(problem: ConvProblem, config: BandedConfig) -> PixelTable:
+def _patch(problem: FpropProblem, config: BandedConfig) -> PixelTable:
     """Two quads read together, thread_h rows apart, and so in opposite halves of the banks."""
     height, width = rectangles.lattices(problem)
     columns, pixel_bytes = width.patch(config.tile_w), strips.unbanked(2 * config.tile_g)
@@ -49,12 +49,12 @@ def _patch(problem: ConvProblem, config: BandedConfig) -> PixelTable:
     return PixelTable.of(problem.input, height.patch(config.tile_h), columns, runs, (pixel_bytes, row_bytes))
 
 
-def _is_staged(problem: ConvProblem, config: BandedConfig) -> bool:
+def _is_staged(problem: FpropProblem, config: BandedConfig) -> bool:
     whole = problem.output.dtype.size_bytes == 2 and problem.output.vector_width(1, problem.groups) == _CHANNELS
     return whole and config.tile_g > _CHANNELS
 
 
-def _lines(problem: ConvProblem, config: BandedConfig) -> float:
+def _lines(problem: FpropProblem, config: BandedConfig) -> float:
     """How many lines of 128 bytes a store touches, for each lane."""
     if not _is_staged(problem, config):
         return 1
@@ -64,14 +64,14 @@ def _lines(problem: ConvProblem, config: BandedConfig) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _walk(problem: ConvProblem, target: Target, config: BandedConfig) -> Walk:
+def _walk(problem: FpropProblem, target: Target, config: BandedConfig) -> Walk:
     (rows, columns), patch = (axis.taps for axis in problem.sweeps), _patch(problem, config)
     piece_h, piece_w = _piece(config.thread_h, config.quads_h)
     count = config.tile_g // _CHANNELS * (config.tile_h // piece_h) * (config.tile_w // piece_w)
     turns, spans, lines = round_up(count, config.warps), ceil_div(columns + 7, 8), rows * (columns + 1)
     input_pairs, tap_pairs = (rows + config.thread_h - 1) * (spans + spans // 2), rows * spans
     sums = 4 * config.thread_h * _CHANNELS
-    pixels = min(conv.pixel_vector(problem.output), 2)
+    pixels = min(epilogue.pixel_vector(problem.output), 2)
     stores = sums / max(pixels, min(problem.output.vector_width(1, problem.groups), _CHANNELS))
     staged = _is_staged(problem, config)
     return Walk(
@@ -89,37 +89,11 @@ def _walk(problem: ConvProblem, target: Target, config: BandedConfig) -> Walk:
     )
 
 
-class Banded(PatchFamily[BandedConfig]):
+class Banded(PatchFamily[FpropProblem, BandedConfig]):
     name = "banded"
     config_type = BandedConfig
-    costs = Costs(
-        launch_us=1.25,
-        multiply=1.87,
-        other=0.936,
-        column=11.6,
-        cell=8.22,
-        store=7.31,
-        tile_per_warp=40.3,
-        wavefront=1.09,
-        loaded_sector=0.658,
-        stored_sector=0.761,
-        lone_warp=0.444,
-        load_latency=1470,
-        wait_latency=227,
-        looped_latency=2020,
-        overlapped_latency=615,
-        block_latency=329,
-        memory=1.01,
-        short_run_bytes=56.1,
-        unhidden=0.102,
-        unit_sharpness=20,
-        round_sharpness=0.949,
-        total_sharpness=2.02,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        if isinstance(problem, WgradProblem):
-            return "it has no kernel for a weight's gradient"
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
         if problem.c != 1 or problem.k != 1:
             return "it takes one channel and one filter to a group"
         if problem.input.dtype.size_bytes != 2:
@@ -128,10 +102,10 @@ class Banded(PatchFamily[BandedConfig]):
             return f"it takes filters of {_LEAST_COLUMNS} columns or more, at a stride of 1"
         return tensor_cores.obstacle(problem, target) or super().rejects(problem, target)
 
-    def takes_phases(self, problem: ConvProblem) -> bool:
+    def takes_phases(self, problem: FpropProblem) -> bool:
         return False
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[BandedConfig]:
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[BandedConfig]:
         height, width = rectangles.lattices(problem)
         tiles_g = sorted({min(count, round_up(problem.groups, _CHANNELS)) for count in (8, 16, 24, 32, 48, 64, 96)})
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
@@ -153,7 +127,7 @@ class Banded(PatchFamily[BandedConfig]):
                         rows += self.scheduled(problem, target, config)
         return map(BandedConfig._make, pins.applied(BandedConfig._fields, rows))
 
-    def flaw(self, problem: ConvProblem, target: Target, config: BandedConfig) -> str | None:
+    def flaw(self, problem: FpropProblem, target: Target, config: BandedConfig) -> str | None:
         if config.thread_h not in _REGISTERS or config.quads_h not in (1, 2, 4, 8):
             return f"thread_h must be at most {max(_REGISTERS)}, and quads_h 1, 2, 4 or 8"
         piece_h, piece_w = _piece(config.thread_h, config.quads_h)
@@ -161,12 +135,12 @@ class Banded(PatchFamily[BandedConfig]):
             return f"tile_h, tile_w and tile_g must be multiples of {piece_h}, {piece_w} and {_CHANNELS}"
         return super().flaw(problem, target, config)
 
-    def walk(self, problem: ConvProblem, target: Target, config: BandedConfig) -> Walk:
+    def walk(self, problem: FpropProblem, target: Target, config: BandedConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="once"))
 
     def specialisation(
-        self, problem: ConvProblem, target: Target, config: BandedConfig
-    ) -> tuple[ConvProblem, Constants]:
+        self, problem: FpropProblem, target: Target, config: BandedConfig
+    ) -> tuple[FpropProblem, Constants]:
         return replace(problem, groups=1), {
             "C": 1,
             "GROUPS_ALONG_CHANNELS": problem.groups_along_channels,

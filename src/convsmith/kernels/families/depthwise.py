@@ -7,13 +7,13 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from convsmith.kernels import conv, narrow_groups, rectangles
-from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels import epilogue, narrow_groups, rectangles
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk
-from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer
+from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Transfer
 from convsmith.kernels.source import Constants
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import FpropProblem
 from convsmith.spec.target import Target
 
 
@@ -35,27 +35,27 @@ _THREAD_SHAPES = ((7, 2), (4, 4), (2, 7), (2, 14), (1, 14), (2, 8), (7, 1), (1, 
 _COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
 
 
-def _is_unrolled(problem: ConvProblem, config: DepthwiseConfig) -> bool:
+def _is_unrolled(problem: FpropProblem, config: DepthwiseConfig) -> bool:
     row_weights = problem.sweeps[1].taps * problem.c * problem.k * config.thread_g
     multiply_adds = min(problem.phases, 2) * row_weights * problem.sweeps[0].taps * config.thread_h * config.thread_w
     compiles_quickly = multiply_adds <= _MAX_UNROLLED and problem.taps <= _MAX_UNROLLED_TAPS
     return compiles_quickly and _held_weights(problem, config) <= _MAX_HELD_WEIGHTS
 
 
-def _held_weights(problem: ConvProblem, config: DepthwiseConfig) -> int:
+def _held_weights(problem: FpropProblem, config: DepthwiseConfig) -> int:
     """In unrolled code, a row of weights stays in registers until the last row of sums has used it."""
     rows = min(problem.sweeps[0].taps, (config.thread_h - 1) * rectangles.lattices(problem)[0].step + 1)
     return (rows * problem.sweeps[1].taps * problem.c if config.thread_h > 1 else 1) * problem.k * config.thread_g
 
 
-def _term_bytes(problem: ConvProblem, config: DepthwiseConfig) -> int:
+def _term_bytes(problem: FpropProblem, config: DepthwiseConfig) -> int:
     """One access longer than its weights, which spreads the stores that turn them over the banks."""
     size = problem.sum_type.size_bytes
     return config.tile_g * problem.k * size + math.gcd(config.thread_g * problem.k * size, 16)
 
 
 @lru_cache(maxsize=4096)
-def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk:
+def _walk(problem: FpropProblem, target: Target, config: DepthwiseConfig) -> Walk:
     height, width = rectangles.lattices(problem)
     size, sum_bytes = problem.input.dtype.size_bytes, problem.sum_type.size_bytes
     lanes, down = config.tile_g // config.thread_g, config.tile_h // config.thread_h
@@ -68,7 +68,9 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     pixels, unrolled, warps = config.thread_h * config.thread_w, _is_unrolled(problem, config), threads // 32
     held = min(problem.phases, 2) * pixels * outputs + width.patch(config.thread_w) * inputs
     held += (_held_weights(problem, config) if unrolled else 4 * outputs) + 4 * outputs * problem.phased
-    held += (outputs + 1) * sum(config.thread_w if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
+    held += (outputs + 1) * sum(
+        config.thread_w if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands
+    )
     rows = height.patch(config.thread_h)
     reads = rows * width.patch(config.thread_w) * inputs * size // math.gcd(inputs * size, 16)
     conversions = rows * width.patch(config.thread_w) * inputs * (size < 4)
@@ -98,7 +100,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk
     )
 
 
-def _tiles(problem: ConvProblem, lanes: int, thread_h: int, thread_w: int) -> list[tuple[int, int]]:
+def _tiles(problem: FpropProblem, lanes: int, thread_h: int, thread_w: int) -> list[tuple[int, int]]:
     """For blocks of a few sizes, the rectangles that waste least on overhang and halo."""
     height, width = rectangles.lattices(problem)
     by_size: dict[int, tuple[float, int, int]] = {}
@@ -112,38 +114,14 @@ def _tiles(problem: ConvProblem, lanes: int, thread_h: int, thread_w: int) -> li
     return [(tile_h, tile_w) for cost, tile_h, tile_w in by_size.values() if cost <= 1.3 * least]
 
 
-class Depthwise(PatchFamily[DepthwiseConfig]):
+class Depthwise(PatchFamily[FpropProblem, DepthwiseConfig]):
     name = "depthwise"
     config_type = DepthwiseConfig
-    costs = Costs(
-        launch_us=0.166,
-        multiply=0.691,
-        other=1.48,
-        column=5.91,
-        cell=3.37,
-        store=4.68,
-        tile_per_warp=11,
-        wavefront=0.147,
-        loaded_sector=0.304,
-        stored_sector=0.373,
-        lone_warp=1.63,
-        load_latency=702,
-        wait_latency=224,
-        looped_latency=2170,
-        overlapped_latency=694,
-        block_latency=1400,
-        memory=0.864,
-        short_run_bytes=7.54,
-        unhidden=0.358,
-        unit_sharpness=0.904,
-        round_sharpness=1.49,
-        total_sharpness=2.14,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
         return narrow_groups.obstacle(problem) or super().rejects(problem, target)
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[DepthwiseConfig]:
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[DepthwiseConfig]:
         height, width = rectangles.lattices(problem)
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         shapes = sorted({(min(h, height.outputs), min(w, width.outputs)) for h, w in _THREAD_SHAPES})
@@ -154,17 +132,17 @@ class Depthwise(PatchFamily[DepthwiseConfig]):
                     rows += self.scheduled(problem, target, config)
         return map(DepthwiseConfig._make, pins.applied(DepthwiseConfig._fields, rows))
 
-    def flaw(self, problem: ConvProblem, target: Target, config: DepthwiseConfig) -> str | None:
+    def flaw(self, problem: FpropProblem, target: Target, config: DepthwiseConfig) -> str | None:
         if config.tile_h % config.thread_h or config.tile_w % config.thread_w or config.tile_g % config.thread_g:
             return "thread_h, thread_w and thread_g must divide tile_h, tile_w and tile_g"
         return super().flaw(problem, target, config)
 
-    def walk(self, problem: ConvProblem, target: Target, config: DepthwiseConfig) -> Walk:
+    def walk(self, problem: FpropProblem, target: Target, config: DepthwiseConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="once"))
 
     def specialisation(
-        self, problem: ConvProblem, target: Target, config: DepthwiseConfig
-    ) -> tuple[ConvProblem, Constants]:
+        self, problem: FpropProblem, target: Target, config: DepthwiseConfig
+    ) -> tuple[FpropProblem, Constants]:
         return replace(problem, groups=1), {
             "C": problem.c,
             "GROUPS_ALONG_CHANNELS": problem.groups_along_channels,

@@ -7,12 +7,11 @@ from itertools import product
 from typing import NamedTuple
 
 from convsmith.kernels import narrow_groups, rectangles
-from convsmith.kernels.arithmetic import ceil_div, round_up
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk, laying_sums
-from convsmith.kernels.rectangle_costs import Costs
 from convsmith.kernels.source import Constants
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import WgradProblem
 from convsmith.spec.target import Target
 
 
@@ -35,17 +34,17 @@ _THREAD_SHAPES = ((7, 2), (2, 7), (4, 4), (1, 7), (1, 14), (2, 2))
 _SIDES = (4, 7, 8, 14, 16, 28, 32)
 
 
-def _row_sums(problem: ConvProblem, thread_g: int) -> int:
+def _row_sums(problem: WgradProblem, thread_g: int) -> int:
     return problem.width.taps * problem.c * problem.k * thread_g
 
 
-def _is_ragged(problem: ConvProblem, config: DepthwiseWgradConfig) -> bool:
+def _is_ragged(problem: WgradProblem, config: DepthwiseWgradConfig) -> bool:
     sides = zip(rectangles.lattices(problem), (config.thread_h, config.thread_w), strict=True)
     return any(side > 1 and lattice.axis.outputs % (side * lattice.spacing) for lattice, side in sides)
 
 
 @lru_cache(maxsize=4096)
-def _walk(problem: ConvProblem, target: Target, config: DepthwiseWgradConfig) -> Walk:
+def _walk(problem: WgradProblem, target: Target, config: DepthwiseWgradConfig) -> Walk:
     height, width = rectangles.lattices(problem)
     size, sum_bytes = problem.input.dtype.size_bytes, problem.sum_type.size_bytes
     lanes, bands = config.tile_g // config.thread_g, problem.height.taps // config.thread_r
@@ -54,7 +53,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseWgradConfig) ->
     apart = (config.thread_r if bands > 1 else config.thread_h * height.step, config.thread_w * width.step)
     halo = (height.patch(config.tile_h), width.patch(config.tile_w))
     patch, x_conflicts = narrow_groups.table(problem.input, halo, lanes, inputs, bands if bands > 1 else down, apart)
-    gradients, y_conflicts = narrow_groups.table(problem.weight, sides, lanes, outputs, down, block)
+    gradients, y_conflicts = narrow_groups.table(problem.gradient, sides, lanes, outputs, down, block)
 
     threads, sums = round_up(lanes * bands * config.parts, 32), config.thread_r * _row_sums(problem, config.thread_g)
     turns = threads // 32 * ceil_div(down * config.tile_w // config.thread_w, config.parts)
@@ -79,7 +78,7 @@ def _walk(problem: ConvProblem, target: Target, config: DepthwiseWgradConfig) ->
     )
 
 
-def _tiles(problem: ConvProblem, members: int, thread_h: int, thread_w: int) -> Iterator[tuple[int, int, int]]:
+def _tiles(problem: WgradProblem, members: int, thread_h: int, thread_w: int) -> Iterator[tuple[int, int, int]]:
     """For blocks of a few sizes: the rectangle and the parts that waste least on overhang, halo and idle threads."""
     height, width = rectangles.lattices(problem)
     by_size: dict[tuple[int, int], tuple[float, int, int, int]] = {}
@@ -106,42 +105,18 @@ def _tiles(problem: ConvProblem, members: int, thread_h: int, thread_w: int) -> 
     )
 
 
-class DepthwiseWgrad(PatchFamily[DepthwiseWgradConfig]):
+class DepthwiseWgrad(PatchFamily[WgradProblem, DepthwiseWgradConfig]):
     name = "depthwise"
     config_type = DepthwiseWgradConfig
-    costs = Costs(
-        launch_us=0.169,
-        multiply=1.02,
-        other=1.22,
-        column=5.5,
-        cell=12.7,
-        store=4.68,
-        tile_per_warp=10.2,
-        wavefront=0.539,
-        loaded_sector=0.2,
-        stored_sector=0.373,
-        lone_warp=0.72,
-        load_latency=702,
-        wait_latency=228,
-        looped_latency=2550,
-        overlapped_latency=839,
-        block_latency=1590,
-        memory=0.875,
-        short_run_bytes=11.1,
-        unhidden=0.287,
-        unit_sharpness=1.13,
-        round_sharpness=1.6,
-        total_sharpness=1.83,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: WgradProblem, target: Target) -> str | None:
         if reason := narrow_groups.obstacle(problem):
             return reason
         if _row_sums(problem, 1) * problem.sum_type.size_bytes > 4 * _MAX_SUMS:
             return "the sums of one row of a group's filters do not fit a thread's registers"
         return super().rejects(problem, target)
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[DepthwiseWgradConfig]:
+    def proposals(self, problem: WgradProblem, target: Target, pins: Pins) -> Iterator[DepthwiseWgradConfig]:
         (height, width), taps = rectangles.lattices(problem), problem.height.taps
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         shapes = sorted({(min(h, height.outputs), min(w, width.outputs)) for h, w in _THREAD_SHAPES})
@@ -163,19 +138,19 @@ class DepthwiseWgrad(PatchFamily[DepthwiseWgradConfig]):
                         rows += self.scheduled(problem, target, config)
         return map(DepthwiseWgradConfig._make, pins.applied(DepthwiseWgradConfig._fields, rows))
 
-    def flaw(self, problem: ConvProblem, target: Target, config: DepthwiseWgradConfig) -> str | None:
+    def flaw(self, problem: WgradProblem, target: Target, config: DepthwiseWgradConfig) -> str | None:
         if config.tile_h % config.thread_h or config.tile_w % config.thread_w or config.tile_g % config.thread_g:
             return "thread_h, thread_w and thread_g must divide tile_h, tile_w and tile_g"
         if problem.height.taps % config.thread_r:
             return "thread_r must divide the filter's height"
         return super().flaw(problem, target, config)
 
-    def walk(self, problem: ConvProblem, target: Target, config: DepthwiseWgradConfig) -> Walk:
+    def walk(self, problem: WgradProblem, target: Target, config: DepthwiseWgradConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="loop"))
 
     def specialisation(
-        self, problem: ConvProblem, target: Target, config: DepthwiseWgradConfig
-    ) -> tuple[ConvProblem, Constants]:
+        self, problem: WgradProblem, target: Target, config: DepthwiseWgradConfig
+    ) -> tuple[WgradProblem, Constants]:
         return problem, {
             "SLAB_FILTERS": config.tile_g * problem.k,
             "THREAD_H": config.thread_h,

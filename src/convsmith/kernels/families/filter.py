@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
 from convsmith.kernels import conv, rectangle_costs, rectangles
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div, round_up
-from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.parameters import ParameterBlock
-from convsmith.kernels.plan import KernelSpec, Plan
+from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.planes import NUMBER_BYTES, FilterConfig, Layout
-from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer, Work
+from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Transfer, Work
 from convsmith.kernels.source import Code, Constants, assemble
+from convsmith.program import parameters as fields
+from convsmith.program.address import Address
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import ParameterBlock
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import WEIGHT, FpropProblem
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.filter import FIRST_WEIGHT, FilterProblem
-from convsmith.spec.problem import OUTPUT, WEIGHT, ConvProblem
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 
@@ -30,7 +31,7 @@ _as_filter = lru_cache(maxsize=16)(FilterProblem.of)
 
 
 @lru_cache(maxsize=4096)
-def _lay_out(problem: ConvProblem, target: Target, config: FilterConfig) -> Layout:
+def _lay_out(problem: FpropProblem, target: Target, config: FilterConfig) -> Layout:
     return Layout(_as_filter(problem), target, config)
 
 
@@ -135,38 +136,11 @@ def _constants(problem: FilterProblem, config: FilterConfig, layout: Layout, has
     }
 
 
-class Filter(Family[FilterConfig]):
+class Filter(ConvFamily[FpropProblem, FilterConfig]):
     name = "filter"
     config_type = FilterConfig
-    takes_filters = True
-    costs = Costs(
-        launch_us=1,
-        multiply=0.661,
-        other=1.22,
-        column=8.14,
-        cell=8.67,
-        store=4.3,
-        tile_per_warp=12.1,
-        wavefront=0.785,
-        loaded_sector=1.17,
-        stored_sector=0.772,
-        lone_warp=3.36,
-        load_latency=154,
-        wait_latency=662,
-        looped_latency=1500,
-        overlapped_latency=400,
-        block_latency=94,
-        memory=0.495,
-        short_run_bytes=6.73,
-        unhidden=0.355,
-        unit_sharpness=2.4,
-        round_sharpness=1.08,
-        total_sharpness=1.07,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        if problem.direction == "wgrad":
-            return "it has no wgrad"
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
         if problem.input.dtype in EIGHT_BIT and not isinstance(problem, FilterProblem):
             return "it takes no 8-bit convolutions"
         if problem.c > 1:
@@ -175,7 +149,7 @@ class Filter(Family[FilterConfig]):
             return "it takes a weight whose filters are evenly spaced"
         return rectangles.obstacle(problem)
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[FilterConfig]:
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[FilterConfig]:
         (height, width), (images, channels) = rectangles.lattices(problem), problem.output.shape[:2]
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         interleaved = min(channels, 16) if not (problem.input.is_planar and problem.output.is_planar) else 1
@@ -191,7 +165,7 @@ class Filter(Family[FilterConfig]):
         rows += [FilterConfig(side, 2 * side, 1, 1, 4, prefetch) for side in (8, 2)]
         return map(FilterConfig._make, pins.applied(FilterConfig._fields, rows))
 
-    def flaw(self, problem: ConvProblem, target: Target, config: FilterConfig) -> str | None:
+    def flaw(self, problem: FpropProblem, target: Target, config: FilterConfig) -> str | None:
         if config.thread_w % 4 or config.tile_w % config.thread_w or config.tile_h % config.thread_h:
             return "thread_w must be a multiple of 4, and thread_h and thread_w must divide tile_h and tile_w"
         layout = _lay_out(problem, target, config)
@@ -205,9 +179,9 @@ class Filter(Family[FilterConfig]):
             else "the tile does not fit the registers"
         )
 
-    def estimate(self, problem: ConvProblem, target: Target, config: FilterConfig) -> float:
+    def estimate(self, problem: FpropProblem, target: Target, config: FilterConfig) -> float:
         work = _work(_as_filter(problem), target, config, _lay_out(problem, target, config))
-        return rectangle_costs.estimate(problem, target, work, self.costs)
+        return rectangle_costs.estimate(problem, target, work, self.name)
 
     def variants(self, config: FilterConfig) -> list[FilterConfig]:
         return [config._replace(prefetch=not config.prefetch)]
@@ -215,7 +189,7 @@ class Filter(Family[FilterConfig]):
     def approach(self, config: FilterConfig) -> object:
         return config.thread_h, config.thread_w
 
-    def build(self, problem: ConvProblem, target: Target, config: FilterConfig) -> Plan:
+    def build(self, problem: FpropProblem, target: Target, config: FilterConfig) -> Program:
         layout, own = _lay_out(problem, target, config), _as_filter(problem)
         is_image_filter = isinstance(problem, FilterProblem)
         labels: dict[str, Any] = {"family": self.name, "config": config._asdict()}
@@ -255,8 +229,8 @@ class Filter(Family[FilterConfig]):
             grid=(layout.blocks, 1, 1),
             shared_bytes=target.shared_bytes_to_spread(layout.blocks, layout.shared_bytes),
             multiply_adds=own.output.size * (own.height.taps + own.width.taps if layout.separable else own.taps),
-            dependent=target.has(Feature.DEPENDENT_LAUNCH),
+            dependent=target.has(Feature.PDL),
             **labels,
         )
-        launches.append(replace(main, redirections=((WEIGHT, len(own.tensors), 0),)) if spilled else main)
-        return Plan(tuple(launches), problem.tensors, OUTPUT, round_up(len(spilled) * own.sum_type.size_bytes, 16))
+        launches.append(main.relocated({WEIGHT: Address(len(own.tensors))}) if spilled else main)
+        return Program.of(problem, launches, round_up(len(spilled) * own.sum_type.size_bytes, 16))

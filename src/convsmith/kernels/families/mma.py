@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convsmith.kernels import tensor_cores, tiled, tiled_costs
-from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.plan import Plan
-from convsmith.spec.problem import ConvProblem
+from convsmith.kernels.family import ConvFamily, Pins
+from convsmith.program.program import Program
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
 
 
@@ -28,44 +28,6 @@ _SHAPES = (
     *((128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32), (128, 32, 32, 32), (32, 64, 16, 32), (64, 32, 16, 32)),
 )
 _SHAPE_FIELDS = ("tile_m", "tile_n", "warp_m", "warp_n")
-
-# By the bytes of an instruction's terms.
-COSTS = {
-    16: tiled_costs.Costs(
-        launch_us=2.53,
-        multiply=1.92,
-        read_issue=0.231,
-        read=2.33,
-        load_issue=16,
-        step_latency=154,
-        load_latency=1510,
-        tile_latency=335,
-        store_per_sum=7.01,
-        l2_bytes_per_clock=151,
-        memory=0.392,
-        second_launch_us=1.7,
-        partial_sums=2.7,
-        step_sharpness=2.15,
-        total_sharpness=0.915,
-    ),
-    32: tiled_costs.Costs(
-        launch_us=2.02,
-        multiply=0.928,
-        read_issue=0.228,
-        read=2.3,
-        load_issue=23.3,
-        step_latency=163,
-        load_latency=1470,
-        tile_latency=856,
-        store_per_sum=14.7,
-        l2_bytes_per_clock=82.6,
-        memory=0.973,
-        second_launch_us=1.79,
-        partial_sums=2.29,
-        step_sharpness=2.64,
-        total_sharpness=2.66,
-    ),
-}
 
 
 def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
@@ -107,7 +69,7 @@ def _would_spill(problem: ConvProblem, tiling: tiled.Tiling) -> bool:
     return tiled.registers(problem, tiling) + tiled.further_registers(problem, tiling) > MAX_REGISTERS_PER_THREAD
 
 
-class Mma(Family[MmaConfig]):
+class Mma(ConvFamily[ConvProblem, MmaConfig]):
     name = "mma"
     config_type = MmaConfig
 
@@ -142,10 +104,10 @@ class Mma(Family[MmaConfig]):
         # Each read brings a lane four words, and each of an SM's four schedulers issues an instruction a clock.
         multiply = products / target.rates.tensor_macs + reads * tensor_cores.preparation(problem, target)
         return tiled_costs.estimate(
-            problem, target, tiling, COSTS[tensor_cores.instruction_bytes(target)], multiply, reads
+            problem, target, tiling, f"mma_{tensor_cores.instruction_bytes(target)}_bytes", multiply, reads
         )
 
-    def build(self, problem: ConvProblem, target: Target, config: MmaConfig) -> Plan:
+    def build(self, problem: ConvProblem, target: Target, config: MmaConfig) -> Program:
         constants = {"WARP_M": config.warp_m, "WARP_N": config.warp_n, **tensor_cores.constants(problem, target)}
         return tiled.build(
             problem,

@@ -1,14 +1,13 @@
-// The pointwise family: a program at each point, and so also every copy, cast and change of layout.
+// The pointwise family: an expression at each point, and so also every copy, cast and change of layout.
 //
 // A thread takes RUN neighbours along the result's contiguous axis. Where an operand is contiguous along another, it
 // takes ROWS such runs along that one, and turns the tile in its registers; the host then orders the threads so that a
 // warp's reads and its writes both fill whole sectors. All loads come first, so the result may replace an operand.
 #include "strided.cuh"
 
-template <class Config, class Program>
+template <class Config, class Expression>
 DEVICE void pointwise(const typename Config::Params& params) {
   using Sum = typename Config::Sum;
-  using Result = typename Program::Result;
   constexpr int RUN = Config::RUN, ROWS = Config::ROWS;
   const auto index = typename Config::Count(in_order(params, blockIdx.x, gridDim.x)) * Config::THREADS + threadIdx.x;
   const auto point =
@@ -17,28 +16,32 @@ DEVICE void pointwise(const typename Config::Params& params) {
   take_turn<Config>();
   if (index >= params.tiles) return;
 
-  Sum operands[ROWS][RUN][Program::OPERANDS];
-  Program::each_operand([&](auto array) {
+  Sum operands[ROWS][RUN][Expression::OPERANDS];
+  Expression::each_operand([&](auto array) {
     constexpr int A = decltype(array)::INDEX;
     if constexpr (decltype(array)::TURNED) {
 #pragma unroll
       for (int j = 0; j < RUN; ++j) {
         load_run<ROWS, Sum>(array, point.in(params, array) + j * along[A], across[A],
-                            [&](int i, Sum value) { operands[i][j][A - 1] = value; });
+                            [&](int i, Sum value) { operands[i][j][A - Expression::RESULTS] = value; });
       }
     } else {
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
         load_run<RUN, Sum>(array, point.in(params, array) + i * across[A], along[A],
-                           [&](int j, Sum value) { operands[i][j][A - 1] = value; });
+                           [&](int j, Sum value) { operands[i][j][A - Expression::RESULTS] = value; });
       }
     }
   });
+  Expression::each_result([&](auto array) {
+    constexpr int A = decltype(array)::INDEX;
 #pragma unroll
-  for (int i = 0; i < ROWS; ++i) {
-    Sum values[RUN];
+    for (int i = 0; i < ROWS; ++i) {
+      Sum values[RUN];
 #pragma unroll
-    for (int j = 0; j < RUN; ++j) values[j] = Program::apply(Constant<0>{}, operands[i][j], nullptr, params.numbers);
-    store_run(Result{}, point.in(params, Result{}) + i * across[0], along[0], values);
-  }
+      for (int j = 0; j < RUN; ++j)
+        values[j] = Expression::apply(Constant<A>{}, operands[i][j], nullptr, params.numbers);
+      store_run(array, point.in(params, array) + i * across[A], along[A], values);
+    }
+  });
 }

@@ -1,19 +1,18 @@
-// The reduce family: a program with totals along rows, such as a mean, a softmax or a whole layer norm.
+// The reduce family: an expression with totals along rows, such as a mean, a softmax or a whole layer norm.
 //
 // LANES threads share a row, and go over it once for each total and once more for a result of its length. A short row
 // stays in their registers, so memory is read once. A thread's run of RUN neighbours follows the main operand's
 // contiguous axis: that is along its row, or else ACROSS as many rows. Totals are joined in a fixed order.
 #include "strided.cuh"
 
-template <class Config, class Program>
-struct RowProgram {
+template <class Config, class Expression>
+struct RowReduction {
   using Sum = typename Config::Sum;
   using Count = typename Config::Count;
-  using Result = typename Program::Result;
   static constexpr bool ACROSS = Config::ACROSS;
   static constexpr int RUN = Config::RUN, ROWS = ACROSS ? RUN : 1, HELD = Config::HELD_RUNS;
   static constexpr u32 LANES = Config::LANES, TEAMS = Config::THREADS / LANES;
-  using Run = Sum[RUN][Program::OPERANDS];
+  using Run = Sum[RUN][Expression::OPERANDS];
 
   const typename Config::Params& params;
   const u32 lane = ACROSS ? threadIdx.x / TEAMS : threadIdx.x % LANES;
@@ -23,7 +22,7 @@ struct RowProgram {
   const Point<Config> start =
       Point<Config>{}.template moved<0, Config::ROW_RANK>(params, lesser<Count>(index, params.rows - 1));
   Run held[greater(HELD, 1)];
-  Sum totals[ROWS][Program::TOTALS];
+  Sum totals[ROWS][Expression::TOTALS];
 
   DEVICE void run() {
     take_turn<Config>();
@@ -46,21 +45,25 @@ struct RowProgram {
   }
 
   DEVICE void load(Count at, Run& operands) const {
-    Program::each_operand([&](auto array) {
+    Expression::each_operand([&](auto array) {
       constexpr int A = decltype(array)::INDEX;
       load_run<RUN, Sum>(array, point(at).in(params, array), params.tile_strides[A],
-                         [&](int j, Sum value) { operands[j][A - 1] = value; });
+                         [&](int j, Sum value) { operands[j][A - Expression::RESULTS] = value; });
     });
   }
 
   template <int COUNT>
   DEVICE void write(const Point<Config>& where, const Run& operands) const {
-    Sum values[COUNT];
+    Expression::each_result([&](auto array) {
+      constexpr int A = decltype(array)::INDEX;
+      Sum values[COUNT];
 #pragma unroll
-    for (int j = 0; j < COUNT; ++j) {
-      values[j] = Program::apply(Constant<Program::TOTALS>{}, operands[j], totals[j % ROWS], params.numbers);
-    }
-    store_run(Result{}, where.in(params, Result{}), params.tile_strides[0], values);
+      for (int j = 0; j < COUNT; ++j) {
+        values[j] =
+            Expression::apply(Constant<Expression::TOTALS + A>{}, operands[j], totals[j % ROWS], params.numbers);
+      }
+      store_run(array, where.in(params, array), params.tile_strides[A], values);
+    });
   }
 
   template <class Visit>
@@ -90,15 +93,15 @@ struct RowProgram {
 #pragma unroll
       for (int j = 0; j < RUN; ++j) {
         shares[j] =
-            Program::join(stage, shares[j], Program::apply(stage, operands[j], totals[j % ROWS], params.numbers));
+            Expression::join(stage, shares[j], Expression::apply(stage, operands[j], totals[j % ROWS], params.numbers));
       }
     });
 #pragma unroll
-    for (int j = ROWS; j < RUN; ++j) shares[0] = Program::join(stage, shares[0], shares[j]);
+    for (int j = ROWS; j < RUN; ++j) shares[0] = Expression::join(stage, shares[0], shares[j]);
     join_lanes(stage, shares);
 #pragma unroll
     for (int j = 0; j < ROWS; ++j) totals[j][STAGE] = shares[j];
-    if constexpr (STAGE + 1 < Program::TOTALS) find_totals<STAGE + 1>();
+    if constexpr (STAGE + 1 < Expression::TOTALS) find_totals<STAGE + 1>();
   }
 
   // First within each warp, and then through shared memory, of which every stage has a part of its own.
@@ -109,7 +112,7 @@ struct RowProgram {
 #pragma unroll
     for (u32 distance = NEAREST; distance < NEAREST * IN_WARP; distance *= 2) {
 #pragma unroll
-      for (int j = 0; j < ROWS; ++j) shares[j] = Program::join(stage, shares[j], exchanged(shares[j], distance));
+      for (int j = 0; j < ROWS; ++j) shares[j] = Expression::join(stage, shares[j], exchanged(shares[j], distance));
     }
     if constexpr (WARPS > 1) {
       Sum* const cells = reinterpret_cast<Sum*>(ptx::shared_memory()) + Stage::VALUE * (ROWS * WARPS * TEAMS) + team;
@@ -122,7 +125,7 @@ struct RowProgram {
       for (int j = 0; j < ROWS; ++j) {
         shares[j] = cells[j * WARPS * TEAMS];
 #pragma unroll
-        for (int w = 1; w < WARPS; ++w) shares[j] = Program::join(stage, shares[j], cells[(j * WARPS + w) * TEAMS]);
+        for (int w = 1; w < WARPS; ++w) shares[j] = Expression::join(stage, shares[j], cells[(j * WARPS + w) * TEAMS]);
       }
     }
   }
@@ -138,7 +141,7 @@ struct RowProgram {
   }
 };
 
-template <class Config, class Program>
+template <class Config, class Expression>
 DEVICE void reduce(const typename Config::Params& params) {
-  RowProgram<Config, Program>{params}.run();
+  RowReduction<Config, Expression>{params}.run();
 }

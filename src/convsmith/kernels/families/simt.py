@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convsmith.kernels import tiled, tiled_costs
-from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.plan import Plan
-from convsmith.spec.problem import ConvProblem
+from convsmith.kernels.family import ConvFamily, Pins
+from convsmith.program.program import Program
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import Target
 
 
@@ -28,23 +28,6 @@ _SHAPES = (
 )
 _SHAPE_FIELDS = ("tile_m", "tile_n", "thread_m", "thread_n")
 _CHUNK = 4
-COSTS = tiled_costs.Costs(
-    launch_us=1.71,
-    multiply=1.26,
-    read_issue=0.152,
-    read=3.52,
-    load_issue=14.3,
-    step_latency=1310,
-    load_latency=1910,
-    tile_latency=650,
-    store_per_sum=8.97,
-    l2_bytes_per_clock=15.8,
-    memory=1.54,
-    second_launch_us=1.28,
-    partial_sums=1.6,
-    step_sharpness=4.77,
-    total_sharpness=2.94,
-)
 
 
 def _skew_bytes(config: SimtConfig) -> int:
@@ -69,12 +52,9 @@ def _tiling(problem: ConvProblem, config: SimtConfig) -> tiled.Tiling:
     )
 
 
-class Simt(Family[SimtConfig]):
+class Simt(ConvFamily[ConvProblem, SimtConfig]):
     name = "simt"
     config_type = SimtConfig
-
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        return None
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[SimtConfig]:
         for tile_m, tile_n, thread_m, thread_n in pins.applied(_SHAPE_FIELDS, _SHAPES):
@@ -102,9 +82,9 @@ class Simt(Family[SimtConfig]):
         read_bytes = (config.thread_m + config.thread_n) * problem.input.dtype.sum_type.size_bytes
         reads = tiling.threads // 32 * config.tile_k * read_bytes / 16
         multiply = config.tile_m * config.tile_n * config.tile_k / rate
-        return tiled_costs.estimate(problem, target, tiling, COSTS, multiply, reads)
+        return tiled_costs.estimate(problem, target, tiling, self.name, multiply, reads)
 
-    def build(self, problem: ConvProblem, target: Target, config: SimtConfig) -> Plan:
+    def build(self, problem: ConvProblem, target: Target, config: SimtConfig) -> Program:
         constants = {"THREAD_M": config.thread_m, "THREAD_N": config.thread_n, "SKEW_BYTES": _skew_bytes(config)}
         tiling = _tiling(problem, config)
         return tiled.build(problem, target, tiling, family=self.name, config=config._asdict(), constants=constants)

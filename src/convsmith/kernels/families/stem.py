@@ -5,14 +5,14 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from convsmith.kernels import conv, rectangles, strips, tensor_cores
-from convsmith.kernels.arithmetic import ceil_div, round_up
+from convsmith.kernels import epilogue, rectangles, strips, tensor_cores
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk
-from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Costs, Transfer
+from convsmith.kernels.rectangle_costs import SECTOR_BYTES, Transfer
 from convsmith.kernels.source import Constants
 from convsmith.kernels.strips import FILTER_TILES, STRIP, Terms
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import FpropProblem
 from convsmith.spec.target import Feature, Target
 
 
@@ -35,7 +35,7 @@ def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
+def _walk(problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
     (height, width), terms = rectangles.lattices(problem), Terms.of(problem, config.tile_g)
     threads, by_ldmatrix, size = 32 * config.warps, terms.by_ldmatrix, problem.input.dtype.size_bytes
     passes, preparation = tensor_cores.passes(problem, target), 4 * tensor_cores.preparation(problem, target)
@@ -44,7 +44,7 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
     lines = min((config.warp_h - 1) * height.step + terms.layers, config.warp_h * terms.layers)
     reads, filter_reads = lines * terms.steps // terms.layers, terms.steps * max(tiles_n / 2, 1)
-    pixels = min(conv.pixel_vector(problem.output), 2) if width.spacing == 1 and not problem.phased else 1
+    pixels = min(epilogue.pixel_vector(problem.output), 2) if width.spacing == 1 and not problem.phased else 1
     filters = min(problem.output.vector_width(1, problem.k), 2 * tiles_n)
     stores = config.warp_h * 4 * min(tiles_n, ceil_div(problem.k, 8)) / (pixels * filters)
     result_bytes = problem.output.dtype.size_bytes
@@ -54,7 +54,7 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
         0 if by_ldmatrix else 16 + min(terms.steps, 12) * config.warp_h // 2
     )
     registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
-    registers += 2 * tiles_n * sum(3 if conv.varies_by_pixel(operand) else 1 for operand in problem.operands)
+    registers += 2 * tiles_n * sum(3 if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands)
     registers += (32 + 8 * config.warp_h) * (preparation > 0) + 24 * (passes == 3)
     turns, busy = round_up(count, config.warps) * problem.phases, problem.busy
     count *= problem.phases
@@ -94,41 +94,17 @@ def _walk(problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
     )
 
 
-class Stem(PatchFamily[StemConfig]):
+class Stem(PatchFamily[FpropProblem, StemConfig]):
     name = "stem"
     config_type = StemConfig
-    costs = Costs(
-        launch_us=0.761,
-        multiply=1.5,
-        other=0.11,
-        column=12.1,
-        cell=9.28,
-        store=7.82,
-        tile_per_warp=40,
-        wavefront=1.05,
-        loaded_sector=1.12,
-        stored_sector=1.7,
-        lone_warp=0.68,
-        load_latency=346,
-        wait_latency=787,
-        looped_latency=1610,
-        overlapped_latency=247,
-        block_latency=223,
-        memory=0.332,
-        short_run_bytes=13.2,
-        unhidden=0.456,
-        unit_sharpness=12.7,
-        round_sharpness=1.08,
-        total_sharpness=1.13,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
         return strips.obstacle(problem, target) or super().rejects(problem, target)
 
-    def takes_phases(self, problem: ConvProblem) -> bool:
+    def takes_phases(self, problem: FpropProblem) -> bool:
         return Terms.of(problem, 1).pitch_c % tensor_cores.slice_terms(problem) == 0 and super().takes_phases(problem)
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
         height, width = rectangles.lattices(problem)
         tiles_n, tiles_g = strips.filter_tiles(problem), strips.group_tiles(problem)
         heights = sorted({min(rows, height.outputs) for rows in (1, 2, 4, 7) if rows < 7 or problem.c > 4})
@@ -142,20 +118,22 @@ class Stem(PatchFamily[StemConfig]):
                     rows += self.scheduled(problem, target, config)
         return map(StemConfig._make, pins.applied(StemConfig._fields, rows))
 
-    def flaw(self, problem: ConvProblem, target: Target, config: StemConfig) -> str | None:
+    def flaw(self, problem: FpropProblem, target: Target, config: StemConfig) -> str | None:
         if config.tile_n not in FILTER_TILES:
             return f"tile_n is {config.tile_n}; it must be one of {', '.join(map(str, FILTER_TILES))}"
         if config.tile_w % STRIP or config.tile_h % config.warp_h:
             return f"tile_w must be a multiple of {STRIP}, and tile_h of warp_h"
         return super().flaw(problem, target, config)
 
-    def precision(self, problem: ConvProblem) -> str:
+    def precision(self, problem: FpropProblem) -> str:
         return tensor_cores.precision(problem)
 
-    def walk(self, problem: ConvProblem, target: Target, config: StemConfig) -> Walk:
+    def walk(self, problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="once"))
 
-    def specialisation(self, problem: ConvProblem, target: Target, config: StemConfig) -> tuple[ConvProblem, Constants]:
+    def specialisation(
+        self, problem: FpropProblem, target: Target, config: StemConfig
+    ) -> tuple[FpropProblem, Constants]:
         terms = Terms.of(problem, config.tile_g)
         return problem, {
             "TILE_N": config.tile_n,

@@ -6,14 +6,13 @@ from itertools import product
 from typing import NamedTuple
 
 from convsmith.kernels import rectangles, strips, tensor_cores
-from convsmith.kernels.arithmetic import ceil_div
 from convsmith.kernels.family import Pins
 from convsmith.kernels.patches import PatchFamily, Walk, laying_sums
-from convsmith.kernels.rectangle_costs import Costs
 from convsmith.kernels.source import Constants
 from convsmith.kernels.strips import FILTER_TILES, STRIP, Terms
 from convsmith.kernels.tables import PixelTable
-from convsmith.spec.problem import ConvProblem
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.conv import WgradProblem
 from convsmith.spec.target import Target
 
 
@@ -31,23 +30,23 @@ class StemWgradConfig(NamedTuple):
 _MAX_SUMS = 144
 
 
-def _slab_filters(problem: ConvProblem, config: StemWgradConfig) -> int:
+def _slab_filters(problem: WgradProblem, config: StemWgradConfig) -> int:
     return config.tile_g * min(config.tile_n, problem.k)
 
 
-def _is_ragged(problem: ConvProblem) -> bool:
+def _is_ragged(problem: WgradProblem) -> bool:
     width = rectangles.lattices(problem)[1]
     return width.axis.outputs % (STRIP * width.spacing) != 0
 
 
 @lru_cache(maxsize=4096)
-def _walk(problem: ConvProblem, target: Target, config: StemWgradConfig) -> Walk:
+def _walk(problem: WgradProblem, target: Target, config: StemWgradConfig) -> Walk:
     terms, tiles_n, step = Terms.of(problem, config.tile_g), config.tile_n // 8, rectangles.lattices(problem)[1].step
     members = config.tile_g * ceil_div(terms.steps, config.warp_steps)
     patch = strips.patch(problem, config.tile_h, config.tile_w, config.tile_g)
     pixel_bytes = strips.unbanked(2 * config.tile_g * config.tile_n)
     runs, pitches = (config.tile_g, problem.k, config.tile_n), (pixel_bytes, config.tile_w * pixel_bytes)
-    gradients = PixelTable.of(problem.weight, config.tile_h, config.tile_w, runs, pitches)
+    gradients = PixelTable.of(problem.gradient, config.tile_h, config.tile_w, runs, pitches)
 
     window_bytes, by_pairs = step * patch.pixel_bytes, terms.pitch_c % 8 != 0
     places = (lane % 4 * 2 * window_bytes + lane // 4 * 4 for lane in range(32))
@@ -71,40 +70,16 @@ def _walk(problem: ConvProblem, target: Target, config: StemWgradConfig) -> Walk
     )
 
 
-class StemWgrad(PatchFamily[StemWgradConfig]):
+class StemWgrad(PatchFamily[WgradProblem, StemWgradConfig]):
     name = "stem"
     config_type = StemWgradConfig
-    costs = Costs(
-        launch_us=0.172,
-        multiply=1.29,
-        other=0.423,
-        column=11.6,
-        cell=12,
-        store=7.82,
-        tile_per_warp=27.4,
-        wavefront=0.447,
-        loaded_sector=0.835,
-        stored_sector=1.7,
-        lone_warp=0.53,
-        load_latency=346,
-        wait_latency=811,
-        looped_latency=1350,
-        overlapped_latency=133,
-        block_latency=367,
-        memory=0.302,
-        short_run_bytes=29.1,
-        unhidden=0.288,
-        unit_sharpness=1.31,
-        round_sharpness=1.27,
-        total_sharpness=0.783,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: WgradProblem, target: Target) -> str | None:
         if problem.input.dtype.size_bytes != 2:
             return "its wgrad transposes with ldmatrix, which takes float16 and bfloat16"
         return strips.obstacle(problem, target) or super().rejects(problem, target)
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[StemWgradConfig]:
+    def proposals(self, problem: WgradProblem, target: Target, pins: Pins) -> Iterator[StemWgradConfig]:
         height, width = rectangles.lattices(problem)
         prefetch, rows = rectangles.usually_prefetches(problem, target), []
         tiles = list(product(height.sides(1, (2, 4, 7, 8, 14, 16)), width.sides(STRIP, (1, 2, 4, 7))))
@@ -120,19 +95,19 @@ class StemWgrad(PatchFamily[StemWgradConfig]):
                         rows += self.scheduled(problem, target, config)
         return map(StemWgradConfig._make, pins.applied(StemWgradConfig._fields, rows))
 
-    def flaw(self, problem: ConvProblem, target: Target, config: StemWgradConfig) -> str | None:
+    def flaw(self, problem: WgradProblem, target: Target, config: StemWgradConfig) -> str | None:
         if config.tile_n not in FILTER_TILES or config.tile_w % STRIP:
             return f"tile_n must be one of {', '.join(map(str, FILTER_TILES))}, and tile_w a multiple of {STRIP}"
         if config.tile_g > 1 and config.tile_n < problem.k:
             return "a tile of several groups must hold all their filters"
         return super().flaw(problem, target, config)
 
-    def walk(self, problem: ConvProblem, target: Target, config: StemWgradConfig) -> Walk:
+    def walk(self, problem: WgradProblem, target: Target, config: StemWgradConfig) -> Walk:
         return _walk(problem, target, config._replace(schedule="loop"))
 
     def specialisation(
-        self, problem: ConvProblem, target: Target, config: StemWgradConfig
-    ) -> tuple[ConvProblem, Constants]:
+        self, problem: WgradProblem, target: Target, config: StemWgradConfig
+    ) -> tuple[WgradProblem, Constants]:
         return problem, {
             "TILE_N": config.tile_n,
             "SLAB_FILTERS": _slab_filters(problem, config),

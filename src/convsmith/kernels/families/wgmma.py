@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 
-from convsmith.kernels import conv, prefetch, tensor_cores, tma, warpgroup_costs, warpgroups
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div
-from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.plan import Plan
+from convsmith.kernels import conv, epilogue, prefetch, tensor_cores, tma, warpgroup_costs, warpgroups
+from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.source import Code, wgmma_wrapper
-from convsmith.kernels.tensor_map import TensorMap
 from convsmith.kernels.warpgroups import MAX_CLUSTER, PREFETCHES, SCHEDULES, Arrangement, WgmmaConfig
-from convsmith.spec.problem import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div
+from convsmith.program.tensor_map import TensorMap
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, WEIGHT, FpropProblem
 from convsmith.spec.target import Target
 
 # (schedule, tile_n)
@@ -25,7 +25,7 @@ _arrange = lru_cache(maxsize=8192)(Arrangement)
 
 
 @lru_cache(maxsize=16)
-def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
+def _load_obstacles(problem: FpropProblem) -> dict[str, str | None]:
     axes = (problem.height, problem.width)
     halo = max(tma.patch_sides(problem, tma.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
     layout = (obstacle := tma.obstacle(problem.input, problem.c)) and f"the input {obstacle}"
@@ -38,7 +38,7 @@ def _load_obstacles(problem: ConvProblem) -> dict[str, str | None]:
 
 
 @lru_cache(maxsize=64)
-def _store_obstacles(problem: ConvProblem, load: str) -> dict[str, str | None]:
+def _store_obstacles(problem: FpropProblem, load: str) -> dict[str, str | None]:
     """The fastest store first."""
     result, varying = problem.output, [problem.operands[index] for index in conv.pixel_operands(problem)]
     pieces = by_tma = None
@@ -59,13 +59,13 @@ def _store_obstacles(problem: ConvProblem, load: str) -> dict[str, str | None]:
     return {"tma": pieces or by_tma, "threads": pieces or by_threads, "staged": None}
 
 
-def _input_map(problem: ConvProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
+def _input_map(problem: FpropProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
     if config.load == "patch":
         return tma.patch_map(problem, layout.patch_width, layout.patch_height)
     return tma.plane_map(problem) if config.load == "planar" else tma.im2col_map(problem, config.tile_m)
 
 
-def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
+def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
     """A kernel's first loads queue behind its prefetches, so those pay while they are few, or wanted first anyway."""
     few_bytes = target.l2_bytes // 12
     if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
@@ -74,7 +74,7 @@ def _usual_prefetch(problem: ConvProblem, target: Target) -> str:
 
 
 def _ways_to_run(
-    problem: ConvProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
+    problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
 ) -> Iterator[tuple[str, int, int, bool, str]]:
     """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
     tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
@@ -88,12 +88,12 @@ def _ways_to_run(
             yield store, split_k, blocks_per_sm, keep_filters, prefetched
 
 
-class Wgmma(Family[WgmmaConfig]):
+class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
     name = "wgmma"
     config_type = WgmmaConfig
     forms_addresses = False
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
         if obstacle := warpgroups.obstacle(problem, target):
             return obstacle
         if obstacle := tma.weight_obstacle(problem):
@@ -103,7 +103,7 @@ class Wgmma(Family[WgmmaConfig]):
         obstacles = _load_obstacles(problem)
         return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         able = [load for load, obstacle in _load_obstacles(problem).items() if not obstacle]
         loads = pins.among("load", [load for load in able if load != "patch" or problem.taps > 1] or able)
         for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
@@ -127,7 +127,7 @@ class Wgmma(Family[WgmmaConfig]):
     def approach(self, config: WgmmaConfig) -> object:
         return config.load
 
-    def flaw(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> str | None:
+    def flaw(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> str | None:
         named: dict[str, Collection[str]] = {
             "schedule": SCHEDULES,
             "load": _load_obstacles(problem),
@@ -167,10 +167,10 @@ class Wgmma(Family[WgmmaConfig]):
             return "the stages do not fit shared memory"
         return _input_map(problem, config, layout).violation() if layout.patch else None
 
-    def estimate(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> float:
+    def estimate(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> float:
         return warpgroup_costs.estimate(problem, target, config, _arrange(problem, target, config))
 
-    def build(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> Plan:
+    def build(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> Program:
         layout, turned = _arrange(problem, target, config), tma.turns_filters(problem)
         prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
@@ -195,7 +195,7 @@ class Wgmma(Family[WgmmaConfig]):
         residual = (
             "Operand<-1, Result, 1, true, false>"
             if layout.residual is None
-            else conv.operand_type(problem, layout.residual)
+            else epilogue.operand_type(problem.epilogue_spec, layout.residual, problem.k)
         )
         launch = conv.kernel(
             problem,
@@ -212,7 +212,7 @@ class Wgmma(Family[WgmmaConfig]):
                 "TEAMS": layout.teams,
                 "SPLIT_K": config.split_k,
                 "LOAD": Code(f"Load::{config.load}"),
-                **({"Y_PIXEL_VECTOR": conv.pixel_vector(problem.output)} if layout.patch else {}),
+                **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if layout.patch else {}),
                 "FILTERS_TURNED": turned,
                 "PERSISTENT": layout.persistent,
                 "KEEP_FILTERS": config.keep_filters,
@@ -248,4 +248,4 @@ class Wgmma(Family[WgmmaConfig]):
             dependent=True,
             early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )
-        return Plan((launch,), problem.tensors, OUTPUT)
+        return Program.of(problem, (launch,))

@@ -6,14 +6,15 @@ from itertools import product
 from typing import NamedTuple
 
 from convsmith.kernels import conv, prefetch, tensor_cores, tma, warpgroups, wgrad
-from convsmith.kernels import parameters as fields
-from convsmith.kernels.arithmetic import ceil_div, round_up, soft_max
-from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.plan import Plan
+from convsmith.kernels.costs import costs_of, soft_max
+from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.source import wgmma_wrapper
 from convsmith.kernels.warpgroup_costs import usable_sms
 from convsmith.kernels.warpgroups import MAX_CLUSTER, Feed
-from convsmith.spec.problem import INPUT, WEIGHT, ConvProblem
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import GRADIENT, INPUT, WgradProblem
 from convsmith.spec.target import Target
 
 
@@ -29,7 +30,7 @@ class WgmmaWgradConfig(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """In clocks, unless named otherwise. benchmarks/fit.py fits them together, to timings on an H100."""
+    """In clocks, unless named otherwise."""
 
     launch_us: float
     multiply: float  # relative to the tensor cores' peak
@@ -53,11 +54,11 @@ _BANDS = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2))  # (tile_n, warpgroup
 _TILES_M = (16, 32, 64, 128, 192, 256)
 
 
-def _pitch(problem: ConvProblem) -> int:
+def _pitch(problem: WgradProblem) -> int:
     return round_up(problem.c, tma.row_terms(problem))
 
 
-def _tiles(problem: ConvProblem, tile_m: int, tile_n: int) -> int:
+def _tiles(problem: WgradProblem, tile_m: int, tile_n: int) -> int:
     columns = ceil_div(problem.taps * _pitch(problem), tile_n)
     return ceil_div(wgrad.filters_of(problem), tile_m) * columns * problem.groups
 
@@ -65,7 +66,7 @@ def _tiles(problem: ConvProblem, tile_m: int, tile_n: int) -> int:
 class _Layout:
     """Shared memory holds the two rings, then barriers. The sums are staged over the rings."""
 
-    def __init__(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> None:
+    def __init__(self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> None:
         self.feed = feed = Feed.of(problem)
         self.threads = 128 * config.warpgroups + feed.threads
         self.registers = target.registers_for(config.blocks_per_sm, self.threads)
@@ -88,39 +89,21 @@ def _splits(steps: int, tiles: int, slots: int, cluster: int) -> set[int]:
     return {count * cluster for count in (most, most // 2, int(0 < most < 4 or cluster == 1)) if count}
 
 
-class WgmmaWgrad(Family[WgmmaWgradConfig]):
+class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
     name = "wgmma"
     config_type = WgmmaWgradConfig
     forms_addresses = False
-    costs = Costs(
-        launch_us=0.934,
-        multiply=1.13,
-        operand_bytes_per_clock=119,
-        load_bytes_per_clock=179,
-        l2_bytes_per_clock=64.4,
-        partial_row=1.47,
-        refined_bytes_per_clock=15,
-        load_latency=1010,
-        step_latency=101,
-        store_per_sum=16,
-        remote_per_sum=28.4,
-        cluster_latency=514,
-        summing=1.21,
-        memory=0.64,
-        step_sharpness=3.38,
-        total_sharpness=1.03,
-    )
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def rejects(self, problem: WgradProblem, target: Target) -> str | None:
         if obstacle := warpgroups.obstacle(problem, target):
             return obstacle
         if not problem.pixels:
             return "there is nothing to sum"
-        if obstacle := tma.obstacle(problem.weight, problem.k):
+        if obstacle := tma.obstacle(problem.gradient, problem.k):
             return f"the gradient {obstacle}"
         return (obstacle := tma.window_obstacle(problem)) and f"TMA cannot load the windows: {obstacle}"
 
-    def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[WgmmaWgradConfig]:
+    def proposals(self, problem: WgradProblem, target: Target, pins: Pins) -> Iterator[WgmmaWgradConfig]:
         filters, columns = wgrad.filters_of(problem), problem.taps * _pitch(problem)
         tiles_m = [side for side in _TILES_M if min(filters, 64) <= side < max(1.5 * filters, 2 * min(filters, 64), 17)]
         bands = [row for row in _BANDS if pins or row[0] <= max(columns, 64)]
@@ -148,7 +131,7 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
     def approach(self, config: WgmmaWgradConfig) -> object:
         return config.cluster > 1, config.cluster == config.split_k
 
-    def flaw(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> str | None:
+    def flaw(self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> str | None:
         if config.tile_m % 16 or config.tile_m > 256 or (config.tile_n, config.warpgroups) not in _BANDS:
             return f"tile_m must be a multiple of 16 up to 256, and (tile_n, warpgroups) one of {_BANDS}"
         if config.cluster > MAX_CLUSTER or config.split_k % config.cluster:
@@ -164,8 +147,12 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
             return "there are too many tiles to count in 32 bits"
         return None if layout.fits else "the stages do not fit shared memory"
 
-    def estimate(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> float:
-        costs, layout, sms = self.costs, _Layout(problem, target, config), usable_sms(target, config.cluster)
+    def estimate(self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> float:
+        costs, layout, sms = (
+            costs_of(target, "wgmma_wgrad", Costs),
+            _Layout(problem, target, config),
+            usable_sms(target, config.cluster),
+        )
         blocks, steps = layout.tiles * config.split_k, ceil_div(layout.steps, config.split_k)
         on_sm = ceil_div(blocks, sms)
         together = min(on_sm, config.blocks_per_sm)
@@ -197,10 +184,10 @@ class WgmmaWgrad(Family[WgmmaWgradConfig]):
             + costs.summing * summing_us
         )
 
-    def build(self, problem: ConvProblem, target: Target, config: WgmmaWgradConfig) -> Plan:
+    def build(self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> Program:
         layout, dtype = _Layout(problem, target, config), problem.input.dtype
         feed, precision = layout.feed, tensor_cores.precision(problem, by_warpgroups=True)
-        spans = prefetch.spans(problem, target, (INPUT, WEIGHT) * config.prefetch, layout.tiles * config.split_k)
+        spans = prefetch.spans(problem, target, (INPUT, GRADIENT) * config.prefetch, layout.tiles * config.split_k)
         steps, longer_shares = divmod(layout.steps, config.split_k)
         counts = {"tiles": layout.tiles, "steps": steps, "longer_shares": longer_shares, "split_k": config.split_k}
         return wgrad.plan(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convsmith.ops.tracing import Traced
-from convsmith.spec.epilogue import NUMBER, OPERAND, SUM
+from convsmith.spec.expression import NUMBER, OPERAND, SUM
 
 
 def _bound(of_tensors: Callable[..., Tensor], by_number: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -39,7 +39,7 @@ TORCH_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def evaluate(epilogue: Traced, sums: Tensor) -> Tensor:
     values: list[Any] = []
-    for name, inputs in epilogue.program.steps:
+    for name, inputs in epilogue.expression.instructions:
         if name == SUM:
             values.append(sums)
         elif name == OPERAND:

@@ -54,7 +54,7 @@ def _narrowing(call: Call, second: Tensor) -> Callable[[Tensor, int], tuple[Tens
         return by_pytorch
     gpu, dtype = gpu_at(second.get_device()), as_dtype(call.dtype, "autocast")
     source = TensorSpec((second.numel(),), (1,), as_dtype(second.dtype, "weight"), alignment_of(second.data_ptr()))
-    convert = conversion(gpu, gpu.target, source, dtype)
+    convert = conversion(gpu, source, dtype)
     allocate = library_of(second, "weight").allocator(TensorSpec(shape, strides, dtype), gpu.ordinal)
 
     def by_us(tensor: Tensor, stream: int) -> tuple[Tensor, int]:

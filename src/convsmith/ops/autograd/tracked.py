@@ -29,7 +29,7 @@ from convsmith.runtime.arrays.torch_tensors import (
 )
 from convsmith.settings import Options
 from convsmith.spec.dtype import DType, as_dtype
-from convsmith.spec.epilogue import SUM, Epilogue
+from convsmith.spec.expression import SUM, Expression
 from convsmith.spec.tensor import CHANNELS_FIRST, TensorSpec
 
 # Rounding commutes with these, so their sums need no wider type.
@@ -63,7 +63,7 @@ def _made(settings: tuple[Any, ...], options: Options, wide: bool, autocast: Any
         name: ArrayInfo(TensorSpec(tuple(shape), strides, as_dtype(dtype, name)), None)
         for name, (shape, strides, _, _), dtype in zip(names, described, types, strict=True)
     }
-    statement = state(given, infos, Epilogue())
+    statement = state(given, infos, Expression())
     frame, result = statement.frame, statement.frame.layouts[2].to_problem(statement.result)
     steps = zip(*((axis.stride, (axis.before, axis.after), axis.dilation) for axis in frame.axes), strict=True)
     layer = Layer._make((2, *steps, frame.groups, given.padding_mode, "NCHW", bool(given.flip), given.precision))
@@ -157,7 +157,9 @@ def convolve_tracked(
         return sums(settings, options, first, second, bias, False)
 
     dtype = result_type(settings, first, out)
-    wide = out is not None or any(step.name not in (SUM, *EXACT_ACTIVATIONS) for step in epilogue.program.steps)
+    wide = out is not None or any(
+        step.name not in (SUM, *EXACT_ACTIVATIONS) for step in epilogue.expression.instructions
+    )
     result = sums(settings, options, first, second, bias, wide)
     for number, array in enumerate(epilogue.arrays, 1):
         spec = TensorSpec.dense(array.shape, DType.float32)

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convsmith.errors import InvalidProblem
-from convsmith.execute.report import Report, Timing
+from convsmith.execute.executable import prepare
+from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import Residence, Route, route
-from convsmith.execute.stages import prepare_stages, report_stages
 from convsmith.ops import prepared
 from convsmith.ops.arguments import checked_out
-from convsmith.ops.filters.passes import RESULT, SOURCE, Outline, pipeline_of
+from convsmith.ops.filters.passes import RESULT, SOURCE, Outline, program_of
 from convsmith.ops.filters.precision import arithmetic
 from convsmith.ops.filters.recipe import Recipe, named_type
+from convsmith.program.program import Program
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.library import Signature
 from convsmith.runtime.overlap import share_elements
 from convsmith.settings import current_options
 from convsmith.spec.dtype import IMAGE_TYPES, DType, as_dtype
-from convsmith.spec.pipeline import Pipeline
 from convsmith.spec.tensor import TensorSpec
 
 _TYPES = (*IMAGE_TYPES, DType.bool)
@@ -71,10 +71,10 @@ class _Call:
                 raise InvalidProblem(f"output ({tensors[RESULT]}) shares elements with {name} ({spec}); pass a copy")
         return share_elements(addresses[RESULT], tensors[RESULT], addresses[SOURCE], tensors[SOURCE])
 
-    def pipeline(self, way: Route) -> Pipeline:
+    def program(self, way: Route) -> Program:
         if way.copies:
-            return pipeline_of(self.outline._replace(in_place=False), [t.compacted() for t in self.arrays.tensors])
-        return pipeline_of(self.outline, self.arrays.tensors)
+            return program_of(self.outline._replace(in_place=False), [t.compacted() for t in self.arrays.tensors])
+        return program_of(self.outline, self.arrays.tensors)
 
 
 @lru_cache(maxsize=256)
@@ -105,7 +105,7 @@ def run_filter(recipe: Recipe, input: Any, output: Any) -> Any:
     key = (options, call.outline, call.arrays.result, *call.signatures)
     if (ready := prepared.find(key)) is None:
         way = prepared.route_to_run(options, call.arrays.residence)
-        executable = prepare_stages(call.pipeline(way), call.arrays.tensors, way, options, call.numbers, call.stream)
+        executable = prepare(call.program(way), call.arrays.tensors, way, options, call.numbers, call.stream)
         ready = prepared.keep(
             key, executable, call.library, call.arrays.result, call.arrays.residence, way, call.arrays.tensors
         )
@@ -116,5 +116,6 @@ def report_filter(recipe: Recipe, timing: Timing) -> Report:
     options, _ = current_options()
     call = _Call(recipe, recipe.input, recipe.output, 0)
     way = route(options, call.arrays.residence, runs=timing is not Timing.NOTHING)
-    report = report_stages(call.pipeline(way), way, options, call.numbers, timing)
-    return replace(report, result=str(call.arrays.result))
+    program, result = call.program(way), str(call.arrays.result)
+    subject = ", then ".join(map(str, dict.fromkeys(step.problem for step in program.steps))) or str(program.tensors[0])
+    return report(program, way, options, subject=subject, result=result, notes=(), numbers=call.numbers, timing=timing)

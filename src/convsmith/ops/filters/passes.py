@@ -3,25 +3,27 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from convsmith.kernels.arithmetic import round_up
 from convsmith.ops.filters.recipe import Sweep, Window
+from convsmith.program.address import Address
+from convsmith.program.program import Program, Step
+from convsmith.program.sizes import round_up
+from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import SUM, Epilogue, Step
+from convsmith.spec.expression import SUM, Expression, Instruction
 from convsmith.spec.filter import FILL, FIRST_WEIGHT, HEIGHT, MAX_SEPARABLE_TAPS, NUDGE, WIDTH, FilterProblem
-from convsmith.spec.pipeline import Pipeline, Stage
-from convsmith.spec.problem import Axis
 from convsmith.spec.tensor import TensorSpec
 
 # A call's arrays are these two, then the weights that are on a GPU.
 SOURCE, RESULT = 0, 1
 # A call's numbers are the fill value, the nudge, a one, and then the other weights.
 _ONE = FIRST_WEIGHT
-_IS_POSITIVE = Epilogue((Step(SUM), Step("negative", (0,)), Step("less", (1, 0))))
+_UNCHANGED = Expression()
+_IS_POSITIVE = Expression((Instruction(SUM), Instruction("negative", (0,)), Instruction("less", (1, 0))))
 _WORTH_A_ROW = 16  # a shorter axis would leave most of a tile empty
 
 
@@ -55,7 +57,8 @@ class _Dimension(NamedTuple):
     sweep: Sweep | None = None
 
 
-def pipeline_of(outline: Outline, tensors: Sequence[TensorSpec]) -> Pipeline:
+def program_of(outline: Outline, tensors: Sequence[TensorSpec]) -> Program:
+    """The workspace holds the temporaries, and after them whatever each pass needs for itself."""
     source, result = _Array(tensors[SOURCE], SOURCE), _Array(tensors[RESULT], RESULT)
     copy = [_Weights(Window(()), None, _ONE)]
     passes = _paired(_weights(outline.windows, tensors), outline.summed) or [copy]
@@ -66,19 +69,17 @@ def pipeline_of(outline: Outline, tensors: Sequence[TensorSpec]) -> Pipeline:
     count = 1 if copies else 0 if outline.summed else min(len(passes) - 1, 2)
     temporaries = [_Array(temporary, len(tensors), i * round_up(temporary.span_bytes, 256)) for i in range(count)]
 
-    stages: list[Stage] = []
+    steps, workspace = list[Step](), Address(len(tensors), count * round_up(temporary.span_bytes, 256))
     for index, weights in enumerate([*passes, *[copy] * copies] if result.spec.size else []):
         joins = outline.summed and index < len(passes)
         last = (joins and not copies) or index == len(passes) + copies - 1
         target = result if last else temporaries[index % count]
-        stages += _stages(weights, source, target, outline.sums, truncates, adds=joins and index > 0)
+        steps += _steps(weights, source, target, workspace, outline.sums, truncates, adds=joins and index > 0)
         if not joins or index == len(passes) - 1:
             source = target
-    for stage in (
-        _stages(copy, result, result, outline.sums, False, adds=False) if outline.is_boolean and stages else ()
-    ):
-        stages.append(replace(stage, problem=replace(stage.problem, epilogue=_IS_POSITIVE)))
-    return Pipeline(tuple(tensors), RESULT, tuple(stages), count * round_up(temporary.span_bytes, 256))
+    if outline.is_boolean and steps:
+        steps += _steps(copy, result, result, workspace, outline.sums, epilogue=_IS_POSITIVE)
+    return Program(tuple(tensors), (RESULT,), tuple(steps), workspace.offset_bytes)
 
 
 def _pitched(shape: Sequence[int], dtype: DType) -> TensorSpec:
@@ -151,10 +152,17 @@ def _weight_spec(weights: _Weights, plane: Sequence[_Dimension], sums: DType) ->
     return TensorSpec((0, 1, rows, columns), (0, 0, 0, 0), sums), numbers.ravel().tolist()
 
 
-def _stages(
-    weights: Sequence[_Weights], source: _Array, result: _Array, sums: DType, truncates: bool, adds: bool
-) -> Iterator[Stage]:
-    """One pass: a stage, or one for each index of the axes that a problem has no room for."""
+def _steps(
+    weights: Sequence[_Weights],
+    source: _Array,
+    result: _Array,
+    workspace: Address,
+    sums: DType,
+    truncates: bool = False,
+    adds: bool = False,
+    epilogue: Expression = _UNCHANGED,
+) -> Iterator[Step]:
+    """One pass: a step, or one for each index of the axes that a problem has no room for."""
     dimensions = _dimensions(source.spec, result.spec, [sweep for each in weights for sweep in each.window.sweeps])
     plane, looped = dimensions[2:4], dimensions[4:]
 
@@ -176,13 +184,13 @@ def _stages(
     borders = [each.sweep.border if each.sweep else "replicate" for each in plane]
     problem = FilterProblem(
         x,
-        specs[0],
         y,
         height,
         width,
+        weight=specs[0],
         groups=x.shape[1],
         flip=weights[0].window.flip,
-        epilogue=Epilogue().after_bias() if adds else Epilogue(),
+        epilogue=epilogue.after_bias() if adds else epilogue,
         operands=(y,) * adds,
         borders=(borders[0], borders[1]),
         sums=sums,
@@ -201,4 +209,9 @@ def _stages(
             i * d.result_stride for i, d in zip(index, looped, strict=True)
         )
         places = ((source.buffer, read), tables[0], *[(result.buffer, past)] * (1 + adds), *tables[1:])
-        yield Stage(problem, places, (FILL, NUDGE, *(number for each in numbers for number in each)))
+        yield Step.of(
+            problem,
+            starmap(Address, places),
+            workspace,
+            (FILL, NUDGE, *(number for each in numbers for number in each)),
+        )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.runtime.device import Launcher
+from convsmith.program.program import Launcher
 from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.tensor import TensorSpec, alignment_of
 

@@ -7,8 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.program.program import Launcher
 from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Shortcut, Signature
-from convsmith.runtime.device import Launcher
 from convsmith.runtime.torch_private import (
     any_autocast,
     current_gpu,
@@ -19,8 +19,8 @@ from convsmith.runtime.torch_private import (
     jit_trace,
     raw_stream,
 )
+from convsmith.spec.conv import OUTPUT
 from convsmith.spec.dtype import DType, as_dtype
-from convsmith.spec.problem import OUTPUT
 from convsmith.spec.tensor import TensorSpec, alignment_of
 
 _grad_mode: Any = torch.is_grad_enabled

@@ -1,0 +1,52 @@
+"""Runs programs in NumPy, one problem at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from convsmith.cpu import elementwise
+from convsmith.cpu.conv import convolve
+from convsmith.cpu.filter import filter_planes
+from convsmith.cpu.gradients import convolve_transposed, weight_gradient
+from convsmith.program.program import Launcher, Program
+from convsmith.runtime.memory import view_at
+from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
+
+Arrays = Sequence[NDArray[Any]]
+
+
+def _compute(problem: ElementwiseProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+    operands, expression = arrays[len(problem.results) :], problem.expression
+    values = elementwise.evaluate(expression, operands, numbers, problem.sum_type, problem.space, problem.axes)
+    for index, spec, result in zip(expression.results, problem.results, arrays, strict=False):
+        result[...] = elementwise.narrowed(values[index], spec.dtype)
+
+
+def _resample(problem: ResampleProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+    (result, source), rest = arrays[:2], iter(arrays[2:])
+    tables = [(table.axis, next(rest), next(rest) if table.weights else None, table.window) for table in problem.tables]
+    values = elementwise.resample(source, tables, problem.combine, numbers[0], problem.sum_type)
+    result[...] = elementwise.narrowed(values, problem.result.dtype)
+
+
+# By a problem's kind. Each takes the problem, an array for each of its tensors, and its numbers.
+IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
+    "fprop": convolve,
+    "dgrad": convolve_transposed,
+    "wgrad": weight_gradient,
+    "filter": filter_planes,
+    "pointwise": _compute,
+    "reduce": _compute,
+    "resample": _resample,
+}
+
+
+def load(program: Program) -> Launcher:
+    def run(buffers: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        for step in program.steps:
+            assert step.problem is not None, "an engine file's programs are for GPUs"
+            arrays = [view_at(at.among(buffers), spec) for at, spec in zip(step.addresses, step.tensors, strict=True)]
+            IMPLEMENTATIONS[step.problem.kind](step.problem, arrays, step.numbers_among(numbers))
+
+    return run

@@ -1,0 +1,129 @@
+"""Lays a network's activations out in one arena, where those that are never alive together share bytes."""
+
+import bisect
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from convsmith.graph.ir import Value
+from convsmith.graph.lowering import Lowered
+from convsmith.graph.passes.concats import same_place
+from convsmith.program.sizes import round_up
+from convsmith.spec.conv import FIRST_OPERAND
+
+ALIGNMENT_BYTES = 256
+_MANY_BUFFERS = 1024  # past these, comparing each buffer with all the others would take longer than the rest of a build
+
+
+@dataclass
+class _Life:
+    size_bytes: int
+    first: int
+    last: int
+
+
+class Arena(NamedTuple):
+    offsets: dict[Hashable, int]  # of each buffer, and by a step's index of its workspace
+    size_bytes: int
+    alive_bytes: int  # the most that is in use at once
+
+
+def plan_arena(steps: Sequence[Lowered], workspaces: Sequence[int], outside: Collection[Value]) -> Arena:
+    """Constants, and the buffers that are `outside`, get no place."""
+    lives: dict[Hashable, _Life] = {}
+    for index, (step, workspace_bytes) in enumerate(zip(steps, workspaces, strict=True)):
+        for buffer in (place.buffer for place in step.places):
+            if buffer.data is None and buffer not in outside:
+                lives.setdefault(buffer, _Life(buffer.size * buffer.dtype.size_bytes, index, index)).last = index
+        if workspace_bytes:
+            lives[index] = _Life(workspace_bytes, index, index)
+
+    # A result that replaces its residual is written to lines that are in L2 already.
+    heirs: dict[Hashable, Hashable] = {}
+    for index, step in enumerate(steps):
+        if spent := _replaceable(step, index, lives, heirs):
+            result = step.places[step.problem.written[0]].buffer
+            heirs[result] = owner = heirs.get(spent, spent)
+            lives[owner].last = lives.pop(result).last
+
+    pack = _largest_first if len(lives) <= _MANY_BUFFERS else _in_order_of_use
+    offsets = dict(zip(lives, pack(list(lives.values())), strict=True))
+    changes = np.zeros(len(steps) + 1, np.int64)
+    for life in lives.values():
+        changes[[life.first, life.last + 1]] += life.size_bytes, -life.size_bytes
+    size_bytes = max((offsets[key] + life.size_bytes for key, life in lives.items()), default=0)
+    offsets |= {heir: offsets[owner] for heir, owner in heirs.items()}
+    return Arena(offsets, round_up(size_bytes, ALIGNMENT_BYTES), int(changes.cumsum().max()))
+
+
+def _replaceable(
+    step: Lowered, index: int, lives: dict[Hashable, _Life], heirs: dict[Hashable, Hashable]
+) -> Value | None:
+    """An operand that dies here, and that the step reads only at the very element that it then writes."""
+    result = step.places[step.problem.written[0]]
+    if (
+        step.label.kind not in ("conv", "pointwise")
+        or result.buffer not in lives
+        or result.spec.size != result.buffer.size
+    ):
+        return None
+    if len(step.problem.written) > 1:
+        return None
+    first = FIRST_OPERAND if step.label.kind == "conv" else 1
+    for operand in step.places[first:]:
+        life = lives.get(heirs.get(operand.buffer, operand.buffer))
+        readers = [(i, place) for i, place in enumerate(step.places) if place.buffer is operand.buffer]
+        fits = life and life.last == index and life.size_bytes == lives[result.buffer].size_bytes
+        if fits and all(
+            i >= first and same_place(place._replace(buffer=result.buffer), result) for i, place in readers
+        ):
+            return operand.buffer
+    return None
+
+
+def _largest_first(lives: Sequence[_Life]) -> list[int]:
+    """The largest go first, each into the lowest gap that is free for its whole life."""
+    firsts, lasts = (np.array([getattr(life, end) for life in lives]) for end in ("first", "last"))
+    sizes = np.array([round_up(life.size_bytes, ALIGNMENT_BYTES) for life in lives])
+    offsets = np.full(len(lives), -1)
+    for index in np.argsort(-sizes, kind="stable"):
+        rivals = np.flatnonzero((offsets >= 0) & (firsts <= lasts[index]) & (lasts >= firsts[index]))
+        offset = 0
+        for start, size in sorted(zip(offsets[rivals].tolist(), sizes[rivals].tolist(), strict=True)):
+            if start >= offset + sizes[index]:
+                break
+            offset = max(offset, start + size)
+        offsets[index] = offset
+    return [int(offset) for offset in offsets]
+
+
+def _in_order_of_use(lives: Sequence[_Life]) -> list[int]:
+    """As a heap allocator would place them: each in the smallest gap that holds it, with neighbouring gaps joined."""
+    sizes = [round_up(life.size_bytes, ALIGNMENT_BYTES) for life in lives]
+    offsets, top = [0] * len(lives), 0
+    gaps, starts, ends = list[tuple[int, int]](), dict[int, int](), dict[int, int]()  # each gap by size, end and start
+
+    def take(start: int) -> int:
+        del starts[end := ends.pop(start)], gaps[bisect.bisect_left(gaps, (end - start, start))]
+        return end
+
+    def release(start: int, end: int) -> None:
+        end = take(end) if end in ends else end
+        if start in starts:
+            take(start := starts[start])
+        starts[end], ends[start] = start, end
+        bisect.insort(gaps, (end - start, start))
+
+    moments = [(step, dies, i) for i, life in enumerate(lives) for dies, step in enumerate((life.first, life.last))]
+    for _, dies, index in sorted(moments):
+        if dies:
+            release(offsets[index], offsets[index] + sizes[index])
+            continue
+        fitting = bisect.bisect_left(gaps, (sizes[index], 0))
+        start = offsets[index] = gaps[fitting][1] if fitting < len(gaps) else starts.get(top, top)
+        if start in ends and (end := take(start)) > start + sizes[index]:
+            release(start + sizes[index], end)
+        top = max(top, start + sizes[index])
+    return offsets

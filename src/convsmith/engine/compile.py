@@ -1,0 +1,132 @@
+"""From a model and a request to a program: the passes, the choice of kernels, and the arena."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convsmith.engine.arena import plan_arena
+from convsmith.engine.build import Build, Request
+from convsmith.engine.constants import Contents, as_constants
+from convsmith.engine.network import Types
+from convsmith.engine.planner import EnginePlanner
+from convsmith.errors import InvalidProblem
+from convsmith.graph.ir import Graph
+from convsmith.graph.lowering import Lowered, lowered
+from convsmith.graph.model import Model
+from convsmith.graph.pipeline import passes
+from convsmith.program.address import Address
+from convsmith.program.program import Program, Step
+from convsmith.spec.conv import ConvProblem
+from convsmith.spec.dtype import EIGHT_BIT
+from convsmith.spec.problem import Problem
+from convsmith.spec.tensor import TensorSpec
+from convsmith.tuning.measure import Sample
+
+
+def compile_network(
+    model: Model,
+    types: Types,
+    request: Request,
+    planner: EnginePlanner | None,
+    tune: Callable[[Mapping[Problem, Sample]], None],
+) -> tuple[Build, Contents]:
+    """Also returns the bytes of the program's constants. With no planner, the program is for the CPU."""
+    graph, outputs = _optimised(model, types, request, planner)
+    work = lowered(graph)
+    tune({each.problem: _sample(each) for each in work})
+
+    ports = {value: Address(index) for index, value in enumerate(graph.inputs + graph.outputs)}
+    tensors = (*request.inputs, *outputs)
+    arena = plan_arena(work, [planner.alone(each.problem).workspace_bytes if planner else 0 for each in work], ports)
+    values = {p.buffer: p.buffer.data for each in work for p in each.places if p.buffer.data is not None}
+    packed = as_constants(list(values.values()))
+    buffers = {constant: len(tensors) + 1 + index for index, constant in enumerate(dict(packed))}
+    starts: dict[Any, Address] = {key: Address(len(tensors), offset) for key, offset in arena.offsets.items()}
+    starts |= ports | {value: Address(buffers[constant]) for value, (constant, _) in zip(values, packed, strict=True)}
+
+    steps, numbers = [], list[float]()
+    for index, each in enumerate(work):
+        addresses = (starts[place.buffer].plus(place.offset_bytes) for place in each.places)
+        own_numbers = range(len(numbers), len(numbers) + len(each.numbers))
+        step = Step.of(each.problem, addresses, starts.get(index, Address(len(tensors))), own_numbers)
+        steps.append(replace(step, label=each.label))
+        numbers += each.numbers
+    written = tuple(range(len(request.inputs), len(tensors)))
+    program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(numbers))
+    if planner:
+        program = _alternating(planner.plan(program))
+    notes = tuple(_notes(program, types, types.kept(model)))
+    basis = planner.basis(each.problem for each in work) if planner else None
+    return Build(program, arena.alive_bytes, model.structure, notes, basis), dict(packed)
+
+
+def _optimised(
+    model: Model, types: Types, request: Request, planner: EnginePlanner | None
+) -> tuple[Graph, list[TensorSpec]]:
+    """The graph after its passes, and how its outputs lie."""
+    specs = dict(zip((port.name for port in model.inputs), request.inputs, strict=True))
+    values = {
+        name: np.frombuffer(data, specs[name].dtype.numpy).reshape(specs[name].shape) for name, data in request.values
+    }
+    graph = model.graph([spec.shape for spec in request.inputs], values)
+    outputs = _output_specs(model, graph.outputs, request.outputs, types)
+    for value, spec in zip(graph.inputs, request.inputs, strict=True):
+        value.dtype, value.strides, value.alignment_bytes = spec.dtype, spec.strides, spec.alignment_bytes
+    named = [(port.name, spec) for port, spec in zip(model.outputs, outputs, strict=True)]
+    ranges = {name: (low, high) for name, low, high in types.ranges}
+    for rewrite in passes(types.dtype, types.kept(model), named, planner, types.precision, ranges):
+        rewrite(graph)
+    return graph, outputs
+
+
+def _output_specs(
+    model: Model, made: Sequence[Any], given: Sequence[TensorSpec | None], types: Types
+) -> list[TensorSpec]:
+    specs = []
+    for port, value, out in zip(model.outputs, made, given or [None] * len(made), strict=True):
+        new = TensorSpec.dense(value.shape, types.at_the_edge(value.dtype), model.orders.get(port.name))
+        if out and (out.shape != new.shape or out.dtype is not new.dtype):
+            raise InvalidProblem(
+                f"out for {port.name!r} is {out.shape} {out.dtype}; it must be {new.shape} {new.dtype}"
+            )
+        specs.append(out or new)
+    return specs
+
+
+def _sample(work: Lowered) -> Sample:
+    """A convolution's reference makes its own weights. Any other step is tuned on its real constants."""
+    if isinstance(work.problem, ConvProblem):
+        return Sample(work.numbers)
+    whole = ((index, place.buffer.data) for index, place in enumerate(work.places) if not place.offset_bytes)
+    return Sample(work.numbers, {index: data.ravel("K") for index, data in whole if data is not None and data.size})
+
+
+def _alternating(program: Program) -> Program:
+    """Each launch that can takes its tiles in the opposite order to the one ahead, and so begins with what is in L2."""
+    steps, backwards = [], True
+    for step in program.steps:
+        launches = []
+        for launch in step.launches:
+            backwards = launch.can_reverse and not backwards
+            launches.append(launch.reversed() if backwards else launch)
+        steps.append(replace(step, launches=tuple(launches)))
+    return replace(program, steps=tuple(steps))
+
+
+def _notes(program: Program, types: Types, kept: Collection[str]) -> list[str]:
+    """Which convolutions make no use of the precision, or stay in float where others are 8-bit."""
+    layers = [(step, step.problem) for step in program.steps if isinstance(step.problem, ConvProblem)]
+    notes, floats = [], [(step, problem) for step, problem in layers if problem.input.dtype not in EIGHT_BIT]
+    in_full = sum(all(launch.precision == "full" for launch in step.launches) for step, _ in floats)
+    if types.precision != "full" and in_full:
+        some = "the sums" if in_full == len(floats) else f"the sums of {in_full} of {len(floats)} convolutions"
+        notes.append(f"precision={types.precision!r} permits less, but {some} are computed in full")
+    for step, problem in floats if types.dtype in EIGHT_BIT or len(floats) < len(layers) else ():
+        if not set(step.label.nodes).isdisjoint(kept):
+            reason = "keep_float32 names it"
+        else:
+            reason = "it has no scales that suit it" if problem.fixed_weight else "its weight is not a constant"
+        notes.append(f"{' + '.join(step.label.nodes)} stays in {problem.input.dtype}: {reason}")
+    return notes

@@ -1,0 +1,156 @@
+"""An engine's planner. It also advises the passes, and records its answers and cubins for the engine's file."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from convsmith.engine.build import Basis
+from convsmith.errors import ModelError
+from convsmith.execute.planner import Decision, Planner
+from convsmith.kernels.costs import costs_of
+from convsmith.kernels.relayout import Costs
+from convsmith.program.launch import KernelSpec
+from convsmith.runtime import binaries, nvrtc
+from convsmith.runtime.compile_pool import compile_all
+from convsmith.runtime.gpu import Gpu
+from convsmith.runtime.store import key_of
+from convsmith.settings import Options
+from convsmith.spec.problem import Problem
+from convsmith.spec.target import Target
+from convsmith.tuning import saved
+from convsmith.tuning.measure import Sample
+from convsmith.tuning.select import Choice
+
+
+class KeptChoice(NamedTuple):
+    family: str
+    config: dict[str, Any]
+    effort: saved.Effort | None
+    time_us: float | None
+
+
+@dataclass
+class KernelBundle:
+    """An engine's choices and cubins for one architecture.
+
+    An answer's key is a digest of a question about a problem, and a cubin's is a digest of its source. The answers let
+    another GPU of the architecture, or a later release, plan the same network the same way without tuning again.
+    """
+
+    arch: str
+    gpu: str
+    sm_count: int
+    l2_bytes: int
+    answers: dict[str, KeptChoice | float] = field(default_factory=dict)
+    nvrtc: tuple[int, int] | None = None  # the newest version that built any of the cubins, if that was recorded
+    cubins: dict[str, bytes] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        times = (each.time_us if isinstance(each, KeptChoice) else each for each in self.answers.values())
+        if not all(saved.is_time(time) for time in times if time):
+            raise ValueError("its choices are malformed")
+
+    @classmethod
+    def empty(cls, target: Target) -> "KernelBundle":
+        return cls(target.arch, target.model, target.sm_count, target.l2_bytes)
+
+    def cubin(self, launch: KernelSpec) -> bytes | None:
+        return self.cubins.get(key_of(launch.source))
+
+
+class EnginePlanner(Planner):
+    def __init__(self, target: Target, options: Options, bundle: KernelBundle, may_compile: bool = True) -> None:
+        super().__init__(target, options)
+        self.bundle, self._may_compile = bundle, may_compile
+        self._estimates: dict[Problem, Choice] = {}
+        self._asked: set[str] = set()
+
+    @contextmanager
+    def one_build(self) -> Iterator[set[str]]:
+        """Yields the keys of the answers that the build takes, and afterwards forgets its problems."""
+        self._asked = set()
+        try:
+            yield self._asked
+        finally:
+            self._estimates, self._decisions, self._alone = {}, {}, {}
+
+    def _key(self, question: str, problem: Problem) -> str:
+        subject = saved.subject_of(problem, self.target, self.options) | {"gpu": None, "sm_count": None}
+        self._asked.add(key := key_of(question, json.dumps(subject, sort_keys=True)))
+        return key
+
+    def _answer(self, key: str, find: Callable[[], float]) -> float:
+        known = self.bundle.answers.get(key)
+        if known is None or isinstance(known, KeptChoice):
+            known = self.bundle.answers[key] = find()
+        return known
+
+    # ---- The Advisor of the passes ----
+
+    def time_us(self, problem: Problem) -> float:
+        return self._answer(self._key("time", problem), lambda: self._best_estimate(problem).estimate_us)
+
+    def copies_input(self, problem: Problem) -> bool:
+        def find() -> bool:
+            return getattr(self._best_estimate(problem).config, "relayout", "") == "input"
+
+        return bool(self._answer(self._key("relayout", problem), find))
+
+    def copy_us(self, moved_bytes: int) -> float:
+        rate = self._answer("bytes_per_us", lambda: self.target.rates.memory_gb_per_s * 1e3)
+        return costs_of(self.target, "relayout", Costs).launch_us + moved_bytes / max(rate, 1)
+
+    # ---- Choices ----
+
+    def _best_estimate(self, problem: Problem) -> Choice:
+        if problem not in self._estimates:
+            self._estimates[problem] = super()._best_estimate(problem)
+        return self._estimates[problem]
+
+    def _untimed(self, problem: Problem) -> Decision:
+        kept = self.bundle.answers.get(self._key("choice", problem))
+        if isinstance(kept, KeptChoice) and (choice := saved.restored(problem, self.target, kept.family, kept.config)):
+            return Decision(choice, kept.effort, kept.time_us)
+        return super()._untimed(problem)
+
+    def _keep(self, problem: Problem, decision: Decision) -> None:
+        super()._keep(problem, replace(decision, timings=()))
+        choice = decision.choice
+        kept = KeptChoice(choice.family, choice.config._asdict(), decision.effort, decision.time_us)
+        self.bundle.answers[self._key("choice", problem)] = kept
+
+    def tune(self, gpu: Gpu, samples: Mapping[Problem, Sample]) -> None:
+        self._require_compiler("tuning")
+        super().tune(gpu, samples)
+
+    def basis(self, problems: Iterable[Problem]) -> Basis:
+        efforts = {self.decision(problem).effort for problem in problems if problem.has_work}
+        least = next((effort for effort in (None, *saved.EFFORTS) if effort in efforts), saved.EFFORTS[-1])
+        return Basis(self.target.sm_count, least, self.options.family, self.options.config)
+
+    # ---- Cubins ----
+
+    def compile(self, launches: Iterable[KernelSpec], gpu: Gpu | None) -> None:
+        """Loads the kernels on the GPU; with none, it puts their cubins in the bundle."""
+
+        def provide(launch: KernelSpec) -> None:
+            cubin = self.bundle.cubin(launch)
+            if cubin is None or (gpu and self.target.carrier):
+                self._require_compiler(f"the kernel {launch.name} for these inputs")
+            if gpu:
+                gpu.function(launch, self.target, cubin)
+            elif cubin is None:
+                architecture = binaries.architecture_for(self.target)
+                self.bundle.cubins[key_of(launch.source)] = binaries.binary(launch.source, architecture)
+                self.bundle.nvrtc = max(nvrtc.version(), self.bundle.nvrtc or (0, 0))
+
+        compile_all(provide, launches)
+
+    def _require_compiler(self, purpose: str) -> None:
+        if not self._may_compile:
+            raise ModelError(
+                f"{purpose} needs compiling, and the engine was loaded with rebuild=False; "
+                "use the shapes and strides that it was built for, or pass rebuild=True"
+            )

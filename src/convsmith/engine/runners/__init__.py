@@ -1,0 +1,1 @@
+"""What runs an engine's programs: CUDA graphs on a GPU, or one step at a time on the host."""

@@ -1,0 +1,64 @@
+"""What runs an engine's builds, and holds their constants."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convsmith.engine.build import Build
+from convsmith.engine.constants import Block, Contents
+from convsmith.execute.copies import fetched
+from convsmith.program.program import Constant, Step
+from convsmith.runtime.gpu import Gpu
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
+
+Results = Iterator[tuple[Step, list[NDArray[Any]]]]
+
+
+class Runner(ABC):
+    """In every method, `ports` are the addresses of a build's inputs and outputs."""
+
+    def __init__(self, holder: Gpu | None) -> None:
+        """The `holder` has its memory; None stands for the host."""
+        self._holder = holder
+        self._pool = WeakValueDictionary[Constant, Block]()
+        self._blocks = WeakKeyDictionary[Build, list[Block]]()
+
+    def load(self, build: Build, contents: Contents) -> None:
+        """Makes the build ready to run. Builds for different shapes share the constants that are equal."""
+        constants, blocks = build.program.constants, dict(self._pool.items())
+        new = [constant for constant in constants if constant not in blocks]
+        blocks |= zip(new, self._keep([contents[constant] for constant in new]), strict=True)
+        self._pool.update(blocks)
+        self._blocks[build] = [blocks[constant] for constant in constants]
+
+    def contents(self, builds: Iterable[Build]) -> Contents:
+        """Reads their constants back, so that the host need not keep a second copy of every weight."""
+        wanted = dict.fromkeys(constant for build in builds for constant in build.program.constants)
+        specs = {each: TensorSpec.dense([each.size_bytes], DType.uint8) for each in wanted}
+        return {each: fetched(self._pool[each].address, spec, self._holder, None) for each, spec in specs.items()}
+
+    def _buffers(self, build: Build, ports: Sequence[int], arena: int) -> list[int]:
+        return [*ports, arena, *(block.address for block in self._blocks[build])]
+
+    def _results_of(self, step: Step, buffers: Sequence[int], stream: int) -> list[NDArray[Any]]:
+        return [fetched(step.addresses[i].among(buffers), step.tensors[i], self._holder, stream) for i in step.written]
+
+    @abstractmethod
+    def _keep(self, arrays: Sequence[NDArray[np.uint8]]) -> list[Block]:
+        """Copies them to the device."""
+
+    @abstractmethod
+    def run(self, build: Build, ports: Sequence[int], stream: int) -> None: ...
+
+    @abstractmethod
+    def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:
+        """Microseconds for each step, and for the whole."""
+
+    @abstractmethod
+    def results(self, build: Build, ports: Sequence[int], stream: int) -> Results:
+        """Runs one step at a time, and gives copies of what each wrote."""

@@ -1,0 +1,157 @@
+"""Runs builds as CUDA graphs."""
+
+import statistics
+import threading
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from weakref import WeakKeyDictionary, finalize
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convsmith.engine.build import Build
+from convsmith.engine.constants import Block, Contents
+from convsmith.engine.planner import EnginePlanner
+from convsmith.engine.runners.base import Results, Runner
+from convsmith.program.program import Program, Step
+from convsmith.runtime.driver import cu
+from convsmith.runtime.driver_calls import Event, GraphNode
+from convsmith.runtime.gpu import Gpu
+from convsmith.runtime.graphs import Graph
+from convsmith.runtime.launch import BoundKernel
+from convsmith.runtime.memory import Holdings, Scratch
+from convsmith.runtime.timing import replay_us
+from convsmith.spec.target import Target
+
+_LAPS = 9
+
+
+class _Replay:
+    """A program's kernels, and their graph. New input and output addresses change only the nodes that use them.
+
+    `bases` are the addresses of the ports and then of the arena. Those of the constants never change.
+    """
+
+    def __init__(self, gpu: Gpu, target: Target, program: Program, constants: list[int]) -> None:
+        self._gpu, self._constants, self._numbers = gpu, constants, program.numbers
+        self._steps = [(step, gpu.bind(step.launches, target)) for step in program.steps]
+        self._graph: Graph | None = None
+        self._bases: list[int] = []
+        self._port_users: list[tuple[set[int], BoundKernel, GraphNode]] = []
+
+    def enqueue(self, bases: list[int], stream: int) -> Iterator[Step]:
+        buffers = bases + self._constants
+        for step, kernels in self._steps:
+            for kernel in kernels:
+                kernel.launch(buffers, self._numbers, stream)
+            yield step
+
+    def _new_graph(self, bases: list[int]) -> Graph:
+        graph, buffers = Graph(self._gpu), bases + self._constants
+        self._port_users.clear()
+        for step, kernels in self._steps:
+            ports = {address.buffer for address in step.addresses if address.buffer < len(bases) - 1}
+            for kernel in kernels:
+                node = graph.add_kernel(kernel, buffers, self._numbers)
+                if ports:
+                    self._port_users.append((ports, kernel, node))
+        return graph
+
+    def with_events(self, bases: list[int], events: Sequence[Event]) -> Graph:
+        """A graph that records one event before the first step, and one after each."""
+        graph, buffers = Graph(self._gpu), bases + self._constants
+        graph.add_event(events[0])
+        for (_, kernels), event in zip(self._steps, events[1:], strict=True):
+            for kernel in kernels:
+                graph.add_kernel(kernel, buffers, self._numbers)
+            graph.add_event(event)
+        return graph
+
+    def launch(self, bases: list[int], stream: int) -> None:
+        known, self._bases = self._bases, []  # if anything fails, the next call starts afresh
+        if self._graph is None or not known or bases[-1] != known[-1]:
+            self._graph = self._new_graph(bases)
+        elif bases != known:
+            moved = {port for port, (new, old) in enumerate(zip(bases, known, strict=True)) if new != old}
+            buffers = bases + self._constants
+            for ports, kernel, node in self._port_users:
+                if not ports.isdisjoint(moved):
+                    self._graph.update(node, kernel, buffers, self._numbers)
+        self._graph.launch(stream)
+        self._bases = bases
+
+
+class GpuRunner(Runner):
+    """All builds share one arena, so calls take turns on the GPU, whichever thread or stream they come from."""
+
+    def __init__(self, gpu: Gpu, planner: EnginePlanner) -> None:
+        super().__init__(gpu)
+        self._gpu, self._planner, self._lock = gpu, planner, threading.Lock()
+        self._arena, self._arena_bytes = 0, 0
+        self._replays = WeakKeyDictionary[Build, _Replay]()
+        self._unused: list[int] = []  # the addresses of constants that no build refers to any more
+        self._captured: set[Build] = set()  # a caller's graph may still read their constants
+        with gpu.beside_any_capture():
+            self._holdings = Holdings(gpu)
+
+    def _keep(self, arrays: Sequence[NDArray[np.uint8]]) -> list[Block]:
+        blocks = []
+        with self._lock, self._gpu.beside_any_capture():
+            while self._unused:
+                self._holdings.free(self._unused.pop())
+            for data in arrays:
+                blocks.append(block := Block(self._holdings.allocate(data.nbytes, data.ctypes.data)))
+                finalize(block, self._unused.append, block.address)
+            self._holdings.settle()
+        return blocks
+
+    def load(self, build: Build, contents: Contents) -> None:
+        self._planner.compile(build.program.launches, self._gpu)
+        super().load(build, contents)
+        constants = [block.address for block in self._blocks[build]]
+        self._replays[build] = _Replay(self._gpu, self._planner.target, build.program, constants)
+
+    def _bases(self, build: Build, ports: Sequence[int], stream: int) -> list[int]:
+        """Also makes the stream wait for the arena."""
+        if (needed := build.program.workspace_bytes) > self._arena_bytes:
+            with self._gpu.beside_any_capture():
+                if self._arena:
+                    self._holdings.free(self._arena)
+                    self._arena, self._arena_bytes = 0, 0
+                self._arena, self._arena_bytes = self._holdings.allocate(needed), needed
+                self._holdings.settle()
+        cu.cuStreamWaitEvent(stream, self._holdings.last_use, 0)
+        return [*ports, self._arena]
+
+    def run(self, build: Build, ports: Sequence[int], stream: int) -> None:
+        with self._lock, self._gpu.current():
+            self._replays[build].launch(self._bases(build, ports, stream), stream)
+            cu.cuEventRecord(self._holdings.last_use, stream)
+
+    def capture(self, build: Build, ports: Sequence[int], stream: int, arena: int) -> None:
+        """Into the caller's graph, which may be replayed beside our own, and so has its own arena."""
+        with self._lock, self._gpu.current():
+            self._captured.add(build)
+            list(self._replays[build].enqueue([*ports, arena], stream))
+
+    def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:
+        """An event between two steps keeps them from overlapping, so their times add up to more than the whole's."""
+        replay = self._replays[build]
+        with self._lock, Scratch(self._gpu, stream) as scratch:
+            bases = self._bases(build, ports, stream)
+            events = [scratch.timing_event() for _ in range(len(build.program.steps) + 1)]
+            marked, laps = replay.with_events(bases, events), []
+            for _ in range(_LAPS):
+                marked.launch(stream)
+                whole_us = replay_us(partial(replay.launch, bases, stream), stream)
+                laps.append([whole_us, *(1e3 * cu.cuEventElapsedTime(*pair) for pair in pairwise(events))])
+        whole, *each = map(statistics.median, zip(*laps, strict=True))
+        return each, whole
+
+    def results(self, build: Build, ports: Sequence[int], stream: int) -> Results:
+        with self._lock, self._gpu.current():
+            bases = self._bases(build, ports, stream)
+            buffers = self._buffers(build, ports, bases[-1])
+            for step in self._replays[build].enqueue(bases, stream):
+                yield step, self._results_of(step, buffers, stream)

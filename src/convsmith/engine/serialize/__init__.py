@@ -1,0 +1,1 @@
+"""The engine file. docs/engine-format.md describes its layout."""

@@ -1,0 +1,62 @@
+"""The graph after its passes, as a list of problems on its values' buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample
+from convsmith.graph.passes.concats import parts_of, same_place
+from convsmith.graph.placement import Place, layout_name, place_of
+from convsmith.graph.problems import conv_problem, elementwise_problem, resample_problem
+from convsmith.program.program import Label
+from convsmith.spec.dtype import working_type
+from convsmith.spec.elementwise import ElementwiseProblem
+from convsmith.spec.formulas import COPY
+from convsmith.spec.problem import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """What becomes a step of the program, once the buffers have addresses."""
+
+    problem: Problem
+    places: tuple[Place, ...]  # of the problem's tensors
+    numbers: tuple[float, ...]
+    label: Label
+
+
+def lowered(graph: Graph) -> list[Lowered]:
+    return [each for node in graph.nodes if node.result.size for each in _lowered(node)]
+
+
+def _lowered(node: Node) -> Iterator[Lowered]:
+    op, results, sources = node.op, tuple(map(place_of, node.results)), tuple(map(place_of, node.inputs))
+
+    def label(kind: str) -> Label:
+        return Label(kind, tuple(result.name for result in node.results), node.origins, node.bridges)
+
+    if isinstance(op, Convolve):
+        places = (*sources[:2], *results, *sources[2:])
+        yield Lowered(conv_problem(node), places, op.formula.numbers, label("conv")._replace(precision=op.precision))
+    elif isinstance(op, Resample):
+        yield Lowered(resample_problem(node, op), (*results, *sources), (op.start,), label("resample"))
+    elif node.is_bridge:
+        name = node.inputs[0].name
+        change = f"{name} from {layout_name(sources[0].spec)} to {layout_name(results[0].spec)}"
+        copy = _copy(sources[0], results[0], Label("bridge", (name,), (), (change,)))
+        if isinstance(op, Compute) and op.formula != COPY:  # it quantises
+            copy = replace(copy, problem=elementwise_problem(node, op), numbers=op.formula.numbers)
+        yield copy
+    elif isinstance(op, Compute):
+        problem = elementwise_problem(node, op)
+        yield Lowered(problem, (*results, *sources), op.formula.numbers, label(problem.kind))
+    elif isinstance(op, Concat):
+        for index, (value, part) in enumerate(parts_of(node, op)):
+            if not same_place(source := place_of(value), into := place_of(node.result, (part,))):
+                yield _copy(source, into, label("concat")._replace(values=(f"{node.result.name} part {index}",)))
+
+
+def _copy(source: Place, result: Place, label: Label) -> Lowered:
+    sum_type = working_type([source.spec.dtype, result.spec.dtype])
+    operand = replace(source.spec.canonical(), shape=result.spec.shape)  # a constant may be broadcast
+    problem = ElementwiseProblem((result.spec.canonical(),), (operand,), COPY.expression, sum_type)
+    return Lowered(problem, (result, source), (), label)

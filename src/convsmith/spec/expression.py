@@ -1,0 +1,76 @@
+"""Arithmetic as a straight line of instructions: a convolution's epilogue, or the work of an elementwise kernel.
+
+Tensors and numbers arrive with each call, so an expression holds only the slots that they fill.
+"""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeVar
+
+from convsmith.spec.functions import EXACT_ON_INTEGERS, TOTALS
+
+T = TypeVar("T")
+# Saved tuning results hold these names.
+SUM, OPERAND, NUMBER = LEAVES = "sum", "operand", "number"
+
+
+class Instruction(NamedTuple):
+    """A function of earlier instructions, or a leaf: the accumulator, or the operand or number in slot `inputs[0]`."""
+
+    name: str
+    inputs: tuple[int, ...] = ()
+
+
+class Expression(NamedTuple):
+    """Its result is its last instruction, unless `outputs` lists several."""
+
+    instructions: tuple[Instruction, ...] = (Instruction(SUM),)
+    outputs: tuple[int, ...] = ()
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return self.outputs or (len(self.instructions) - 1,)
+
+    @property
+    def number_count(self) -> int:
+        return sum(each.name == NUMBER for each in self.instructions)
+
+    @property
+    def totals(self) -> list[int]:
+        """The indices of the instructions that reduce along axes."""
+        return [index for index, each in enumerate(self.instructions) if each.name in TOTALS]
+
+    def fold(self, leaf: Callable[[int, str, int], T], apply: Callable[[int, str, list[T]], T]) -> list[T]:
+        """The value of every instruction.
+
+        Both functions get an instruction's index and name. `leaf` also gets its slot, and `apply` its inputs' values.
+        """
+        values: list[T] = []
+        for index, (name, inputs) in enumerate(self.instructions):
+            if name in LEAVES:
+                values.append(leaf(index, name, inputs[0] if inputs else 0))
+            else:
+                values.append(apply(index, name, [values[each] for each in inputs]))
+        return values
+
+    def after_bias(self) -> "Expression":
+        """The same epilogue on the accumulator plus a new operand 0. The other operands move up by one."""
+        instructions = [Instruction(SUM), Instruction(OPERAND, (0,))]
+        for name, inputs in self.instructions:
+            if name == SUM:
+                instructions.append(Instruction("add", (0, 1)))
+            else:
+                shift = {OPERAND: 1, NUMBER: 0}.get(name, 2)
+                instructions.append(Instruction(name, tuple(index + shift for index in inputs)))
+        return Expression(tuple(instructions))
+
+    def integer_instructions(self, integer_operands: Collection[int]) -> frozenset[int]:
+        """The instructions whose values stay integers, if the accumulator and these operands are."""
+        is_integer = self.fold(
+            lambda _, name, slot: name == SUM or (name == OPERAND and slot in integer_operands),
+            lambda _, name, inputs: name in EXACT_ON_INTEGERS and all(inputs),
+        )
+        return frozenset(index for index, each in enumerate(is_integer) if each)
+
+    def as_lists(self) -> list[tuple[str | int, ...]]:
+        """The instructions as saved tuning results spell them."""
+        return [(name, *inputs) for name, inputs in self.instructions]

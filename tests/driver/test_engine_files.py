@@ -1,0 +1,104 @@
+"""A saved engine runs from its stored programs."""
+
+import os
+import subprocess
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import convsmith as cs
+from convsmith.engine import compile as compiling
+from convsmith.engine.serialize.read import read
+from convsmith.kernels import source
+from convsmith.runtime import nvrtc
+from convsmith.spec.target import TARGETS
+from tests.driver.workloads import WITH_A_WORKSPACE, X, layer, network, on_the_cpu
+from tests.models import classifier, noise
+
+
+@pytest.fixture
+def saved(stand_in, tmp_path):
+    engine = cs.compile(network, X, shapes={"x": (None, 6, 6, 64)})
+    engine.save(tmp_path / "e")
+    return tmp_path / "e", engine.explain()
+
+
+def test_loading_runs_no_pass_and_generates_no_source(saved, monkeypatch):
+    wanted = on_the_cpu(network, X)
+    monkeypatch.setattr(compiling, "passes", None)
+    monkeypatch.setattr(source, "_expanded", None)
+    monkeypatch.setattr(nvrtc, "compile_source", None)
+    engine = cs.load(saved[0], rebuild=False)
+    np.testing.assert_array_equal(engine(X), wanted)
+    assert engine.explain().as_dict() == saved[1].as_dict()
+    assert [each.source for each in engine.explain().launches] == [each.source for each in saved[1].launches]
+    assert len(engine.profile(X).steps) == len(saved[1].steps)
+
+
+def test_it_outlives_an_edit_to_the_kernel_headers(saved, monkeypatch, tmp_path):
+    monkeypatch.setattr(source, "_header", lambda name, real=source._header: real(name) + "// A new comment.\n")
+    engine = cs.load(saved[0], rebuild=False)
+    np.testing.assert_array_equal(engine(X), on_the_cpu(network, X))
+    assert engine.check(X).ok
+    engine.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == saved[0].read_bytes()
+
+
+def test_the_numbers_of_an_epilogue_are_stored(stand_in, tmp_path):
+    def scaled(x):
+        return layer(x, epilogue=lambda y: cs.clip(y, -3, 5)).max((1, 2)) * 0.25
+
+    with cs.options(**WITH_A_WORKSPACE):
+        cs.compile(scaled, X).save(tmp_path / "e")
+    np.testing.assert_array_equal(cs.load(tmp_path / "e", rebuild=False)(X), on_the_cpu(scaled, X))
+
+
+def test_options_that_the_saved_program_does_not_meet_plan_it_again(saved):
+    with cs.options(family="mma"):
+        assert cs.load(saved[0]).explain().launches[0].family == "mma"
+        with pytest.raises(cs.ModelError, match="needs compiling"):
+            cs.load(saved[0], rebuild=False)
+    with cs.options(tune="quick"), pytest.raises(cs.ModelError, match="tuning needs compiling"):
+        cs.load(saved[0], rebuild=False)
+
+
+def test_a_gpu_with_fewer_sms_gets_grids_that_fit_it(no_gpu, monkeypatch, tmp_path):
+    with cs.options(arch="sm_90"):
+        cs.compile(layer, cs.symbol((64, 56, 56, 64), "float16")).save(tmp_path / "e")
+        monkeypatch.setitem(TARGETS, "sm_90", replace(TARGETS["sm_90"], sm_count=114))
+        (launch,) = cs.load(tmp_path / "e", rebuild=False).explain().launches
+    assert launch.grid[0] % 114 == 0
+
+
+def test_a_weight_that_packing_leaves_alone_is_stored_once(saved):
+    with zipfile.ZipFile(saved[0]) as archive:
+        large = [each.filename for each in archive.infolist() if each.file_size == 64 * 9 * 64 * 2]
+    assert len(large) == 1
+
+
+def test_a_c_program_reads_the_table_even_of_a_file_that_went_through_a_pipe(no_gpu, tmp_path):
+    with cs.options(arch="sm_90"):
+        engine = cs.compile(classifier(), noise(2, 3, 8, 8), dtype="float16")
+        engine.prepare(cs.symbol((64, 3, 32, 32), "float32"))
+        other = cs.compile(network, cs.symbol((32, 28, 28, 64), "float16"))
+    subprocess.run(["g++", "-x", "c", Path(__file__).with_name("load_table.c"), "-o", tmp_path / "load"], check=True)
+    os.mkfifo(tmp_path / "pipe")
+    for each in (engine, other):
+        with ThreadPoolExecutor() as pool:
+            content = pool.submit((tmp_path / "pipe").read_bytes)
+            each.save(tmp_path / "pipe")
+        (tmp_path / "e").write_bytes(content.result())
+        wanted = ["sm_90"]
+        for build, contents in read(tmp_path / "e").builds.values():
+            wanted += [f"arena {build.program.workspace_bytes}", *(f"constant {c.sum()}" for c in contents.values())]
+            for k in build.program.launches:
+                numbers = (*k.grid, k.shared_bytes, k.threads, *k.cluster, int(k.dependent), len(k.parameters.image))
+                pointers = (f"{buffer}+{offset}" for _, (buffer, offset) in k.parameters.pointers)
+                maps = (f"map:{recipe.sizes[0]}" for _, recipe in k.parameters.tensor_maps)
+                wanted.append(" ".join(["\x7fELF", k.name, *map(str, numbers), *pointers, *maps]))
+        assert subprocess.check_output([tmp_path / "load", tmp_path / "e"], text=True).splitlines() == wanted
+    assert any("map:" in line for line in wanted)
