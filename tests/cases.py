@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache
 from unittest import mock
 
-from convsmith.kernels.families import FAMILIES_BY_KIND
 from convsmith.kernels.family import Pins
+from convsmith.kernels.registry import FAMILIES_BY_KIND
 from convsmith.ops import reports
 from convsmith.spec.target import TARGETS
 from tests.harness import EPILOGUES, FLOAT8, STYLES, Case, Run

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.runtime import driver
 from convsmith.spec.target import TARGETS
 from tests.cases import turn_of
@@ -68,7 +68,7 @@ def cache(tmp_path, monkeypatch):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(driver, "absence", lambda: "no NVIDIA driver is installed")
     monkeypatch.setattr(driver, "api", driver.api.__wrapped__)
-    monkeypatch.setattr(prepared, "table", {})
+    monkeypatch.setattr(call_cache, "table", {})
 
 
 @pytest.fixture
@@ -76,4 +76,4 @@ def small_gpus(monkeypatch):
     """Emulated GPUs of 3 SMs, on which a persistent block gets several tiles of a small problem."""
     for arch, target in TARGETS.items():
         monkeypatch.setitem(TARGETS, arch, replace(target, sm_count=3))
-    monkeypatch.setattr(prepared, "table", {})
+    monkeypatch.setattr(call_cache, "table", {})

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import convsmith as cs
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.registry import FAMILIES
 from convsmith.runtime import binaries, nvrtc
 from convsmith.settings import Options
 from convsmith.spec.target import TARGETS

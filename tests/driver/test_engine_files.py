@@ -13,7 +13,7 @@ import pytest
 import convsmith as cs
 from convsmith.engine import compile as compiling
 from convsmith.engine.serialize.read import read
-from convsmith.kernels import source
+from convsmith.kernels.codegen import source
 from convsmith.runtime import nvrtc
 from convsmith.spec.target import TARGETS
 from tests.driver.workloads import WITH_A_WORKSPACE, X, layer, network, on_the_cpu

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from convsmith.engine.runners import cuda_graph
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.program.binding import BoundParameters
 from convsmith.runtime import graphs, memory
 from convsmith.runtime.arrays import lifetimes
@@ -22,7 +22,7 @@ CAPTURE = test_calls.test_a_captured_cupy_call_keeps_its_workspace
 ARENA = test_engines.test_streams_take_turns_at_an_arena_that_grows
 UPDATES = test_engines.test_new_addresses_change_only_the_nodes_that_use_them
 MAPS = test_calls.test_the_driver_moves_a_tensor_map_only_when_its_array_moves
-BIND, LAUNCH, WAIT = BoundParameters.bind, prepared.Prepared.launch, "cu.cuStreamWaitEvent"
+BIND, LAUNCH, WAIT = BoundParameters.bind, call_cache.Prepared.launch, "cu.cuStreamWaitEvent"
 # name: (the function, its text, what replaces that, the test, what the test must then say)
 FAULTS = {
     "a pointer's offset": (BoundParameters.__init__, "[(offset // 8, ", "[(offset // 8 + 1, ", WARM_CALL, "thread"),

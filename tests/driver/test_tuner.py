@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import convsmith as cs
-from convsmith.kernels.families import FAMILIES, FAMILIES_BY_KIND
+from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.tuning import saved

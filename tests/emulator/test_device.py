@@ -15,13 +15,13 @@ X = np.ones((1, 8, 4, 4), np.float16)
 
 def test_it_stands_in_for_every_ptx_function():
     package = Path(cs.__file__).parent
-    real = set(re.findall(r"^DEVICE \S+ (\w+)\(", (package / "kernels/include/ptx.cuh").read_text(), re.MULTILINE))
+    real = set(re.findall(r"^DEVICE \S+ (\w+)\(", (package / "kernels/core/ptx.cuh").read_text(), re.MULTILINE))
     assert len(real) > 40
     assert real <= set(re.findall(r"\w+", (package / "emulator/native/ptx.hpp").read_text()))
 
 
 def test_all_assembly_is_in_the_ptx_layer():
-    headers = list(Path(cs.__file__).parent.glob("kernels/*/*.cuh"))
+    headers = list(Path(cs.__file__).parent.glob("kernels/**/*.cuh"))
     assert [path.name for path in headers if re.search(r"\basm\b", path.read_text())] == ["ptx.cuh"]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import convsmith as cs
 from convsmith.emulator import device
-from convsmith.kernels.source import assemble
+from convsmith.kernels.codegen.source import assemble
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
 from convsmith.program.launch import KernelSpec
@@ -64,8 +64,10 @@ def run(body, arch="sm_90", **launch):
     rows = TensorSpec((2, THREADS), (PITCH, 1), DType.float32)
     row_map = TensorMap.of(0, 4, [(32, 1), (4, 32)], [32, 4])
     block = ParameterBlock.of({"x": fields.view(0), "y": fields.view(1), "map": fields.mapped(row_map)})
-    source = assemble(name="planted", entry="gather", types={}, constants={}, parameters=block, threads=THREADS)
-    source = source.replace("gather<Config>(params);", PROLOGUE + body)
+    source = assemble(
+        name="planted", header="support/sample_outputs.cuh", types={}, constants={}, parameters=block, threads=THREADS
+    )
+    source = source.replace("kernel_main<Config>(params);", PROLOGUE + body)
     blocks = (2, 1, 1) if "cluster" in body else (1, 1, 1)
     spec = replace(KernelSpec("planted", "test", {}, source, block, blocks, THREADS, 8200, blocks), **launch)
     x, y = np.arange(2 * PITCH, dtype=np.float32), np.zeros(2 * PITCH, np.float32)

@@ -9,8 +9,8 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import convsmith as cs
-from convsmith.ops import prepared
-from convsmith.ops.tracing import ACTIVATIONS
+from convsmith.ops import call_cache
+from convsmith.ops.trace_epilogue import ACTIVATIONS
 
 pytestmark = [
     pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
@@ -166,13 +166,13 @@ def test_autocast_converts_a_weight_anew_at_each_call(device, dtype, offset):
 
 
 def test_the_backward_pass_uses_the_forward_options(device, monkeypatch):
-    monkeypatch.setattr(prepared, "table", {})
+    monkeypatch.setattr(call_cache, "table", {})
     x, w = tensors(device, (1, 4, 5, 5), (4, 4, 3, 3), dtype=torch.float32)
     with cs.options(device="emulator" if device == "cpu" else "auto", family="simt", arch="sm_75"):
         y = cs.conv2d(x, w)
     y.sum().backward()
-    assert {(key[0].family, key[0].arch) for key in prepared.table} == {("simt", "sm_75")}
-    assert sum(isinstance(entry, prepared.Prepared) for entry in prepared.table.values()) == 3
+    assert {(key[0].family, key[0].arch) for key in call_cache.table} == {("simt", "sm_75")}
+    assert sum(isinstance(entry, call_cache.Prepared) for entry in call_cache.table.values()) == 3
 
 
 def test_a_changed_operand_is_noticed(device):

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import convsmith as cs
-from convsmith.kernels import batches
 from tests.harness import Case, Run
 from tests.places import EMULATORS, GPUS, on
 
@@ -87,7 +86,7 @@ def test_relayout(place, dtype, size, style):
 @on([EMULATORS[1], GPUS[1]])
 @pytest.mark.parametrize("config", [{"relayout": "none", "split_k": 1}, {"relayout": "both", "split_k": 2}], ids=str)
 def test_a_batch_in_parts(place, config, monkeypatch):
-    monkeypatch.setattr(batches, "needs_wide_offsets", lambda problem: problem.input.shape[0] > 2)
+    monkeypatch.setattr(split_batch, "needs_wide_offsets", lambda problem: problem.input.shape[0] > 2)
     run = Run(Case((5, 11, 5, 7), (9, 3, 3), bias=True, epilogue="broadcast", styles=("nchw",) * 3), place)
     assert sum("fprop" in launch.name for launch in run.explain(family="mma", config=config).launches) == 3
     run.check(family="mma", config=config)
@@ -120,7 +119,7 @@ def test_wgmma_reads_planes(place, style, config):
 def test_split_k_through_a_workspace(place, family, split_k):
     run = Run(Case((2, 48, 5, 6), (36, 3, 3), groups=2, bias=True, epilogue="residual"), place)
     report = run.explain(family=family, config={"split_k": split_k})
-    assert report.launches[-1].name.startswith("sum_shares")
+    assert report.launches[-1].name.startswith("splitk_reduce")
     assert report.workspace_bytes > 0
     run.check(family=family, config={"split_k": split_k})
 

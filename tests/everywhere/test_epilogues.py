@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import convsmith as cs
-from convsmith.ops.tracing import ACTIVATIONS
+from convsmith.ops.trace_epilogue import ACTIVATIONS
 from tests.places import CPU, EMULATORS, GPUS, on
 
 SOME_PLACES = [CPU, EMULATORS[0], GPUS[0], GPUS[-1]]

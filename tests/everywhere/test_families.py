@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.registry import FAMILIES
 from convsmith.spec.conv import DIRECTIONS
 from tests.cases import CASES, GRADIENT_CASES, accepts, random_case, random_config, turn_of
 from tests.harness import Run

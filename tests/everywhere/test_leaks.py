@@ -10,7 +10,7 @@ import torch
 
 import convsmith as cs
 from convsmith.engine import dispatch, program_cache
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.ops.filters import public
 from convsmith.runtime import driver
 from convsmith.runtime.gpu import gpu_at
@@ -20,9 +20,9 @@ from tests.places import CPU, GPUS, on
 
 @pytest.fixture(autouse=True)
 def _small_tables(monkeypatch):
-    monkeypatch.setattr(prepared, "table", {})
+    monkeypatch.setattr(call_cache, "table", {})
     for module, name in (
-        (prepared, "_MAX_PREPARED"),
+        (call_cache, "_MAX_PREPARED"),
         (program_cache, "MAX_BUILDS"),
         (dispatch, "_MAX_READY"),
         (public, "_MAX_REMEMBERED"),

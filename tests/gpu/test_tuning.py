@@ -9,8 +9,8 @@ import torch
 
 import convsmith as cs
 from convsmith.execute.planner import Planner
-from convsmith.kernels.families import FAMILIES
-from convsmith.ops import prepared
+from convsmith.kernels.registry import FAMILIES
+from convsmith.ops import call_cache
 from convsmith.spec.conv import DIRECTIONS
 from convsmith.tuning import saved
 from tests.cases import CASES, random_case
@@ -38,7 +38,7 @@ def test_effort_is_spent_once(monkeypatch):
     efforts, real = [], Planner._time
     monkeypatch.setattr(Planner, "_time", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
     for tune in ("quick", "quick", "full", "quick", "off"):
-        monkeypatch.setattr(prepared, "table", {})  # as in a new process
+        monkeypatch.setattr(call_cache, "table", {})  # as in a new process
         Run(CASES["float32"], GPU).check(tune=tune)
     assert efforts == ["quick", "full"]
     assert [record.effort for record in saved.records()] == ["full"]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.runtime import driver, gpu, nvrtc
 from convsmith.runtime.arrays import lifetimes
 from tests.stand_in.compiler import Compiler
@@ -31,8 +31,8 @@ def installed(machine):
         patch.setattr(driver, "_load_bindings", lambda: Bindings(stand_in))
         patch.setattr(nvrtc, "_load_bindings", lambda: Compiler(machine.nvrtc))
         patch.setattr(nvrtc, "FLAGS", (*nvrtc.FLAGS, "--stand-in"))  # which keeps its images apart in the cache
-        patch.setattr(prepared, "table", {})
-        patch.setattr(prepared, "_captured_workspaces", [])
+        patch.setattr(call_cache, "table", {})
+        patch.setattr(call_cache, "_captured_workspaces", [])
         patch.setattr(lifetimes, "_in_use", deque())
         patch.setattr(lifetimes, "_dropped", {})
         _forget_the_machine()

@@ -13,7 +13,7 @@ from convsmith.bench.networks import best_peer_us
 
 @pytest.fixture
 def report(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
     return import_module("report")
 
 
@@ -22,7 +22,7 @@ def test_the_pages_show_the_recorded_results(report):
     for page, parts in report.PARTS.items():
         text = (report.ROOT / page).read_text()
         assert text.count("<!-- end -->") == len(parts)
-        assert text == report.drawn(page, results), "run python benchmarks/report.py draw"
+        assert text == report.drawn(page, results), "run python tools/report.py draw"
 
 
 def test_a_loss_is_found_in_its_suite_alone(report):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import convsmith as cs
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.registry import FAMILIES
 from convsmith.runtime import driver, nvrtc
 from convsmith.settings import current_options
 from convsmith.spec.target import TARGETS, Feature, target_named

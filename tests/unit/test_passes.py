@@ -6,7 +6,7 @@ import pytest
 
 import convsmith as cs
 from convsmith.engine import compile as compiling
-from convsmith.graph import pipeline
+from convsmith.graph.passes import passes
 from tests.models import noise, onnx_model
 
 W1, W3, CHANNELS, BY_CHANNEL = (8, 8, 1, 1), (8, 8, 3, 3), (8,), (8, 1, 1)
@@ -161,7 +161,7 @@ def test_the_outputs_stay(name):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[0]])
 def test_each_pass_does_its_part(name, monkeypatch):
     def without(*arguments):
-        return [each for each in pipeline.passes(*arguments) if getattr(each, "func", each).__name__ != CASES[name][0]]
+        return [each for each in passes(*arguments) if getattr(each, "func", each).__name__ != CASES[name][0]]
 
     _, engine = compiled(name)
     monkeypatch.setattr(compiling, "passes", without)

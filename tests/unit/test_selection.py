@@ -5,7 +5,7 @@ import json
 import pytest
 
 import convsmith as cs
-from convsmith.kernels.families import FAMILIES
+from convsmith.kernels.registry import FAMILIES
 from convsmith.program.parameters import divisor
 from convsmith.program.tensor_map import Im2col, TensorMap
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from convsmith.kernels.source import assemble
+from convsmith.kernels.codegen.source import assemble
 from convsmith.program.parameters import ParameterBlock, integer
 from convsmith.program.sizes import Size, ceil_div, evaluate, expression_of, least, most
 
@@ -36,4 +36,11 @@ def test_a_float_is_a_plain_number():
 def test_an_open_size_cannot_become_a_kernels_constant():
     block = ParameterBlock.of({"count": integer(1)})
     with pytest.raises(AssertionError, match="ROWS would compile an open size"):
-        assemble(name="k", entry="gather", types={}, constants={"ROWS": Size(4, "a") + 1}, parameters=block, threads=32)
+        assemble(
+            name="k",
+            header="support/sample_outputs.cuh",
+            types={},
+            constants={"ROWS": Size(4, "a") + 1},
+            parameters=block,
+            threads=32,
+        )

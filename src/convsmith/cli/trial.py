@@ -16,7 +16,7 @@ from convsmith.cpu.elementwise import evaluate, nearest
 from convsmith.ops.geometry import resolve_axes
 from convsmith.ops.layout import Layout
 from convsmith.ops.reports import measure
-from convsmith.ops.tracing import IDENTITY, trace
+from convsmith.ops.trace_epilogue import IDENTITY, trace
 from convsmith.spec.dtype import CONV_TYPES, FLOATS, DType, as_dtype
 from convsmith.tuning.reference.conv import SHORTCUT_ERRORS
 

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from convsmith.errors import CompileError, Unsupported
-from convsmith.kernels.source import PTX_BEGIN, PTX_END
+from convsmith.kernels.codegen.source import PTX_BEGIN, PTX_END
 from convsmith.runtime.binaries import cached
 from convsmith.runtime.nvrtc import FAILED_SOURCES
 from convsmith.runtime.store import key_of

@@ -15,7 +15,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.graph.ir import Graph
 from convsmith.graph.lowering import Lowered, lowered
 from convsmith.graph.model import Model
-from convsmith.graph.pipeline import passes
+from convsmith.graph.passes import passes
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
 from convsmith.spec.conv import ConvProblem

@@ -10,7 +10,7 @@ from convsmith.engine.build import Basis
 from convsmith.errors import ModelError
 from convsmith.execute.planner import Decision, Planner
 from convsmith.kernels.costs import costs_of
-from convsmith.kernels.relayout import Costs
+from convsmith.kernels.transforms.relayout import Costs
 from convsmith.program.launch import KernelSpec
 from convsmith.runtime import binaries, nvrtc
 from convsmith.runtime.compile_pool import compile_all

@@ -7,8 +7,8 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 from convsmith.graph.model import Model, Port
 from convsmith.graph.views import Shape
-from convsmith.ops.recording import Trace, Traced, current_trace
 from convsmith.ops.snapshots import Snapshots
+from convsmith.ops.trace_network import Trace, Traced, current_trace
 from convsmith.spec.dtype import DType
 
 

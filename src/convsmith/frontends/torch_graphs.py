@@ -12,7 +12,7 @@ from torch.fx import Node
 from convsmith.errors import Error, Unsupported
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
 from convsmith.graph.views import order_of
-from convsmith.ops.recording import Traced
+from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import OpOverload, schema_arguments
 from convsmith.spec.dtype import DType, dtype_name
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from convsmith.frontends.torch_operators import Scope, translates
 from convsmith.graph.operators.translations import INTERPOLATIONS, interpolation
-from convsmith.ops.recording import Traced
+from convsmith.ops.trace_network import Traced
 
 
 def _in_pytorch(

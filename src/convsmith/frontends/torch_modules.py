@@ -14,8 +14,8 @@ from convsmith.frontends.torch_operators import Scope
 from convsmith.frontends.torch_state import ModuleState, as_it_was, remembers_calls, watching
 from convsmith.graph.model import Model, Port, refuse_missing
 from convsmith.graph.views import Shape
-from convsmith.ops.recording import Traced
 from convsmith.ops.snapshots import Snapshots
+from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import pytree, uncompiled
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec

@@ -7,8 +7,8 @@ from typing import Any
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution
-from convsmith.ops.recording import Trace, Traced
 from convsmith.ops.snapshots import Snapshots
+from convsmith.ops.trace_network import Trace, Traced
 from convsmith.spec.dtype import DType
 
 

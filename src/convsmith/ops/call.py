@@ -5,12 +5,12 @@ from types import ModuleType
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.ops.directions import Settings
 from convsmith.ops.launch import array_names, frozen, launch
 from convsmith.ops.layers import record_convolution
-from convsmith.ops.recording import current_trace
-from convsmith.ops.tracing import IDENTITY, as_function, is_compiled_by_torch, trace
+from convsmith.ops.trace_epilogue import IDENTITY, as_function, is_compiled_by_torch, trace
+from convsmith.ops.trace_network import current_trace
 from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.settings import current_options
 
@@ -31,9 +31,9 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     if epilogue is None and out is None and stream is None and (seen := library.at_a_glance(first, second, bias)):
         signature, addresses, own_stream = seen
         try:
-            shortcut = prepared.table.get(short_key := (options, settings, signature))
+            shortcut = call_cache.table.get(short_key := (options, settings, signature))
         except TypeError:  # a list where a tuple would do
-            shortcut = prepared.table.get(short_key := (options, frozen(settings), signature))
+            shortcut = call_cache.table.get(short_key := (options, frozen(settings), signature))
         if shortcut:
             return shortcut(addresses, own_stream) if addresses else shortcut(first, second, bias)
 

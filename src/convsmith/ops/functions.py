@@ -3,7 +3,7 @@
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.ops.tracing import apply
+from convsmith.ops.trace_epilogue import apply
 
 
 def relu(input: Any, inplace: bool = False) -> Any:

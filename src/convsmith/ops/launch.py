@@ -6,10 +6,10 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import prepare, program_for
 from convsmith.execute.route import Residence
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.ops.arguments import Statement, state
 from convsmith.ops.directions import OPERATORS, Settings
-from convsmith.ops.tracing import Traced
+from convsmith.ops.trace_epilogue import Traced
 from convsmith.runtime.arrays import LIBRARIES, library_of
 from convsmith.runtime.arrays.library import Library, Signature
 from convsmith.runtime.overlap import share_elements
@@ -34,7 +34,7 @@ def launch(
     arrays: list[Any],
     epilogue: Traced,
     out: Any,
-    short_key: prepared.Key | None = None,
+    short_key: call_cache.Key | None = None,
 ) -> Any:
     """`arrays` holds the operator's two, the first of which is the library's, and perhaps a bias.
 
@@ -59,13 +59,13 @@ def launch(
 
     key = (options, settings, expression, has_bias, has_out, *signatures)
     try:
-        ready = prepared.find(key)
+        ready = call_cache.find(key)
     except TypeError:  # a list where a tuple would do
         key = (options, frozen(settings), *key[2:])
-        ready = prepared.find(key)
+        ready = call_cache.find(key)
     ready = ready or _prepare(key, addresses, numbers, stream)
     if short_key:
-        prepared.keep_shortcut(key, short_key)
+        call_cache.keep_shortcut(key, short_key)
     if has_out:
         _check_aliasing(settings, ready.tensors, addresses, has_bias)
     return ready.launch(addresses, OUTPUT, out, numbers, stream, chosen_stream, held)
@@ -84,22 +84,22 @@ def examine(
     settings: tuple[Any, ...], expression: Expression, names: Sequence[str], signatures: Sequence[Signature]
 ) -> tuple[Statement, Residence]:
     """Check a call's arguments, and find where its arrays are."""
-    infos, residence = prepared.locate(names, signatures, CONV_TYPES)
+    infos, residence = call_cache.locate(names, signatures, CONV_TYPES)
     return state(Settings(*frozen(settings)), infos, expression), residence
 
 
 def _prepare(
     key: tuple[Any, ...], addresses: Sequence[int], numbers: Sequence[float], stream: int
-) -> prepared.Prepared:
+) -> call_cache.Prepared:
     options, settings, expression, has_bias, has_out, *signatures = key
     names = array_names(settings, len(signatures), has_bias, has_out)
     statement, residence = examine(settings, expression, names, signatures)
-    way = prepared.route_to_run(options, residence)
+    way = call_cache.route_to_run(options, residence)
     problem, library = statement.problem, signatures[0][0]
     if has_out:
         _check_aliasing(settings, problem.tensors, addresses, has_bias)  # before tuning launches anything
     executable = prepare(program_for(problem, way), problem.tensors, way, options, numbers, stream)
-    return prepared.keep(key, executable, library, statement.result, residence, way, problem.tensors)
+    return call_cache.keep(key, executable, library, statement.result, residence, way, problem.tensors)
 
 
 def _check_aliasing(

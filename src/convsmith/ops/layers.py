@@ -12,7 +12,7 @@ from convsmith.ops.arguments import state
 from convsmith.ops.directions import OPERATORS, Settings
 from convsmith.ops.geometry import fitting_sizes
 from convsmith.ops.layout import Layout
-from convsmith.ops.recording import Trace, Traced, trace_for
+from convsmith.ops.trace_network import Trace, Traced, trace_for
 from convsmith.spec.dtype import FLOATS
 from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec

@@ -8,14 +8,14 @@ from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import program_for
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
+from convsmith.ops.call_cache import forget_untuned
 from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, OPERATORS, TRANSPOSED, WEIGHT_GRADIENT, Settings
 from convsmith.ops.filters.call import report_filter
 from convsmith.ops.filters.public import RECIPES
 from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
 from convsmith.ops.launch import array_names, examine
-from convsmith.ops.prepared import forget_untuned
-from convsmith.ops.tracing import IDENTITY, trace
+from convsmith.ops.trace_epilogue import IDENTITY, trace
 from convsmith.runtime.arrays import library_of
 from convsmith.settings import current_options
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from convsmith.errors import Unsupported
 from convsmith.execute.planner import Planner
-from convsmith.kernels import conv
+from convsmith.kernels.codegen import conv_config
 from convsmith.program.launch import KernelSpec
 from convsmith.program.sizes import Size
 from convsmith.settings import Options
@@ -140,7 +140,7 @@ def _flexible(name: str, problem: FpropProblem, target: Target, demands: tuple[D
     likely = _example(problem, demands, batch, columns, far_apart)
     # Built as for a grid of many waves, whose blocks ask for no more shared memory than they use.
     example = _example(problem, demands, batch * (64 if likely.pixels < _MANY_PIXELS else 1), columns | 1, far_apart)
-    if conv.needs_wide_counts(example):
+    if conv_config.needs_wide_counts(example):
         raise Unsupported(f"{problem} has about 2^30 pixels or more; a standalone kernel takes fewer at a time")
     choices = (
         choice

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from convsmith.errors import Unsupported
-from convsmith.kernels import conv
+from convsmith.kernels.codegen import conv_config
 from convsmith.program.launch import FIRST_DRIVER_FOR_PDL, KernelSpec
 from convsmith.program.tensor_map import FAULTY_BIT, LAST_FAULTY_DRIVER, TensorMap
 from convsmith.settings import Options
@@ -54,7 +54,7 @@ def _conditions(kernel: Kernel) -> list[str]:
         return [*(f"call.x.sizes[{axis}] == {problem.input.shape[axis]}" for axis in (0, 2, 3)), *conditions]
     if problem.padding_mode in ("reflect", "circular"):
         conditions += ["HEIGHT.exceeds_padding(call.x.sizes[2])", "WIDTH.exceeds_padding(call.x.sizes[3])"]
-    if not conv.needs_wide_offsets(problem):
+    if not conv_config.needs_wide_offsets(problem):
         conditions.append("is_near(call.x, HEIGHT.padded(call.x.sizes[2]), WIDTH.padded(call.x.sizes[3]))")
         conditions.append("is_near(call.y, call.p(), call.q())")
     return conditions

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.kernels.gather import gather
+from convsmith.kernels.support.sample_outputs import gather
 from convsmith.program.sizes import round_up
 from convsmith.runtime.driver import cu
 from convsmith.runtime.gpu import Gpu

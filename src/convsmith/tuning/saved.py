@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from convsmith.errors import InvalidProblem
-from convsmith.kernels.families import FAMILIES_BY_KIND
+from convsmith.kernels.registry import FAMILIES_BY_KIND
 from convsmith.runtime.records import decoded
 from convsmith.runtime.store import Store, key_of
 from convsmith.runtime.whole_files import write_whole

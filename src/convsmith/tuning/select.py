@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.kernels.families import FAMILIES, FAMILIES_BY_KIND
 from convsmith.kernels.family import Family
+from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.program.program import Program
 from convsmith.settings import Options, Pin
 from convsmith.spec.conv import ConvProblem

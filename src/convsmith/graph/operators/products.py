@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.codes import product
 from convsmith.graph.ir import Convolve
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
+from convsmith.graph.quantised import product
 from convsmith.graph.tensor import Tensor, broadcast
 from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import checked_precision

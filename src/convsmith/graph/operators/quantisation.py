@@ -3,11 +3,11 @@
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.codes import centred_product, dequantised, encoder, quantised
 from convsmith.graph.operators.arithmetic import floating, overflowing
 from convsmith.graph.operators.products import check_ranks, conv, convolution, in_two_axes, matmul
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, window_axes
+from convsmith.graph.quantised import centred_product, dequantised, encoder, quantised
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.graph.views import replaced
 from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from convsmith.cpu.elementwise import nearest
-from convsmith.graph.codes import decoder, encoder, on_codes
 from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
+from convsmith.graph.quantised import decoder, encoder, on_codes
 from convsmith.graph.views import View
 from convsmith.spec.dtype import FLOATS, DType
 from convsmith.spec.expression import SUM

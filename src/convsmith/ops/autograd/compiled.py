@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from convsmith.ops.autograd import tracked
-from convsmith.ops.tracing import as_function
+from convsmith.ops.trace_epilogue import as_function
 from convsmith.settings import current_options
 
 

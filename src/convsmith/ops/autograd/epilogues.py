@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convsmith.ops.tracing import Traced
+from convsmith.ops.trace_epilogue import Traced
 from convsmith.spec.expression import NUMBER, OPERAND, SUM
 
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.ops.arguments import broadcast, state
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import differentiable, run
 from convsmith.ops.autograd.epilogues import evaluate
-from convsmith.ops.autograd.repeats import repeat_of
+from convsmith.ops.autograd.fast_path import repeat_of
 from convsmith.ops.directions import INPUT_GRADIENT, OPERATORS, TRANSPOSED, Settings
 from convsmith.ops.launch import array_names, frozen
 from convsmith.ops.layout import Layout
-from convsmith.ops.tracing import IDENTITY, Traced
+from convsmith.ops.trace_epilogue import IDENTITY, Traced
 from convsmith.runtime.arrays.library import ArrayInfo
 from convsmith.runtime.arrays.torch_tensors import (
     AUTOCAST_TYPES,
@@ -133,7 +133,7 @@ def convolve_tracked(
     bias: Any,
     epilogue: Traced,
     out: Any,
-    short_key: prepared.Key | None,
+    short_key: call_cache.Key | None,
 ) -> Any:
     if stream is not None and first.is_cuda:
         with torch.cuda.stream(stream_named(stream, first.device)):  # autograd then takes the backward pass there too
@@ -151,7 +151,7 @@ def convolve_tracked(
     if short_key:
         recipe = _recipe(settings, options, False, first, second, bias)
         as_given = not (recipe.layouts or recipe.lacking) and first.dtype == recipe.first_type == recipe.call.dtype
-        prepared.enter(short_key, shortcut := repeat_of(recipe.call, first, second) if as_given else recipe)
+        call_cache.enter(short_key, shortcut := repeat_of(recipe.call, first, second) if as_given else recipe)
         return shortcut(first, second, bias)  # now, so that no later call compiles
     if epilogue is IDENTITY and out is None:
         return sums(settings, options, first, second, bias, False)

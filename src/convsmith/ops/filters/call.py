@@ -11,7 +11,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import prepare
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import Residence, Route, route
-from convsmith.ops import prepared
+from convsmith.ops import call_cache
 from convsmith.ops.arguments import checked_out
 from convsmith.ops.filters.passes import RESULT, SOURCE, Outline, program_of
 from convsmith.ops.filters.precision import arithmetic
@@ -79,7 +79,7 @@ class _Call:
 
 @lru_cache(maxsize=256)
 def _examine(names: Sequence[str], signatures: Sequence[Signature], type_name: str | None) -> _Arrays:
-    infos, residence = prepared.locate(names, signatures, _TYPES)
+    infos, residence = call_cache.locate(names, signatures, _TYPES)
     source = infos.pop("input").spec
     result = TensorSpec.dense(source.shape, as_dtype(type_name or source.dtype, "output", _TYPES))
     if "output" in infos:
@@ -103,10 +103,10 @@ def run_filter(recipe: Recipe, input: Any, output: Any) -> Any:
     options, chosen_stream = current_options()
     call = _Call(recipe, input, output, chosen_stream)
     key = (options, call.outline, call.arrays.result, *call.signatures)
-    if (ready := prepared.find(key)) is None:
-        way = prepared.route_to_run(options, call.arrays.residence)
+    if (ready := call_cache.find(key)) is None:
+        way = call_cache.route_to_run(options, call.arrays.residence)
         executable = prepare(call.program(way), call.arrays.tensors, way, options, call.numbers, call.stream)
-        ready = prepared.keep(
+        ready = call_cache.keep(
             key, executable, call.library, call.arrays.result, call.arrays.residence, way, call.arrays.tensors
         )
     return ready.launch(call.addresses, RESULT, call.out, call.numbers, call.stream, chosen_stream, call.held)

@@ -1,0 +1,1 @@
+"""Assembles the CUDA source of a kernel from the headers, its constants and its epilogue."""

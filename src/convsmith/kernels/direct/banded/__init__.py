@@ -1,0 +1,1 @@
+"""The banded family: tensor cores for depthwise layers with wide filters."""

@@ -1,0 +1,1 @@
+"""The depthwise family: groups so narrow that one thread can own them."""

@@ -1,0 +1,111 @@
+"""How rectangles of outputs cover a problem: the host side of rectangle.cuh."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from convsmith.kernels.codegen.source import Code, Constants
+from convsmith.kernels.core import pdl
+from convsmith.kernels.epilogue import epilogue
+from convsmith.program import parameters as fields
+from convsmith.program.parameters import Field
+from convsmith.program.sizes import ceil_div, least
+from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem
+from convsmith.spec.target import Feature, Target
+
+MAX_TILES = 2**30
+HELD_WORDS = 24  # the registers that a thread fills with loads before it stores any
+_MAX_STEP, _MAX_DILATION = 16, 2**16
+
+
+class Lattice(NamedTuple):
+    """One axis, as a rectangle sees it."""
+
+    axis: Axis
+    dilation: int  # between the inputs of a patch
+    spacing: int  # between the outputs of a rectangle
+    step: int  # between windows, within a patch
+    lag: int  # how much later the windows of some phase begin
+
+    @property
+    def outputs(self) -> int:
+        """The most that one rectangle can hold."""
+        return ceil_div(self.axis.outputs, self.spacing)
+
+    def tiles(self, side: int) -> int:
+        whole, rest = divmod(self.axis.outputs, side * self.spacing)
+        return whole * self.spacing + least(rest, self.spacing)
+
+    def patch(self, side: int) -> int:
+        return (side - 1) * self.step + self.axis.taps + self.lag
+
+    def sides(self, unit: int, counts: Iterable[int]) -> list[int]:
+        """These multiples of the unit, cut down to what covers the axis."""
+        return sorted({min(count, ceil_div(self.outputs, unit)) * unit for count in counts})
+
+
+@lru_cache(maxsize=16)
+def lattices(problem: ConvProblem) -> tuple[Lattice, Lattice]:
+    def of(whole: Axis) -> Lattice:
+        axis = whole.sweep
+        lag = max((axis.before - whole.lead_of(i) for i in range(whole.phases) if whole.taps_of(i)), default=0)
+        dilation = axis.dilation if axis.taps > 1 else axis.stride
+        common = math.gcd(dilation, axis.stride)
+        return Lattice(axis, dilation, dilation // common, axis.stride // common, lag)
+
+    return of(problem.height), of(problem.width)
+
+
+def obstacle(problem: ConvProblem) -> str | None:
+    if any(each.step > _MAX_STEP or each.dilation > _MAX_DILATION for each in lattices(problem)):
+        return f"a patch takes strides up to {_MAX_STEP}, and dilations up to {_MAX_DILATION}"
+    return None
+
+
+def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, borders: Sequence[str]) -> Constants:
+    height, width = lattices(problem)
+    return {
+        "TILE_H": tile_h,
+        "TILE_W": tile_w,
+        "DILATION_H": height.dilation,
+        "DILATION_W": width.dilation,
+        "STEP_H": height.step,
+        "STEP_W": width.step,
+        "PADDING_H": Code(f"Padding::{borders[0]}"),
+        "PADDING_W": Code(f"Padding::{borders[1]}"),
+        "FAR": any(max(axis.before, axis.after) >= axis.size for axis in problem.sweeps),
+        "X_BY_PIXEL": problem.input.is_planar,
+        "Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
+        "HELD_WORDS": HELD_WORDS,
+        "CP_ASYNC": target.has(Feature.CP_ASYNC),
+        **pdl.constants(target),
+    }
+
+
+def parameters(
+    problem: ConvProblem, target: Target, tile_h: int, tile_w: int, blocks: int, prefetches_input: bool
+) -> dict[str, Field]:
+    height, width = lattices(problem)
+    wanted = (INPUT, SECOND) if prefetches_input else (SECOND,) * (problem.direction != "wgrad")
+    return {
+        "tiles_down": fields.divisor(height.tiles(tile_h)),
+        "tiles_across": fields.divisor(width.tiles(tile_w)),
+        **pdl.spans(problem, target, wanted, least(blocks, target.sm_count)),  # from the first blocks to start
+    }
+
+
+def usually_prefetches(problem: ConvProblem, target: Target) -> bool:
+    """A large input keeps memory busy without it."""
+    return problem.input.span_bytes < target.l2_bytes // 2
+
+
+def wavefronts(addresses: Iterable[int], size_bytes: int) -> int:
+    """The passes that shared memory needs for one access of a warp: 8 or 16 bytes go by half or quarter warps."""
+    lanes, together = list(addresses), 128 // max(size_bytes, 4)
+    total = 0
+    for first in range(0, len(lanes), together):
+        cells = {address // max(size_bytes, 4) for address in lanes[first : first + together]}
+        banks = [cell % together for cell in cells]
+        total += max(map(banks.count, banks))
+    return total

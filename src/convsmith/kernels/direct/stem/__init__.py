@@ -1,0 +1,1 @@
+"""The stem family: tensor cores for few channels, few filters or narrow groups."""

@@ -1,0 +1,148 @@
+"""The stem family: tensor cores for few channels, few filters or narrow groups, from any layout."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from convsmith.kernels.codegen.source import Constants
+from convsmith.kernels.core import warp_mma
+from convsmith.kernels.direct import output_tile
+from convsmith.kernels.direct.cost import SECTOR_BYTES, Transfer
+from convsmith.kernels.direct.mainloop import PatchFamily, Walk
+from convsmith.kernels.direct.stem import layout
+from convsmith.kernels.direct.stem.layout import FILTER_TILES, STRIP, Terms
+from convsmith.kernels.epilogue import epilogue
+from convsmith.kernels.family import Pins
+from convsmith.program.sizes import ceil_div, round_up
+from convsmith.spec.conv import FpropProblem
+from convsmith.spec.target import Feature, Target
+
+
+class StemConfig(NamedTuple):
+    tile_h: int
+    tile_w: int
+    tile_g: int
+    tile_n: int
+    warp_h: int
+    warps: int
+    schedule: str  # one of patches.SCHEDULES
+    prefetch: bool  # ask L2 for the input while the grid ahead still runs
+
+
+@lru_cache(maxsize=256)
+def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
+    if by_ldmatrix:
+        return 4 * output_tile.wavefronts((row * window_bytes for row in range(8)), 16)
+    return 4 * output_tile.wavefronts((lane // 4 * window_bytes + lane % 4 * 4 for lane in range(32)), 4)
+
+
+@lru_cache(maxsize=4096)
+def _walk(problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
+    (height, width), terms = output_tile.lattices(problem), Terms.of(problem, config.tile_g)
+    threads, by_ldmatrix, size = 32 * config.warps, terms.by_ldmatrix, problem.input.dtype.size_bytes
+    passes, preparation = warp_mma.passes(problem, target), 4 * warp_mma.preparation(problem, target)
+    patch = layout.patch(problem, config.tile_h, config.tile_w, config.tile_g)
+
+    count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
+    lines = min((config.warp_h - 1) * height.step + terms.layers, config.warp_h * terms.layers)
+    reads, filter_reads = lines * terms.steps // terms.layers, terms.steps * max(tiles_n / 2, 1)
+    pixels = min(epilogue.pixel_vector(problem.output), 2) if width.spacing == 1 and not problem.phased else 1
+    filters = min(problem.output.vector_width(1, problem.k), 2 * tiles_n)
+    stores = config.warp_h * 4 * min(tiles_n, ceil_div(problem.k, 8)) / (pixels * filters)
+    result_bytes = problem.output.dtype.size_bytes
+    runs, run_bytes = (4, 8 * pixels * result_bytes) if problem.output.is_planar else (8, 4 * filters * result_bytes)
+    f_vector = problem.weight.vector_width(1, problem.c)
+    registers = 4 * config.warp_h * (tiles_n + 2) + (
+        0 if by_ldmatrix else 16 + min(terms.steps, 12) * config.warp_h // 2
+    )
+    registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
+    registers += 2 * tiles_n * sum(3 if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands)
+    registers += (32 + 8 * config.warp_h) * (preparation > 0) + 24 * (passes == 3)
+    turns, busy = round_up(count, config.warps) * problem.phases, problem.busy
+    count *= problem.phases
+    return Walk(
+        threads,
+        registers=max(registers, 32) + 36,
+        slabs=ceil_div(problem.groups, config.tile_g) * ceil_div(problem.k, config.tile_n),
+        weight_bytes=config.tile_g * config.tile_n * terms.filter_bytes,
+        tables=(patch,),
+        weights=Transfer.of(
+            threads,
+            config.tile_g * config.tile_n,
+            32 // size * terms.steps * problem.phases // f_vector,
+            size * f_vector,
+            128,
+            target.has(Feature.CP_ASYNC),
+        ),
+        multiply_clocks=busy
+        * turns
+        * passes
+        * config.warp_h
+        * terms.steps
+        * STRIP
+        * config.tile_n
+        * 16
+        / target.rates.tensor_macs,
+        others=turns
+        * (
+            busy * (reads * (1 if by_ldmatrix else 5) + filter_reads + preparation * (reads + filter_reads))
+            + 6 * config.warp_h * tiles_n
+        ),
+        wavefronts=busy
+        * count
+        * (reads * _read_wavefronts(width.step * patch.pixel_bytes * pixels, by_ldmatrix) + 2 * terms.steps * tiles_n),
+        stores=turns * stores,
+        stored_sectors=count * stores * runs * ceil_div(run_bytes, SECTOR_BYTES),
+    )
+
+
+class Stem(PatchFamily[FpropProblem, StemConfig]):
+    name = "stem"
+    config_type = StemConfig
+
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
+        return layout.obstacle(problem, target) or super().rejects(problem, target)
+
+    def takes_phases(self, problem: FpropProblem) -> bool:
+        return Terms.of(problem, 1).pitch_c % warp_mma.slice_terms(problem) == 0 and super().takes_phases(problem)
+
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
+        height, width = output_tile.lattices(problem)
+        tiles_n, tiles_g = layout.filter_tiles(problem), layout.group_tiles(problem)
+        heights = sorted({min(rows, height.outputs) for rows in (1, 2, 4, 7) if rows < 7 or problem.c > 4})
+        prefetch, rows = output_tile.usually_prefetches(problem, target), []
+        for tile_g, tile_n, warp_h, warps in product(tiles_g, tiles_n, heights, (4, 8)):
+            for tile_h, tile_w in product(height.sides(warp_h, (1, 2, 4, 8)), width.sides(STRIP, (1, 2, 4, 8))):
+                count = tile_g * tile_h // warp_h * tile_w // STRIP
+                whole = tile_h >= min(height.outputs, 8 * warp_h) and tile_w >= min(width.outputs, 8 * STRIP)
+                if (count >= warps or (whole and warps == 4)) and count <= 4 * warps and warp_h * tile_n <= 256:
+                    config = StemConfig(tile_h, tile_w, tile_g, tile_n, warp_h, warps, "once", prefetch)
+                    rows += self.scheduled(problem, target, config)
+        return map(StemConfig._make, pins.applied(StemConfig._fields, rows))
+
+    def flaw(self, problem: FpropProblem, target: Target, config: StemConfig) -> str | None:
+        if config.tile_n not in FILTER_TILES:
+            return f"tile_n is {config.tile_n}; it must be one of {', '.join(map(str, FILTER_TILES))}"
+        if config.tile_w % STRIP or config.tile_h % config.warp_h:
+            return f"tile_w must be a multiple of {STRIP}, and tile_h of warp_h"
+        return super().flaw(problem, target, config)
+
+    def precision(self, problem: FpropProblem) -> str:
+        return warp_mma.precision(problem)
+
+    def walk(self, problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
+        return _walk(problem, target, config._replace(schedule="once"))
+
+    def specialisation(
+        self, problem: FpropProblem, target: Target, config: StemConfig
+    ) -> tuple[FpropProblem, Constants]:
+        terms = Terms.of(problem, config.tile_g)
+        return problem, {
+            "TILE_N": config.tile_n,
+            "WARP_H": config.warp_h,
+            **warp_mma.constants(problem, target),
+            "PITCH_C": terms.pitch_c,
+            "FILTER_BYTES": terms.filter_bytes,
+            "F_VECTOR": problem.weight.vector_width(1, problem.c),
+        }

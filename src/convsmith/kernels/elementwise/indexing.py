@@ -1,0 +1,187 @@
+"""How a launch covers arrays of any rank and strides: the host side of strided.cuh."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from convsmith.errors import Unsupported
+from convsmith.kernels.codegen.conv_config import MAX_GRID_X
+from convsmith.kernels.codegen.source import Constants, assemble, statements
+from convsmith.kernels.core import pdl
+from convsmith.kernels.costs import costs_of
+from convsmith.kernels.family import Family, Pins
+from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import MAX_BLOCK_BYTES, Field, ParameterBlock
+from convsmith.spec.dtype import DType
+from convsmith.spec.elementwise import RESULT, ElementwiseProblem
+from convsmith.spec.functions import FUNCTIONS, TOTALS
+from convsmith.spec.problem import ProblemT
+from convsmith.spec.target import Target
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
+
+LONGEST_RUN = 8
+
+
+class Dimension(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # of each array
+
+    def cut(self, inner: int) -> tuple["Dimension", "Dimension"]:
+        """Into pieces of `inner` points, and the steps from piece to piece."""
+        return Dimension(inner, self.strides), Dimension(self.size // inner, tuple(s * inner for s in self.strides))
+
+
+def dimensions(
+    shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Iterable[int], leader: int
+) -> list[Dimension]:
+    """These axes, the `leader` array's innermost first, joined where every array allows it. Never empty."""
+    given = [Dimension(shape[axis], tuple(each[axis] for each in strides)) for axis in axes if shape[axis] > 1]
+    joined: list[Dimension] = []
+    for outer in sorted(given, key=lambda dimension: abs(dimension.strides[leader]) or math.inf):
+        if joined and outer.strides == tuple(joined[-1].size * stride for stride in joined[-1].strides):
+            joined[-1] = joined[-1]._replace(size=joined[-1].size * outer.size)
+        else:
+            joined.append(outer)
+    return joined or [Dimension(1, (0,) * len(strides))]
+
+
+def run_along(dimension: Dimension, longest: int, *dtypes: DType) -> int:
+    """How many neighbours a thread takes: an access's worth of the narrowest of these types, with none left over."""
+    return math.gcd(dimension.size, longest, WIDEST_ACCESS_BYTES // min(dtype.size_bytes for dtype in dtypes))
+
+
+def access_width(index: int, array: TensorSpec, run: Dimension, others: Iterable[Dimension]) -> int:
+    """How many elements of a run one access moves; 0 if they are all the same one."""
+    if run.strides[index] != 1:
+        return int(run.strides[index] != 0)
+    aligned = max(array.alignment_bytes // array.dtype.size_bytes, 1)
+    return math.gcd(aligned, run.size, *(other.strides[index] for other in others if other.size > 1))
+
+
+def accessor(index: int, array: TensorSpec, width: int, turned: bool = False) -> str:
+    return f"Array<{index}, {array.dtype.cuda_name}, {width}, {str(turned).lower()}>"
+
+
+def functor(problem: ElementwiseProblem, accessors: Sequence[str]) -> str:
+    """It has a numbered `apply` for what each total reduces, and then one for each result."""
+    expression, count = problem.expression, len(problem.results)
+    totals = [expression.instructions[index] for index in expression.totals]
+    members = []
+    for name, listed in (("result", accessors[:count]), ("operand", accessors[count:])):
+        visits = "".join(f"    visit({accessor}{{}});\n" for accessor in listed)
+        members.append(f"\n  template <class Visit>\n  static DEVICE void each_{name}(Visit visit) {{\n{visits}  }}\n")
+    for stage, last in enumerate([*(total.inputs[0] for total in totals), *expression.results]):
+        arguments = f"Constant<{stage}>, const Sum* operands, const Sum* totals, const Sum* numbers"
+        members.append(f"\n  static DEVICE Sum apply({arguments}) {{\n{statements(expression, last)}  }}\n")
+    for stage, total in enumerate(totals):
+        joined = FUNCTIONS[TOTALS[total.name]].cuda.format("a", "b", T="Sum")
+        members.append(f"\n  static DEVICE Sum join(Constant<{stage}>, Sum a, Sum b) {{ return {joined}; }}\n")
+    return (
+        "struct Epilogue {\n  using Sum = Config::Sum;\n  using Real = Sum;\n"
+        f"  static constexpr int RESULTS = {count}, OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n"
+        f"{''.join(members)}}};\n\n"
+    )
+
+
+class Costs(NamedTuple):
+    launch_us: float
+    l2: float  # the time of bytes that are read again, relative to memory's
+    load_latency: float  # in clocks, of each batch of loads in a thread's loop
+    bytes_per_clock: float  # into one SM
+
+
+def streaming_us(moved_bytes: float, target: Target) -> float:
+    """The time of a launch that fills the GPU, and is bound by memory."""
+    return costs_of(target, "elementwise", Costs).launch_us + moved_bytes / (target.rates.memory_gb_per_s * 1e3)
+
+
+class StreamingConfig(NamedTuple):
+    threads: int
+    run: int  # the most neighbouring elements that a thread takes
+
+
+class Streaming(Family[ProblemT, StreamingConfig]):
+    """A family whose threads each compute a few results alone. Only timing tells its configs apart."""
+
+    config_type = StreamingConfig
+
+    @abstractmethod
+    def tiling(self, problem: ProblemT, longest_run: int) -> tuple[int, int]:
+        """The length of a thread's run, and the number of threads in all."""
+
+    def proposals(self, problem: ProblemT, target: Target, pins: Pins) -> Iterator[StreamingConfig]:
+        """The usual one comes first, and so wins untimed. Small blocks spread a small launch over more SMs."""
+        run, count = self.tiling(problem, LONGEST_RUN)
+        blocks = (256, 128) if count >= 512 * target.sm_count else (128, 256)
+        runs = [LONGEST_RUN, run // 2] if run > 1 else [LONGEST_RUN]
+        return (StreamingConfig(*each) for each in product(pins.among("threads", blocks), pins.among("run", runs)))
+
+    def flaw(self, problem: ProblemT, target: Target, config: StreamingConfig) -> str | None:
+        if config.threads % 32 or config.threads > 1024 or LONGEST_RUN % config.run:
+            return f"threads must be whole warps up to 1024, and run must divide {LONGEST_RUN}"
+        return None
+
+    def estimate(self, problem: ProblemT, target: Target, config: StreamingConfig) -> float:
+        return streaming_us(problem.traffic_bytes, target)
+
+
+def launch(
+    family: str,
+    config: Any,
+    tensors: tuple[TensorSpec, ...],
+    sum_type: DType,
+    target: Target,
+    *,
+    walked: Sequence[Dimension],
+    tile: Sequence[Dimension],
+    counts: Mapping[str, int],
+    parameters: Mapping[str, Field],
+    constants: Constants,
+    blocks: int,
+    threads: int,
+    types: Mapping[str, str] | None = None,
+    epilogue: str = "",
+    **rest: Any,
+) -> KernelSpec:
+    """Threads count through the `walked` dimensions, and each covers those of its `tile` by itself."""
+    wide_counts = max(blocks * threads, *counts.values()) >= 2**30
+    wide_offsets = any(tensor.needs_wide_offsets for tensor in tensors)
+
+    def strides(dimensions: Sequence[Dimension]) -> Field:
+        each = (stride * (d.size > 1) for d in dimensions for stride in d.strides)
+        return fields.array([fields.integer(stride, wide_offsets) for stride in each])
+
+    block = ParameterBlock.of(
+        {
+            "arrays": fields.array([fields.pointer(buffer) for buffer in range(len(tensors))]),
+            "sizes": fields.array([fields.divisor(dimension.size) for dimension in walked]),
+            "strides": strides(walked),
+            "tile_strides": strides(tile),
+            "backwards": fields.integer(0),
+            **{name: fields.integer(count, wide_counts) for name, count in counts.items()},
+            **parameters,
+        }
+    )
+    if blocks > MAX_GRID_X or len(block.image) > MAX_BLOCK_BYTES:
+        raise Unsupported(f"a result of {tensors[RESULT]} has too many elements or axes for one launch")
+    name, dependent = f"{family}_{tensors[RESULT].dtype.cuda_name}", pdl.constants(target)["DEPENDENT"]
+    source = assemble(
+        name=name,
+        header=f"elementwise/{family}.cuh",
+        types={
+            "Sum": sum_type.cuda_name,
+            "Count": "i64" if wide_counts else "int",
+            "Offset": "i64" if wide_offsets else "int",
+            **(types or {}),
+        },
+        constants={"DEPENDENT": dependent, "ARRAYS": len(tensors), "RANK": len(walked), **constants},
+        parameters=block,
+        threads=threads,
+        epilogue=epilogue,
+    )
+    return KernelSpec(
+        name, family, config._asdict(), source, block, (blocks, 1, 1), threads, dependent=dependent, **rest
+    )

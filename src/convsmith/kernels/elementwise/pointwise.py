@@ -1,0 +1,80 @@
+"""The pointwise family: any expression without totals."""
+
+import math
+from typing import NamedTuple
+
+from convsmith.kernels.elementwise import indexing
+from convsmith.kernels.elementwise.indexing import Dimension, Streaming, StreamingConfig
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.elementwise import RESULT, ElementwiseProblem
+from convsmith.spec.target import Target
+
+_MAX_HELD_WORDS = 64
+_WRITTEN_BYTES = 64  # by neighbouring threads of a transposing copy, before the others go along the source
+
+
+class _Tile(NamedTuple):
+    """A thread takes a `run` along the first result's contiguous axis, in each of some `rows`."""
+
+    run: Dimension
+    rows: Dimension
+    walked: list[Dimension]  # what the threads count through
+
+    @property
+    def threads(self) -> int:
+        return math.prod(dimension.size for dimension in self.walked)
+
+
+def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
+    tensors, shape, main, result = problem.tensors, problem.space, problem.main, problem.results[0].dtype
+    inner, *outer = indexing.dimensions(shape, [t.strides for t in tensors], range(len(shape)), RESULT)
+    crossing = next((d for d in outer if d.strides[main] == 1 != inner.strides[main] != 0), None)
+    if crossing is None:
+        run, rest = inner.cut(indexing.run_along(inner, longest, result, tensors[main].dtype))
+        rows, walked = Dimension(1, (0,) * len(tensors)), [rest, *outer]
+    else:
+        run, rest = inner.cut(indexing.run_along(inner, longest, result))
+        count, words = indexing.run_along(crossing, longest, tensors[main].dtype), problem.sum_type.size_bytes // 4
+        while count > 1 and count * run.size * words * len(problem.operands) > _MAX_HELD_WORDS:
+            count //= 2
+        rows, steps = crossing.cut(count)
+        most = min(_WRITTEN_BYTES // (run.size * result.size_bytes), 8)
+        near, far = rest.cut(max(lanes for lanes in range(1, most + 1) if rest.size % lanes == 0))
+        outer.remove(crossing)
+        walked = [near, steps, far, *outer]
+    return _Tile(run, rows, [dimension for dimension in walked if dimension.size > 1] or walked[:1])
+
+
+class Pointwise(Streaming[ElementwiseProblem]):
+    name = "pointwise"
+
+    def tiling(self, problem: ElementwiseProblem, longest_run: int) -> tuple[int, int]:
+        tile = _tile(problem, longest_run)
+        return tile.run.size, tile.threads
+
+    def build(self, problem: ElementwiseProblem, target: Target, config: StreamingConfig) -> Program:
+        run, rows, walked = tile = _tile(problem, config.run)
+        accessors = []
+        for index, tensor in enumerate(problem.tensors):
+            turned = index not in problem.written and rows.size > 1 and rows.strides[index] == 1
+            own, other = (rows, run) if turned else (run, rows)
+            width = indexing.access_width(index, tensor, own, [other, *walked])
+            accessors.append(indexing.accessor(index, tensor, width, turned))
+        launch = indexing.launch(
+            self.name,
+            config,
+            problem.tensors,
+            problem.sum_type,
+            target,
+            walked=walked,
+            tile=[run, rows],
+            counts={"tiles": tile.threads},
+            parameters={"numbers": fields.numbers(problem.expression.number_count, problem.sum_type)},
+            constants={"RUN": run.size, "ROWS": rows.size},
+            blocks=ceil_div(tile.threads, config.threads),
+            threads=config.threads,
+            epilogue=indexing.functor(problem, accessors),
+        )
+        return Program.of(problem, [launch])

@@ -1,0 +1,201 @@
+"""The reduce family: any expression with totals. A block reduces whole rows, unless too few would leave SMs idle."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from convsmith.kernels.costs import costs_of, soft_max
+from convsmith.kernels.elementwise import indexing
+from convsmith.kernels.elementwise.pointwise import Pointwise
+from convsmith.kernels.elementwise.split_reduction import split_axis, split_up
+from convsmith.kernels.family import Family, Pins
+from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import Field
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.elementwise import ElementwiseProblem, neutral
+from convsmith.spec.functions import TOTALS
+from convsmith.spec.target import Target
+
+_MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
+_SECTOR_BYTES = 32
+_LOADS_IN_FLIGHT = 4  # reduce.cuh unrolls its loop so often
+_SPLITS, _LEAST_SLICE = (2, 4, 8, 16, 32, 64, 128, 256, 512), 32  # the second counts a row's elements
+_POINTWISE = Pointwise()
+
+
+class ReduceConfig(NamedTuple):
+    split: int  # each row is cut into about so many slices, which further launches combine
+    lanes: int  # the threads that share a row; with a split, each launch takes its usual number
+
+
+class _Rows:
+    """How a problem's rows lie in memory, whatever the config."""
+
+    def __init__(self, problem: ElementwiseProblem) -> None:
+        tensors, shape, main = problem.tensors, problem.space, problem.main
+        strides = [tensor.canonical().strides for tensor in tensors]
+        self.kept = indexing.dimensions(shape, strides, set(range(len(shape))) - set(problem.axes), main)
+        self.reduced = indexing.dimensions(shape, strides, problem.axes, main)
+        # Whether a thread's run goes across neighbouring rows, and not along one.
+        self.across = 0 < abs(self.kept[0].strides[main]) < (abs(self.reduced[0].strides[main]) or math.inf)
+        cut = self.kept if self.across else self.reduced
+        self.run, cut[0] = cut[0].cut(indexing.run_along(cut[0], indexing.LONGEST_RUN, tensors[main].dtype))
+        self.count, self.runs = (math.prod(each.size for each in part) for part in (self.kept, self.reduced))
+
+        # A block that reads less than a sector at a time loads the rest of it in vain.
+        run_length = self.run.size * cut[0].size if abs(self.run.strides[main]) == 1 else 1
+        self.overfetch = 1 + _SECTOR_BYTES / (run_length * tensors[main].dtype.size_bytes)
+
+        self.keeps_shape = problem.results[0].shape == shape
+        run_bytes = self.run.size * len(problem.operands) * problem.sum_type.size_bytes
+        # How many runs a thread can hold in registers. Results of full length need registers too.
+        self.held = min(_MAX_HELD_WORDS * 4 // run_bytes, _MAX_HELD_RUNS // 2 if self.keeps_shape else _MAX_HELD_RUNS)
+        # How many neighbouring threads must read together to fill two sectors.
+        self.together = min(2 * _SECTOR_BYTES // (self.run.size * tensors[main].dtype.size_bytes), 32)
+        self.most_lanes = 256 // self.together if self.across else _MAX_THREADS
+
+    def usual_lanes(self, target: Target) -> int:
+        """A power of two. Few lanes combine their totals sooner; more are needed to hold a row, or to fill the GPU."""
+        least = 1 if self.across else self.together
+        per_lane = self.runs if self.across and self.runs > 8 * self.held else max(self.held, 1)
+        lanes = 1
+        while lanes < min(self.runs, self.most_lanes) and (
+            lanes < least or lanes * per_lane < self.runs or self.count * lanes < 256 * target.sm_count
+        ):
+            lanes *= 2
+        return lanes
+
+    def threads(self, lanes: int) -> int:
+        return max(lanes * self.together if self.across else lanes, 128)
+
+    def blocks(self, lanes: int) -> int:
+        return ceil_div(self.count, self.threads(lanes) // lanes)
+
+    def held_runs(self, lanes: int) -> int:
+        """How many runs each lane keeps in registers; 0 if the row does not fit them, and is read again."""
+        return ceil_div(self.runs, lanes) if self.runs <= lanes * self.held else 0
+
+
+_rows_of = lru_cache(maxsize=256)(_Rows)
+
+
+def _launch_us(problem: ElementwiseProblem, target: Target) -> float:
+    """One launch is bound by memory, by what its busiest SM can load, or by the latency of a thread's loop."""
+    if not problem.axes:
+        return indexing.streaming_us(problem.traffic_bytes, target)
+    costs, rows = costs_of(target, "elementwise", indexing.Costs), _rows_of(problem)
+    lanes = rows.usual_lanes(target)
+    passes = 1 if rows.held_runs(lanes) else len(problem.expression.totals) + (1 if rows.keeps_shape else 0)
+    read_again = (passes - 1) * problem.tensors[problem.main].distinct_bytes
+    blocks_on_sm = ceil_div(rows.blocks(lanes), target.sm_count)
+    loading = (
+        (problem.traffic_bytes + read_again)
+        * rows.overfetch
+        * blocks_on_sm
+        / rows.blocks(lanes)
+        / costs.bytes_per_clock
+    )
+    waves = ceil_div(blocks_on_sm * rows.threads(lanes), target.threads_per_sm)
+    waiting = waves * passes * ceil_div(rows.runs, lanes * _LOADS_IN_FLIGHT) * costs.load_latency
+    memory_us = (problem.traffic_bytes + costs.l2 * read_again) / (target.rates.memory_gb_per_s * 1e3)
+    return costs.launch_us + soft_max(4, memory_us, max(loading, waiting) / (target.rates.clock_ghz * 1e3))
+
+
+class Reduce(Family[ElementwiseProblem, ReduceConfig]):
+    name = "reduce"
+    config_type = ReduceConfig
+
+    def proposals(self, problem: ElementwiseProblem, target: Target, pins: Pins) -> Iterator[ReduceConfig]:
+        """The model does not tell numbers of lanes apart, so the usual one comes first and wins untimed."""
+        rows = _rows_of(problem)
+        usual, length = rows.usual_lanes(target), math.prod(problem.space[axis] for axis in problem.axes)
+        most = min(
+            problem.space[split_axis(problem)], length // _LEAST_SLICE, 16 * target.sm_count // rows.blocks(usual)
+        )
+        for split in pins.among("split", [1, *(each for each in _SPLITS if each <= most)]):
+            others = [lanes for lanes in (2 * usual, usual // 2) if split == 1 and 0 < lanes < 2 * rows.runs]
+            yield from (ReduceConfig(split, lanes) for lanes in pins.among("lanes", [usual, *others]))
+
+    def flaw(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> str | None:
+        if config.lanes & (config.lanes - 1) or config.lanes > _rows_of(problem).most_lanes:
+            return f"lanes must be a power of two, up to {_rows_of(problem).most_lanes} here"
+        if config.split > (length := problem.space[split_axis(problem)]):
+            return f"split is {config.split}; here it can be at most {length}"
+        return None
+
+    def estimate(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> float:
+        if config.split == 1:
+            return _launch_us(problem, target)
+        return sum(_launch_us(step.problem, target) for step in split_up(problem, config.split).parts)
+
+    def approach(self, config: ReduceConfig) -> object:
+        return config.split > 1
+
+    def build(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> Program:
+        if config.split == 1:
+            return Program.of(problem, [self._launch(problem, target, config)])
+        parts, workspace_bytes = split_up(problem, config.split)
+        launches = []
+        for part in parts:
+            if part.problem.axes:
+                launch = self._launch(
+                    part.problem, target, config._replace(lanes=_rows_of(part.problem).usual_lanes(target))
+                )
+            else:
+                usual = next(_POINTWISE.proposals(part.problem, target, Pins()))
+                (launch,) = _POINTWISE.build(part.problem, target, usual).launches
+            launch = launch.relocated(dict(enumerate(part.addresses)), part.number_indices)
+            launches.append(replace(launch, family=self.name, config=config._asdict()))
+        return Program.of(problem, launches, workspace_bytes)
+
+    def _launch(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> KernelSpec:
+        rows, lanes, sum_type, expression = _rows_of(problem), config.lanes, problem.sum_type, problem.expression
+        threads, walked = rows.threads(lanes), rows.kept + rows.reduced
+        stores_runs = rows.keeps_shape or rows.across
+        accessors = [
+            indexing.accessor(
+                index,
+                tensor,
+                indexing.access_width(index, tensor, rows.run, walked)
+                if stores_runs or index not in problem.written
+                else 0,
+            )
+            for index, tensor in enumerate(problem.tensors)
+        ]
+        neutrals = [neutral(TOTALS[expression.instructions[index].name], sum_type) for index in expression.totals]
+        warps = lanes // min(lanes, max(32 * lanes // threads, 1) if rows.across else 32)  # that share a row
+        cells = len(neutrals) * (rows.run.size if rows.across else 1) * warps * threads // lanes if warps > 1 else 0
+        return indexing.launch(
+            self.name,
+            config,
+            problem.tensors,
+            sum_type,
+            target,
+            walked=walked,
+            tile=[rows.run],
+            counts={"rows": rows.count, "runs": rows.runs},
+            parameters={
+                "numbers": fields.numbers(expression.number_count, sum_type),
+                "neutrals": Field(
+                    sum_type.cuda_name, np.array(neutrals, sum_type.numpy).tobytes(), sum_type.size_bytes, len(neutrals)
+                ),
+            },
+            constants={
+                "ROW_RANK": len(rows.kept),
+                "RUN": rows.run.size,
+                "ACROSS": rows.across,
+                "LANES": lanes,
+                "HELD_RUNS": rows.held_runs(lanes),
+                "WHOLE_ROWS": rows.keeps_shape,
+            },
+            blocks=rows.blocks(lanes),
+            threads=threads,
+            epilogue=indexing.functor(problem, accessors),
+            shared_bytes=cells * sum_type.size_bytes,
+        )

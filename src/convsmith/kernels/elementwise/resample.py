@@ -1,0 +1,82 @@
+"""The resample family: pooling, resizing, padding and gathering. A table's taps must be contiguous."""
+
+import math
+
+from convsmith.kernels.codegen.source import Code
+from convsmith.kernels.elementwise import indexing
+from convsmith.kernels.elementwise.indexing import Dimension, Streaming, StreamingConfig
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.elementwise import FIRST_SOURCE, RESULT, ResampleProblem
+from convsmith.spec.target import Target
+
+_MAX_UNROLLED_TAPS = 25
+
+
+def _tile(problem: ResampleProblem, longest: int) -> tuple[Dimension, list[Dimension]]:
+    """A thread's run, whose elements share their taps, and the dimensions that the threads count through."""
+    x, shape, resampled = problem.input, problem.result.shape, [table.axis for table in problem.tables]
+    strides = [problem.result.strides, [0 if axis in resampled else stride for axis, stride in enumerate(x.strides)]]
+    for table in problem.tables:
+        strides += [[a.strides[0] if axis == table.axis else 0 for axis in range(len(shape))] for a in table.arrays]
+    inner, *outer = indexing.dimensions(shape, strides, range(len(shape)), RESULT)
+    shares_taps = not any(inner.strides[FIRST_SOURCE + 1 :])
+    run, rest = inner.cut(indexing.run_along(inner, longest, x.dtype) if shares_taps else 1)
+    return run, [dimension for dimension in (rest, *outer) if dimension.size > 1] or [rest]
+
+
+def _table_types(problem: ResampleProblem) -> list[str]:
+    """Of the outer axis and the inner one."""
+    types, first = ["Table<0, 0, 1, 0>"] * (2 - len(problem.tables)), FIRST_SOURCE + 1
+    for table in problem.tables:
+        dilation = table.window.dilation if table.window else 0
+        types.append(f"Table<{first}, {first + 1 if table.weights else 0}, {table.taps}, {dilation}>")
+        first += len(table.arrays)
+    return types
+
+
+class Resample(Streaming[ResampleProblem]):
+    name = "resample"
+
+    def tiling(self, problem: ResampleProblem, longest_run: int) -> tuple[int, int]:
+        run, walked = _tile(problem, longest_run)
+        return run.size, math.prod(dimension.size for dimension in walked)
+
+    def build(self, problem: ResampleProblem, target: Target, config: StreamingConfig) -> Program:
+        (run, walked), x, absent = _tile(problem, config.run), problem.input, 2 - len(problem.tables)
+        taps = [Dimension(x.shape[table.axis], (0, x.strides[table.axis])) for table in problem.tables]
+        tiles = math.prod(dimension.size for dimension in walked)
+        launch = indexing.launch(
+            self.name,
+            config,
+            problem.tensors,
+            problem.sum_type,
+            target,
+            walked=walked,
+            tile=[run],
+            counts={"tiles": tiles},
+            parameters={
+                "numbers": fields.numbers(1, problem.sum_type),
+                "lengths": fields.array([fields.integer(n, True) for n in [1] * absent + [d.size for d in taps]]),
+                "steps": fields.array([fields.integer(n, True) for n in [0] * absent + [d.strides[1] for d in taps]]),
+            },
+            constants={
+                "RUN": run.size,
+                "COMBINE": Code(f"Combine::{problem.combine}"),
+                "UNROLLED": math.prod(table.taps for table in problem.tables) <= _MAX_UNROLLED_TAPS,
+                "FIXED_TABLES": problem.fixed_tables,
+            },
+            blocks=ceil_div(tiles, config.threads),
+            threads=config.threads,
+            types={
+                "Result": indexing.accessor(
+                    RESULT, problem.result, indexing.access_width(RESULT, problem.result, run, walked)
+                ),
+                "Input": indexing.accessor(FIRST_SOURCE, x, indexing.access_width(FIRST_SOURCE, x, run, walked + taps)),
+                "Index": problem.tables[0].indices.dtype.cuda_name,
+                **dict(zip(("Outer", "Inner"), _table_types(problem), strict=True)),
+            },
+            early_reads=tuple(range(FIRST_SOURCE + 1, len(problem.tensors))) if problem.fixed_tables else (),
+        )
+        return Program.of(problem, [launch])

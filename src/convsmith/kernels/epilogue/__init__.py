@@ -1,0 +1,1 @@
+"""The way from a convolution's accumulators to its output tensor."""

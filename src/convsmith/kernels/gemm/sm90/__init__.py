@@ -1,0 +1,1 @@
+"""The wgmma family: a warp-specialised, persistent kernel for Hopper."""

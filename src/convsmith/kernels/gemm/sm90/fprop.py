@@ -1,0 +1,261 @@
+"""The wgmma family: Hopper's warpgroup tensor cores, fed by TMA."""
+
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import product
+
+from convsmith.kernels.codegen import conv_config
+from convsmith.kernels.codegen.source import Code
+from convsmith.kernels.core import pdl, warp_mma
+from convsmith.kernels.epilogue import epilogue
+from convsmith.kernels.family import ConvFamily, Pins
+from convsmith.kernels.gemm.sm90 import config as sm90
+from convsmith.kernels.gemm.sm90 import cost
+from convsmith.kernels.gemm.sm90.config import MAX_CLUSTER, PREFETCHES, SCHEDULES, Arrangement, WgmmaConfig
+from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_wrapper
+from convsmith.kernels.gemm.tma import conv_maps
+from convsmith.program import parameters as fields
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div
+from convsmith.program.tensor_map import TensorMap
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, WEIGHT, FpropProblem
+from convsmith.spec.target import Target
+
+# (schedule, tile_n)
+_SHAPES = (
+    *(("single", 64), ("single", 128), ("pingpong", 64), ("pingpong", 128)),
+    *(("halve_n", 128), ("halve_n", 256), ("halve_m", 64), ("halve_m", 128)),
+)
+
+_arrange = lru_cache(maxsize=8192)(Arrangement)
+
+
+@lru_cache(maxsize=16)
+def _load_obstacles(problem: FpropProblem) -> dict[str, str | None]:
+    axes = (problem.height, problem.width)
+    halo = (
+        max(conv_maps.patch_sides(problem, conv_maps.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
+    )
+    layout = (obstacle := conv_maps.obstacle(problem.input, problem.c)) and f"the input {obstacle}"
+    return {
+        "im2col": conv_maps.window_obstacle(problem),
+        "patch": layout
+        or ("a patch needs stride 1" if any(axis.stride * axis.spread > 1 for axis in axes) else halo or None),
+        "planar": conv_maps.plane_obstacle(problem),
+    }
+
+
+@lru_cache(maxsize=64)
+def _store_obstacles(problem: FpropProblem, load: str) -> dict[str, str | None]:
+    """The fastest store first."""
+    result, varying = problem.output, [problem.operands[index] for index in conv_config.pixel_operands(problem)]
+    pieces = by_tma = None
+    if result.dtype.size_bytes == 8:
+        pieces = "the result has 64 bits"
+    elif result.strides[1] != 1 and not result.is_planar:
+        pieces = "the result is neither channels-last nor planar"
+    if len(varying) > 1 or any(operand.dtype.size_bytes != result.dtype.size_bytes for operand in varying):
+        by_tma = "only one epilogue operand may vary by pixel, and it must be as wide as the result"
+    elif problem.groups > 1 and problem.k % 64:
+        by_tma = "a band of 64 filters would reach into the next group"
+    for name, tensor in zip(("the result", "an epilogue operand"), (result, *varying), strict=False):
+        if obstacle := conv_maps.obstacle(tensor, problem.k):
+            by_tma = by_tma or f"{name} {obstacle}"
+        elif load == "planar" or problem.phased or (load == "im2col" and tensor.pixel_stride is None):
+            by_tma = by_tma or f"a tile's pixels are not one box of {name}"
+    by_threads = "an epilogue operand varies by pixel" if varying else None
+    return {"tma": pieces or by_tma, "threads": pieces or by_threads, "staged": None}
+
+
+def _input_map(problem: FpropProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
+    if config.load == "patch":
+        return conv_maps.patch_map(problem, layout.patch_width, layout.patch_height)
+    return conv_maps.plane_map(problem) if config.load == "planar" else conv_maps.im2col_map(problem, config.tile_m)
+
+
+def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
+    """A kernel's first loads queue behind its prefetches, so those pay while they are few, or wanted first anyway."""
+    few_bytes = target.l2_bytes // 12
+    if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
+        return "none"
+    return "both" if sm90.streams(problem) or problem.input.span_bytes < few_bytes else "filters"
+
+
+def _ways_to_run(
+    problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
+) -> Iterator[tuple[str, int, int, bool, str]]:
+    """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
+    tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
+    (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
+    fastest = next(store for store, obstacle in _store_obstacles(problem, load).items() if not obstacle)
+    splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
+    for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
+        (store,) = pins.among("store", ["staged" if split_k > 1 else fastest])
+        reused = store != "staged" and tiles > target.sm_count * blocks_per_sm and not problem.phased
+        for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
+            yield store, split_k, blocks_per_sm, keep_filters, prefetched
+
+
+class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
+    name = "wgmma"
+    config_type = WgmmaConfig
+    forms_addresses = False
+
+    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
+        if obstacle := sm90.obstacle(problem, target):
+            return obstacle
+        if obstacle := conv_maps.weight_obstacle(problem):
+            return f"the weight {obstacle}"
+        if problem.groups > 1 and problem.c % warp_mma.slice_terms(problem):
+            return f"with {problem.c} channels to a group, a step would read the next group's"
+        obstacles = _load_obstacles(problem)
+        return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
+
+    def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
+        able = [load for load, obstacle in _load_obstacles(problem).items() if not obstacle]
+        loads = pins.among("load", [load for load in able if load != "patch" or problem.taps > 1] or able)
+        for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
+            _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
+            widest = 2 * sm90.MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
+            if not pins and tile_n > 64 and tile_n >= 2 * problem.k:
+                continue
+            across = conv_maps.PATCH_STRIP * parts_m if load == "patch" else problem.width.outputs
+            covering = problem.pixels if load == "im2col" else problem.height.outputs * across
+            widths = range(16 * parts_m, min(widest + 1, covering + 16 * parts_m), 16 * parts_m)
+            for tile_m in pins.among("tile_m", widths):
+                for rest in _ways_to_run(problem, target, pins, tile_m, tile_n, load):
+                    yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
+
+    def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
+        return [config._replace(prefetch=other) for other in PREFETCHES if other != config.prefetch]
+
+    def padded_channels(self, c: int, vector: int) -> int:
+        return sm90.padded_channels(c, vector)
+
+    def approach(self, config: WgmmaConfig) -> object:
+        return config.load
+
+    def flaw(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> str | None:
+        named: dict[str, Collection[str]] = {
+            "schedule": SCHEDULES,
+            "load": _load_obstacles(problem),
+            "store": _store_obstacles(problem, config.load),
+            "prefetch": PREFETCHES,
+        }
+        for field, names in named.items():
+            if getattr(config, field) not in names:
+                return f"{field} is {getattr(config, field)!r}; it must be one of {', '.join(names)}"
+        teams, parts_m, parts_n = SCHEDULES[config.schedule]
+        if config.tile_m % (16 * parts_m) or config.tile_n not in (64 * parts_n, 128 * parts_n):
+            return "a warpgroup takes 64 or 128 filters, and a multiple of 16 pixels"
+        if obstacle := _load_obstacles(problem)[config.load]:
+            return obstacle
+        if obstacle := _store_obstacles(problem, config.load)[config.store]:
+            return f"the {config.store} store cannot be used: {obstacle}"
+        if config.store != "staged" and config.split_k > 1:
+            return "split-K needs the staged store"
+        if config.store == "staged" and (teams > 1 or config.keep_filters):
+            return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
+
+        if config.keep_filters and problem.phased:
+            return "a block's filters change with its phase, which rules out keep_filters"
+
+        sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
+        layout = _arrange(problem, target, config)
+        registers = target.registers_for(config.blocks_per_sm, layout.threads)
+        # Its addresses, or its values. Promotion's registers are free by then.
+        sums += 8 * (config.store == "threads" or layout.residual is not None) * (not layout.feed.promotes)
+        if sums > sm90.most_sums(registers, layout.feed.promotes):
+            return "the tile does not fit the registers"
+        if config.split_k > min(layout.slabs, MAX_CLUSTER):
+            return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, MAX_CLUSTER)}"
+        if layout.tiles > conv_config.MAX_GRID_X // 2:
+            return "there are too many tiles to count in 32 bits"
+        if not layout.fits:
+            return "the stages do not fit shared memory"
+        return _input_map(problem, config, layout).violation() if layout.patch else None
+
+    def estimate(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> float:
+        return cost.estimate(problem, target, config, _arrange(problem, target, config))
+
+    def build(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> Program:
+        layout, turned = _arrange(problem, target, config), conv_maps.turns_filters(problem)
+        prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
+        parameters = {
+            "x_map": fields.mapped(_input_map(problem, config, layout)),
+            "f_map": fields.mapped(conv_maps.filter_map(problem, config.tile_n, layout.feed.terms)),
+            **pdl.spans(problem, target, prefetched, layout.blocks * config.split_k),
+            "tiles": fields.integer(layout.tiles),
+            "backwards": fields.integer(0),
+        }
+        if config.store == "tma":
+            parameters["y_map"] = fields.mapped(conv_maps.result_map(problem, layout.store_rows, layout.patch))
+        if layout.residual is not None:
+            recipe = conv_maps.result_map(problem, layout.store_rows, layout.patch, FIRST_OPERAND + layout.residual)
+            parameters["residual_map"] = fields.mapped(recipe)
+        if problem.phased:
+            parameters["round_tiles"] = fields.divisor(max(layout.blocks // problem.phases, 1))
+        if config.load != "im2col":
+            parameters["patches_across"] = fields.divisor(layout.patches_across)
+        if layout.patch:
+            parameters["patches_down"] = fields.divisor(layout.patches_down)
+        precision, tile = warp_mma.precision(problem, by_warpgroups=True), config.tile_m * config.tile_n
+        residual = (
+            "Operand<-1, Result, 1, true, false>"
+            if layout.residual is None
+            else epilogue.operand_type(problem.epilogue_spec, layout.residual, problem.k)
+        )
+        launch = conv_config.kernel(
+            problem,
+            name=conv_config.kernel_name(
+                self.name, problem, precision, f"{config.tile_m}x{config.tile_n}_{config.load}"
+            ),
+            precision=precision,
+            types={"Residual": residual},
+            header="gemm/sm90/mainloop.cuh",
+            constants={
+                "TILE_M": config.tile_m,
+                "TILE_N": config.tile_n,
+                **layout.feed.constants(problem),
+                "WARPGROUP_M": layout.warpgroup_m,
+                "WARPGROUP_N": layout.warpgroup_n,
+                "TEAMS": layout.teams,
+                "SPLIT_K": config.split_k,
+                "LOAD": Code(f"Load::{config.load}"),
+                **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if layout.patch else {}),
+                "FILTERS_TURNED": turned,
+                "PERSISTENT": layout.persistent,
+                "KEEP_FILTERS": config.keep_filters,
+                "TMA_STORE": config.store == "tma",
+                "FIXED_WEIGHT": problem.fixed_weight,
+                "PIXEL_RING": 0,
+                "PIXEL_STAGES": layout.pixel_stages,
+                "SLAB_PITCH": layout.slab_pitch,
+                "FILTER_RING": layout.filter_ring,
+                "FILTER_STAGES": layout.filter_stages,
+                "STORE_BUFFER": layout.store_buffer,
+                "STORE_BUFFERS": layout.store_buffers,
+                "PIECE_BYTES": layout.piece_bytes,
+                "STORE_ROWS": layout.store_rows,
+                "SUMS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, layout.threads) > 128 else 16,
+                "STAGING_PITCH": sm90.staging_pitch(config.tile_n),
+                "PIXEL_BARRIERS": layout.pixel_barriers,
+                "FILTER_BARRIERS": layout.filter_barriers,
+                "RESIDUAL_BARRIERS": layout.residual_barriers,
+            },
+            parameters=parameters,
+            threads=layout.threads,
+            blocks_per_sm=config.blocks_per_sm,
+            wrappers=wgmma_wrapper(
+                problem.weight.dtype, problem.input.dtype, layout.warpgroup_m, turned, config.load == "planar"
+            ),
+            family=self.name,
+            config=config._asdict(),
+            grid=(layout.blocks, config.split_k, 1),
+            cluster=(1, config.split_k, 1),
+            shared_bytes=layout.shared_bytes,
+            multiply_adds=round(layout.tiles * layout.steps * problem.busy * tile * layout.feed.terms),
+            dependent=True,
+            early_reads=(WEIGHT,) if problem.fixed_weight else (),
+        )
+        return Program.of(problem, (launch,))

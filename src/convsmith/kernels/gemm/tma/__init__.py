@@ -1,0 +1,1 @@
+"""Tensor maps, TMA loads and the mbarrier pipeline. Nothing here depends on the MMA instruction."""

@@ -1,0 +1,43 @@
+"""The kernel families, by the kind of problem that they run.
+
+Listing one here makes it a candidate for every problem of that kind, and a subject of the tests.
+"""
+
+from typing import Any
+
+from convsmith.kernels.direct.banded.fprop import Banded
+from convsmith.kernels.direct.depthwise.fprop import Depthwise
+from convsmith.kernels.direct.depthwise.wgrad import DepthwiseWgrad
+from convsmith.kernels.direct.filter.fprop import Filter
+from convsmith.kernels.direct.stem.fprop import Stem
+from convsmith.kernels.direct.stem.wgrad import StemWgrad
+from convsmith.kernels.elementwise.pointwise import Pointwise
+from convsmith.kernels.elementwise.reduce import Reduce
+from convsmith.kernels.elementwise.resample import Resample
+from convsmith.kernels.family import AnyConvFamily, Family
+from convsmith.kernels.gemm.multistage.mma import Mma
+from convsmith.kernels.gemm.multistage.simt import Simt
+from convsmith.kernels.gemm.sm90.fprop import Wgmma
+from convsmith.kernels.gemm.sm90.wgrad import WgmmaWgrad
+from convsmith.kernels.transforms.dgrad import Bordered, Phased
+from convsmith.kernels.transforms.operand_prep import Prepared
+
+
+def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
+    return {family.name: family for family in families}
+
+
+_MULTISTAGE: list[AnyConvFamily] = [Prepared(Mma()), Prepared(Simt())]
+_GEMMS: list[AnyConvFamily] = [Prepared(Wgmma()), *_MULTISTAGE]
+_DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter()]
+
+FAMILIES = _by_name(*_GEMMS, *_DIRECT)  # those that the `family` option may name
+FAMILIES_BY_KIND = {
+    "fprop": FAMILIES,
+    "dgrad": _by_name(*map(Bordered, (*_GEMMS, *map(Phased, _DIRECT)))),
+    "wgrad": _by_name(Prepared(WgmmaWgrad()), *_MULTISTAGE, StemWgrad(), DepthwiseWgrad()),
+    "filter": _by_name(FAMILIES["filter"]),
+    "pointwise": _by_name(Pointwise()),
+    "reduce": _by_name(Reduce()),
+    "resample": _by_name(Resample()),
+}

@@ -1,0 +1,1 @@
+"""Small kernels that serve the tuner and the other kernels."""

@@ -1,0 +1,10 @@
+// Copies chosen elements of an array into a dense list, so that the tuner can check a result without fetching it all.
+
+template <class Config>
+DEVICE void kernel_main(const typename Config::Params& params) {
+  using Element = typename Config::Element;
+  const int i = blockIdx.x * Config::THREADS + threadIdx.x;
+  if (i >= params.count) return;
+  const i64 offset = static_cast<const i64*>(params.offsets.data)[i];
+  static_cast<Element*>(params.list.data)[i] = static_cast<const Element*>(params.array.data)[offset];
+}
