@@ -81,9 +81,12 @@ def accepts(family, case, arch):
     """As the family's `configs`, but one sound config is enough."""
     problem, target = _problem(case), TARGETS[arch or "sm_90"]
     kernels = FAMILIES_BY_KIND[case.direction].get(family)
-    if kernels is None or kernels.rejects(problem, target):
+    if kernels is None or kernels.why_unsupported(problem, target):
         return False
-    return any(not kernels.flaw(problem, target, config) for config in kernels.proposals(problem, target, Pins()))
+    return any(
+        not kernels.why_config_unsupported(problem, target, config)
+        for config in kernels.proposals(problem, target, Pins())
+    )
 
 
 def families_of(arch, direction="fprop"):
@@ -154,7 +157,7 @@ def problem_of(run):
     with mock.patch.object(reports, "report") as report:
         run.explain()
     program, route, _ = report.call_args.args
-    return program.steps[0].problem, route.target, report.call_args.kwargs["numbers"]
+    return program.steps[0].problem, route.target, report.call_args.kwargs["scalars"]
 
 
 def random_config(run, family, seed):

@@ -68,7 +68,8 @@ def cache(tmp_path, monkeypatch):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(driver, "absence", lambda: "no NVIDIA driver is installed")
     monkeypatch.setattr(driver, "api", driver.api.__wrapped__)
-    monkeypatch.setattr(call_cache, "table", {})
+    monkeypatch.setattr(call_cache, "prepared", {})
+    monkeypatch.setattr(call_cache, "shortcuts", {})
 
 
 @pytest.fixture
@@ -76,4 +77,5 @@ def small_gpus(monkeypatch):
     """Emulated GPUs of 3 SMs, on which a persistent block gets several tiles of a small problem."""
     for arch, target in TARGETS.items():
         monkeypatch.setitem(TARGETS, arch, replace(target, sm_count=3))
-    monkeypatch.setattr(call_cache, "table", {})
+    monkeypatch.setattr(call_cache, "prepared", {})
+    monkeypatch.setattr(call_cache, "shortcuts", {})

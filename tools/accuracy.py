@@ -11,7 +11,7 @@ import convsmith as cs
 from convsmith.cpu.elementwise import nearest
 from convsmith.spec.dtype import DType
 
-# label: (type, precision, family). wgmma has no float16 sums.
+# label: (type, precision, family). wgmma has no float16 accumulators.
 MODES = {
     "float32": ("float32", "full", None),
     "tf32x3": ("float32", "tf32x3", None),

@@ -146,11 +146,14 @@ def _cases() -> Iterator[Case]:
 
 
 def _machine_code(launch: Any, arch: str) -> str:
-    """A digest of the cubin's instructions and constant banks, which hold no names."""
+    """A digest of the cubin's instructions and of its constant banks for parameters and literals.
+
+    Bank 4 is left out. It has a slot for the address of each named constant, whether or not any code reads that.
+    """
     from convsmith.runtime.binaries import binary
 
-    cubin = ELFFile(io.BytesIO(binary(launch.source, arch + "a" * (arch == "sm_90"))))
-    sections = [each.data() for each in cubin.iter_sections() if each.name.startswith((".text", ".nv.constant"))]
+    cubin = ELFFile(io.BytesIO(binary(launch.source, "sm_90a" if arch == "sm_90" else arch)))
+    sections = [each.data() for each in cubin.iter_sections() if re.match(r"\.text|\.nv\.constant[0-3]", each.name)]
     return hashlib.sha256(b"".join(sections)).hexdigest()
 
 

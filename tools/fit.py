@@ -51,7 +51,7 @@ def read(paths: list[str]) -> dict[tuple[str, str, str], Layers]:
 def fit(name: str, arch: str, direction: str, layers: Layers) -> None:
     key, family = (TARGETS["sm_90"].costs, TABLES[name, arch, direction]), FAMILIES_BY_KIND[direction][name]
     layers = {
-        place: {config: us for config, us in times.items() if not family.flaw(*place[1:], config)}
+        place: {config: us for config, us in times.items() if not family.why_config_unsupported(*place[1:], config)}
         for place, times in layers.items()
     }
     fitted = {place: times for place, times in layers.items() if not place[0].startswith("other")} or layers

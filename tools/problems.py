@@ -21,7 +21,7 @@ def cases(suite: str) -> dict[str, Any]:
 
 
 def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[ConvProblem, list[float]]:
-    """With its numbers. A label has a suite, a layer, a dtype such as float32+tf32, a layout and a direction."""
+    """With its scalars. A label has a suite, a layer, a dtype such as float32+tf32, a layout and a direction."""
     case = cases(label["suite"])[label["layer"]]
     dtype, _, precision = label["dtype"].partition("+")
     if label["suite"] in FILTER_SUITES:
@@ -44,5 +44,5 @@ def target_on(gpu: Target, arch: str) -> Target:
 
 
 def sources_of(plans: Iterable[Program], target: Target) -> set[Source]:
-    architecture = binaries.architecture_for(target, portable=target.carrier is not None)
+    architecture = binaries.architecture_for(target, portable=target.jit_target is not None)
     return {(launch.source, architecture) for plan in plans for launch in plan.launches}

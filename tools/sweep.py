@@ -33,7 +33,7 @@ _RIVAL = 1.6  # another family's best estimate may be this far behind, and still
 class Entry(NamedTuple):
     label: dict[str, str]
     problem: ConvProblem
-    numbers: list[float]
+    scalars: list[float]
     target: Target
     choices: list[Choice]
 
@@ -72,9 +72,9 @@ def entries(job: str, gpu: Target) -> list[Entry]:
                 "layout": layout,
                 "direction": direction,
             }
-            problem, numbers = problem_of(label)
+            problem, scalars = problem_of(label)
             choices = varied(rank(problem, target, Options()).choices, int(count))
-            found.append(Entry(label, problem, numbers, target, choices))
+            found.append(Entry(label, problem, scalars, target, choices))
     return found
 
 
@@ -86,11 +86,11 @@ def main(out: str, *jobs: str) -> None:
             for listed in pool.map(entries, jobs, [gpu.target] * len(jobs))
             for entry in listed
         ]
-        for (label, problem, numbers, target, choices), builds in queue:
+        for (label, problem, scalars, target, choices), builds in queue:
             for build in builds:
                 build.result()
             started = time.perf_counter()
-            timings = time_choices(gpu, target, problem, Sample(numbers), choices, lambda choice: choice.variants(()))
+            timings = time_choices(gpu, target, problem, Sample(scalars), choices, lambda choice: choice.variants(()))
             rows = [(choice.family, choice.config._asdict(), time_us) for choice, time_us in timings]
             print(json.dumps(label | {"rates": asdict(gpu.target.rates), "timings": rows}), file=file, flush=True)
             print(*label.values(), f"{timings[0][1]:.2f} us, in {time.perf_counter() - started:.1f} s", flush=True)

@@ -134,7 +134,7 @@ def test_sums_are_poison_until_the_wait():
 
 
 def test_a_dependent_launch_must_wait():
-    assert run("ptx::wait_for_earlier_grids();" + KERNELS["vectors"], dependent=True)[0] == 127
+    assert run("ptx::grid_dependency_wait();" + KERNELS["vectors"], dependent=True)[0] == 127
     with pytest.raises(cs.DeviceError, match="before it has waited for earlier grids"):
         run(KERNELS["vectors"], dependent=True)
 

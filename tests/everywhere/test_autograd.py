@@ -166,13 +166,16 @@ def test_autocast_converts_a_weight_anew_at_each_call(device, dtype, offset):
 
 
 def test_the_backward_pass_uses_the_forward_options(device, monkeypatch):
-    monkeypatch.setattr(call_cache, "table", {})
+    monkeypatch.setattr(call_cache, "prepared", {})
+    monkeypatch.setattr(call_cache, "shortcuts", {})
     x, w = tensors(device, (1, 4, 5, 5), (4, 4, 3, 3), dtype=torch.float32)
     with cs.options(device="emulator" if device == "cpu" else "auto", family="simt", arch="sm_75"):
         y = cs.conv2d(x, w)
     y.sum().backward()
-    assert {(key[0].family, key[0].arch) for key in call_cache.table} == {("simt", "sm_75")}
-    assert sum(isinstance(entry, call_cache.Prepared) for entry in call_cache.table.values()) == 3
+    assert {(key[0].family, key[0].arch) for key in (*call_cache.prepared, *call_cache.shortcuts)} == {
+        ("simt", "sm_75")
+    }
+    assert len(call_cache.prepared) == 3
 
 
 def test_a_changed_operand_is_noticed(device):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import convsmith as cs
+from convsmith.kernels.transforms import split_batch
 from tests.harness import Case, Run
 from tests.places import EMULATORS, GPUS, on
 
@@ -41,9 +42,9 @@ ROWS = {
 @pytest.mark.usefixtures("small_gpus")
 @on([EMULATORS[0], EMULATORS[-1], *GPUS])
 @pytest.mark.parametrize("name", ROWS)
-def test_gapless_rows_come_in_vectors(place, name):
+def test_dense_rows_come_in_vectors(place, name):
     run, options = Run(ROWS[name], place), {"family": "stem", "config": {"tile_w": 16, "schedule": "ahead"}}
-    assert "Patch = RowTable<" in run.explain(**options).launches[0].source
+    assert "Patch = RowSmemTile<" in run.explain(**options).launches[0].source
     run.check(**options)
 
 

@@ -20,9 +20,10 @@ from tests.places import CPU, GPUS, on
 
 @pytest.fixture(autouse=True)
 def _small_tables(monkeypatch):
-    monkeypatch.setattr(call_cache, "table", {})
+    monkeypatch.setattr(call_cache, "prepared", {})
+    monkeypatch.setattr(call_cache, "shortcuts", {})
     for module, name in (
-        (call_cache, "_MAX_PREPARED"),
+        (call_cache, "_MAX_ENTRIES"),
         (program_cache, "MAX_BUILDS"),
         (dispatch, "_MAX_READY"),
         (public, "_MAX_REMEMBERED"),
@@ -119,3 +120,10 @@ def test_an_engine_forgets_the_traces_and_choices_of_the_builds_that_it_drops(mo
         sizes.append((len(engine._programs.network.models), len(engine._programs.bundle.answers)))
     assert sizes[-1] == sizes[5]
     assert engine.explain(cs.symbol((2, 4, 2, 2), "float32")).launches
+
+
+def test_a_full_call_cache_loses_only_its_oldest_entries():
+    table = {}
+    for number in range(6):
+        call_cache.enter(table, (number,), number)
+    assert list(table.values()) == [2, 3, 4, 5]

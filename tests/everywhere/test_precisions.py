@@ -59,14 +59,14 @@ def test_each_mode_on_its_kernels(place, name):
     run = Run(case, place)
     report = run.explain(family=family)
     assert any(mark in launch.name for launch in report.launches if launch.name.startswith(family))
-    assert not any("permits less" in note for note in report.notes)
+    assert not any("allows less" in note for note in report.notes)
     run.check(family=family)
 
 
 @on([CPU, EMULATORS[0], GPUS[0]])
-def test_a_permission_that_is_not_used_says_so(place):
+def test_a_math_mode_that_is_not_used_says_so(place):
     run = Run(replace(LAYER, x=(1, 8, 5, 5), **TF32), place)
-    assert any("computed in full" in note for note in run.explain().notes)
+    assert any("compute in full precision" in note for note in run.explain().notes)
     Run(replace(run.case, integers=True), place).check()
 
 

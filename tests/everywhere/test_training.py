@@ -90,13 +90,13 @@ def test_the_layers_take_pytorchs_arguments():
 
 
 def test_pytorchs_flop_counter_counts_the_same():
-    totals = []
+    reductions = []
     for converts in (False, True):
         model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ConvTranspose2d(8, 4, 2, 2)).double()
         with FlopCounterMode(display=False) as counter:
             (cs.torch.convert(model) if converts else model)(images()).sum().backward()
-        totals.append(counter.get_total_flops())
-    assert totals[0] == totals[1] > 0
+        reductions.append(counter.get_total_flops())
+    assert reductions[0] == reductions[1] > 0
 
 
 def test_a_weight_that_is_no_parameter():

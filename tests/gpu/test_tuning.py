@@ -11,6 +11,7 @@ import convsmith as cs
 from convsmith.execute.planner import Planner
 from convsmith.kernels.registry import FAMILIES
 from convsmith.ops import call_cache
+from convsmith.program.program import Program
 from convsmith.spec.conv import DIRECTIONS
 from convsmith.tuning import saved
 from tests.cases import CASES, random_case
@@ -38,7 +39,8 @@ def test_effort_is_spent_once(monkeypatch):
     efforts, real = [], Planner._time
     monkeypatch.setattr(Planner, "_time", lambda *arguments: efforts.append(arguments[-1]) or real(*arguments))
     for tune in ("quick", "quick", "full", "quick", "off"):
-        monkeypatch.setattr(call_cache, "table", {})  # as in a new process
+        monkeypatch.setattr(call_cache, "prepared", {})  # as in a new process
+        monkeypatch.setattr(call_cache, "shortcuts", {})
         Run(CASES["float32"], GPU).check(tune=tune)
     assert efforts == ["quick", "full"]
     assert [record.effort for record in saved.records()] == ["full"]
@@ -55,8 +57,8 @@ def sabotage(monkeypatch, change):
     real = FAMILIES["simt"].build
 
     def build(*arguments):
-        plan = real(*arguments)
-        return replace(plan, launches=tuple(map(change, plan.launches)))
+        program = real(*arguments)
+        return Program.of(arguments[0], map(change, program.launches), program.workspace_bytes)
 
     monkeypatch.setattr(FAMILIES["simt"], "build", build)
 

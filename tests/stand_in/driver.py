@@ -68,7 +68,7 @@ class Driver:
         self.launches, self.allocations = [], []
         self.duration_us = lambda launch: 2 + math.prod(launch.geometry.grid) / 8
         self.library = SimpleNamespace(cuInit=lambda flags: 0, cuDriverGetVersion=self._write_version)
-        self._lock, self._thread, self._numbers = threading.RLock(), _PerThread(), itertools.count(0x1000, 0x10)
+        self._lock, self._thread, self._scalars = threading.RLock(), _PerThread(), itertools.count(0x1000, 0x10)
         self._objects = {_LEGACY: Stream(_LEGACY, blocking=True)}
         self._host, self._submitted, self._maps = Clock(), Clock(), TensorMaps(machine)
 
@@ -99,7 +99,7 @@ class Driver:
     # ---- Handles ----
 
     def _new(self, kind, thing):
-        self._objects[number := next(self._numbers)] = thing
+        self._objects[number := next(self._scalars)] = thing
         return kind(number)
 
     def _get(self, handle, kind):

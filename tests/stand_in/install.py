@@ -31,7 +31,8 @@ def installed(machine):
         patch.setattr(driver, "_load_bindings", lambda: Bindings(stand_in))
         patch.setattr(nvrtc, "_load_bindings", lambda: Compiler(machine.nvrtc))
         patch.setattr(nvrtc, "FLAGS", (*nvrtc.FLAGS, "--stand-in"))  # which keeps its images apart in the cache
-        patch.setattr(call_cache, "table", {})
+        patch.setattr(call_cache, "prepared", {})
+        patch.setattr(call_cache, "shortcuts", {})
         patch.setattr(call_cache, "_captured_workspaces", [])
         patch.setattr(lifetimes, "_in_use", deque())
         patch.setattr(lifetimes, "_dropped", {})

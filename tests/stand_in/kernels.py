@@ -76,7 +76,7 @@ class TensorMaps:
 
     def encode(self, location, recipe: TensorMap, address):
         require(self._machine.capability >= 90, "NOT_SUPPORTED")
-        require(recipe.violation() is None, "INVALID_VALUE")
+        require(recipe.why_unsupported() is None, "INVALID_VALUE")
         self._recipes.append(recipe)
         flags = _UNSAFE_BIT if self._machine.driver <= 13010 else 0
         ctypes.memmove(location, struct.pack("2Q", len(self._recipes), flags).ljust(MAP_BYTES, b"\0"), MAP_BYTES)

@@ -23,11 +23,11 @@ _CASES = CASES | GRADIENT_CASES
     "name", ["groups", "strided, dilated, unevenly padded", "float32", "one channel", *GRADIENT_CASES]
 )
 def test_the_truth_is_the_cpus_result(name, direction):
-    problem, _, numbers = problem_of(Run(replace(_CASES[name], direction=direction), EMULATORS[-1]))
-    truth, tensors = references_for(problem, numbers)[OUTPUT], problem.tensors
+    problem, _, scalars = problem_of(Run(replace(_CASES[name], direction=direction), EMULATORS[-1]))
+    truth, tensors = references_for(problem, scalars)[OUTPUT], problem.tensors
     buffers = [np.resize(p, t.span_bytes // t.dtype.size_bytes) for p, t in zip(truth.patterns, tensors, strict=True)]
     load(Program.of(problem))(
-        [b.ctypes.data - t.reach[0] * b.itemsize for b, t in zip(buffers, tensors, strict=True)], numbers, 0
+        [b.ctypes.data - t.reach[0] * b.itemsize for b, t in zip(buffers, tensors, strict=True)], scalars, 0
     )
     samples = buffers[OUTPUT][truth.offsets - problem.output.reach[0]]
     assert truth.mismatch(samples) is None

@@ -136,7 +136,7 @@ def test_an_unknown_library_gets_a_dlpack_array():
 def test_a_permitted_precision_is_reported_as_unused():
     x = np.ones((1, 1, 2, 2), np.float32)
     assert cs.conv2d(x, x, precision="tf32").item() == 4
-    assert "computed in full" in str(cs.explain(cs.conv2d, x, x, precision="tf32"))
+    assert "compute in full precision" in str(cs.explain(cs.conv2d, x, x, precision="tf32"))
 
 
 def test_importing_is_light(cache):

@@ -133,4 +133,4 @@ def test_division_by_multiplication_is_exact():
     ],
 )
 def test_tensor_map_limits(axes, box, walk, message):
-    assert message in TensorMap.of(0, 2, axes, box, walk).violation()
+    assert message in TensorMap.of(0, 2, axes, box, walk).why_unsupported()

@@ -39,10 +39,10 @@ def filled(truth, problem):
 
 
 def test_truth_accepts_right_values_and_refuses_wrong_ones(seed):
-    problem, _, numbers = problem_of(Run(replace(random_case(seed), integers=False), EMULATORS[-1]))
-    truth = ConvReference(problem, numbers)
+    problem, _, scalars = problem_of(Run(replace(random_case(seed), integers=False), EMULATORS[-1]))
+    truth = ConvReference(problem, scalars)
     buffers, arrays = filled(truth, problem)
-    convolve(problem, arrays, numbers)
+    convolve(problem, arrays, scalars)
     samples = buffers[OUTPUT][truth.offsets - problem.output.reach[0]]
     assert truth.mismatch(samples) is None
     for wrong in (np.nan, 1.1 * float(samples[-1]) + np.copysign(0.1, float(samples[-1]))):
@@ -58,10 +58,10 @@ def test_filter_truth_accepts_right_values_and_refuses_wrong_ones(seed):
         x = cs.symbol(call.x.shape, call.x.dtype)
         cs.explain(getattr(cs.ndimage, call.name), x, *weights, output=call.result_type, **call.keywords)
     step = report.call_args.args[0].steps[-1]
-    problem, numbers = step.problem, step.numbers_among(report.call_args.kwargs["numbers"])
-    truth = FilterReference(problem, numbers)
+    problem, scalars = step.problem, step.scalars_among(report.call_args.kwargs["scalars"])
+    truth = FilterReference(problem, scalars)
     buffers, arrays = filled(truth, problem)
-    filter_planes(problem, arrays, numbers)
+    filter_planes(problem, arrays, scalars)
     samples = buffers[OUTPUT][truth.offsets]
     assert truth.mismatch(samples) is None
     assert "not within" in truth.mismatch(samples + (128.0 if samples.itemsize == 1 else 1000.0))

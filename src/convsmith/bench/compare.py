@@ -1,4 +1,4 @@
-"""One layer against cuDNN, through PyTorch, in the same type, layout and precision of sums.
+"""One layer against cuDNN, through PyTorch, in the same type, layout and accumulator type.
 
 PyTorch has no 8-bit convolution and no tf32x3: those meet its float16 and its float32.
 """
@@ -97,7 +97,7 @@ def _operand_sets(layer: Layer, mode: Mode, target: Target) -> list[tuple[torch.
 
 
 def _scale(layer: Layer, operands: Sequence[torch.Tensor]) -> Any:
-    """One for each filter, which brings its sums to some 30."""
+    """A scale for each filter, which brings its accumulators to about 30."""
     typical = math.prod(float(each.float().square().mean().sqrt()) for each in operands)
     return (25 + 10 * torch.rand(layer.k, 1, 1, device="cuda")) / (typical * math.prod(layer.shapes[1][1:]) ** 0.5)
 
@@ -122,9 +122,10 @@ def _peer(layer: Layer, mode: Mode, first: torch.Tensor, second: torch.Tensor) -
         return partial(torch.conv2d, first, second, None, *layer.arguments)
     is_wgrad, (*steps, groups) = mode.direction == "wgrad", layer.arguments
     # PyTorch takes the layout from the array whose gradient it computes, and reads nothing else of it.
-    unread = torch.empty(layer.shapes[is_wgrad], device="cuda", dtype=first.dtype, memory_format=_order(mode.layout))
+    unknown = 1 if is_wgrad else 0  # of the input and the weight
+    unread = torch.empty(layer.shapes[unknown], device="cuda", dtype=first.dtype, memory_format=_order(mode.layout))
     arrays, wanted = (second, first, unread) if is_wgrad else (first, unread, second), [not is_wgrad, is_wgrad, False]
-    return lambda: torch.ops.aten.convolution_backward(*arrays, None, *steps, False, [0, 0], groups, wanted)[is_wgrad]
+    return lambda: torch.ops.aten.convolution_backward(*arrays, None, *steps, False, [0, 0], groups, wanted)[unknown]
 
 
 def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target, precision: str = "full") -> float:

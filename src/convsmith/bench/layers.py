@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from convsmith.bench.text import decoded
 from convsmith.errors import InvalidProblem
 from convsmith.ops.conv import conv2d
 from convsmith.ops.gradients import conv2d_input, conv2d_weight
+from convsmith.runtime.text_files import decoded
 
 FOLDER = Path(__file__).with_name("workloads")
 

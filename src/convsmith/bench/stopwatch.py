@@ -38,7 +38,7 @@ class _Replay:
 def race(contenders: Mapping[str, Calls]) -> dict[str, float]:
     """The median microseconds of each, with its calls back to back.
 
-    The contenders take turns, since a GPU slows as it heats; the first lap is dropped.
+    The contenders take turns, since a GPU slows as it heats; the first round is dropped.
     """
     replays = {name: _Replay(calls) for name, calls in contenders.items()}
     laps = [{name: replay.time_us() for name, replay in replays.items()} for _ in range(_LAPS + 1)][1:]

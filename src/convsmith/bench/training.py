@@ -93,7 +93,7 @@ def _captured(step: Step) -> torch.cuda.CUDAGraph:
 
 
 def _race(contenders: Mapping[str, Step]) -> dict[str, float]:
-    """The median wall time of a call, until the GPU is done. They take turns, and the first lap is dropped."""
+    """The median wall time of a call, until the GPU is done. They take turns, and the first round is dropped."""
 
     def lap(step: Step) -> float:
         torch.cuda.synchronize()

@@ -115,7 +115,7 @@ def bench(
                 results[suite] = {"layers": rows, **_summary(rows)}
             if not json:
                 mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout} {direction}".removesuffix(" fprop")
-                mode += f", precision {precision}" * (precision != "full")
+                mode += "" if precision == "full" else f", precision {precision}"
                 print(f"\n{suite}, {mode}, on {versions['gpu']}; times in us\n")
                 printers = {_NETWORKS: _print_networks, _TRAINING: _print_training}
                 (_print_host if host else printers.get(suite, _print_device))(results[suite])

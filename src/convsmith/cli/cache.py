@@ -58,7 +58,9 @@ def clear(
     json: Json = False,
 ) -> None:
     """Delete the compiled kernels and the tuning results. Other files in the folder stay."""
-    stores = [BINARIES, FAILED_SOURCES] * (binaries or not tuning) + [saved.RESULTS] * (tuning or not binaries)
+    stores = [BINARIES, FAILED_SOURCES] if binaries or not tuning else []
+    if tuning or not binaries:
+        stores.append(saved.RESULTS)
     paths = [path for store in stores for path in store.files() + store.unfinished()]
     for path in paths:
         path.unlink(missing_ok=True)

@@ -38,7 +38,7 @@ def filter(
     json: Json = False,
 ) -> None:
     """Filter each colour channel of a picture. It computes in float, then rounds and saturates; alpha is kept."""
-    if (gaussian is not None) + sobel + (kernel is not None) != 1:
+    if [gaussian is not None, sobel, kernel is not None].count(True) != 1:
         raise cs.InvalidProblem("give exactly one of --gaussian SIGMA, --sobel and --kernel FILE")
     if flip and kernel is None:
         raise cs.InvalidProblem("--flip reverses the weights of --kernel, and there are none")
@@ -70,9 +70,9 @@ def filter(
     if json:
         print_json({"path": str(target), "shape": colour.shape, "dtype": result_type.name, "saturated": saturated})
     else:
-        note = f"; {saturated} values did not fit, and were saturated" * bool(saturated)
+        note = f"; {saturated} values did not fit, and were saturated" if saturated else ""
         sizes = "x".join(map(str, colour.shape))
-        print(f"Wrote {target}: {sizes} {result_type}{' with alpha' * (alpha is not None)}{note}.")
+        print(f"Wrote {target}: {sizes} {result_type}{'' if alpha is None else ' with alpha'}{note}.")
 
 
 def _sigma(text: str) -> float:

@@ -17,7 +17,7 @@ from convsmith.spec.tensor import TensorSpec, dense_strides
 
 _SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."
 TYPES_HELP = "float16, bfloat16, float32, float64, int8, uint8 or float8_e4m3fn."
-Precision = Annotated[str, typer.Option(help="full, or a permission: tf32, tf32x3 or half.")]
+Precision = Annotated[str, typer.Option(help="The math mode: full, or the faster tf32, tf32x3 or half.")]
 Direction = Annotated[str, typer.Option(help="fprop, or the gradient of the input (dgrad) or of the weight (wgrad).")]
 
 

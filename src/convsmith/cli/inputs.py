@@ -193,7 +193,8 @@ def _raw(path: Path, port: Port, given: Shape | None) -> NDArray[Any]:
     if (size_bytes % unit or not size_bytes) if -1 in sizes and unit else size_bytes != unit:
         raise InvalidProblem(
             f"{path} has {size_bytes} bytes, but as raw data for {port._replace(shape=given or port.shape)} it needs "
-            f"{'a multiple of ' * (-1 in sizes)}{unit}; it is taken for raw as it is no .npy, .npz, .pb or picture"
+            f"{'a multiple of ' if -1 in sizes else ''}{unit}; "
+            "it is taken for raw as it is no .npy, .npz, .pb or picture"
         )
     return np.fromfile(path, np.uint8).view(dtype.numpy).reshape(sizes)
 

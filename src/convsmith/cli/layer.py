@@ -25,7 +25,7 @@ def _explained(flags: LayerFlags) -> cs.Report:
 def _random(symbol: Symbol, scale: float, random: np.random.Generator) -> Any:
     array = host_empty(symbol.spec)
     if symbol.spec.dtype.is_integer:
-        array[...] = random.integers(256, size=symbol.shape) - 128 * (symbol.spec.dtype.name != "uint8")
+        array[...] = random.integers(256, size=symbol.shape) - (0 if symbol.spec.dtype.name == "uint8" else 128)
     else:
         array[...] = scale * random.standard_normal(symbol.shape)
     return array
@@ -78,7 +78,9 @@ def source(
         raise cs.InvalidProblem("the result is empty, so there is no kernel")
     if standalone:
         if launch:
-            raise cs.InvalidProblem("--launch picks a part of a plan, and --standalone writes a whole one; drop either")
+            raise cs.InvalidProblem(
+                "--launch picks one of a call's launches, and --standalone writes them all; drop either"
+            )
         files = files_for(output or Path("convolution.cu"), *report.subject, report.target, current_options()[0])
         for path, text in files.items():
             write_whole(path, text.encode())

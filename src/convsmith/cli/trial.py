@@ -55,21 +55,26 @@ def _checked(
 ) -> float:
     """The largest error, if every element is within what rounding allows."""
     wide = [np.zeros(each) if isinstance(each, tuple) else each.astype(np.float64) for each in arrays]
-    sums, sum_type = (
+    accumulators, compute_type = (
         _reference(*wide, wanted=_GRADIENTS.get(operator), **keywords),
-        as_dtype(arrays[-1].dtype, "input", CONV_TYPES).sum_type,
+        as_dtype(arrays[-1].dtype, "input", CONV_TYPES).compute_type,
     )
     expression, operands, numbers = trace(keywords["epilogue"]) if keywords.get("epilogue") else IDENTITY
-    error = 64 * np.sqrt(terms_of(operator, arrays, keywords) + 1) * sum_type.unit_roundoff * (np.abs(sums).max() + 1)
+    error = (
+        64
+        * np.sqrt(terms_of(operator, arrays, keywords) + 1)
+        * compute_type.unit_roundoff
+        * (np.abs(accumulators).max() + 1)
+    )
     factor = DType[next(each for each in arrays if not isinstance(each, tuple)).dtype.name]
     shortcut = SHORTCUT_ERRORS.get(keywords.get("precision", "full"), 0) + SHORTCUT_ERRORS.get(factor.name, 0)
-    error += shortcut * np.sqrt(terms_of(operator, arrays, keywords) + 1) * (np.abs(sums).max() + 1) / 2
+    error += shortcut * np.sqrt(terms_of(operator, arrays, keywords) + 1) * (np.abs(accumulators).max() + 1) / 2
     result_type = as_dtype(result.dtype, "result", CONV_TYPES)
     if factor.is_integer and keywords.get("epilogue") in (None, "relu"):
         error = 0
     with np.errstate(all="ignore"):
         truth, *nearby = (
-            evaluate(expression, operands, numbers, DType.float64, sums=sums + shift)[-1]
+            evaluate(expression, operands, numbers, DType.float64, accumulators=accumulators + shift)[-1]
             for shift in (0, -error, error)
         )
         allowed = np.abs(np.array(nearby) - truth).max(axis=0) + error
@@ -108,19 +113,21 @@ def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **
     padding: Any = partial(np.pad, mode=_NUMPY_PADDING[mode])
     padded, shape = padding(images, [(0, 0), (0, 0), *sides]), (len(images), len(filters), *(a.outputs for a in axes))
     y = np.zeros([shape[axis] for axis in layout.axes]) if wanted is None else third
-    sums, by_group = viewed(y, layout), (len(images), groups, -1, shape[2] * shape[3])
+    accumulators, by_group = viewed(y, layout), (len(images), groups, -1, shape[2] * shape[3])
 
     for taps in product(*(range(axis.taps) for axis in axes)):
         window = [slice(tap * a.dilation, None, a.stride) for tap, a in zip(taps, axes, strict=True)]
         pixels, matrix = padded[..., *window][..., : shape[2], : shape[3]], filters[..., *taps]
         if wanted is None:
-            sums += (matrix.reshape(groups, -1, matrix.shape[1]) @ pixels.reshape(by_group)).reshape(shape)
+            accumulators += (matrix.reshape(groups, -1, matrix.shape[1]) @ pixels.reshape(by_group)).reshape(shape)
         elif wanted == 0:
-            pixels += (matrix.reshape(groups, -1, matrix.shape[1]).swapaxes(1, 2) @ sums.reshape(by_group)).reshape(
-                pixels.shape
-            )
+            pixels += (
+                matrix.reshape(groups, -1, matrix.shape[1]).swapaxes(1, 2) @ accumulators.reshape(by_group)
+            ).reshape(pixels.shape)
         elif len(images):
-            matrix += (sums.reshape(by_group) @ pixels.reshape(by_group).swapaxes(2, 3)).sum(0).reshape(matrix.shape)
+            matrix += (
+                (accumulators.reshape(by_group) @ pixels.reshape(by_group).swapaxes(2, 3)).sum(0).reshape(matrix.shape)
+            )
 
     if wanted == 0:  # counted from one, so that a zero of the padding names no pixel
         sources = padding(np.arange(1, images[0, 0].size + 1).reshape(images.shape[2:]), sides)
@@ -128,6 +135,6 @@ def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **
         places: Any = (..., rows, columns)
         np.add.at(images, places, padded[..., sources > 0])
     elif wanted is None and third is not None:
-        sums += third[:, None, None]
+        accumulators += third[:, None, None]
     result: NDArray[Any] = y if wanted is None else (x, weight)[wanted]
     return result

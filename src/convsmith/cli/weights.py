@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.bench.text import decoded
 from convsmith.cli.pictures import NPY_MAGIC, read_npy
 from convsmith.errors import InvalidProblem
+from convsmith.runtime.text_files import decoded
 
 _DECIMAL = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _NUMBER = re.compile(rf"([-+]?{_DECIMAL})(?:/({_DECIMAL}))?")
@@ -79,7 +79,7 @@ def _table(lines: Lines) -> list[list[float]]:
         raise _FaultyLine(
             number,
             f"is ambiguous: {line.strip()!r} may be one number or two. "
-            "Write decimals with a point, or put a space after a comma that parts numbers",
+            "Write decimals with a point, or put a space after a comma that separates numbers",
         )
     return tables[0]
 

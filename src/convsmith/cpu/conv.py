@@ -15,7 +15,7 @@ from convsmith.spec.conv import ConvProblem, FpropProblem
 from convsmith.spec.dtype import FLOATS, DType
 from convsmith.spec.tensor import CHANNELS_LAST
 
-BLOCK_ELEMENTS = 1 << 19  # of a block's windows and sums together; a block has at least one pixel
+BLOCK_ELEMENTS = 1 << 19  # of a block's windows and accumulators together; a block has at least one pixel
 _own = threading.local()
 
 
@@ -31,48 +31,62 @@ def _scratch(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _product_type(problem: ConvProblem) -> DType:
     """BLAS has only floats, and one that can hold every partial sum of integers is exact."""
-    if not problem.sum_type.is_integer:
-        return problem.sum_type
-    return DType.float32 if problem.largest_sum <= 2**24 else DType.float64
+    if not problem.accumulator_type.is_integer:
+        return problem.accumulator_type
+    return DType.float32 if problem.largest_accumulator <= 2**24 else DType.float64
 
 
 def finish(
-    problem: ConvProblem, sums: NDArray[Any], operands: Sequence[NDArray[Any]], numbers: Sequence[float], result: Any
+    problem: ConvProblem,
+    accumulators: NDArray[Any],
+    operands: Sequence[NDArray[Any]],
+    scalars: Sequence[float],
+    result: Any,
 ) -> None:
-    """Write the epilogue of the sums, which it may overwrite."""
+    """Applies the epilogue to the accumulators, which it may overwrite, and stores the result."""
     spec = problem.epilogue_spec
     values = evaluate(
-        problem.epilogue, operands, numbers, spec.real_type, sums=sums, out=result, integers=spec.integer_instructions
+        problem.epilogue,
+        operands,
+        scalars,
+        spec.compute_type,
+        accumulators=accumulators,
+        out=result,
+        integers=spec.integer_instructions,
     )[-1]
     if values is not result:
         with np.errstate(all="ignore"):
             result[...] = values if problem.output.dtype in FLOATS else nearest(values, problem.output.dtype)
 
 
-def convolve(problem: FpropProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> None:
+def convolve(problem: FpropProblem, arrays: Sequence[NDArray[Any]], scalars: Sequence[float]) -> None:
     """`arrays` match `problem.tensors`."""
     x, weight, y, *operands = (array.transpose(CHANNELS_LAST) for array in arrays)
-    sum_type, groups, terms = _product_type(problem), problem.groups, problem.terms
+    accumulator_type, groups, terms = _product_type(problem), problem.groups, problem.gemm_k
     if problem.flip:
         weight = weight[:, ::-1, ::-1]
     if problem.groups_along_channels:
         weight = weight.reshape(*weight.shape[:3], groups, problem.c).transpose(3, 0, 1, 2, 4)
-    filters = np.asarray(weight, sum_type.numpy, order="C").reshape(groups, problem.k, terms).transpose(0, 2, 1)
+    filters = np.asarray(weight, accumulator_type.numpy, order="C").reshape(groups, problem.k, terms).transpose(0, 2, 1)
     apart = not any(np.may_share_memory(y, operand) for operand in operands)
 
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
         for block in boxes(y.shape[:3], max(BLOCK_ELEMENTS // (groups * (terms + problem.k)), 1)):
             rows, result = windows_of(problem, x, block), y[block]
-            scratch = _scratch(rows.size + result.size, sum_type.numpy)
-            if rows.dtype != sum_type.numpy or not rows.flags.c_contiguous or groups > 1:
+            scratch = _scratch(rows.size + result.size, accumulator_type.numpy)
+            if rows.dtype != accumulator_type.numpy or not rows.flags.c_contiguous or groups > 1:
                 grouped = rows.reshape(*rows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
                 np.copyto(rows := scratch[: rows.size].reshape(grouped.shape), grouped)
-            direct = apart and result.dtype == sum_type.numpy and result.flags.c_contiguous
-            sums = result if direct else scratch[rows.size :].reshape(result.shape)
-            np.matmul(rows.reshape(groups, -1, terms), filters, out=sums.reshape(-1, groups, problem.k).swapaxes(0, 1))
-            if problem.sum_type.is_integer:
-                sums = sums.astype(np.int64 if sum_type is DType.float64 else np.int32).astype(np.int32, copy=False)
-            finish(problem, sums, [each[block] for each in operands], numbers, result)
+            direct = apart and result.dtype == accumulator_type.numpy and result.flags.c_contiguous
+            accumulators = result if direct else scratch[rows.size :].reshape(result.shape)
+            np.matmul(
+                rows.reshape(groups, -1, terms), filters, out=accumulators.reshape(-1, groups, problem.k).swapaxes(0, 1)
+            )
+            if problem.accumulator_type.is_integer:
+                accumulators = accumulators.astype(np.int64 if accumulator_type is DType.float64 else np.int32).astype(
+                    np.int32, copy=False
+                )
+            finish(problem, accumulators, [each[block] for each in operands], scalars, result)
 
 
 def windows_of(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:

@@ -16,21 +16,21 @@ from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
 Arrays = Sequence[NDArray[Any]]
 
 
-def _compute(problem: ElementwiseProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+def _compute(problem: ElementwiseProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
     operands, expression = arrays[len(problem.results) :], problem.expression
-    values = elementwise.evaluate(expression, operands, numbers, problem.sum_type, problem.space, problem.axes)
+    values = elementwise.evaluate(expression, operands, scalars, problem.compute_type, problem.space, problem.axes)
     for index, spec, result in zip(expression.results, problem.results, arrays, strict=False):
-        result[...] = elementwise.narrowed(values[index], spec.dtype)
+        result[...] = elementwise.downcast(values[index], spec.dtype)
 
 
-def _resample(problem: ResampleProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+def _resample(problem: ResampleProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
     (result, source), rest = arrays[:2], iter(arrays[2:])
     tables = [(table.axis, next(rest), next(rest) if table.weights else None, table.window) for table in problem.tables]
-    values = elementwise.resample(source, tables, problem.combine, numbers[0], problem.sum_type)
-    result[...] = elementwise.narrowed(values, problem.result.dtype)
+    values = elementwise.resample(source, tables, problem.combine, scalars[0], problem.compute_type)
+    result[...] = elementwise.downcast(values, problem.result.dtype)
 
 
-# By a problem's kind. Each takes the problem, an array for each of its tensors, and its numbers.
+# By a problem's kind. Each takes the problem, an array for each of its tensors, and its scalars.
 IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
     "fprop": convolve,
     "dgrad": convolve_transposed,
@@ -43,10 +43,10 @@ IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
 
 
 def load(program: Program) -> Launcher:
-    def run(buffers: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+    def run(buffers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         for step in program.steps:
             assert step.problem is not None, "an engine file's programs are for GPUs"
             arrays = [view_at(at.among(buffers), spec) for at, spec in zip(step.addresses, step.tensors, strict=True)]
-            IMPLEMENTATIONS[step.problem.kind](step.problem, arrays, step.numbers_among(numbers))
+            IMPLEMENTATIONS[step.problem.kind](step.problem, arrays, step.scalars_among(scalars))
 
     return run

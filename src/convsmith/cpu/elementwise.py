@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import Window
-from convsmith.spec.expression import LEAVES, NUMBER, OPERAND, Expression
-from convsmith.spec.functions import FUNCTIONS, TOTALS
+from convsmith.spec.expression import LEAVES, OPERAND, SCALAR, Expression
+from convsmith.spec.functions import FUNCTIONS, REDUCTIONS
 
 Taps = tuple[int, NDArray[Any], NDArray[Any] | None, Window | None]  # a table's axis, indices, weights and window
 
@@ -19,7 +19,7 @@ def unbroadcast(array: NDArray[Any]) -> NDArray[Any]:
     return array[(..., *(slice(None if stride else 1) for stride in array.strides))]
 
 
-def narrowed(values: Any, dtype: DType) -> NDArray[Any]:
+def downcast(values: Any, dtype: DType) -> NDArray[Any]:
     """A float that does not fit an integer type wraps, as it does on a GPU."""
     if dtype is DType.float8_e4m3fn:
         return nearest(values, dtype)
@@ -42,11 +42,11 @@ def nearest(values: Any, dtype: DType) -> NDArray[Any]:
         return array.astype(dtype.numpy, copy=False)
 
 
-def _in_rows(argument: Any, sums: NDArray[Any]) -> Any:
+def _in_rows(argument: Any, accumulators: NDArray[Any]) -> Any:
     """A number or a bias, repeated along a row of pixels: NumPy's vector loops need long runs of both arguments."""
-    if argument.size > sums.shape[-1] or argument.shape[:-1].count(1) < argument.ndim - 1:
+    if argument.size > accumulators.shape[-1] or argument.shape[:-1].count(1) < argument.ndim - 1:
         return argument
-    row = np.empty(sums.shape[-2:], sums.dtype)
+    row = np.empty(accumulators.shape[-2:], accumulators.dtype)
     row[...] = argument.ravel()
     return row
 
@@ -54,55 +54,59 @@ def _in_rows(argument: Any, sums: NDArray[Any]) -> Any:
 def evaluate(
     expression: Expression,
     operands: Sequence[NDArray[Any]],
-    numbers: Sequence[float],
-    sum_type: DType,
+    scalars: Sequence[float],
+    compute_type: DType,
     space: Sequence[int] = (),
     axes: tuple[int, ...] = (),
-    sums: Any = None,
+    accumulators: Any = None,
     out: Any = None,
     integers: Collection[int] = (),
 ) -> list[Any]:
     """The value of every instruction, in the compute type, or for the `integers` in int32. They may need broadcasting.
 
-    `sums` are a convolution's accumulators. Given an `out`, only the last value is kept: the others may overwrite the
-    accumulators, and the last may be `out` itself.
+    `accumulators` are those of a convolution. Given an `out`, only the last value is kept: the others may overwrite
+    the accumulators, and the last may be `out` itself.
     """
     instructions = expression.instructions
     last_use = {each: i for i, (name, inputs) in enumerate(instructions) if name not in LEAVES for each in inputs}
 
     def type_of(index: int) -> Any:
-        return DType.int32.numpy if index in integers else sum_type.numpy
+        return DType.int32.numpy if index in integers else compute_type.numpy
 
     def leaf(index: int, name: str, slot: int) -> Any:
         if name == OPERAND:
             return unbroadcast(operands[slot]).astype(type_of(index), copy=False)
-        return sum_type.numpy.type(numbers[slot]) if name == NUMBER else sums
+        return compute_type.numpy.type(scalars[slot]) if name == SCALAR else accumulators
 
     def apply(index: int, name: str, arguments: list[Any]) -> Any:
-        if name in TOTALS:
-            join: Any = FUNCTIONS[TOTALS[name]].numpy
+        if name in REDUCTIONS:
+            join: Any = FUNCTIONS[REDUCTIONS[name]].numpy
             # Along an outer axis NumPy adds one term at a time, which float32 would not bear.
-            exact = np.float64 if name == "total_sum" and not sum_type.is_integer else None
-            return join.reduce(np.broadcast_to(arguments[0], space), axes, exact, keepdims=True).astype(sum_type.numpy)
+            exact = np.float64 if name == "total_sum" and not compute_type.is_integer else None
+            return join.reduce(np.broadcast_to(arguments[0], space), axes, exact, keepdims=True).astype(
+                compute_type.numpy
+            )
         inputs, function = zip(arguments, instructions[index].inputs, strict=True), FUNCTIONS[name].numpy
-        frees_sums = out is not None and not integers and any(v is sums and last_use[i] == index for v, i in inputs)
+        frees_accumulators = (
+            out is not None and not integers and any(v is accumulators and last_use[i] == index for v, i in inputs)
+        )
         if integers:
             arguments = [each.astype(type_of(index), copy=False) for each in arguments]
         if name == "relu":
             arguments, function = [*arguments, type_of(index).type(0)], np.maximum
-        if frees_sums and isinstance(function, np.ufunc):
-            into = out if index + 1 == len(instructions) and out.dtype == sums.dtype else sums
-            return function(*(_in_rows(each, sums) for each in arguments), out=into)
+        if frees_accumulators and isinstance(function, np.ufunc):
+            into = out if index + 1 == len(instructions) and out.dtype == accumulators.dtype else accumulators
+            return function(*(_in_rows(each, accumulators) for each in arguments), out=into)
         return function(*arguments)
 
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
         return expression.fold(leaf, apply)
 
 
-def resample(x: NDArray[Any], tables: Sequence[Taps], combine: str, start: float, sum_type: DType) -> NDArray[Any]:
+def resample(x: NDArray[Any], tables: Sequence[Taps], combine: str, start: float, compute_type: DType) -> NDArray[Any]:
     """One axis after the other, with the axes in the order in which they lie in memory."""
     order = np.argsort([-abs(stride) for stride in x.strides], kind="stable")
-    values, back = x.transpose(order).astype(sum_type.numpy, copy=False), np.argsort(order)
+    values, back = x.transpose(order).astype(compute_type.numpy, copy=False), np.argsort(order)
     for given, indices, weights, window in tables:
         axis = int(back[given])
         along = (-1, *[1] * (x.ndim - 1 - axis))

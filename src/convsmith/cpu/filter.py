@@ -14,34 +14,38 @@ from convsmith.spec.filter import FILL, NUDGE, FilterProblem
 BLOCK_ELEMENTS = 1 << 16  # of the result; a block and its halo should stay in the processor's cache
 
 
-def filter_planes(problem: FilterProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> None:
+def filter_planes(problem: FilterProblem, arrays: Sequence[NDArray[Any]], scalars: Sequence[float]) -> None:
     """`arrays` match `problem.tensors`."""
     x, weight, y, *others = arrays
     operands, weights = others[: len(problem.operands)], [weight, *others[len(problem.operands) :]]
-    taps = weights_of(problem, weights, numbers)
+    taps = weights_of(problem, weights, scalars)
     for block in boxes(y.shape, BLOCK_ELEMENTS):
         (h, outside_h), (w, outside_w) = (
             stand_ins(np.arange(cut.start, cut.stop + axis.taps - 1) - axis.before, axis.size, border)
             for cut, axis, border in zip(block[2:], (problem.height, problem.width), problem.borders, strict=True)
         )
-        padded = x[block[:2]][:, :, h[:, None], w].astype(problem.sum_type.numpy)
+        padded = x[block[:2]][:, :, h[:, None], w].astype(problem.accumulator_type.numpy)
         with np.errstate(all="ignore"):  # infinities and NaN are results like any other
-            sums = window_sums(problem, padded, (outside_h[:, None], outside_w), taps, numbers)
+            accumulators = window_sums(problem, padded, (outside_h[:, None], outside_w), taps, scalars)
             if problem.output.dtype.is_integer:
-                sums = _truncated(sums, numbers).astype(sums.dtype)
+                accumulators = _truncated(accumulators, scalars).astype(accumulators.dtype)
             results = evaluate(
-                problem.epilogue, [operand[block] for operand in operands], (), problem.sum_type, sums=sums
+                problem.epilogue,
+                [operand[block] for operand in operands],
+                (),
+                problem.accumulator_type,
+                accumulators=accumulators,
             )[-1]
             y[block] = _truncated(results, None) if problem.output.dtype.is_integer else results
 
 
-def weights_of(problem: FilterProblem, arrays: Sequence[NDArray[Any]], numbers: Sequence[float]) -> list[NDArray[Any]]:
+def weights_of(problem: FilterProblem, arrays: Sequence[NDArray[Any]], scalars: Sequence[float]) -> list[NDArray[Any]]:
     """Each of the problem's weights as a table, the right way round."""
     tables = (
-        np.reshape(numbers[taken.start : taken.stop], spec.shape[2:]) if taken else array[0, 0]
-        for spec, array, taken in zip(problem.weights, arrays, problem.weight_numbers, strict=True)
+        np.reshape(scalars[taken.start : taken.stop], spec.shape[2:]) if taken else array[0, 0]
+        for spec, array, taken in zip(problem.weights, arrays, problem.weight_scalars, strict=True)
     )
-    return [(np.flip(table) if problem.flip else table).astype(problem.sum_type.numpy) for table in tables]
+    return [(np.flip(table) if problem.flip else table).astype(problem.accumulator_type.numpy) for table in tables]
 
 
 def window_sums(
@@ -49,28 +53,28 @@ def window_sums(
     padded: NDArray[Any],
     outside: Sequence[NDArray[Any]],
     weights: Sequence[NDArray[Any]],
-    numbers: Sequence[float],
+    scalars: Sequence[float],
 ) -> NDArray[Any]:
     """Over the last two axes of `padded`. `outside` marks the rows, and the columns, that hold the fill value."""
-    fill = padded.dtype.type(numbers[FILL])
+    fill = padded.dtype.type(scalars[FILL])
     padded = np.where(outside[0] | outside[1], fill, padded)
     if len(weights) == 1:
         return _correlated(padded, weights[0], problem.skips_zeros)
     middle = _correlated(padded, weights[problem.first_axis], False)
     if problem.truncates_between:
-        middle = _truncated(middle, numbers).astype(problem.output.dtype.numpy).astype(padded.dtype)
+        middle = _truncated(middle, scalars).astype(problem.output.dtype.numpy).astype(padded.dtype)
     second = 1 - problem.first_axis
     return _correlated(np.where(outside[second], fill, middle), weights[second], False)
 
 
 def _correlated(padded: NDArray[Any], weights: NDArray[Any], skips_zeros: bool) -> NDArray[Any]:
     rows, columns = (size - taps + 1 for size, taps in zip(padded.shape[-2:], weights.shape, strict=True))
-    sums = np.zeros((*padded.shape[:-2], rows, columns), padded.dtype)
+    accumulators = np.zeros((*padded.shape[:-2], rows, columns), padded.dtype)
     for (r, s), weight in np.ndenumerate(weights):
         if weight or not skips_zeros:
-            sums += weight * padded[..., r : r + rows, s : s + columns]
-    return sums
+            accumulators += weight * padded[..., r : r + rows, s : s + columns]
+    return accumulators
 
 
-def _truncated(sums: NDArray[Any], numbers: Sequence[float] | None) -> NDArray[Any]:
-    return (sums + sums * numbers[NUDGE] if numbers else sums).astype(DType.int64.numpy)
+def _truncated(accumulators: NDArray[Any], scalars: Sequence[float] | None) -> NDArray[Any]:
+    return (accumulators + accumulators * scalars[NUDGE] if scalars else accumulators).astype(DType.int64.numpy)

@@ -15,8 +15,8 @@ from convsmith.spec.transposed import has_border, margins, phases_of, with_margi
 Arrays = Sequence[NDArray[Any]]
 
 
-def _finish(problem: ConvProblem, sums: NDArray[Any], arrays: Arrays, numbers: Sequence[float]) -> None:
-    finish(problem, sums, arrays[FIRST_OPERAND:], numbers, arrays[OUTPUT])
+def _finish(problem: ConvProblem, accumulators: NDArray[Any], arrays: Arrays, scalars: Sequence[float]) -> None:
+    finish(problem, accumulators, arrays[FIRST_OPERAND:], scalars, arrays[OUTPUT])
 
 
 def _view(array: NDArray[Any], spec: TensorSpec, offset_bytes: int) -> NDArray[Any]:
@@ -25,42 +25,42 @@ def _view(array: NDArray[Any], spec: TensorSpec, offset_bytes: int) -> NDArray[A
     return np.lib.stride_tricks.as_strided(first, spec.shape, [stride * array.itemsize for stride in spec.strides])
 
 
-def convolve_transposed(problem: FpropProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+def convolve_transposed(problem: FpropProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
     if has_border(problem):
-        _finish(problem, _folded_sums(problem, arrays), arrays, numbers)
+        _finish(problem, _folded_sums(problem, arrays), arrays, scalars)
         return
     for phase, offsets in phases_of(problem):
         views = [arrays[INPUT], *(_view(arrays[i], phase.tensors[i], past) for i, past in offsets.items())]
         if phase.taps:
-            convolve(phase, views, numbers)
+            convolve(phase, views, scalars)
         else:
-            _finish(phase, np.zeros(phase.output.shape, phase.sum_type.numpy), views, numbers)
+            _finish(phase, np.zeros(phase.output.shape, phase.accumulator_type.numpy), views, scalars)
 
 
 def _folded_sums(problem: FpropProblem, arrays: Arrays) -> NDArray[Any]:
     whole = with_margins(problem)
-    sums = _view(np.empty(whole.output.size, whole.sum_type.numpy), whole.output, 0)
-    convolve_transposed(whole, [arrays[INPUT], arrays[WEIGHT], sums], ())
+    accumulators = _view(np.empty(whole.output.size, whole.accumulator_type.numpy), whole.output, 0)
+    convolve_transposed(whole, [arrays[INPUT], arrays[WEIGHT], accumulators], ())
     for axis, (before, after) in zip((2, 3), margins(problem), strict=True):
-        size, lines = problem.output.shape[axis], np.moveaxis(sums, axis, 0)
+        size, lines = problem.output.shape[axis], np.moveaxis(accumulators, axis, 0)
         outside = np.r_[-before:0, size : size + after]
         with np.errstate(all="ignore"):
             for line, target in zip(outside, stand_ins(outside, size, problem.padding_mode)[0], strict=True):
                 lines[before + target] += lines[before + line]
-        sums = np.moveaxis(lines[before : before + size], 0, axis)
-    return sums
+        accumulators = np.moveaxis(lines[before : before + size], 0, axis)
+    return accumulators
 
 
-def weight_gradient(problem: WgradProblem, arrays: Arrays, numbers: Sequence[float]) -> None:
+def weight_gradient(problem: WgradProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
     x, gradient = (array.transpose(CHANNELS_LAST) for array in arrays[:OUTPUT])
-    groups, dtype, (filters, _, r, s) = problem.groups, problem.sum_type.numpy, problem.output.shape
-    sums = np.zeros((groups, problem.k, problem.terms), dtype)
-    room = max(max(BLOCK_ELEMENTS, sums.size) // (groups * (problem.terms + problem.k)), 1)
+    groups, dtype, (filters, _, r, s) = problem.groups, problem.accumulator_type.numpy, problem.output.shape
+    accumulators = np.zeros((groups, problem.k, problem.gemm_k), dtype)
+    room = max(max(BLOCK_ELEMENTS, accumulators.size) // (groups * (problem.gemm_k + problem.k)), 1)
     with np.errstate(all="ignore"):
         for block in boxes(gradient.shape[:3], room) if problem.pixels else ():
             windows = windows_of(problem, x, block)
             rows = windows.reshape(*windows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
             columns = gradient[block].astype(dtype, order="C").reshape(-1, groups, problem.k).transpose(1, 2, 0)
-            sums += columns @ rows.astype(dtype, order="C").reshape(groups, -1, problem.terms)
-    sums = sums.reshape(filters, r, s, problem.c).transpose(0, 3, 1, 2)
-    _finish(problem, sums[..., ::-1, ::-1] if problem.flip else sums, arrays, numbers)
+            accumulators += columns @ rows.astype(dtype, order="C").reshape(groups, -1, problem.gemm_k)
+    accumulators = accumulators.reshape(filters, r, s, problem.c).transpose(0, 3, 1, 2)
+    _finish(problem, accumulators[..., ::-1, ::-1] if problem.flip else accumulators, arrays, scalars)

@@ -26,8 +26,8 @@ def stand_ins(wanted: NDArray[Any], size: int, border: str) -> tuple[NDArray[Any
 def window_indices(axis: Axis, outputs: NDArray[Any], border: str) -> tuple[NDArray[Any], NDArray[Any]]:
     """The stand-ins for each of the outputs and each tap."""
     wanted = outputs[:, None] * axis.stride + np.arange(axis.taps) * axis.dilation - axis.before
-    read, filled = stand_ins(wanted // axis.spread, axis.size, border)
-    return read, filled | (wanted % axis.spread != 0)
+    read, filled = stand_ins(wanted // axis.input_dilation, axis.size, border)
+    return read, filled | (wanted % axis.input_dilation != 0)
 
 
 def boxes(shape: Sequence[int], room: int) -> Iterator[tuple[slice, ...]]:

@@ -90,13 +90,13 @@ def load(program: Program, target: Target) -> Launcher:
     _check(program, target)
     entries = {spec.source: build.kernel_address(spec.name, spec.source, target) for spec in program.launches}
 
-    def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+    def launch(addresses: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         for step in program.steps:
             masks = [_mask(tensor) for tensor in step.tensors]  # which must outlive the launches
             buffers = _buffers(step, addresses, masks)
             for spec in step.launches:
                 parameters = _Parameters(spec.parameters)
-                parameters.bind(addresses, numbers)
+                parameters.bind(addresses, scalars)
                 image = ctypes.string_at(parameters.location, parameters.size_bytes)
                 if finding := run(entries[spec.source], Geometry.of(spec), image, buffers):
                     raise DeviceError(f"the emulator stopped {spec.name} ({target.arch}, seed {_seed()}): {finding}")
@@ -143,12 +143,14 @@ def _broken_limit(spec: KernelSpec, target: Target) -> str | None:
         return f"its cluster {spec.cluster} must divide the grid {spec.grid}, and hold at most {most_blocks} blocks"
     if len(spec.parameters.image) > MAX_BLOCK_BYTES:
         return f"its parameters exceed {MAX_BLOCK_BYTES} bytes"
-    violations = (recipe.violation() for _, recipe in spec.parameters.tensor_maps)
-    return next((f"a tensor map is invalid: {violation}" for violation in violations if violation), None)
+    violations = (recipe.why_unsupported() for _, recipe in spec.parameters.tensor_maps)
+    return next(
+        (f"a tensor map is invalid: {why_unsupported}" for why_unsupported in violations if why_unsupported), None
+    )
 
 
 def _mask(tensor: TensorSpec) -> Any:
-    """Marks the bytes of the span that belong to the view. A gapless view needs none."""
+    """Marks the bytes of the span that belong to the view. A dense view needs none."""
     if not tensor.size or tensor.strides == tensor.compacted().strides:
         return None
     size = tensor.dtype.size_bytes

@@ -64,7 +64,7 @@ class Drift:
 
 
 def _compared(got: NDArray[Any], wanted: NDArray[Any], dtype: DType, limit: float) -> tuple[float, str | None]:
-    if dtype in EIGHT_BIT and DType[wanted.dtype.name] in FLOATS:  # codes, at whatever scale suits them best
+    if dtype in EIGHT_BIT and DType[wanted.dtype.name] in FLOATS:  # quantised values, at whatever scale suits them best
         got = got.astype(np.float64)
         got *= np.vdot(got, np.nan_to_num(wanted)) / (np.vdot(got, got) or 1)
     elif dtype.is_integer and dtype not in EIGHT_BIT:
@@ -105,7 +105,7 @@ def each_result(
 
 class _Outcome(NamedTuple):
     drift: Drift
-    nodes: tuple[str, ...] = ()  # of the step that parts; a bridge has none
+    nodes: tuple[str, ...] = ()  # of the step that diverges; a bridge has none
     value: str = ""  # what that step computes, or copies
     underflow: "_Outcome | None" = None  # the last step before it that stored a nonzero value as zero
 
@@ -137,7 +137,7 @@ def first_drift(programs: ProgramCache, caller: Caller, ports: Sequence[Port], a
 def _cure(
     model: Model, given: Sequence[str], failure: _Outcome, trial: Callable[[Collection[str]], _Outcome]
 ) -> tuple[str, ...]:
-    """Keeps the nodes of each step that parts in turn; and where that is not enough, their neighbours too."""
+    """Keeps the nodes of each diverging step in float32, in turn; where that is not enough, their neighbours too."""
     kept = dict.fromkeys(given)
     for _ in range(_MAX_TRIALS):
         more = [name for name in failure.nodes if name not in kept] or _neighbours(model, kept, failure.value)

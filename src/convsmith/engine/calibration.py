@@ -1,4 +1,4 @@
-"""Runs a float network on sample data, and finds the range that each value's 8-bit codes should span."""
+"""Runs a float network on sample data, and finds the range that each value should be quantised to."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

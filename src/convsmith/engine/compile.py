@@ -46,15 +46,15 @@ def compile_network(
     starts: dict[Any, Address] = {key: Address(len(tensors), offset) for key, offset in arena.offsets.items()}
     starts |= ports | {value: Address(buffers[constant]) for value, (constant, _) in zip(values, packed, strict=True)}
 
-    steps, numbers = [], list[float]()
+    steps, scalars = [], list[float]()
     for index, each in enumerate(work):
         addresses = (starts[place.buffer].plus(place.offset_bytes) for place in each.places)
-        own_numbers = range(len(numbers), len(numbers) + len(each.numbers))
-        step = Step.of(each.problem, addresses, starts.get(index, Address(len(tensors))), own_numbers)
+        own_scalars = range(len(scalars), len(scalars) + len(each.scalars))
+        step = Step.of(each.problem, addresses, starts.get(index, Address(len(tensors))), own_scalars)
         steps.append(replace(step, label=each.label))
-        numbers += each.numbers
+        scalars += each.scalars
     written = tuple(range(len(request.inputs), len(tensors)))
-    program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(numbers))
+    program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(scalars))
     if planner:
         program = _alternating(planner.plan(program))
     notes = tuple(_notes(program, types, types.kept(model)))
@@ -98,13 +98,13 @@ def _output_specs(
 def _sample(work: Lowered) -> Sample:
     """A convolution's reference makes its own weights. Any other step is tuned on its real constants."""
     if isinstance(work.problem, ConvProblem):
-        return Sample(work.numbers)
+        return Sample(work.scalars)
     whole = ((index, place.buffer.data) for index, place in enumerate(work.places) if not place.offset_bytes)
-    return Sample(work.numbers, {index: data.ravel("K") for index, data in whole if data is not None and data.size})
+    return Sample(work.scalars, {index: data.ravel("K") for index, data in whole if data is not None and data.size})
 
 
 def _alternating(program: Program) -> Program:
-    """Each launch that can takes its tiles in the opposite order to the one ahead, and so begins with what is in L2."""
+    """Successive launches take their tiles in opposite orders if they can, so that each begins with what is in L2."""
     steps, backwards = [], True
     for step in program.steps:
         launches = []
@@ -121,8 +121,8 @@ def _notes(program: Program, types: Types, kept: Collection[str]) -> list[str]:
     notes, floats = [], [(step, problem) for step, problem in layers if problem.input.dtype not in EIGHT_BIT]
     in_full = sum(all(launch.precision == "full" for launch in step.launches) for step, _ in floats)
     if types.precision != "full" and in_full:
-        some = "the sums" if in_full == len(floats) else f"the sums of {in_full} of {len(floats)} convolutions"
-        notes.append(f"precision={types.precision!r} permits less, but {some} are computed in full")
+        some = "these kernels" if in_full == len(floats) else f"{in_full} of {len(floats)} convolutions"
+        notes.append(f"precision={types.precision!r} allows less, but {some} compute in full precision")
     for step, problem in floats if types.dtype in EIGHT_BIT or len(floats) < len(layers) else ():
         if not set(step.label.nodes).isdisjoint(kept):
             reason = "keep_float32 names it"

@@ -19,7 +19,9 @@ class Types(NamedTuple):
     io_dtype: DType | None = None
     precision: str = "full"
     keep_float32: tuple[str, ...] = ()
-    ranges: tuple[tuple[str, float, float], ...] = ()  # from calibration: a value's name, and what its codes span
+    ranges: tuple[
+        tuple[str, float, float], ...
+    ] = ()  # from calibration: a value's name, and the range that it is quantised to
 
     @classmethod
     def checked(cls, dtype: Any, io_dtype: Any, precision: Any, keep_float32: Any, ranges: Any = ()) -> "Types":
@@ -60,7 +62,7 @@ class Types(NamedTuple):
         return kept
 
 
-def misfit(ports: Sequence[Port], shapes: Sequence[Shape]) -> str | None:
+def why_shapes_unsupported(ports: Sequence[Port], shapes: Sequence[Shape]) -> str | None:
     """Why inputs of these shapes do not suit the ports, if they do not."""
     named: dict[str, int] = {}
     for port, shape in zip(ports, shapes, strict=True):
@@ -92,10 +94,10 @@ class Network:
         return [port._replace(shape=port.shape and (None,) * len(port.shape)) for port in model.outputs]
 
     def model_for(self, shapes: Sequence[Shape]) -> Model:
-        if reason := misfit(self.inputs, shapes):
+        if reason := why_shapes_unsupported(self.inputs, shapes):
             raise InvalidProblem(reason)
         for model in self.models:
-            if not misfit(model.inputs, shapes):
+            if not why_shapes_unsupported(model.inputs, shapes):
                 return model
         if self.trace is None:
             known = "; ".join(", ".join(map(str, model.inputs)) for model in self.models)
@@ -109,7 +111,9 @@ class Network:
     def keep_models_for(self, wanted: Sequence[Sequence[Shape]]) -> None:
         """Let go of the other shapes' traces, which can be made again."""
         if self.trace:
-            self.models[1:] = [m for m in self.models[1:] if any(not misfit(m.inputs, shapes) for shapes in wanted)]
+            self.models[1:] = [
+                m for m in self.models[1:] if any(not why_shapes_unsupported(m.inputs, shapes) for shapes in wanted)
+            ]
 
 
 def nested(structure: Any, outputs: list[Any]) -> Any:

@@ -137,7 +137,7 @@ class EnginePlanner(Planner):
 
         def provide(launch: KernelSpec) -> None:
             cubin = self.bundle.cubin(launch)
-            if cubin is None or (gpu and self.target.carrier):
+            if cubin is None or (gpu and self.target.jit_target):
                 self._require_compiler(f"the kernel {launch.name} for these inputs")
             if gpu:
                 gpu.function(launch, self.target, cubin)

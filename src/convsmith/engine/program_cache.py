@@ -77,7 +77,7 @@ class ProgramCache:
 
     def _saved_or_compiled(self, request: Request, may_tune: bool) -> Saved:
         saved, target, options = self._saved.get(request), self.route.target, self.options
-        if not (saved and saved[0].basis and target and self.route.device.startswith("cuda")) or target.carrier:
+        if not (saved and saved[0].basis and target and self.route.device.startswith("cuda")) or target.jit_target:
             return self._compiled(request, may_tune)
         basis, pins = saved[0].basis, (options.family, options.config)
         if pins not in ((None, ()), (basis.family, basis.config)) or not self._is_tuned(saved[0]):

@@ -20,11 +20,11 @@ def run_through_copies(
     workspace_bytes: int,
     launch: Launcher,
     addresses: Sequence[int],
-    numbers: Sequence[float],
+    scalars: Sequence[float],
     stream: int,
 ) -> None:
     views = [view_at(*each) for each in zip(addresses, on_host, strict=True)]
-    # A view with gaps goes through a gapless twin on the host.
+    # A view with gaps goes through a dense copy on the host.
     twins = [
         view if host.strides == compact.strides else host_empty(compact)
         for view, host, compact in zip(views, on_host, on_gpu, strict=True)
@@ -36,7 +36,7 @@ def run_through_copies(
                 if twin is not view:
                     np.copyto(twin, view)
                 scratch.upload(buffers[index], twin.ctypes.data, on_gpu[index].span_bytes)
-        launch([*buffers, scratch.allocate(workspace_bytes)], numbers, stream)
+        launch([*buffers, scratch.allocate(workspace_bytes)], scalars, stream)
         for index in written:
             scratch.download(twins[index].ctypes.data, buffers[index], on_gpu[index].span_bytes)
     for index in written:

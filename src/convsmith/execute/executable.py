@@ -35,15 +35,15 @@ def program_for(problem: Problem, route: Route) -> Program:
 
 
 def prepare(
-    program: Program, given: Sequence[TensorSpec], route: Route, options: Options, numbers: Sequence[float], stream: int
+    program: Program, given: Sequence[TensorSpec], route: Route, options: Options, scalars: Sequence[float], stream: int
 ) -> Executable:
     """Plans, tunes and loads a program. `given` are the caller's tensors, of which the program's may be copies."""
     if not program.steps:
-        return Executable(lambda addresses, numbers, stream: None)
+        return Executable(lambda addresses, scalars, stream: None)
     provisional = tuned = False
     if route.target:
         planner = Planner(route.target, options)
-        if route.gpu and (untuned := planner.untuned(samples_of(program, numbers))):
+        if route.gpu and (untuned := planner.untuned(samples_of(program, scalars))):
             provisional = route.gpu.is_capturing(stream)
             if tuned := not provisional:
                 planner.tune(route.gpu, untuned)
@@ -60,5 +60,5 @@ def prepare(
 def conversion(gpu: Gpu, source: TensorSpec, dtype: DType) -> Launcher:
     """Copies a tensor to an aligned one of another type, with the same strides. It takes that one's address first."""
     result = TensorSpec(source.shape, source.strides, dtype)
-    problem = ElementwiseProblem((result,), (source,), COPY.expression, source.dtype.sum_type)
+    problem = ElementwiseProblem((result,), (source,), COPY.expression, source.dtype.compute_type)
     return gpu.load(Planner(gpu.target, Options(tune="estimate")).alone(problem), gpu.target)

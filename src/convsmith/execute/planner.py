@@ -34,9 +34,9 @@ def satisfies(effort: str | None, tune: str) -> bool:
     return tune not in saved.EFFORTS or effort in saved.EFFORTS[saved.EFFORTS.index(tune) :]
 
 
-def samples_of(program: Program, numbers: Sequence[float]) -> dict[Problem, Sample]:
-    """The program's distinct problems, each with its own numbers."""
-    return {step.problem: Sample(step.numbers_among(numbers)) for step in program.steps if step.problem}
+def samples_of(program: Program, scalars: Sequence[float]) -> dict[Problem, Sample]:
+    """The program's distinct problems, each with its own scalars."""
+    return {step.problem: Sample(step.scalars_among(scalars)) for step in program.steps if step.problem}
 
 
 class Planner:

@@ -55,7 +55,7 @@ class Report:
     time_us: float | None = None
     candidates: list[Candidate] = field(default_factory=list)  # the winner first
     notes: list[str] = field(default_factory=list)
-    subject: tuple[Problem, Sequence[float]] | None = None  # of the launches: the problem and its numbers
+    subject: tuple[Problem, Sequence[float]] | None = None  # of the launches: the problem and its scalars
 
     def compile(self) -> list[bytes]:
         """A cubin for each launch. This needs NVRTC, and no GPU."""
@@ -116,11 +116,11 @@ def report(
     subject: str,
     result: str,
     notes: Sequence[str],
-    numbers: Sequence[float],
+    scalars: Sequence[float],
     timing: Timing,
 ) -> Report:
     """Of an unplanned program. The candidates, and the reasons against other families, are those of its first step."""
-    target, gpu, notes, samples = route.target, route.gpu, list(notes), samples_of(program, numbers)
+    target, gpu, notes, samples = route.target, route.gpu, list(notes), samples_of(program, scalars)
     if timing is Timing.CANDIDATES and gpu is None:
         reason = driver.absence() or f"this call would run on {route.device!r}"
         raise DeviceError(f"tuning times kernels on a GPU, but {reason}; cs.explain gives the estimate without one")
@@ -157,7 +157,7 @@ def report(
         time_us=sum(times) if len(times) == len(each_step) else None,
         candidates=[Candidate(c.family, c.config._asdict(), us, c.estimate_us) for c, us in first.timings],
         notes=notes + _unused(samples, program.launches),
-        subject=(problem, samples[problem].numbers),
+        subject=(problem, samples[problem].scalars),
     )
 
 
@@ -165,7 +165,7 @@ def _unused(problems: Iterable[Problem], launches: Sequence[KernelSpec]) -> list
     """A note on a precision that was asked for, and that no launch makes use of."""
     asked = {problem.precision for problem in problems if isinstance(problem, ConvProblem)}
     unused = set() if any(launch.precision != "full" for launch in launches) else asked - {"full"}
-    return [f"precision={each!r} permits less, but the sums are computed in full" for each in unused]
+    return [f"precision={each!r} allows less, but these kernels compute in full precision" for each in unused]
 
 
 def _passed_over(ranking: Ranking, decision: Decision) -> dict[str, str]:

@@ -49,7 +49,7 @@ def compile(
             None or a name opens a size. An open size is built for at the first sight of each value.
         dtype: the type to compute in; None keeps the model's. "int8" and "float8_e4m3fn" quantise the convolutions
             and matrix products, and leave the rest in the model's types.
-        precision: "full", or a permission to compute in less, as for `conv2d`. It serves the layers of its type.
+        precision: the math mode, as for `conv2d`. It affects only the layers of the type that it is for.
         io_dtype: the type of the engine's float inputs and outputs; None keeps the model's.
         keep_float32: the nodes, or modules, that a lower `dtype` leaves alone.
         calibration: for an 8-bit `dtype`: batches of sample inputs, each an array, or a sequence or mapping of them.

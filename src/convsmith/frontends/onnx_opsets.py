@@ -20,7 +20,7 @@ def upgraded(operation: Operation, opset: int) -> list[Operation]:
     if operator in ("Softmax", "LogSoftmax") and opset < 13:
         attributes = {"axis": 1, **attributes, "flattens": 1}
     elif operator == "Upsample" or (operator == "Resize" and opset < 11):
-        operator, inputs = "Resize", [*inputs[:1], *["", *inputs[1:]] * (len(inputs) > 1)]
+        operator, inputs = "Resize", ([inputs[0], "", *inputs[1:]] if len(inputs) > 1 else list(inputs))
         if "height_scale" in attributes:
             attributes["scales"] = [1, 1, attributes.pop("height_scale"), attributes.pop("width_scale", 1)]
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "legacy"}

@@ -7,7 +7,7 @@ from convsmith.graph.model import Operation
 
 DOMAIN = "com.microsoft"
 _ONE_INPUT = ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softmax")
-# Each operator's float twin, and how many of its inputs come with a scale and a zero point, ahead of the result's.
+# Each operator's float counterpart, and how many of its inputs have a scale and a zero point. The result's come last.
 _TWINS = {
     **{f"QLinear{name}": (name, 1) for name in _ONE_INPUT},
     **{"QLinearAdd": ("Add", 2), "QLinearMul": ("Mul", 2), "QGemm": ("Gemm", 2), "QLinearConcat": ("Concat", 0)},
@@ -37,7 +37,7 @@ def restated(operation: Operation) -> list[Operation]:
     axes = [1, 0 if attributes.get("transB") else 1] if twin == "Gemm" else [1] * count
     floats = [step("DequantizeLinear", inputs[3 * i : 3 * i + 3], axis=axis) for i, axis in enumerate(axes)]
     rest = inputs[3 * count :]
-    if twin == "Gemm":  # an int32 bias, at the scale of the sums
+    if twin == "Gemm":  # an int32 bias, at the scale of the accumulators
         bias, *rest = rest or [""]
         floats += [step("Mul", [bias, step("Mul", [inputs[1], inputs[4]])])] if bias else []
         attributes["beta"] = attributes.get("alpha", 1.0)

@@ -46,7 +46,9 @@ def convolution_backward(
     call = Call(layer, options, INPUT_GRADIENT if transposed else CONVOLUTION, input.dtype, (), (), is_kept=False)
 
     # An output_padding of a whole stride or more leaves room for further windows.
-    down, across = (extra // step * transposed for extra, step in zip(pair(output_padding, 0), steps, strict=True))
+    down, across = (
+        extra // step if transposed else 0 for extra, step in zip(pair(output_padding, 0), steps, strict=True)
+    )
     padded = torch.nn.functional.pad(input, (0, across, 0, down)) if down or across else input
     of_input, of_weight, of_bias = gradients(call, padded, weight, weight, gradient, wanted)
     if of_input is not None and (down or across):

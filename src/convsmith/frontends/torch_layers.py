@@ -27,7 +27,7 @@ def _settings(layer: Any, input: Any) -> tuple[Any, ...] | None:
 
 
 def _precision_for(permitted: str, input: Tensor) -> str:
-    """A layer's permission is for one type, and autocast or `half()` may give it another."""
+    """A layer's math mode is for one type, and autocast or `half()` may give it another."""
     dtype = (is_autocast(input) and autocast_type(input)) or input.dtype
     return permitted if dtype is _TYPE_OF[permitted] else "full"
 

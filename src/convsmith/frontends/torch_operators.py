@@ -31,12 +31,12 @@ class Scope(Trace):
         """With integer tensors made float where PyTorch would, and numbers in a type that keeps them."""
         values = [each for each in arguments if isinstance(each, Traced)]
         floats = [each.spec.dtype for each in values if not each.spec.dtype.is_integer]
-        floats += [self.dtype] * (not self.dtype.is_integer) + [
+        floats += ([] if self.dtype.is_integer else [self.dtype]) + [
             DType.float32 for each in arguments if isinstance(each, float)
         ]
         like = floats[0] if floats else DType.int64
         converted = [
-            self.converted(each, like.sum_type)
+            self.converted(each, like.compute_type)
             if floats and isinstance(each, Traced) and each.spec.dtype.is_integer
             else each
             for each in arguments

@@ -44,39 +44,39 @@ class Value:
         return math.prod(self.shape)
 
 
-class Coding(NamedTuple):
-    """A value is (codes - zero) * scale. The two arrays have no axes, or else the value's shape."""
+class QuantParams(NamedTuple):
+    """A value is (q_values - zero) * scale. The two arrays have no axes, or else the value's shape."""
 
-    codes: Value
+    q_values: Value
     scale: NDArray[Any]
     zero: NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Convolve:
-    """Its inputs are the image, the weight, and the formula's operands. `sum_type` is the formula's float type."""
+    """Its inputs are the image, the weight, and the formula's operands. The formula computes in `compute_type`."""
 
     height: Axis
     width: Axis
     groups: int
-    sum_type: DType = DType.float32
+    compute_type: DType = DType.float32
     padding_mode: str = "zeros"
     formula: Formula = field(default_factory=Formula)
-    transposed: bool = False  # its taps are reversed, and its inputs may be spread
+    transposed: bool = False  # its taps are reversed, and its inputs may be dilated
     precision: str = "full"
     padding_value: int = 0
 
 
 @dataclass(frozen=True)
 class Compute:
-    """A formula at each point of a space, with totals along `axes`. Its inputs broadcast to the space."""
+    """A formula at each point of a space, with reductions along `axes`. Its inputs broadcast to the space."""
 
     formula: Formula
-    sum_type: DType
+    compute_type: DType
     space: Shape
     axes: Shape = ()
     rounds: bool = False  # the model asks for the result's rounding, so no later formula may skip it
-    decodes: bool = False  # it turns 8-bit codes into floats, which each reader had better do for itself
+    dequantises: bool = False  # it dequantises 8-bit values, which is better fused into each of its readers
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Resample:
     axes: Shape
     combine: str
     start: float
-    sum_type: DType
+    compute_type: DType
     padding: tuple[str, tuple[tuple[int, int], ...]] | None = None  # if it only pads: the mode, and each axis's sides
     windows: tuple[Window | None, ...] = (None, None)  # of each axis, if its table holds only first taps
 

@@ -20,7 +20,7 @@ class Lowered:
 
     problem: Problem
     places: tuple[Place, ...]  # of the problem's tensors
-    numbers: tuple[float, ...]
+    scalars: tuple[float, ...]
     label: Label
 
 
@@ -36,7 +36,7 @@ def _lowered(node: Node) -> Iterator[Lowered]:
 
     if isinstance(op, Convolve):
         places = (*sources[:2], *results, *sources[2:])
-        yield Lowered(conv_problem(node), places, op.formula.numbers, label("conv")._replace(precision=op.precision))
+        yield Lowered(conv_problem(node), places, op.formula.scalars, label("conv")._replace(precision=op.precision))
     elif isinstance(op, Resample):
         yield Lowered(resample_problem(node, op), (*results, *sources), (op.start,), label("resample"))
     elif node.is_bridge:
@@ -44,11 +44,11 @@ def _lowered(node: Node) -> Iterator[Lowered]:
         change = f"{name} from {layout_name(sources[0].spec)} to {layout_name(results[0].spec)}"
         copy = _copy(sources[0], results[0], Label("bridge", (name,), (), (change,)))
         if isinstance(op, Compute) and op.formula != COPY:  # it quantises
-            copy = replace(copy, problem=elementwise_problem(node, op), numbers=op.formula.numbers)
+            copy = replace(copy, problem=elementwise_problem(node, op), scalars=op.formula.scalars)
         yield copy
     elif isinstance(op, Compute):
         problem = elementwise_problem(node, op)
-        yield Lowered(problem, (*results, *sources), op.formula.numbers, label(problem.kind))
+        yield Lowered(problem, (*results, *sources), op.formula.scalars, label(problem.kind))
     elif isinstance(op, Concat):
         for index, (value, part) in enumerate(parts_of(node, op)):
             if not same_place(source := place_of(value), into := place_of(node.result, (part,))):
@@ -56,7 +56,7 @@ def _lowered(node: Node) -> Iterator[Lowered]:
 
 
 def _copy(source: Place, result: Place, label: Label) -> Lowered:
-    sum_type = working_type([source.spec.dtype, result.spec.dtype])
+    compute_type = working_type([source.spec.dtype, result.spec.dtype])
     operand = replace(source.spec.canonical(), shape=result.spec.shape)  # a constant may be broadcast
-    problem = ElementwiseProblem((result.spec.canonical(),), (operand,), COPY.expression, sum_type)
+    problem = ElementwiseProblem((result.spec.canonical(),), (operand,), COPY.expression, compute_type)
     return Lowered(problem, (result, source), (), label)

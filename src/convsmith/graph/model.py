@@ -1,5 +1,6 @@
 """A model as its front end read it: named operators, with sizes that may be open. Engine files store this."""
 
+import graphlib
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -132,23 +133,20 @@ def _sorted(model: Model) -> list[Operation]:
         if not port.name or (port.name not in given and port.name not in makers):
             raise ModelError(f"the output {port.name!r} is made by no node")
 
-    lacking, followers = [], defaultdict(list)
+    sorter = graphlib.TopologicalSorter[int]()
     for index, operation in enumerate(operations):
         if unknown := [name for name in operation.inputs if name not in given and name not in makers]:
             raise ModelError(f"node {operation.name!r} reads {unknown[0]!r}, which is no input, constant or result")
-        lacking.append({makers[name] for name in operation.inputs if name in makers})
-        for maker in lacking[-1]:
-            followers[maker].append(index)
-    ready, order = [index for index, needs in enumerate(lacking) if not needs], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for follower in followers[done]:
-            lacking[follower].remove(done)
-            if not lacking[follower]:
-                heapq.heappush(ready, follower)
-    if len(order) < len(operations):
-        stuck = next(index for index, needs in enumerate(lacking) if needs)
-        for _ in operations:  # far enough back to be on the cycle, and not merely after it
-            stuck = min(lacking[stuck])
-        raise ModelError(f"the graph has a cycle: node {operations[stuck].name!r} depends on its own result")
+        sorter.add(index, *(makers[name] for name in operation.inputs if name in makers))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        name = operations[min(error.args[1])].name
+        raise ModelError(f"the graph has a cycle: node {name!r} depends on its own result") from None
+    ready, order = list[int](), []
+    while sorter.is_active():  # the heap keeps the model's own order wherever that is valid
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
     return [operations[index] for index in order]

@@ -50,7 +50,9 @@ def conv_problem(node: Node) -> FpropProblem:
 
 def elementwise_problem(node: Node, op: Compute) -> ElementwiseProblem:
     operands = tuple(_spec(value, op.space) for value in node.inputs)
-    return ElementwiseProblem(tuple(map(_spec, node.results)), operands, op.formula.expression, op.sum_type, op.axes)
+    return ElementwiseProblem(
+        tuple(map(_spec, node.results)), operands, op.formula.expression, op.compute_type, op.axes
+    )
 
 
 def resample_problem(node: Node, op: Resample) -> ResampleProblem:
@@ -61,4 +63,4 @@ def resample_problem(node: Node, op: Resample) -> ResampleProblem:
         for axis, window in zip(op.axes, op.windows, strict=False)
     )
     fixed = all(value.data is not None for value in rest)
-    return ResampleProblem(_spec(node.result), _spec(x), tables, op.combine, op.sum_type, fixed)
+    return ResampleProblem(_spec(node.result), _spec(x), tables, op.combine, op.compute_type, fixed)

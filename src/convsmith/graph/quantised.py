@@ -1,6 +1,6 @@
-"""Floats that stand for 8-bit codes: how they are made, and how a product of two becomes one of the codes.
+"""Quantising and dequantising, and how a product of two dequantised tensors comes to run on the 8-bit ones.
 
-Dequantising makes the floats, and notes their Coding. A convolution that finds one for each factor reads the codes
+Dequantising makes floats, and notes their QuantParams. A convolution with those for both factors reads the 8-bit values
 instead, and the floats that nothing else reads are pruned.
 """
 
@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from convsmith.cpu.elementwise import nearest, unbroadcast
-from convsmith.graph.ir import Coding, Compute, Concat, Convolve, Resample, Value
+from convsmith.graph.ir import Compute, Concat, Convolve, QuantParams, Resample, Value
 from convsmith.graph.tensor import Tensor, convolve, selecting_type
 from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.formulas import Formula, Writer
 from convsmith.spec.functions import QUANTISERS
 
-# (type, zero point): the same codes with their top bit flipped have zero point 0, which any kernel can pad with.
+# (type, zero point): the same values with their top bit flipped have zero point 0, which any kernel can pad with.
 _CENTRED = {(DType.int8, -128): DType.uint8, (DType.uint8, 128): DType.int8}
 _MAX_HOISTING = 8
-_MAX_TERMS = 2**31 // (255 * 255)  # whose sum is sure to fit int32
+_MAX_TERMS = 2**31 // (255 * 255)  # the longest reduction that is sure to fit int32
 Argument = Value | float
 
 
@@ -29,28 +29,30 @@ def _chain(x: Value, *steps: tuple[str, Argument]) -> tuple[Formula, list[Value]
     last = writer.operand(x)
     for name, other in steps:
         if isinstance(other, Value) or other != {"subtract": 0, "multiply": 1, "divide": 1}.get(name):
-            last = writer.step(name, last, writer.operand(other) if isinstance(other, Value) else writer.number(other))
+            last = writer.step(name, last, writer.operand(other) if isinstance(other, Value) else writer.scalar(other))
     return writer.finish(last)
 
 
-def encoder(x: Value, scale: Argument, zero: Argument, dtype: DType) -> tuple[Compute, list[Value]]:
+def quantiser(x: Value, scale: Argument, zero: Argument, dtype: DType) -> tuple[Compute, list[Value]]:
     """float8 has no zero point, and is rounded as it is stored."""
     formula, operands = _chain(x, ("divide", scale), *([(QUANTISERS[dtype], zero)] if dtype.is_integer else []))
-    return Compute(formula, x.dtype.sum_type, x.shape), operands
+    return Compute(formula, x.dtype.compute_type, x.shape), operands
 
 
-def decoder(codes: Value, scale: Argument, zero: Argument) -> tuple[Compute, list[Value]]:
-    formula, operands = _chain(codes, ("subtract", zero), ("multiply", scale))
-    return Compute(formula, DType.float32, codes.shape, decodes=codes.dtype in EIGHT_BIT), operands
+def dequantiser(q_values: Value, scale: Argument, zero: Argument) -> tuple[Compute, list[Value]]:
+    formula, operands = _chain(q_values, ("subtract", zero), ("multiply", scale))
+    return Compute(formula, DType.float32, q_values.shape, dequantises=q_values.dtype in EIGHT_BIT), operands
 
 
-def on_codes(op: Any, scale: float, zero: int, dtype: DType) -> Any:
-    """What an op that only selects becomes, if it is to select among codes."""
+def on_quantised(op: Any, scale: float, zero: int, dtype: DType) -> Any:
+    """What an op that only selects elements becomes, if it is to select among quantised values."""
     if not isinstance(op, Resample):
         return op
     start = op.start / scale if dtype is DType.float8_e4m3fn else np.rint(op.start / scale) + zero
     return replace(
-        op, start=nearest(start, dtype).astype(selecting_type(dtype).numpy).item(), sum_type=selecting_type(dtype)
+        op,
+        start=nearest(start, dtype).astype(selecting_type(dtype).numpy).item(),
+        compute_type=selecting_type(dtype),
     )
 
 
@@ -75,48 +77,50 @@ def quantised(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Te
     """The scale and the zero point broadcast to `x`."""
     builder, parameters = x.builder, (_argument(scale, x.rank), _argument(zero, x.rank))
     if not _is_plain(*parameters) or dtype not in EIGHT_BIT or x.value.data is not None:
-        return builder.add(*encoder(x.value, *parameters, dtype), x.shape, dtype)
+        return builder.add(*quantiser(x.value, *parameters, dtype), x.shape, dtype)
     step, offset = _number(scale) or 1, int(_number(zero) or 0)
     if (other := _CENTRED.get((dtype, offset))) is None:
         return _encoded(x, step, offset, dtype)
-    codes = _encoded(x, step, 0, other).value
-    result = builder.add(*encoder(codes, 1, offset, dtype), x.shape, dtype)
-    builder.codings[result.value] = Coding(codes, np.array(1.0), np.array(-offset))
+    q_values = _encoded(x, step, 0, other).value
+    result = builder.add(*quantiser(q_values, 1, offset, dtype), x.shape, dtype)
+    builder.quant_params[result.value] = QuantParams(q_values, np.array(1.0), np.array(-offset))
     return result
 
 
 def _encoded(x: Tensor, scale: float, zero: int, dtype: DType, room: int = _MAX_HOISTING) -> Tensor:
-    """It goes above views, concats and max pools, where it may meet a convolution, or the codes themselves."""
+    """It moves above views, concats and max pools, where it may meet a convolution or a dequantisation."""
     builder, node, key = x.builder, x.value.producer, (x.value, scale, zero, dtype)
-    known = builder.codings.get(x.value)
-    if known and known.codes.dtype is dtype and (known.scale == scale).all() and (known.zero == zero).all():
-        return Tensor(builder, known.codes)
-    if key not in builder.encoded:
+    known = builder.quant_params.get(x.value)
+    if known and known.q_values.dtype is dtype and (known.scale == scale).all() and (known.zero == zero).all():
+        return Tensor(builder, known.q_values)
+    if key not in builder.quantised_copies:
         if node and node.only_selects and room:
             count = len(node.inputs) if isinstance(node.op, Concat) else 1
             parts = [
                 _encoded(Tensor(builder, part), scale, zero, dtype, room - 1).value for part in node.inputs[:count]
             ]
-            codes = builder.add(on_codes(node.op, scale, zero, dtype), parts + node.inputs[count:], x.shape, dtype)
-            if codes.value.producer:
-                codes.value.producer.origins = node.origins
+            q_values = builder.add(
+                on_quantised(node.op, scale, zero, dtype), parts + node.inputs[count:], x.shape, dtype
+            )
+            if q_values.value.producer:
+                q_values.value.producer.origins = node.origins
         else:
-            codes = builder.add(*encoder(x.value, scale, zero, dtype), x.shape, dtype)
-        builder.encoded[key] = codes.value
-    return Tensor(builder, builder.encoded[key])
+            q_values = builder.add(*quantiser(x.value, scale, zero, dtype), x.shape, dtype)
+        builder.quantised_copies[key] = q_values.value
+    return Tensor(builder, builder.quantised_copies[key])
 
 
-def dequantised(codes: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """The scale and the zero point broadcast to the codes."""
-    builder, step, offset = codes.builder, _argument(scale, codes.rank), _argument(zero, codes.rank)
-    is_constant, is_plain = codes.value.data is not None, _is_plain(step, offset)
-    if is_plain and not is_constant and (other := _CENTRED.get((codes.dtype, int(_number(zero) or 0)))):
-        codes, offset = _encoded(codes, 1, -int(_number(zero) or 0), other), 0
-    result = builder.add(*decoder(codes.value, step, offset), codes.shape, dtype)
+def dequantised(q_values: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """The scale and the zero point broadcast to the quantised values."""
+    builder, step, offset = q_values.builder, _argument(scale, q_values.rank), _argument(zero, q_values.rank)
+    is_constant, is_plain = q_values.value.data is not None, _is_plain(step, offset)
+    if is_plain and not is_constant and (other := _CENTRED.get((q_values.dtype, int(_number(zero) or 0)))):
+        q_values, offset = _encoded(q_values, 1, -int(_number(zero) or 0), other), 0
+    result = builder.add(*dequantiser(q_values.value, step, offset), q_values.shape, dtype)
     arrays = [each.data if isinstance(each, Value) else np.array(each) for each in (step, offset)]
-    if codes.dtype in EIGHT_BIT and (is_plain or is_constant) and arrays[0] is not None and arrays[1] is not None:
-        whole = [np.broadcast_to(each, codes.shape) if each.ndim else each for each in (arrays[0], arrays[1])]
-        builder.codings[result.value] = Coding(codes.value, *whole)
+    if q_values.dtype in EIGHT_BIT and (is_plain or is_constant) and arrays[0] is not None and arrays[1] is not None:
+        whole = [np.broadcast_to(each, q_values.shape) if each.ndim else each for each in (arrays[0], arrays[1])]
+        builder.quant_params[result.value] = QuantParams(q_values.value, *whole)
     return result
 
 
@@ -127,25 +131,27 @@ def _by_filter(array: Any) -> Any:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Tensor:
-    """As `convolve`, but of the factors' codes if they have any that suit."""
+    """As `convolve`, but on the factors' quantised values, if they have any that suit."""
     builder, floats = x.builder, convolve(x, weight, bias, op)
-    a, b = builder.codings.get(x.value), builder.codings.get(weight.value)
+    a, b = builder.quant_params.get(x.value), builder.quant_params.get(weight.value)
     if not (a and b) or x.dtype.is_integer or a.scale.ndim or a.zero.ndim or not floats.value.producer:
         return floats
     scales, zeros = _by_filter(b.scale), _by_filter(b.zero)
-    if scales is None or zeros is None or a.codes.dtype.is_integer != b.codes.dtype.is_integer:
+    if scales is None or zeros is None or a.q_values.dtype.is_integer != b.q_values.dtype.is_integer:
         return floats
-    codes, filters = Tensor(builder, a.codes), Tensor(builder, b.codes)
-    if a.codes.dtype.is_integer:
+    q_values, filters = Tensor(builder, a.q_values), Tensor(builder, b.q_values)
+    if a.q_values.dtype.is_integer:
         if (op.transposed and a.zero) or weight.value.size // weight.shape[0] >= _MAX_TERMS:
-            return floats  # the gaps between spread inputs are not padded; and the sums must not wrap
-        x_zero, weight_zero = builder.constant(a.zero, codes.dtype), builder.constant(zeros, filters.dtype)
-        sums = centred_product(codes, filters, x_zero, weight_zero, op, DType.float32)
+            return (
+                floats  # the gaps in a dilated input are zeros, not the zero point; and the accumulators must not wrap
+            )
+        x_zero, weight_zero = builder.constant(a.zero, q_values.dtype), builder.constant(zeros, filters.dtype)
+        accumulators = centred_product(q_values, filters, x_zero, weight_zero, op, DType.float32)
     elif a.zero or zeros.any():
         return floats
     else:
-        sums = convolve(codes, filters, None, op)
-    y = sums * builder.constant((a.scale * scales).reshape(-1, 1, 1), DType.float32)
+        accumulators = convolve(q_values, filters, None, op)
+    y = accumulators * builder.constant((a.scale * scales).reshape(-1, 1, 1), DType.float32)
     return (y if bias is None else y + bias.reshape(-1, 1, 1)).cast(x.dtype)
 
 
@@ -158,11 +164,13 @@ def centred_product(
     def with_filters(filters: Tensor) -> Tensor:
         if x_zero is not None and number is None:
             level = x_zero.reshape(1).expand(1, *x.shape[1:])
-            sums = convolve(x, filters, None, op) - convolve(level, filters, None, op)
+            accumulators = convolve(x, filters, None, op) - convolve(level, filters, None, op)
         else:
-            totals = (filters.total("sum", (1, 2, 3)) * -int(number)).reshape(-1).cast(DType.int32) if number else None
-            sums = convolve(x, filters, totals, replace(op, padding_value=int(number or 0)))
-        return sums if dtype.is_integer else sums.cast(dtype, wide=True)
+            filter_sums = (
+                (filters.reduce("sum", (1, 2, 3)) * -int(number)).reshape(-1).cast(DType.int32) if number else None
+            )
+            accumulators = convolve(x, filters, filter_sums, replace(op, padding_value=int(number or 0)))
+        return accumulators if dtype.is_integer else accumulators.cast(dtype, wide=True)
 
     if weight_zero is None or _number(weight_zero) == 0:
         return with_filters(weight)

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.ir import Coding, Compute, Concat, Convolve, Graph, Node, Resample, Value
-from convsmith.graph.passes.constants import fold
+from convsmith.graph.constant_folding import fold
+from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, QuantParams, Resample, Value
 from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, replaced
 from convsmith.spec.dtype import ALL_TYPES, EIGHT_BIT, DType, as_dtype, working_type
-from convsmith.spec.elementwise import Window, neutral
+from convsmith.spec.elementwise import Window, identity
 from convsmith.spec.expression import Expression
 from convsmith.spec.formulas import COPY, Formula, Writer
-from convsmith.spec.functions import TOTALS
+from convsmith.spec.functions import REDUCTIONS
 
 MAX_RANK, MAX_ELEMENTS = 12, 2**40
 _MAX_VIEW_DEPTH = 32  # a copy follows so many views of views, since finding where one lies walks through them all
@@ -29,8 +29,12 @@ class Builder:
     origin: str = ""  # the model's node that is being lowered
     count: int = 0
     view_depths: dict[Value, int] = field(default_factory=dict)
-    codings: dict[Value, Coding] = field(default_factory=dict)  # of the values that are known to stand for 8-bit ones
-    encoded: dict[tuple[Value, float, int, DType], Value] = field(default_factory=dict)  # by scale and zero point
+    quant_params: dict[Value, QuantParams] = field(
+        default_factory=dict
+    )  # of the values that are known to stand for 8-bit ones
+    quantised_copies: dict[tuple[Value, float, int, DType], Value] = field(
+        default_factory=dict
+    )  # by scale and zero point
 
     def input(self, name: str, shape: Shape, dtype: DType) -> "Tensor":
         self.graph.inputs.append(Value(name, shape, dtype))
@@ -91,10 +95,10 @@ class Tensor:
             source = self.builder.add(copy, [source], self.shape, self.dtype, source.wide).value
         result = self.builder.add(view, [source], view.shape_from(self.shape), self.dtype, source.wide)
         depths[result.value] = depths.get(source, 0) + 1
-        if coding := self.builder.codings.get(self.value):
-            scale, zero = (view.of(each) if each.ndim else each for each in coding[1:])
-            self.builder.codings[result.value] = Coding(
-                Tensor(self.builder, coding.codes)._view(view).value, scale, zero
+        if quant := self.builder.quant_params.get(self.value):
+            scale, zero = (view.of(each) if each.ndim else each for each in quant[1:])
+            self.builder.quant_params[result.value] = QuantParams(
+                Tensor(self.builder, quant.q_values)._view(view).value, scale, zero
             )
         return result
 
@@ -152,26 +156,26 @@ class Tensor:
         op = Compute(COPY, working_type([self.dtype, dtype]), self.shape, rounds=rounds)
         return self.builder.add(op, [self.value], self.shape, dtype, wide)
 
-    def widened(self) -> "Tensor":
-        """In the type of sums, which it keeps under a lower type for the network."""
+    def upcast(self) -> "Tensor":
+        """Upcast to its compute type, which it keeps even if the network is given a lower type."""
         dtype = working_type([self.dtype])
         return self.builder.add(Compute(COPY, dtype, self.shape), [self.value], self.shape, dtype, wide=True)
 
-    def total(self, kind: str, axes: Iterable[int]) -> "Tensor":
-        """A wide "sum", "product", "maximum" or "minimum". The axes stay, with length one."""
+    def reduce(self, kind: str, axes: Iterable[int]) -> "Tensor":
+        """A "sum", "product", "maximum" or "minimum", in the compute type. The axes stay, with length one."""
         along = tuple(sorted(axis for axis in self.axes(axes) if self.shape[axis] != 1))
         shape = tuple(1 if axis in along else size for axis, size in enumerate(self.shape))
         dtype, terms = working_type([self.dtype]), math.prod(self.shape[axis] for axis in along)
         if not along:
-            return self.widened()
+            return self.upcast()
         if not terms:
-            return self.builder.constant(np.full(shape, neutral(TOTALS[f"total_{kind}"], dtype), dtype.numpy))
+            return self.builder.constant(np.full(shape, identity(REDUCTIONS[f"total_{kind}"], dtype), dtype.numpy))
         writer = Writer[Value]()
         formula, _ = writer.finish(writer.step(f"total_{kind}", writer.operand(self.value)))
         return self.builder.add(Compute(formula, dtype, self.shape, along), [self.value], shape, dtype, wide=True)
 
     def mean(self, axes: Sequence[int]) -> "Tensor":
-        terms, total = math.prod(self.shape[axis] for axis in axes), self.total("sum", axes)
+        terms, total = math.prod(self.shape[axis] for axis in axes), self.reduce("sum", axes)
         return total / terms if self.dtype.is_integer or not terms else total * (1 / terms)
 
 
@@ -190,18 +194,18 @@ def apply(name: str, *arguments: Tensor | float, dtype: DType | None = None) -> 
     dtype = dtype or max(floats, key=lambda each: each.size_bytes, default=typed[0].dtype)
     name = "maximum" if (name, dtype) == ("add", DType.bool) else name  # the sum of two truths is true, and not 2
     builder, shape = tensors[0].builder, broadcast(*(tensor.shape for tensor in tensors))
-    sum_type, writer = working_type([dtype, *(tensor.dtype for tensor in tensors)]), Writer[Value]()
+    compute_type, writer = working_type([dtype, *(tensor.dtype for tensor in tensors)]), Writer[Value]()
 
     def leaf(argument: Tensor | float) -> int:
-        tensor = argument if isinstance(argument, Tensor) else builder.constant(argument, sum_type)
+        tensor = argument if isinstance(argument, Tensor) else builder.constant(argument, compute_type)
         data = tensor.value.data
-        if data is not None and not sum_type.is_integer and unbroadcast(data).size == 1:
-            return writer.number(data.flat[0])
+        if data is not None and not compute_type.is_integer and unbroadcast(data).size == 1:
+            return writer.scalar(data.flat[0])
         return writer.operand(tensor.with_rank(len(shape)).value)
 
     formula, operands = writer.finish(writer.step(name, *map(leaf, arguments)))
     wide = all(operand.wide for operand in operands if operand.data is None)
-    return builder.add(Compute(formula, sum_type, shape), operands, shape, dtype, wide)
+    return builder.add(Compute(formula, compute_type, shape), operands, shape, dtype, wide)
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -240,9 +244,9 @@ def _integer_fill(value: float, dtype: DType) -> int:
 
 def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, padding: Any = None) -> Tensor:
     """A node takes two axes. `start` is what an output gets that reads nothing."""
-    builder, sum_type = x.builder, selecting_type(x.dtype)
+    builder, compute_type = x.builder, selecting_type(x.dtype)
     if combine == "maximum":
-        start = neutral(combine, sum_type)
+        start = identity(combine, compute_type)
     elif x.dtype.is_integer:
         start = _integer_fill(start, x.dtype)
     for first in range(0, len(tables), 2):
@@ -251,10 +255,14 @@ def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, 
             reach = max(x.shape) + (window.taps * window.dilation + 2**30 if window else 0)  # a pad is below 2^30
             index_type = DType.int32 if reach < 2**31 else DType.int64
             inputs.append((indices if isinstance(indices, Tensor) else builder.constant(indices, index_type)).value)
-            inputs += [] if weights is None else [builder.constant(weights, sum_type).value]
+            inputs += [] if weights is None else [builder.constant(weights, compute_type).value]
             shape = replaced(shape, axis, indices.shape[0])
         op = Resample(
-            tuple(table.axis for table in pair), combine, start, sum_type, windows=tuple(table.window for table in pair)
+            tuple(table.axis for table in pair),
+            combine,
+            start,
+            compute_type,
+            windows=tuple(table.window for table in pair),
         )
         if padding:
             op = replace(op, padding=(padding[0], tuple(padding[1][axis] for axis in op.axes)))
@@ -263,7 +271,7 @@ def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, 
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Tensor:
-    """N x C x H x W by K x C/groups x R x S. 8-bit factors give their sums, in int32 or float32."""
+    """N x C x H x W by K x C/groups x R x S. 8-bit factors give their accumulators, in int32 or float32."""
     filters, groups, integers = weight.shape[0], op.groups, (DType.int8, DType.uint8)
     if x.dtype.is_integer and x.dtype not in integers:
         raise Unsupported(f"its input has type {x.dtype}; convolutions and matrix products take floats, int8 or uint8")
@@ -279,5 +287,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Te
     if not x.value.size:
         return sum(biases, x.builder.constant(0, dtype).expand(*shape))
     wide = x.dtype is DType.float8_e4m3fn
-    op = replace(op, sum_type=x.dtype.sum_type, formula=Formula(Expression().after_bias() if biases else Expression()))
+    op = replace(
+        op,
+        compute_type=x.dtype.compute_type,
+        formula=Formula(Expression().after_bias() if biases else Expression()),
+    )
     return x.builder.add(op, [each.value for each in (x, weight, *biases)], shape, dtype, wide)

@@ -66,7 +66,9 @@ class Reshape(_ToShape):
 @dataclass(frozen=True)
 class Expand(_ToShape):
     def move(self, shape: Shape, strides: Shape) -> Moved:
-        return 0, tuple(stride * (old == new) for old, new, stride in zip(shape, self.shape, strides, strict=True))
+        return 0, tuple(
+            stride if old == new else 0 for old, new, stride in zip(shape, self.shape, strides, strict=True)
+        )
 
     def of(self, array: NDArray[Any]) -> NDArray[Any]:
         return broadcast_to(array, self.shape)

@@ -16,7 +16,7 @@ _MAX_CHOICE = 2**16
 
 
 class Pins(dict[str, Any]):
-    """The choices that the user has made for us."""
+    """The fields of a config that the user has fixed."""
 
     def among(self, field: str, usual: Iterable[Any]) -> Iterable[Any]:
         return [self[field]] if field in self else usual
@@ -33,16 +33,16 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
     name: str
     config_type: Any
 
-    def rejects(self, problem: ProblemT, target: Target) -> str | None:
+    def why_unsupported(self, problem: ProblemT, target: Target) -> str | None:
         """Why no config of this family can run the problem, if that is so."""
         return None
 
     @abstractmethod
     def proposals(self, problem: ProblemT, target: Target, pins: Pins) -> Iterator[ConfigT]:
-        """The configs worth considering that agree with the pins. Some may be flawed."""
+        """The configs worth considering that agree with the pins. Some may turn out to be unsupported."""
 
     @abstractmethod
-    def flaw(self, problem: ProblemT, target: Target, config: ConfigT) -> str | None:
+    def why_config_unsupported(self, problem: ProblemT, target: Target, config: ConfigT) -> str | None:
         """Why this config cannot run the problem, if that is so."""
 
     @abstractmethod
@@ -57,11 +57,11 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
         return []
 
     def approach(self, config: ConfigT) -> object:
-        """The model may misjudge one approach against another, so full tuning tries each that has a chance."""
+        """What kind of kernel the config is. The model may misjudge one kind against another, so tuning tries each."""
         return None
 
     def design(self, config: ConfigT) -> object:
-        """What is left of a config without the sizes that the model ranks well."""
+        """The config without the sizes that the model ranks well. Tuning prefers candidates that differ in this."""
         return config
 
     def handicap(self, config: ConfigT) -> float:
@@ -69,8 +69,8 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
         return 1
 
     def configs(self, problem: ProblemT, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
-        """The sound configs that agree with the pins, or the reason why there is none."""
-        if reason := self.rejects(problem, target):
+        """The supported configs that agree with the pins, or the reason why there is none."""
+        if reason := self.why_unsupported(problem, target):
             return reason
         kinds = self.config_type.__annotations__
         for field, value in pins.items():
@@ -79,9 +79,13 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
             if type(value) is not kinds[field] or (kinds[field] is int and not 1 <= value <= _MAX_CHOICE):
                 needed = f"positive int up to {_MAX_CHOICE}" if kinds[field] is int else kinds[field].__name__
                 return f"{field} is {value!r}; it must be a {needed}"
-        flaws = {c: self.flaw(problem, target, c) for c in self.proposals(problem, target, Pins(pins))}
-        sound = [config for config, flaw in flaws.items() if flaw is None]
-        reasons = list(dict.fromkeys(flaw for flaw in flaws.values() if flaw))[:3]
+        found = {
+            c: self.why_config_unsupported(problem, target, c) for c in self.proposals(problem, target, Pins(pins))
+        }
+        sound = [config for config, why_config_unsupported in found.items() if why_config_unsupported is None]
+        reasons = list(
+            dict.fromkeys(why_config_unsupported for why_config_unsupported in found.values() if why_config_unsupported)
+        )[:3]
         return sound or "; or ".join(reasons) or f"none of its tilings has {dict(pins)}"
 
 

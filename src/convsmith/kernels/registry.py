@@ -19,23 +19,23 @@ from convsmith.kernels.gemm.multistage.mma import Mma
 from convsmith.kernels.gemm.multistage.simt import Simt
 from convsmith.kernels.gemm.sm90.fprop import Wgmma
 from convsmith.kernels.gemm.sm90.wgrad import WgmmaWgrad
-from convsmith.kernels.transforms.dgrad import Bordered, Phased
-from convsmith.kernels.transforms.operand_prep import Prepared
+from convsmith.kernels.transforms.dgrad import FoldedPadding, PhaseLaunches
+from convsmith.kernels.transforms.operand_prep import OperandPrep
 
 
 def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
     return {family.name: family for family in families}
 
 
-_MULTISTAGE: list[AnyConvFamily] = [Prepared(Mma()), Prepared(Simt())]
-_GEMMS: list[AnyConvFamily] = [Prepared(Wgmma()), *_MULTISTAGE]
+_MULTISTAGE: list[AnyConvFamily] = [OperandPrep(Mma()), OperandPrep(Simt())]
+_GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE]
 _DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter()]
 
 FAMILIES = _by_name(*_GEMMS, *_DIRECT)  # those that the `family` option may name
 FAMILIES_BY_KIND = {
     "fprop": FAMILIES,
-    "dgrad": _by_name(*map(Bordered, (*_GEMMS, *map(Phased, _DIRECT)))),
-    "wgrad": _by_name(Prepared(WgmmaWgrad()), *_MULTISTAGE, StemWgrad(), DepthwiseWgrad()),
+    "dgrad": _by_name(*map(FoldedPadding, (*_GEMMS, *map(PhaseLaunches, _DIRECT)))),
+    "wgrad": _by_name(OperandPrep(WgmmaWgrad()), *_MULTISTAGE, StemWgrad(), DepthwiseWgrad()),
     "filter": _by_name(FAMILIES["filter"]),
     "pointwise": _by_name(Pointwise()),
     "reduce": _by_name(Reduce()),

@@ -14,7 +14,7 @@ from convsmith.runtime.overlap import overlaps_itself
 from convsmith.spec.conv import ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.dtype import CONV_TYPES, EIGHT_BIT, FACTOR_TYPES, FLOATS, DType, as_dtype, checked_precision
 from convsmith.spec.expression import Expression
-from convsmith.spec.tensor import TensorSpec, gapless_like
+from convsmith.spec.tensor import TensorSpec, dense_like
 
 _INTEGERS = (DType.int8, DType.uint8)
 # For each type of input that differs from the rest: the types of its weight, of its bias, and of its result by default.
@@ -43,7 +43,7 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], expression: Expressi
     layout = frame.layouts[2]
     result = layout.to_caller(TensorSpec.dense(frame.shape, dtype, layout.result_order(frame.first, frame.second)))
     if settings.like:
-        result = replace(result, strides=gapless_like(result.shape, settings.like))
+        result = replace(result, strides=dense_like(result.shape, settings.like))
     if "out" in arrays:
         result = checked_out(arrays["out"], result, settings.out_dtype)
 
@@ -68,8 +68,8 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], expression: Expressi
     weight = frame.shape if operator.direction == "wgrad" else frame.second.shape
     if max(weight[0], weight[1] * frame.groups, math.prod(weight[1:])) >= INTEGER_LIMIT:
         raise Unsupported(f"weight has shape {weight}; the filters, and each one's size, must be below 2^30")
-    may_wrap = problem.sum_type.is_integer and problem.largest_sum >= 2**31
-    notes = (f"a sum of {problem.terms} such terms may not fit int32, and would then wrap",) * may_wrap
+    may_wrap = problem.accumulator_type.is_integer and problem.largest_accumulator >= 2**31
+    notes = (f"a sum of {problem.gemm_k} such products may not fit int32, and would then wrap",) if may_wrap else ()
     if isinstance(problem, FpropProblem) and operator.direction == "dgrad":
         problem = _as_dgrad(problem)
     return Statement(problem, result, frame, notes)

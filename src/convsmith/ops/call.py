@@ -31,9 +31,9 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     if epilogue is None and out is None and stream is None and (seen := library.at_a_glance(first, second, bias)):
         signature, addresses, own_stream = seen
         try:
-            shortcut = call_cache.table.get(short_key := (options, settings, signature))
+            shortcut = call_cache.shortcuts.get(short_key := (options, settings, signature))
         except TypeError:  # a list where a tuple would do
-            shortcut = call_cache.table.get(short_key := (options, frozen(settings), signature))
+            shortcut = call_cache.shortcuts.get(short_key := (options, frozen(settings), signature))
         if shortcut:
             return shortcut(addresses, own_stream) if addresses else shortcut(first, second, bias)
 

@@ -1,12 +1,15 @@
-"""The table of calls that are ready to launch.
+"""The cache of eager calls that are ready to launch. It has two tables, and every key begins with the call's options.
 
-A call is keyed by its options, and then by everything else that its plan depends on. The first with a key checks,
-selects and compiles; the later ones only read their arrays' addresses, allocate and launch.
+`prepared` is keyed by everything that a call's program depends on. The first call with a key checks its arguments,
+chooses kernels and compiles them. Later calls only read their arrays' addresses, allocate and launch.
+
+`shortcuts` is for PyTorch, whose own convolution costs the host very little. It maps keys that are quicker to make to
+functions that do the rest of a call: a launch, or an autograd function from ops/autograd.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import Executable
@@ -22,7 +25,8 @@ from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
 
 Key = tuple[Any, ...]
-_MAX_PREPARED = 4096
+_MAX_ENTRIES = 4096  # in each table
+Entry = TypeVar("Entry")
 # A caller's graph writes to these at each replay, and nothing tells us when that graph is gone.
 _captured_workspaces: list[Any] = []
 
@@ -43,7 +47,7 @@ class Prepared:
         addresses: list[int],
         result_index: int,
         out: Any,
-        numbers: Sequence[float],
+        scalars: Sequence[float],
         stream: int,
         chosen_stream: int | None,
         held: list[Any],
@@ -57,7 +61,7 @@ class Prepared:
             addresses.append(address)
             if self.gpu and not self.library.reserves_for_graphs and self.gpu.is_capturing(stream):
                 _captured_workspaces.append(workspace)
-        self.run(addresses, numbers, stream)
+        self.run(addresses, scalars, stream)
         if held and self.gpu:
             hold_until_done(self.gpu, stream, held)
         if out is None:
@@ -66,12 +70,12 @@ class Prepared:
         return out
 
 
-# A short key leads to a function instead: a Prepared's shortcut, or what differentiates a call.
-table: dict[Key, Any] = {}
+prepared: dict[Key, Prepared] = {}
+shortcuts: dict[Key, Callable[..., Any]] = {}
 
 
 def find(key: Key) -> Prepared | None:
-    found: Prepared | None = table.get(key)
+    found = prepared.get(key)
     return None if found and found.roaming_from is not None and found.roaming_from != current_ordinal() else found
 
 
@@ -107,7 +111,7 @@ def keep(
     tensors: tuple[TensorSpec, ...],
 ) -> Prepared:
     workspace = TensorSpec.dense([executable.workspace_bytes // 4], DType.float32)
-    prepared = Prepared(
+    ready = Prepared(
         executable.run,
         library,
         library.allocator(result, residence.gpu),
@@ -120,23 +124,26 @@ def keep(
     if executable.tuned:
         forget_untuned()
     if not executable.provisional:
-        enter(key, prepared)
-    return prepared
+        enter(prepared, key, ready)
+    return ready
 
 
 def keep_shortcut(key: Key, short_key: Key) -> None:
-    if (known := table.get(key)) and known.shortcut and known.roaming_from is None:
-        enter(short_key, known.shortcut)
+    if (known := prepared.get(key)) and known.shortcut and known.roaming_from is None:
+        enter(shortcuts, short_key, known.shortcut)
 
 
-def enter(key: Key, entry: Any) -> None:
-    if len(table) >= _MAX_PREPARED:
-        table.clear()
+def enter(table: dict[Key, Entry], key: Key, entry: Entry) -> None:
+    """A full table loses its oldest quarter. Other threads may be reading it, or dropping the same entries."""
+    if len(table) >= _MAX_ENTRIES:
+        for old in list(table)[: _MAX_ENTRIES // 4]:
+            table.pop(old, None)
     table[key] = entry
 
 
 def forget_untuned() -> None:
-    """Make calls that take saved results look again."""
-    for key in list(table):
-        if key[0].tune == "off":
-            table.pop(key, None)
+    """Makes the calls that use saved tuning results look them up again."""
+    for table in (prepared, shortcuts):
+        for key in list(table):
+            if key[0].tune == "off":
+                table.pop(key, None)

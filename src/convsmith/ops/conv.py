@@ -41,7 +41,7 @@ def conv2d(
             the strides; a new result is channels-last if either operand is.
         flip: reverse the filter, for true convolution in place of correlation.
         epilogue: an activation's name, or a function to trace. It runs inside the kernel, after the bias.
-        precision: "full", or a permission to compute in less: "tf32" or "tf32x3" for float32, "half" for float16.
+        precision: the math mode: "full"; or the faster "tf32" or "tf32x3" for float32, and "half" for float16.
         out_dtype: the result's type; by default the input's, but int32 for integers and float16 for float8. Converting
             to an integer or float8 rounds half to even, and saturates.
         out: a writable view to fill and return. It may be an epilogue operand, but not overlap input or weight.

@@ -22,7 +22,8 @@ from convsmith.spec.tensor import TensorSpec
 
 def array_names(settings: tuple[Any, ...], count: int, has_bias: bool, has_out: bool) -> list[str]:
     """In the order in which a call lists its arrays."""
-    names = [*OPERATORS[Settings(*settings).operator].operands, *["out"] * has_out, *["bias"] * has_bias]
+    names = list(OPERATORS[Settings(*settings).operator].operands)
+    names += [name for name, given in (("out", has_out), ("bias", has_bias)) if given]
     return names + [f"the epilogue's array {number + 1}" for number in range(count - len(names))]
 
 
@@ -40,7 +41,7 @@ def launch(
 
     A caller that knows more can give a `short_key`, by which it will find the prepared call's shortcut.
     """
-    (expression, operands, numbers), has_bias, has_out = epilogue, len(arrays) > 2, out is not None
+    (expression, operands, scalars), has_bias, has_out = epilogue, len(arrays) > 2, out is not None
     stream = library.current_stream(arrays[0]) if chosen_stream is None else chosen_stream
     if has_out:
         arrays.insert(OUTPUT, out)
@@ -63,12 +64,12 @@ def launch(
     except TypeError:  # a list where a tuple would do
         key = (options, frozen(settings), *key[2:])
         ready = call_cache.find(key)
-    ready = ready or _prepare(key, addresses, numbers, stream)
+    ready = ready or _prepare(key, addresses, scalars, stream)
     if short_key:
         call_cache.keep_shortcut(key, short_key)
     if has_out:
         _check_aliasing(settings, ready.tensors, addresses, has_bias)
-    return ready.launch(addresses, OUTPUT, out, numbers, stream, chosen_stream, held)
+    return ready.launch(addresses, OUTPUT, out, scalars, stream, chosen_stream, held)
 
 
 def frozen(value: Any) -> Any:
@@ -89,7 +90,7 @@ def examine(
 
 
 def _prepare(
-    key: tuple[Any, ...], addresses: Sequence[int], numbers: Sequence[float], stream: int
+    key: tuple[Any, ...], addresses: Sequence[int], scalars: Sequence[float], stream: int
 ) -> call_cache.Prepared:
     options, settings, expression, has_bias, has_out, *signatures = key
     names = array_names(settings, len(signatures), has_bias, has_out)
@@ -98,7 +99,7 @@ def _prepare(
     problem, library = statement.problem, signatures[0][0]
     if has_out:
         _check_aliasing(settings, problem.tensors, addresses, has_bias)  # before tuning launches anything
-    executable = prepare(program_for(problem, way), problem.tensors, way, options, numbers, stream)
+    executable = prepare(program_for(problem, way), problem.tensors, way, options, scalars, stream)
     return call_cache.keep(key, executable, library, statement.result, residence, way, problem.tensors)
 
 

@@ -67,7 +67,7 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
         return trace.value(epilogue(y)) if epilogue else y
     if epilogue is None and y.spec.dtype is problem.output.dtype:
         return y
-    y = trace.call("Narrow", label, y, to=problem.epilogue_spec.real_type.name)
+    y = trace.call("Narrow", label, y, to=problem.epilogue_spec.compute_type.name)
     return trace.call("Saturate", label, epilogue(y) if epilogue else y, to=problem.output.dtype.name)
 
 

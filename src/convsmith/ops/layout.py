@@ -31,7 +31,7 @@ class Layout:
         return " x ".join(alphabet[axis] for axis in self.axes)
 
     def to_problem(self, spec: TensorSpec) -> TensorSpec:
-        """An axis that the caller lacks gets length one, and the stride that a gapless array would give it."""
+        """An axis that the caller lacks gets length one, and the stride that a dense array would give it."""
         found = dict(zip(self.axes, zip(spec.shape, spec.strides, strict=True), strict=True))
         found.setdefault(_HEIGHT, (1, found[_WIDTH][0] * found[_WIDTH][1]))
         found.setdefault(_BATCH, (1, max(size * stride for size, stride in found.values())))

@@ -67,12 +67,15 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     shared = {name: given[name] for name in Settings._fields if name in given}
     settings = Settings(dims, **shared, operator=kind, size=given.get(size))
     has_bias, has_out = given.get("bias") is not None, given["out"] is not None
-    names = array_names(settings, 2 + has_bias + has_out + len(traced.arrays), has_bias, has_out)
+    names = array_names(settings, 2 + [has_bias, has_out].count(True) + len(traced.arrays), has_bias, has_out)
     arrays = dict(zip(names, [*(given[name] for name in names if name in given), *traced.arrays], strict=True))
     arrays = {
         name: array.detach() if getattr(array, "requires_grad", False) else array for name, array in arrays.items()
     }
-    library, operands = library_of(arrays[names[0]], names[0]), [*OPERATORS[kind].operands, *["bias"] * has_bias]
+    library, operands = (
+        library_of(arrays[names[0]], names[0]),
+        [*OPERATORS[kind].operands, *(["bias"] if has_bias else [])],
+    )
     casts = []
     for name, cast in zip(operands, library.autocast([arrays[name] for name in operands], None), strict=True):
         if cast is not arrays[name]:
@@ -90,6 +93,6 @@ def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         subject=str(statement.problem),
         result=str(statement.result),
         notes=[*casts, *statement.notes],
-        numbers=traced.numbers,
+        scalars=traced.scalars,
         timing=timing,
     )

@@ -1,4 +1,4 @@
-"""Traces an epilogue function into an expression, and the arrays and numbers that fill its slots."""
+"""Traces an epilogue function into an expression, and the arrays and scalars that fill its slots."""
 
 import numbers
 import sys
@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, NoReturn
 from convsmith.errors import InvalidProblem
 from convsmith.ops.trace_network import current_trace
 from convsmith.runtime.arrays import library_of
-from convsmith.spec.expression import NUMBER, OPERAND, SUM, Expression, Instruction
+from convsmith.spec.expression import ACCUMULATOR, OPERAND, SCALAR, Expression, Instruction
 from convsmith.spec.functions import FUNCTIONS
 
 MAX_STEPS, MAX_OPERANDS = 256, 16
 ACTIVATIONS = tuple(name for name, function in FUNCTIONS.items() if function.defaults is not None)
-_ALLOWED = "an epilogue may use + - * /, numbers, arrays, and convsmith's functions such as cs.relu"
+_ALLOWED = "an epilogue may use + - * /, scalars, arrays, and convsmith's functions such as cs.relu"
 
 
 class Traced(NamedTuple):
     expression: Expression
     arrays: tuple[Any, ...] = ()
-    numbers: tuple[float, ...] = ()
+    scalars: tuple[float, ...] = ()
 
 
 IDENTITY = Traced(Expression())
@@ -29,9 +29,9 @@ IDENTITY = Traced(Expression())
 
 class _Tape:
     def __init__(self) -> None:
-        self.instructions = [Instruction(SUM)]
+        self.instructions = [Instruction(ACCUMULATOR)]
         self.arrays: list[Any] = []
-        self.numbers: list[float] = []
+        self.scalars: list[float] = []
         self._array_steps: dict[int, int] = {}
 
     def record(self, step: Instruction) -> int:
@@ -46,8 +46,8 @@ class _Tape:
                 raise InvalidProblem("epilogue uses a value that was kept from another call's epilogue")
             return value.step
         if isinstance(value, float | numbers.Real) or type(value).__module__ == "ml_dtypes":
-            self.numbers.append(float(value))
-            return self.record(Instruction(NUMBER, (len(self.numbers) - 1,)))
+            self.scalars.append(float(value))
+            return self.record(Instruction(SCALAR, (len(self.scalars) - 1,)))
         if id(value) not in self._array_steps:
             library_of(value, "a value in the epilogue")
             self.arrays.append(value)
@@ -67,9 +67,9 @@ def is_compiled_by_torch(value: Any) -> bool:
 def apply(name: str, *arguments: Any) -> Any:
     """Add one function of the table to the epilogue or the network that is being traced."""
     if is_compiled_by_torch(arguments[0]) or is_compiled_by_torch(arguments[-1]):
-        from convsmith.ops.autograd.epilogues import TORCH_FUNCTIONS
+        from convsmith.ops.autograd.epilogues import apply_in_torch
 
-        return TORCH_FUNCTIONS[name](*arguments)
+        return apply_in_torch(name, *arguments)
     if (tape := _tape.get()) is None:
         if (network := current_trace.get()) is not None:
             return network.arithmetic("Apply", name, *arguments, function=name)
@@ -128,8 +128,8 @@ def trace(epilogue: Any) -> Traced:
         )
     last = tape.step_of(result)
     steps = tuple(tape.instructions[: last + 1])  # what was recorded later is not used
-    used = {kind: sum(step.name == kind for step in steps) for kind in (OPERAND, NUMBER)}
-    return Traced(Expression(steps), tuple(tape.arrays[: used[OPERAND]]), tuple(tape.numbers[: used[NUMBER]]))
+    used = {kind: sum(step.name == kind for step in steps) for kind in (OPERAND, SCALAR)}
+    return Traced(Expression(steps), tuple(tape.arrays[: used[OPERAND]]), tuple(tape.scalars[: used[SCALAR]]))
 
 
 @cache

@@ -58,7 +58,7 @@ class Trace:
         return self.traced(self.recorder.call(operator, label, inputs, **attributes))
 
     def arithmetic(self, operator: str, stem: str, *arguments: Any, **attributes: Any) -> "Traced":
-        """The result has the type of the first argument that is traced, as an epilogue's has that of the sum."""
+        """The result has the type of the first argument that is traced, as in a convolution's epilogue."""
         lead = self.value(next((each for each in arguments if isinstance(each, Traced)), arguments[0]))
         values, label = [self.value(each, lead.spec.dtype) for each in arguments], self.label(stem)
         if lead.spec.dtype.is_integer and (floats := [each for each in values if not each.spec.dtype.is_integer]):

@@ -40,8 +40,8 @@ class BoundParameters(ABC):
         self._words = self._bytes.cast("Q")
         self._pointers = [(offset // 8, *address) for offset, address in block.pointers]
         self._maps = [_Map(recipe, self.location + offset, *recipe.address) for offset, recipe in block.tensor_maps]
-        slots = block.numbers
-        self._numbers = slots and (struct.Struct(slots.layout).pack_into, slots.offset, _picker(slots.indices))
+        slots = block.scalars
+        self._scalars = slots and (struct.Struct(slots.layout).pack_into, slots.offset, _picker(slots.indices))
 
     @abstractmethod
     def _encode_map(self, recipe: TensorMap, address: int, location: int) -> Any:
@@ -51,7 +51,7 @@ class BoundParameters(ABC):
     def _move_map(self, handle: Any, address: int) -> None:
         """Point an encoded map at another address, which is far quicker than encoding it again."""
 
-    def bind(self, buffers: Sequence[int], numbers: Sequence[float]) -> None:
+    def bind(self, buffers: Sequence[int], scalars: Sequence[float]) -> None:
         words = self._words
         for word, buffer, offset_bytes in self._pointers:
             words[word] = buffers[buffer] + offset_bytes
@@ -62,6 +62,6 @@ class BoundParameters(ABC):
                 else:
                     self._move_map(each.handle, address)
                 each.address = address
-        if self._numbers:
-            pack_into, offset, pick = self._numbers
-            pack_into(self._bytes, offset, *pick(numbers))
+        if self._scalars:
+            pack_into, offset, pick = self._scalars
+            pack_into(self._bytes, offset, *pick(scalars))

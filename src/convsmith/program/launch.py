@@ -25,17 +25,17 @@ class KernelSpec:
     cluster: tuple[int, int, int] = (1, 1, 1)
     multiply_adds: int = 0  # those of partly empty tiles included
     precision: str = "full"  # the math mode that it makes use of
-    dependent: bool = False  # it uses PDL: it may start before the launch ahead ends, and waits for that one itself
+    dependent: bool = False  # it uses PDL: it may start before the previous launch ends, and waits for that one itself
     early_reads: tuple[int, ...] = ()  # the problem's tensors that it may read before it waits, as nothing writes them
 
     @property
     def can_reverse(self) -> bool:
-        return self.parameters.offset_of("backwards") is not None
+        return self.parameters.offset_of("reverse_tiles") is not None
 
     def reversed(self) -> "KernelSpec":
         """The same launch, taking its tiles from the last to the first."""
-        return replace(self, parameters=self.parameters.with_integer("backwards", 1))
+        return replace(self, parameters=self.parameters.with_integer("reverse_tiles", 1))
 
-    def relocated(self, moves: Moves, number_indices: Sequence[int] | None = None) -> "KernelSpec":
-        """The same launch within a larger program, which has its buffers at these addresses and its numbers here."""
-        return replace(self, parameters=self.parameters.relocated(moves, number_indices))
+    def relocated(self, moves: Moves, scalar_indices: Sequence[int] | None = None) -> "KernelSpec":
+        """The same launch within a larger program, which has its buffers at these addresses and its scalars here."""
+        return replace(self, parameters=self.parameters.relocated(moves, scalar_indices))

@@ -22,12 +22,12 @@ class Patch(NamedTuple):
     value: Size
 
 
-class NumberSlots(NamedTuple):
-    """Where a block takes some of a call's numbers, such as an epilogue's scale."""
+class ScalarSlots(NamedTuple):
+    """Where a block takes some of a call's scalars, such as an epilogue's scale."""
 
     offset: int
     code: str  # of one number, for `struct`
-    indices: Sequence[int]  # among the call's numbers
+    indices: Sequence[int]  # among the call's scalars
 
     @property
     def layout(self) -> str:
@@ -45,7 +45,7 @@ class Field:
     pointers: tuple[tuple[int, Address], ...] = ()
     patches: tuple[Patch, ...] = ()
     tensor_map: TensorMap | None = None
-    numbers: NumberSlots | None = None
+    scalars: ScalarSlots | None = None
 
 
 def _of_integers(cuda_type: str, codes: str, *values: int, address: Address | None = None) -> Field:
@@ -98,10 +98,10 @@ def views(first_buffer: int, strides: Sequence[Sequence[int]]) -> Field:
     return array([view(first_buffer + i, each) for i, each in enumerate(strides)] or [replace(view(0), pointers=())])
 
 
-def numbers(count: int, dtype: DType, first: int = 0) -> Field:
+def scalars(count: int, dtype: DType, first: int = 0) -> Field:
     length = max(count, 1)
-    slots = NumberSlots(0, dtype.numpy.char, range(first, first + count)) if count else None
-    return Field(dtype.cuda_name, bytes(length * dtype.size_bytes), dtype.size_bytes, length, numbers=slots)
+    slots = ScalarSlots(0, dtype.numpy.char, range(first, first + count)) if count else None
+    return Field(dtype.cuda_name, bytes(length * dtype.size_bytes), dtype.size_bytes, length, scalars=slots)
 
 
 def mapped(tensor_map: TensorMap) -> Field:
@@ -115,7 +115,7 @@ class ParameterBlock:
     image: bytes
     pointers: tuple[tuple[int, Address], ...] = ()
     tensor_maps: tuple[tuple[int, TensorMap], ...] = ()
-    numbers: NumberSlots | None = None
+    scalars: ScalarSlots | None = None
     patches: tuple[Patch, ...] = ()
     # A block from an engine file has neither of these, as its source is already written.
     declarations: tuple[str, ...] = ()
@@ -132,8 +132,8 @@ class ParameterBlock:
             offsets.append((name, offset))
             if field.tensor_map:
                 tensor_maps.append((offset, field.tensor_map))
-            if field.numbers:
-                slots = field.numbers._replace(offset=offset)
+            if field.scalars:
+                slots = field.scalars._replace(offset=offset)
             offset += len(field.image)
         image = whole.image.ljust(round_up(offset, whole.alignment_bytes), b"\0")
         return cls(image, whole.pointers, tuple(tensor_maps), slots, whole.patches, tuple(declarations), tuple(offsets))
@@ -149,20 +149,20 @@ class ParameterBlock:
     def with_integer(self, name: str, value: int) -> "ParameterBlock":
         return self._with(dict(self.offsets)[name], "i", value)
 
-    def with_numbers(self, numbers: Sequence[float]) -> "ParameterBlock":
-        """With these numbers in its image for good, so that it takes none from a call."""
-        if (slots := self.numbers) is None:
+    def with_scalars(self, scalars: Sequence[float]) -> "ParameterBlock":
+        """With these scalars in its image for good, so that it takes none from a call."""
+        if (slots := self.scalars) is None:
             return self
-        filled = self._with(slots.offset, slots.layout, *(numbers[index] for index in slots.indices))
-        return replace(filled, numbers=None)
+        filled = self._with(slots.offset, slots.layout, *(scalars[index] for index in slots.indices))
+        return replace(filled, scalars=None)
 
-    def relocated(self, moves: Moves, number_indices: Sequence[int] | None = None) -> "ParameterBlock":
-        slots = self.numbers
-        if slots and number_indices is not None:
-            slots = slots._replace(indices=tuple(number_indices[index] for index in slots.indices))
+    def relocated(self, moves: Moves, scalar_indices: Sequence[int] | None = None) -> "ParameterBlock":
+        slots = self.scalars
+        if slots and scalar_indices is not None:
+            slots = slots._replace(indices=tuple(scalar_indices[index] for index in slots.indices))
         return replace(
             self,
             pointers=tuple((offset, address.moved(moves)) for offset, address in self.pointers),
             tensor_maps=tuple((at, replace(each, address=each.address.moved(moves))) for at, each in self.tensor_maps),
-            numbers=slots,
+            scalars=slots,
         )

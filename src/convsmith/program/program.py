@@ -9,7 +9,7 @@ from convsmith.program.launch import KernelSpec
 from convsmith.spec.problem import Problem
 from convsmith.spec.tensor import TensorSpec
 
-# A loaded program. It takes the addresses of the program's buffers, the call's numbers, and a stream's handle.
+# A loaded program. It takes the addresses of the program's buffers, the call's scalars, and a stream's handle.
 Launcher = Callable[[Sequence[int], Sequence[float], int], None]
 
 
@@ -39,24 +39,24 @@ class Step:
     addresses: tuple[Address, ...]
     written: tuple[int, ...]  # among its own tensors
     workspace: Address  # where its launches may keep what they pass to each other
-    number_indices: Sequence[int] | None = None  # which of the call's numbers it takes; None for all of them
+    scalar_indices: Sequence[int] | None = None  # which of the call's scalars it takes; None for all of them
     label: Label = field(default_factory=Label)
     launches: tuple[KernelSpec, ...] = ()  # they point straight at the program's buffers
     workspace_bytes: int = 0
 
     @classmethod
     def of(
-        cls, problem: Problem, addresses: Iterable[Address], workspace: Address, numbers: Sequence[int] | None = None
+        cls, problem: Problem, addresses: Iterable[Address], workspace: Address, scalars: Sequence[int] | None = None
     ) -> "Step":
-        return cls(problem, problem.tensors, tuple(addresses), problem.written, workspace, numbers)
+        return cls(problem, problem.tensors, tuple(addresses), problem.written, workspace, scalars)
 
-    def numbers_among(self, numbers: Sequence[float]) -> Sequence[float]:
-        return numbers if self.number_indices is None else [numbers[index] for index in self.number_indices]
+    def scalars_among(self, scalars: Sequence[float]) -> Sequence[float]:
+        return scalars if self.scalar_indices is None else [scalars[index] for index in self.scalar_indices]
 
     def run_by(self, alone: "Program") -> "Step":
         """This step, with the launches of a program for its problem alone."""
         moves = dict(enumerate((*self.addresses, self.workspace)))
-        launches = tuple(launch.relocated(moves, self.number_indices) for launch in alone.launches)
+        launches = tuple(launch.relocated(moves, self.scalar_indices) for launch in alone.launches)
         return replace(self, launches=launches, workspace_bytes=alone.workspace_bytes)
 
 
@@ -69,7 +69,7 @@ class Program:
     steps: tuple[Step, ...]
     workspace_bytes: int = 0  # for a network, this is the arena that holds the activations
     constants: tuple[Constant, ...] = ()
-    numbers: tuple[float, ...] = ()  # a network's, which are the same at every call
+    scalars: tuple[float, ...] = ()  # a network's, which are the same at every call
 
     @classmethod
     def of(cls, problem: Problem, launches: Iterable[KernelSpec] = (), workspace_bytes: int = 0) -> "Program":

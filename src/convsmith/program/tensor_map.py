@@ -76,7 +76,7 @@ class TensorMap:
     def element_strides(self) -> tuple[int, ...]:
         return (1, *(self.im2col.steps if self.im2col else (1, 1)), 1)
 
-    def violation(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         """The first limit that this map breaks, if any."""
         if not all(1 <= size <= 2**32 for size in self.sizes):
             return f"sizes {self.sizes} are not all within 1 to 2^32"

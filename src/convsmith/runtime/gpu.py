@@ -131,7 +131,7 @@ class Gpu:
         """Given its `cubin`, a kernel needs no NVRTC."""
         key = key_of(spec.source, target.arch)
         if key not in self._functions:
-            image = cubin if cubin and target.carrier is None else self._compiled(spec.source, target)
+            image = cubin if cubin and target.jit_target is None else self._compiled(spec.source, target)
             attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
                 function = cu.cuModuleGetFunction(cu.cuModuleLoadData(image), spec.name.encode())
@@ -145,7 +145,7 @@ class Gpu:
                 f"the driver supports CUDA {driver.version_name(driver.version())}, and cannot run what NVRTC "
                 f"{nvrtc.version_name(nvrtc.version())} builds. {driver.OLD_DRIVER}"
             )
-        architecture = binaries.architecture_for(target, portable=target.carrier is not None)
+        architecture = binaries.architecture_for(target, portable=target.jit_target is not None)
         image = binaries.binary(source, architecture)
         if architecture.startswith("sm_"):
             return image

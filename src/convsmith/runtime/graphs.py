@@ -24,9 +24,9 @@ class Graph:
         self._last: list[GraphNode] = []
         self._ends_in_kernel = False
 
-    def add_kernel(self, kernel: BoundKernel, addresses: Sequence[int], numbers: Sequence[float]) -> GraphNode:
+    def add_kernel(self, kernel: BoundKernel, addresses: Sequence[int], scalars: Sequence[float]) -> GraphNode:
         types, programmatic = api(), kernel.uses_pdl and self._ends_in_kernel
-        after, parameters = [] if programmatic else self._last, kernel.node_parameters(addresses, numbers)
+        after, parameters = [] if programmatic else self._last, kernel.node_parameters(addresses, scalars)
         try:
             node = cu.cuGraphAddKernelNode(self._handle, after, len(after), parameters)
         except DeviceError as error:
@@ -49,9 +49,9 @@ class Graph:
         self._last = [cu.cuGraphAddEventRecordNode(self._handle, self._last, len(self._last), event)]
         self._ends_in_kernel = False
 
-    def update(self, node: GraphNode, kernel: BoundKernel, addresses: Sequence[int], numbers: Sequence[float]) -> None:
+    def update(self, node: GraphNode, kernel: BoundKernel, addresses: Sequence[int], scalars: Sequence[float]) -> None:
         """Give a kernel's node other arguments, for the launches from now on."""
-        cu.cuGraphExecKernelNodeSetParams(self._instantiated(), node, kernel.node_parameters(addresses, numbers))
+        cu.cuGraphExecKernelNodeSetParams(self._instantiated(), node, kernel.node_parameters(addresses, scalars))
 
     def launch(self, stream: int) -> None:
         """No node may be added afterwards."""

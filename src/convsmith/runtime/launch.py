@@ -84,21 +84,21 @@ class BoundKernel(BoundParameters):
             raise driver.failure(status, "cuTensorMapReplaceAddress")
 
     def arguments(
-        self, buffers: Sequence[int], numbers: Sequence[float], stream: int
+        self, buffers: Sequence[int], scalars: Sequence[float], stream: int
     ) -> tuple[Any, Function, int, int]:
         """Fills the block, and returns the arguments of cuLaunchKernelEx."""
-        self.bind(buffers, numbers)
+        self.bind(buffers, scalars)
         if stream != self._stream:
             self._config.hStream, self._stream = driver.api().CUstream(stream), stream
         return self._config, self._function, self._arguments_address, 0
 
-    def node_parameters(self, buffers: Sequence[int], numbers: Sequence[float]) -> Any:
+    def node_parameters(self, buffers: Sequence[int], scalars: Sequence[float]) -> Any:
         """Fills the block, and returns the launch as a graph's kernel node takes it."""
-        self.bind(buffers, numbers)
+        self.bind(buffers, scalars)
         return self._node
 
-    def launch(self, buffers: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-        if status := driver.unchecked().cuLaunchKernelEx(*self.arguments(buffers, numbers, stream))[0]:
+    def launch(self, buffers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        if status := driver.unchecked().cuLaunchKernelEx(*self.arguments(buffers, scalars, stream))[0]:
             raise driver.failure(status, f"the launch of {self.name}")
 
 
@@ -107,7 +107,7 @@ def launcher(context: Context, kernels: Sequence[BoundKernel]) -> Launcher:
     lock, get_context, context_handle = threading.Lock(), driver.unchecked().cuCtxGetCurrent, int(context)
     launch_kernel = driver.unchecked().cuLaunchKernelEx
 
-    def launch(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+    def launch(addresses: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         status, current = get_context()
         if status:
             raise driver.failure(status, "cuCtxGetCurrent")
@@ -116,7 +116,7 @@ def launcher(context: Context, kernels: Sequence[BoundKernel]) -> Launcher:
         try:
             with lock:
                 for kernel in kernels:
-                    if status := launch_kernel(*kernel.arguments(addresses, numbers, stream))[0]:
+                    if status := launch_kernel(*kernel.arguments(addresses, scalars, stream))[0]:
                         raise driver.failure(status, f"the launch of {kernel.name}")
         finally:
             if elsewhere:

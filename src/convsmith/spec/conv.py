@@ -3,7 +3,7 @@
 The letters are those of cuDNN. The input is N x C x H x W, the weight K x C x R x S and the result N x K x P x Q.
 Here, as in the kernels, C and K count the channels of one group.
 
-The gradient of an input (dgrad) is stated as the convolution that it is: of the result's gradient, spread out by the
+The gradient of an input (dgrad) is stated as the convolution that it is: of the result's gradient, dilated by the
 stride, with the weight reversed and its first two axes swapped.
 """
 
@@ -32,8 +32,8 @@ DIRECTIONS = ("fprop", "dgrad", "wgrad")
 class Axis:
     """How the window moves along the height or the width. Negative padding crops.
 
-    The inputs of a transposed convolution lie `spread` apart, and its stride is one. Its outputs then fall into phases,
-    by their remainder: each phase is a plain convolution with some of the taps.
+    A transposed convolution has a stride of one, and its inputs lie `input_dilation` apart. Its outputs then fall into
+    phases, by their remainder modulo that. Each phase is a plain sub-convolution with some of the taps.
     """
 
     size: int
@@ -42,7 +42,7 @@ class Axis:
     dilation: int = 1
     before: int = 0
     after: int = 0
-    spread: int = 1
+    input_dilation: int = 1
 
     @property
     def extent(self) -> int:
@@ -51,7 +51,7 @@ class Axis:
 
     @property
     def padded(self) -> int:
-        return self.before + (self.size - 1) * self.spread + 1 + self.after
+        return self.before + (self.size - 1) * self.input_dilation + 1 + self.after
 
     @property
     def outputs(self) -> int:
@@ -62,41 +62,41 @@ class Axis:
 
     def transposed(self, outputs: int) -> "Axis":
         """From so many of this axis's outputs back to its inputs."""
-        spread = self.stride if outputs > 1 else 1
-        axis = Axis(outputs, self.taps, 1, self.dilation, self.extent - 1 - self.before, 0, spread)
+        input_dilation = self.stride if outputs > 1 else 1
+        axis = Axis(outputs, self.taps, 1, self.dilation, self.extent - 1 - self.before, 0, input_dilation)
         return axis.with_outputs(self.size)
 
     @property
     def phases(self) -> int:
-        return min(self.spread, self.outputs)
+        return min(self.input_dilation, self.outputs)
 
     @property
     def tap_step(self) -> int:
         """Between the taps of one phase."""
-        return self.spread // math.gcd(self.spread, self.dilation)
+        return self.input_dilation // math.gcd(self.input_dilation, self.dilation)
 
     @property
     def tap_inverse(self) -> int:
-        """What turns a distance, in units of the spread's and dilation's common divisor, into a count of taps."""
-        return pow(self.dilation * self.tap_step // self.spread, -1, self.tap_step)
+        """The modular inverse that turns a distance, in units of the two dilations' GCD, into a count of taps."""
+        return pow(self.dilation * self.tap_step // self.input_dilation, -1, self.tap_step)
 
     def taps_of(self, phase: int) -> range:
         """Those that meet an input, and not a gap between two."""
-        units, missed = divmod(self.before - phase, self.spread // self.tap_step)
+        units, missed = divmod(self.before - phase, self.input_dilation // self.tap_step)
         return range(self.taps if missed else units * self.tap_inverse % self.tap_step, self.taps, self.tap_step)
 
     def lead_of(self, phase: int) -> int:
-        """The padding ahead of its own convolution."""
-        return (self.before - phase - self.taps_of(phase).start * self.dilation) // self.spread
+        """The padding before this phase's sub-convolution."""
+        return (self.before - phase - self.taps_of(phase).start * self.dilation) // self.input_dilation
 
     @property
-    def sweep(self) -> "Axis":
-        """The plain axis that holds each phase: it has the most outputs, taps and padding of any."""
-        if self.spread == 1:
+    def sub_conv(self) -> "Axis":
+        """A plain axis that covers every phase: it has the most outputs, taps and padding of any."""
+        if self.input_dilation == 1:
             return self
-        taps, dilation = -(-self.taps // self.tap_step), self.dilation * self.tap_step // self.spread
-        return Axis(self.size, taps, 1, dilation, self.before // self.spread).with_outputs(
-            -(-self.outputs // self.spread)
+        taps, dilation = -(-self.taps // self.tap_step), self.dilation * self.tap_step // self.input_dilation
+        return Axis(self.size, taps, 1, dilation, self.before // self.input_dilation).with_outputs(
+            -(-self.outputs // self.input_dilation)
         )
 
 
@@ -116,11 +116,11 @@ class ConvProblem:
     flip: bool = False
     epilogue: Expression = field(default_factory=Expression)
     operands: tuple[TensorSpec, ...] = ()  # broadcast to the shape of the output
-    # As in a network: no launch writes the weight, so it may be read early, and those ahead leave the rest in L2.
+    # As in a network: no launch writes the weight, so it may be read early, and earlier launches leave the rest in L2.
     fixed_weight: bool = False
     # A dgrad. A padding mode then describes the result: what falls on its padding is added to what that stands in for.
     transposed: bool = False
-    precision: str = "full"  # a permission, which suits the input's type
+    precision: str = "full"  # the math mode, which suits the input's type
     padding_value: int = 0  # what the mode "zeros" pads an 8-bit integer input with: its zero point
     open_sizes: object = None  # if sizes are expressions: a token that keeps caches from confusing it with their values
 
@@ -174,7 +174,7 @@ class ConvProblem:
     def subject(self) -> dict[str, Any]:
         axes = (self.height, self.width)
         optional = {
-            "spread": self.phased and [axis.spread for axis in axes],
+            "spread": self.phased and [axis.input_dilation for axis in axes],
             "fixed_weight": self.fixed_weight,
             "precision": self.precision != "full" and self.precision,
             "padding_value": self.padding_value,
@@ -191,12 +191,12 @@ class ConvProblem:
         }
 
     @property
-    def sum_type(self) -> DType:
-        return DType.int32 if self.input.dtype.is_integer else self.input.dtype.sum_type
+    def accumulator_type(self) -> DType:
+        return DType.int32 if self.input.dtype.is_integer else self.input.dtype.compute_type
 
     @cached_property
     def epilogue_spec(self) -> EpilogueSpec:
-        return EpilogueSpec(self.output, self.operands, self.epilogue, self.sum_type, self.saturates)
+        return EpilogueSpec(self.output, self.operands, self.epilogue, self.accumulator_type, self.saturates)
 
     @property
     def saturates(self) -> bool:
@@ -208,12 +208,12 @@ class ConvProblem:
         return self.input.shape[1] // self.groups
 
     @cached_property
-    def sweeps(self) -> tuple[Axis, Axis]:
-        return self.height.sweep, self.width.sweep
+    def sub_convs(self) -> tuple[Axis, Axis]:
+        return self.height.sub_conv, self.width.sub_conv
 
     @property
     def phased(self) -> bool:
-        return self.height.spread > 1 or self.width.spread > 1
+        return self.height.input_dilation > 1 or self.width.input_dilation > 1
 
     @cached_property
     def phases(self) -> int:
@@ -221,29 +221,31 @@ class ConvProblem:
 
     @cached_property
     def taps(self) -> int:
-        """Of the phase that has most."""
-        return self.sweeps[0].taps * self.sweeps[1].taps
+        """The taps of the phase that has most."""
+        return self.sub_convs[0].taps * self.sub_convs[1].taps
 
     @cached_property
-    def busy(self) -> float:
-        """The taps of a phase, on average, relative to that."""
+    def tap_fraction(self) -> float:
+        """The average number of taps in a phase, as a fraction of `taps`."""
         height, width = self.height, self.width
-        return height.taps * width.taps / (height.spread * width.spread * self.taps) if self.phased else 1
+        return (
+            height.taps * width.taps / (height.input_dilation * width.input_dilation * self.taps) if self.phased else 1
+        )
 
     @cached_property
     def pixels(self) -> int:
         """The rows of the implicit GEMM, in each phase."""
-        return self.input.shape[0] * self.sweeps[0].outputs * self.sweeps[1].outputs
+        return self.input.shape[0] * self.sub_convs[0].outputs * self.sub_convs[1].outputs
 
     @cached_property
-    def terms(self) -> int:
-        """The length of the longest sum."""
+    def gemm_k(self) -> int:
+        """The length of the implicit GEMM's reduction, in the phase that has most taps."""
         return self.taps * self.c
 
     @property
-    def largest_sum(self) -> float:
-        """For integers: the magnitude that no sum can pass."""
-        return self.terms * math.prod(max(map(abs, tensor.dtype.limits)) for tensor in (self.input, self.second))
+    def largest_accumulator(self) -> float:
+        """For integers: the magnitude that no accumulator can pass."""
+        return self.gemm_k * math.prod(max(map(abs, tensor.dtype.limits)) for tensor in (self.input, self.second))
 
     @property
     def padded(self) -> bool:
@@ -297,7 +299,7 @@ class FpropProblem(ConvProblem):
 
     @property
     def flops(self) -> int:
-        return round(2 * self.output.size * self.terms * self.busy)
+        return round(2 * self.output.size * self.gemm_k * self.tap_fraction)
 
     def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
         input, weight, output, *operands = tensors

@@ -44,7 +44,7 @@ class DType(Enum):
         return not self.unit_roundoff
 
     @property
-    def sum_type(self) -> "DType":
+    def compute_type(self) -> "DType":
         """The float type in which to compute with values of this type."""
         return self if self is DType.float64 else DType.float32
 
@@ -71,7 +71,7 @@ FACTOR_TYPES = FLOATS + EIGHT_BIT  # what a convolution multiplies
 CONV_TYPES = (*FACTOR_TYPES, DType.int32)  # what it may read in its epilogue, and write
 ALL_TYPES = tuple(DType)
 IMAGE_TYPES = tuple(dtype for dtype in DType if dtype not in (DType.uint64, DType.bool, DType.float8_e4m3fn))
-# Each is a permission, for the one type that it names.
+# The math modes, each with the one type that it applies to.
 PRECISIONS = {"full": None, "tf32": DType.float32, "tf32x3": DType.float32, "half": DType.float16}
 
 

@@ -16,7 +16,7 @@ RESULT, FIRST_SOURCE = range(2)
 
 
 class _InNetwork:
-    """The launch ahead has just written its operands, and a network drops the steps that have nothing to compute."""
+    """The previous launch has just written its operands. A network drops the steps that have nothing to compute."""
 
     cold: tuple[int, ...] = ()
     has_work = True
@@ -34,13 +34,13 @@ class _InNetwork:
 class ElementwiseProblem(_InNetwork):
     """An expression at each point of a space, with one tensor for each of its results.
 
-    If it has totals, they reduce along `axes`. The results then all have either full length on those axes, or one.
+    Any reductions in it run along `axes`. The results then all have either full length on those axes, or one.
     """
 
     results: tuple[TensorSpec, ...]
     operands: tuple[TensorSpec, ...]  # broadcast to the space
     expression: Expression
-    sum_type: DType
+    compute_type: DType
     axes: tuple[int, ...] = ()
 
     def __str__(self) -> str:
@@ -70,7 +70,7 @@ class ElementwiseProblem(_InNetwork):
 
     def subject(self) -> dict[str, Any]:
         expression = {"expression": self.expression.as_lists(), "results": self.expression.results}
-        return {**expression, "compute_type": self.sum_type.name, "axes": self.axes}
+        return {**expression, "compute_type": self.compute_type.name, "axes": self.axes}
 
     def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
         count = len(self.results)
@@ -106,7 +106,7 @@ class Table(NamedTuple):
 class ResampleProblem(_InNetwork):
     """Pooling, resizing, padding and gathering: each output combines a few inputs along one or two axes.
 
-    "sum" weighs them, "maximum" takes the greatest, and "copy" has one tap. The call's one number is where each starts,
+    "sum" weighs them, "maximum" takes the greatest, and "copy" has one tap. The call's one scalar is where each starts,
     and so what an output gets that reads nothing.
     """
 
@@ -114,7 +114,7 @@ class ResampleProblem(_InNetwork):
     input: TensorSpec
     tables: tuple[Table, ...]
     combine: str
-    sum_type: DType
+    compute_type: DType
     fixed_tables: bool = False  # no launch writes them
 
     kind = "resample"
@@ -133,7 +133,7 @@ class ResampleProblem(_InNetwork):
         return {
             "tables": tables,
             "combine": self.combine,
-            "compute_type": self.sum_type.name,
+            "compute_type": self.compute_type.name,
             "fixed": self.fixed_tables,
         }
 
@@ -144,7 +144,7 @@ class ResampleProblem(_InNetwork):
         return replace(self, result=result, input=input, tables=tables)
 
 
-def neutral(function: str, dtype: DType) -> Any:
+def identity(function: str, dtype: DType) -> Any:
     """The value that "add", "multiply", "maximum" or "minimum" ignores."""
     if function in ("add", "multiply"):
         return int(function == "multiply")

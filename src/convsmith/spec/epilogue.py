@@ -15,24 +15,24 @@ class EpilogueSpec:
     result: TensorSpec
     operands: tuple[TensorSpec, ...]
     expression: Expression
-    sum_type: DType
+    accumulator_type: DType
     saturates: bool = True  # an integer result is rounded and saturated; if not, it is truncated and wraps
 
     @property
-    def real_type(self) -> DType:
-        """The float type of the numbers, and of the instructions that do not stay integers."""
-        return self.sum_type.sum_type
+    def compute_type(self) -> DType:
+        """The float type of the scalars, and of the instructions that do not stay integers."""
+        return self.accumulator_type.compute_type
 
     @cached_property
     def integer_instructions(self) -> frozenset[int]:
         """The instructions that are computed exactly, in int32."""
-        if not self.sum_type.is_integer:
+        if not self.accumulator_type.is_integer:
             return frozenset()
         integers = [index for index, operand in enumerate(self.operands) if self.keeps_integer(operand)]
         return self.expression.integer_instructions(integers)
 
     def keeps_integer(self, operand: TensorSpec) -> bool:
-        return self.sum_type.is_integer and operand.dtype in (DType.int8, DType.uint8, DType.int32)
+        return self.accumulator_type.is_integer and operand.dtype in (DType.int8, DType.uint8, DType.int32)
 
     @property
     def has_even_pixels(self) -> bool:

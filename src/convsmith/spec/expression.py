@@ -1,16 +1,16 @@
 """Arithmetic as a straight line of instructions: a convolution's epilogue, or the work of an elementwise kernel.
 
-Tensors and numbers arrive with each call, so an expression holds only the slots that they fill.
+Tensors and scalars arrive with each call, so an expression holds only the slots that they fill.
 """
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
 
-from convsmith.spec.functions import EXACT_ON_INTEGERS, TOTALS
+from convsmith.spec.functions import EXACT_ON_INTEGERS, REDUCTIONS
 
 T = TypeVar("T")
 # Saved tuning results hold these names.
-SUM, OPERAND, NUMBER = LEAVES = "sum", "operand", "number"
+ACCUMULATOR, OPERAND, SCALAR = LEAVES = "sum", "operand", "number"
 
 
 class Instruction(NamedTuple):
@@ -23,7 +23,7 @@ class Instruction(NamedTuple):
 class Expression(NamedTuple):
     """Its result is its last instruction, unless `outputs` lists several."""
 
-    instructions: tuple[Instruction, ...] = (Instruction(SUM),)
+    instructions: tuple[Instruction, ...] = (Instruction(ACCUMULATOR),)
     outputs: tuple[int, ...] = ()
 
     @property
@@ -31,13 +31,13 @@ class Expression(NamedTuple):
         return self.outputs or (len(self.instructions) - 1,)
 
     @property
-    def number_count(self) -> int:
-        return sum(each.name == NUMBER for each in self.instructions)
+    def scalar_count(self) -> int:
+        return sum(each.name == SCALAR for each in self.instructions)
 
     @property
-    def totals(self) -> list[int]:
+    def reductions(self) -> list[int]:
         """The indices of the instructions that reduce along axes."""
-        return [index for index, each in enumerate(self.instructions) if each.name in TOTALS]
+        return [index for index, each in enumerate(self.instructions) if each.name in REDUCTIONS]
 
     def fold(self, leaf: Callable[[int, str, int], T], apply: Callable[[int, str, list[T]], T]) -> list[T]:
         """The value of every instruction.
@@ -54,19 +54,19 @@ class Expression(NamedTuple):
 
     def after_bias(self) -> "Expression":
         """The same epilogue on the accumulator plus a new operand 0. The other operands move up by one."""
-        instructions = [Instruction(SUM), Instruction(OPERAND, (0,))]
+        instructions = [Instruction(ACCUMULATOR), Instruction(OPERAND, (0,))]
         for name, inputs in self.instructions:
-            if name == SUM:
+            if name == ACCUMULATOR:
                 instructions.append(Instruction("add", (0, 1)))
             else:
-                shift = {OPERAND: 1, NUMBER: 0}.get(name, 2)
+                shift = {OPERAND: 1, SCALAR: 0}.get(name, 2)
                 instructions.append(Instruction(name, tuple(index + shift for index in inputs)))
         return Expression(tuple(instructions))
 
     def integer_instructions(self, integer_operands: Collection[int]) -> frozenset[int]:
         """The instructions whose values stay integers, if the accumulator and these operands are."""
         is_integer = self.fold(
-            lambda _, name, slot: name == SUM or (name == OPERAND and slot in integer_operands),
+            lambda _, name, slot: name == ACCUMULATOR or (name == OPERAND and slot in integer_operands),
             lambda _, name, inputs: name in EXACT_ON_INTEGERS and all(inputs),
         )
         return frozenset(index for index, each in enumerate(is_integer) if each)

@@ -10,19 +10,19 @@ from convsmith.spec.tensor import TensorSpec
 
 HEIGHT, WIDTH = 0, 1
 MAX_SEPARABLE_TAPS = 65  # beyond, the halo that one pass computes twice costs more than a second pass
-# A call's numbers. The weights that are not in an array follow, a row at a time, and a column before a row.
+# A call's scalars. The weights that are not in an array follow, a row at a time, and a column before a row.
 FILL, NUDGE, FIRST_WEIGHT = range(3)
 
 
 @dataclass(frozen=True)
 class FilterProblem(FpropProblem):
-    """Each channel is a group. A weight tensor with no elements stands for weights that come as numbers.
+    """Each channel is a group. A weight tensor with no elements stands for weights that come as scalars.
 
-    A result of an integer type is the sum times (1 + the nudge), truncated and wrapped.
+    A result of an integer type is the accumulator times (1 + the nudge), truncated and wrapped.
     """
 
     borders: tuple[str, str] = ("zeros", "zeros")  # a padding mode or "symmetric"; "zeros" stands for the fill value
-    sums: DType = DType.float32
+    accumulator: DType = DType.float32
     skips_zeros: bool = False  # a weight of zero is no part of the window, and passes on no NaN
     # For a separable filter, of which `weight` is the column:
     row_weight: TensorSpec | None = None
@@ -37,7 +37,7 @@ class FilterProblem(FpropProblem):
         if isinstance(problem, FilterProblem):
             return problem
         shared = {field.name: getattr(problem, field.name) for field in fields(FpropProblem)}
-        return cls(**shared, borders=(problem.padding_mode, problem.padding_mode), sums=problem.sum_type)
+        return cls(**shared, borders=(problem.padding_mode, problem.padding_mode), accumulator=problem.accumulator_type)
 
     def __str__(self) -> str:
         taps = f"{self.height.taps}{' + ' if self.row_weight else 'x'}{self.width.taps} taps"
@@ -49,7 +49,7 @@ class FilterProblem(FpropProblem):
 
     def subject(self) -> dict[str, Any]:
         own = ("borders", "skips_zeros", "first_axis", "truncates_between")
-        return super().subject() | {"sums": self.sums.name, **{name: getattr(self, name) for name in own}}
+        return super().subject() | {"sums": self.accumulator.name, **{name: getattr(self, name) for name in own}}
 
     def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
         if self.row_weight is None:
@@ -57,8 +57,8 @@ class FilterProblem(FpropProblem):
         return replace(super().with_tensors(tensors[:-1]), row_weight=tensors[-1])
 
     @property
-    def sum_type(self) -> DType:
-        return self.sums
+    def accumulator_type(self) -> DType:
+        return self.accumulator
 
     @property
     def saturates(self) -> bool:
@@ -73,8 +73,8 @@ class FilterProblem(FpropProblem):
         return (self.weight, self.row_weight) if self.row_weight else (self.weight,)
 
     @property
-    def weight_numbers(self) -> list[range]:
-        """For each of the weights, which of the call's numbers they are."""
+    def weight_scalars(self) -> list[range]:
+        """For each of the weights, which of the call's scalars they are."""
         ranges, first = [], FIRST_WEIGHT
         for weight in self.weights:
             ranges.append(range(first, first := first + (0 if weight.size else weight.shape[2] * weight.shape[3])))

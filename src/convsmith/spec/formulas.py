@@ -1,16 +1,16 @@
-"""An expression with the values of its numbers, and how one such formula is written into another."""
+"""An expression with the values of its scalars, and how one such formula is written into another."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from convsmith.spec.expression import LEAVES, NUMBER, OPERAND, Expression, Instruction
+from convsmith.spec.expression import LEAVES, OPERAND, SCALAR, Expression, Instruction
 
 T = TypeVar("T", bound=Hashable)
 
 
 class Formula(NamedTuple):
     expression: Expression = Expression()
-    numbers: tuple[float, ...] = ()
+    scalars: tuple[float, ...] = ()
 
 
 COPY = Formula(Expression((Instruction(OPERAND, (0,)),)))
@@ -22,7 +22,7 @@ class Writer(Generic[T]):
     def __init__(self) -> None:
         self._instructions: dict[Instruction, int] = {}
         self._operands: dict[T, int] = {}
-        self._numbers: dict[str, int] = {}  # by their text, which tells -0.0 from 0.0 and finds a NaN
+        self._scalars: dict[str, int] = {}  # by their text, which tells -0.0 from 0.0 and finds a NaN
 
     def step(self, name: str, *inputs: int) -> int:
         return self._instructions.setdefault(Instruction(name, inputs), len(self._instructions))
@@ -30,8 +30,8 @@ class Writer(Generic[T]):
     def operand(self, operand: T) -> int:
         return self.step(OPERAND, self._operands.setdefault(operand, len(self._operands)))
 
-    def number(self, number: float) -> int:
-        return self.step(NUMBER, self._numbers.setdefault(repr(float(number)), len(self._numbers)))
+    def scalar(self, value: float) -> int:
+        return self.step(SCALAR, self._scalars.setdefault(repr(float(value)), len(self._scalars)))
 
     def inline(self, formula: Formula, operands: Sequence[int], known: Mapping[int, int] | None = None) -> int:
         """Writes a formula out, and returns its last instruction."""
@@ -47,8 +47,8 @@ class Writer(Generic[T]):
         def leaf(index: int, name: str, slot: int) -> int:
             if index in known:
                 return known[index]
-            if name == NUMBER:
-                return self.number(formula.numbers[slot])
+            if name == SCALAR:
+                return self.scalar(formula.scalars[slot])
             return operands[slot] if name == OPERAND else self.step(name)
 
         return formula.expression.fold(
@@ -62,7 +62,7 @@ class Writer(Generic[T]):
             if index in needed and instructions[index].name not in LEAVES:
                 needed.update(instructions[index].inputs)
         places = {old: new for new, old in enumerate(sorted(needed))}
-        slots: dict[str, list[int]] = {OPERAND: [], NUMBER: []}
+        slots: dict[str, list[int]] = {OPERAND: [], SCALAR: []}
         kept = []
         for name, inputs in map(instructions.__getitem__, places):
             if name in slots:
@@ -71,6 +71,6 @@ class Writer(Generic[T]):
             else:
                 kept.append(Instruction(name, tuple(places[each] for each in inputs)))
         expression = Expression(tuple(kept), tuple(places[each] for each in results) if len(results) > 1 else ())
-        operands, numbers = list(self._operands), list(self._numbers)
-        formula = Formula(expression, tuple(float(numbers[slot]) for slot in slots[NUMBER]))
+        operands, scalars = list(self._operands), list(self._scalars)
+        formula = Formula(expression, tuple(float(scalars[slot]) for slot in slots[SCALAR]))
         return formula, [operands[slot] for slot in slots[OPERAND]]

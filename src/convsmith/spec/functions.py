@@ -1,4 +1,4 @@
-"""The functions that a kernel's expression may use, each in CUDA C++ and in NumPy. No activation swallows a NaN."""
+"""The functions that a kernel's expression may use, in CUDA C++, NumPy and PyTorch. No activation swallows a NaN."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,16 @@ from convsmith.spec.dtype import DType
 
 @dataclass(frozen=True)
 class Function:
-    """`cuda` is an expression in the arguments {0}, {1}, ..., whose type is {T}."""
+    """`cuda` is an expression in the arguments {0}, {1}, ..., whose type is {T}.
+
+    `torch` is what autograd runs in an epilogue. Its first argument is the torch module, so that this file need not
+    import that. Without it, the function of the same name in torch or torch.nn.functional is used.
+    """
 
     cuda: str
     numpy: Callable[..., Any]
     defaults: tuple[float, ...] | None = None  # for an activation that may be named: its further arguments
+    torch: Callable[..., Any] | None = None
 
     @property
     def arity(self) -> int:
@@ -43,6 +48,16 @@ def _hardsigmoid(x: Any) -> Any:
     return np.clip(x + 3, 0, 6) / 6
 
 
+def _bound(name: str, clamp: str) -> Callable[..., Any]:
+    """PyTorch's minimum and maximum take no scalars."""
+
+    def function(torch: Any, a: Any, b: Any) -> Any:
+        a, b = (a, b) if torch.is_tensor(a) else (b, a)
+        return getattr(torch, name if torch.is_tensor(b) else clamp)(a, b)
+
+    return function
+
+
 def _quantiser(dtype: DType) -> Function:
     low, high = dtype.limits
     if dtype is DType.int32:  # float32 cannot hold its upper limit, and a GPU's conversion saturates anyway
@@ -54,20 +69,20 @@ def _quantiser(dtype: DType) -> Function:
 
 # Each rounds its first argument, adds its second, and saturates.
 QUANTISERS = {dtype: f"to_{dtype}" for dtype in (DType.int8, DType.uint8, DType.int16, DType.uint16, DType.int32)}
-# These keep integers whole, so an integer convolution computes them exactly.
+# These map integers to integers, so an integer convolution computes them exactly.
 EXACT_ON_INTEGERS = ("add", "subtract", "negative", "minimum", "maximum", "abs", "relu", "relu6")
 
 _HARDSIGMOID = "(ptx::minimum(ptx::maximum({0} + 3, {T}(0)), {T}(6)) * {T}(1.0 / 6))"
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 FUNCTIONS = {
-    "add": Function("{0} + {1}", np.add),
-    "subtract": Function("{0} - {1}", np.subtract),
-    "multiply": Function("{0} * {1}", np.multiply),
-    "divide": Function("{0} / {1}", np.divide),
+    "add": Function("{0} + {1}", np.add, torch=lambda _, a, b: a + b),
+    "subtract": Function("{0} - {1}", np.subtract, torch=lambda _, a, b: a - b),
+    "multiply": Function("{0} * {1}", np.multiply, torch=lambda _, a, b: a * b),
+    "divide": Function("{0} / {1}", np.divide, torch=lambda _, a, b: a / b),
     "negative": Function("-{0}", np.negative),
-    "minimum": Function("ptx::minimum({0}, {1})", np.minimum),
-    "maximum": Function("ptx::maximum({0}, {1})", np.maximum),
+    "minimum": Function("ptx::minimum({0}, {1})", np.minimum, torch=_bound("minimum", "clamp_max")),
+    "maximum": Function("ptx::maximum({0}, {1})", np.maximum, torch=_bound("maximum", "clamp_min")),
     "abs": Function("ptx::abs({0})", np.abs, ()),
     "exp": Function("ptx::exp({0})", np.exp, ()),
     "sqrt": Function("ptx::sqrt({0})", np.sqrt, ()),
@@ -75,9 +90,17 @@ FUNCTIONS = {
     "tanh": Function("ptx::tanh({0})", np.tanh, ()),
     "relu": Function("ptx::maximum({0}, {T}(0))", lambda x: np.maximum(x, 0), ()),
     "relu6": Function("ptx::minimum(ptx::maximum({0}, {T}(0)), {T}(6))", lambda x: np.clip(x, 0, 6), ()),
-    "leaky_relu": Function("{0} < 0 ? {0} * {1} : {0}", lambda x, slope: np.where(x < 0, x * slope, x), (0.01,)),
+    "leaky_relu": Function(
+        "{0} < 0 ? {0} * {1} : {0}",
+        lambda x, slope: np.where(x < 0, x * slope, x),
+        (0.01,),
+        lambda torch, x, slope: torch.where(x > 0, x, x * slope),
+    ),
     "elu": Function(
-        "{0} < 0 ? {1} * ptx::expm1({0}) : {0}", lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1.0,)
+        "{0} < 0 ? {1} * ptx::expm1({0}) : {0}",
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+        (1.0,),
+        lambda torch, x, alpha: torch.where(x > 0, x, alpha * torch.expm1(x.clamp_max(0))),
     ),
     "sigmoid": Function("sigmoid({0})", _sigmoid, ()),
     "silu": Function("{0} * sigmoid({0})", lambda x: x * _sigmoid(x), ()),
@@ -89,6 +112,7 @@ FUNCTIONS = {
         f"{{0}} * sigmoid({{0}} * ({{T}}({2 * _GELU_SCALE}) + {{T}}({2 * _GELU_SCALE * _GELU_CUBIC}) * {{0}} * {{0}}))",
         lambda x: x * 0.5 * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))),
         (),
+        lambda torch, x: torch.nn.functional.gelu(x, approximate="tanh"),
     ),
     # Networks use the rest. A truth value is 0 or 1.
     "plus_zero": Function("{0} + {T}(0)", lambda x: x + 0),
@@ -112,5 +136,5 @@ FUNCTIONS = {
     **{name: _quantiser(dtype) for dtype, name in QUANTISERS.items()},
 }
 
-# How values are totalled along axes: each name's function of two.
-TOTALS = {"total_sum": "add", "total_product": "multiply", "total_maximum": "maximum", "total_minimum": "minimum"}
+# The reductions along axes, each with its binary operator. Saved tuning results hold these names.
+REDUCTIONS = {"total_sum": "add", "total_product": "multiply", "total_maximum": "maximum", "total_minimum": "minimum"}

@@ -14,10 +14,10 @@ MAX_REGISTERS_PER_THREAD = 255
 
 class Feature(Flag):
     MMA = auto()  # ldmatrix, and mma.sync m16n8k8 on float16 and m8n8k16 on 8-bit integers
-    MMA_K16 = auto()  # mma.sync on 32 bytes of terms: float16, bfloat16, TF32 and 8-bit integers
+    MMA_K16 = auto()  # mma.sync with a K of 32 bytes: float16, bfloat16, TF32 and 8-bit integers
     MMA_FP8 = auto()  # the same on float8, in hardware
     CP_ASYNC = auto()
-    PDL = auto()  # programmatic dependent launch: a grid may start while the one ahead still runs
+    PDL = auto()  # programmatic dependent launch: a grid may start while the previous one still runs
     L2_PREFETCH = auto()  # cp.async.bulk.prefetch.L2
     TMA = auto()  # the tensor memory accelerator, with the mbarriers that count its bytes
     CLUSTERS = auto()  # thread block clusters, and their distributed shared memory
@@ -34,9 +34,9 @@ class Rates:
     float32_macs: int
     float64_macs: int
 
-    def macs_in(self, sum_type: DType) -> int:
+    def macs_in(self, accumulator_type: DType) -> int:
         """Without tensor cores. Every GPU multiplies 64 integers a clock."""
-        return {DType.float64: self.float64_macs, DType.int32: 64}.get(sum_type, self.float32_macs)
+        return {DType.float64: self.float64_macs, DType.int32: 64}.get(accumulator_type, self.float32_macs)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Target:
     l2_bytes: int
     rates: Rates
     costs: str = "h100"  # the file in kernels/costs whose constants the cost models use
-    carrier: "Target | None" = None  # a newer GPU that runs this build, and whose SMs may hold more of its blocks
+    jit_target: "Target | None" = None  # a newer GPU that runs this build, and whose SMs may hold more of its blocks
 
     @property
     def arch(self) -> str:
@@ -70,7 +70,7 @@ class Target:
             shared_bytes_per_block=tighter.shared_bytes_per_block,
             threads_per_sm=min(self.threads_per_sm, gpu.threads_per_sm),
             blocks_per_sm=min(self.blocks_per_sm, gpu.blocks_per_sm),
-            carrier=gpu,
+            jit_target=gpu,
         )
 
     def has(self, feature: Feature) -> bool:
@@ -84,10 +84,10 @@ class Target:
     def shared_bytes_to_spread(self, blocks: int, needed: int) -> int:
         """What each block of a grid should ask for, so that no SM has room for more than its share of them.
 
-        A dependent launch places its blocks wherever the grid ahead leaves room, which can give one SM twice the work
+        With PDL, blocks are placed wherever the previous grid leaves room, which can give one SM twice the work
         of another.
         """
-        gpu = self.carrier or self
+        gpu = self.jit_target or self
         too_many = -(-blocks // self.sm_count) + 1
         return max(needed, min(gpu.shared_bytes_for(too_many) + 128, self.shared_bytes_per_block))
 

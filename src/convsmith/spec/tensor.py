@@ -14,7 +14,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """The strides of a gapless array whose axes lie in `order`, outermost first."""
+    """The strides of a dense array whose axes lie in `order`, outermost first."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
@@ -22,8 +22,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
-def gapless_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """These very strides if they leave no gap and no overlap; otherwise gapless ones in their order."""
+def dense_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """These very strides if they leave no gap and no overlap; otherwise dense ones in their order."""
     order = sorted(range(len(shape)), key=lambda axis: (bool(strides[axis]), -abs(strides[axis])))
     gapless = dense_strides(shape, order)
     same = all(size == 1 or own == given for size, own, given in zip(shape, gapless, strides, strict=True))
@@ -90,12 +90,12 @@ class TensorSpec:
         return self.shape[1] == 1 or 0 < abs(self.strides[3] or self.strides[2]) < abs(self.strides[1])
 
     @property
-    def has_gapless_rows(self) -> bool:
+    def has_dense_rows(self) -> bool:
         """For N x C x H x W: whether a row is its pixels' channels, end to end."""
         return self.strides[3] == self.shape[1] and (self.shape[1] == 1 or self.strides[1] == 1)
 
     def widened(self, pixels: int) -> "TensorSpec":
-        """For gapless rows: with so many neighbouring pixels as one."""
+        """For dense rows: the same memory, with so many adjacent pixels taken as one."""
         (n, c, h, w), strides = self.shape, self.strides
         wide = replace(self, shape=(n, c * pixels, h, w // pixels), strides=(strides[0], 1, strides[2], c * pixels))
         return wide.canonical()
@@ -114,7 +114,7 @@ class TensorSpec:
         """The view, and how many bytes past this array's address it begins."""
         shape, strides = list(self.shape), list(self.strides)
         offset_bytes = picks.start * strides[axis] * self.dtype.size_bytes if picks else 0
-        shape[axis], strides[axis] = len(picks), strides[axis] * picks.step * (len(picks) > 1)
+        shape[axis], strides[axis] = len(picks), strides[axis] * picks.step if len(picks) > 1 else 0
         alignment_bytes = math.gcd(self.alignment_bytes, offset_bytes)
         return TensorSpec(tuple(shape), tuple(strides), self.dtype, alignment_bytes), offset_bytes
 
@@ -124,7 +124,7 @@ class TensorSpec:
         return replace(self, strides=tuple(strides))
 
     def compacted(self) -> "TensorSpec":
-        """A gapless, aligned copy with the axes in the same order. Broadcast axes stay broadcast."""
+        """A dense, aligned copy with the axes in the same order. Broadcast axes stay broadcast."""
         stored = [size if stride else 1 for size, stride in zip(self.shape, self.strides, strict=True)]
         order = sorted(range(len(stored)), key=lambda axis: -abs(self.strides[axis]))
         strides = TensorSpec.dense(stored, self.dtype, order).canonical().strides

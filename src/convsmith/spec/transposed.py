@@ -20,14 +20,14 @@ class Part(NamedTuple, Generic[ProblemT]):
 
 def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, range, range]:
     """Its own axis, its weights and its outputs."""
-    taps, outputs = axis.taps_of(phase), range(phase, axis.outputs, axis.spread)
-    own = Axis(axis.size, len(taps), 1, axis.sweep.dilation, axis.lead_of(phase)).with_outputs(len(outputs))
+    taps, outputs = axis.taps_of(phase), range(phase, axis.outputs, axis.input_dilation)
+    own = Axis(axis.size, len(taps), 1, axis.sub_conv.dilation, axis.lead_of(phase)).with_outputs(len(outputs))
     weights = range(axis.taps - 1 - taps[-1], axis.taps, taps.step) if flip and taps else taps
     return own, weights[: len(taps)], outputs
 
 
 def phases_of(problem: FpropProblem) -> Iterator[Part[FpropProblem]]:
-    """Each writes its own pixels of the result. One that has no taps sums nothing, but still has its epilogue."""
+    """Each writes its own pixels of the result. One that has no taps multiplies nothing, but still has its epilogue."""
     along = [[_phase(axis, i, problem.flip) for i in range(axis.phases)] for axis in (problem.height, problem.width)]
     for down, across in product(*along):
         tensors, offsets = list(problem.tensors), dict.fromkeys(range(WEIGHT, len(problem.tensors)), 0)
@@ -49,12 +49,14 @@ def has_border(problem: ConvProblem) -> bool:
 
 
 def with_margins(problem: FpropProblem) -> FpropProblem:
-    """The bare sums of a problem that has a border, over the result and its padding."""
+    """The problem that gives the raw accumulators over the result and its padding."""
     height, width = (
         replace(axis, before=axis.before + before, after=axis.after + after)
         for axis, (before, after) in zip((problem.height, problem.width), margins(problem), strict=True)
     )
     shape = (*problem.output.shape[:2], height.outputs, width.outputs)
-    sums = TensorSpec.dense(shape, problem.sum_type, CHANNELS_FIRST if problem.output.is_planar else CHANNELS_LAST)
+    sums = TensorSpec.dense(
+        shape, problem.accumulator_type, CHANNELS_FIRST if problem.output.is_planar else CHANNELS_LAST
+    )
     plain = replace(problem, padding_mode="zeros", epilogue=Expression(), operands=())
     return replace(plain, output=sums.canonical(), height=height, width=width)

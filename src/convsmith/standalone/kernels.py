@@ -145,7 +145,8 @@ def _flexible(name: str, problem: FpropProblem, target: Target, demands: tuple[D
     choices = (
         choice
         for choice in rank(likely, target, Options()).choices
-        if choice.family not in _FIXED_SIZES and not choice.kernels.flaw(example, target, choice.config)
+        if choice.family not in _FIXED_SIZES
+        and not choice.kernels.why_config_unsupported(example, target, choice.config)
     )
     any_gpu = replace(target, sm_count=Size(1, "sm_count"))
     return Kernel(name, example, *_single_launch(opened(example, demands), any_gpu, choices), demands, any_size=True)

@@ -82,7 +82,7 @@ template <class Params>
 struct Kernel {
   void (*function)(Params);
   unsigned threads, shared_bytes, cluster_y;
-  bool dependent;  // It may start while the launch ahead still runs, and waits for that one itself.
+  bool dependent;  // With PDL, it may start while the previous launch still runs, and waits for that one itself.
 
   cudaError_t reserve_shared_memory() const {
     if (shared_bytes <= 48 * 1024) return cudaSuccess;

@@ -87,8 +87,8 @@ def _run(launch: KernelSpec) -> list[str]:
     return [*lines, f"return KERNEL.launch(params, {blocks}, {launch.grid[1]}, call.stream);"]
 
 
-def _namespace(kernel: Kernel, numbers: Sequence[float]) -> str:
-    launch, image = kernel.launch, kernel.launch.parameters.with_numbers(numbers).image
+def _namespace(kernel: Kernel, scalars: Sequence[float]) -> str:
+    launch, image = kernel.launch, kernel.launch.parameters.with_scalars(scalars).image
     words = ", ".join(map(hex, struct.unpack(f"{len(image) // 8}Q", image)))
     manner = _braced((launch.threads, launch.shared_bytes, launch.cluster[1], launch.dependent))[1:]
     return "\n".join(
@@ -129,7 +129,8 @@ def _launcher(name: str, problem: FpropProblem, kernels: Sequence[Kernel]) -> st
     channels, filters = problem.input.shape[1], problem.output.shape[1]
     pointers = " || ".join(f"!{each}" for each in ARRAYS[: len(problem.tensors)])
     refusal = "an address is no multiple of its element's size"
-    refusal += ", or the image is no larger than its padding" * (problem.padding_mode in ("reflect", "circular"))
+    if problem.padding_mode in ("reflect", "circular"):
+        refusal += ", or the image is no larger than its padding"
     run, result_size = _signatures(name, problem)
     lines = [
         'if (std::min({batch, height, width}) < 0) return "a size is negative";',
@@ -157,7 +158,7 @@ def _launcher(name: str, problem: FpropProblem, kernels: Sequence[Kernel]) -> st
 
 def _header(name: str, problem: FpropProblem, target: Target, file: str) -> str:
     height, width, (x, weight, y, *bias) = problem.height, problem.width, problem.tensors
-    arch = f"{target.capability}{'a' * target.has(Feature.WGMMA)}"
+    arch = f"{target.capability}{'a' if target.has(Feature.WGMMA) else ''}"
     facts = (
         f"A {'true convolution' if problem.flip else 'cross-correlation'} from {x.shape[1]} channels of {x.dtype} to "
         f"{y.shape[1]} of {y.dtype}, with a {'x'.join(map(str, weight.shape))} weight of {weight.dtype}"
@@ -204,7 +205,7 @@ extern "C" {{
 
 
 def files_for(
-    path: Path, problem: Problem, numbers: Sequence[float], target: Target, options: Options
+    path: Path, problem: Problem, scalars: Sequence[float], target: Target, options: Options
 ) -> dict[Path, str]:
     """The .cu file at this path, whose stem names the launcher, and the header beside it."""
     name, header = launcher_name(path), path.with_suffix(".h")
@@ -214,8 +215,8 @@ def files_for(
         raise Unsupported(f"a standalone kernel is a forward convolution, not {problem.kind}")
     kernels = kernels_for(problem, target, options)
     has_maps = bool(kernels[0].launch.parameters.tensor_maps)
-    parts = ["launcher.cuh", *["tensor_maps.cuh"] * has_maps]
-    headers = ["algorithm", "cmath", "cstring", *["cuda.h"] * has_maps]
+    parts = ["launcher.cuh", "tensor_maps.cuh"] if has_maps else ["launcher.cuh"]
+    headers = ["algorithm", "cmath", "cstring", *(["cuda.h"] if has_maps else [])]
     source = [
         f"{MARK}: three kernels, and at the end the launcher that {header.name} describes.",
         f'#include "{header.name}"\n',
@@ -230,7 +231,7 @@ def files_for(
             for label, axis in (("HEIGHT", problem.height), ("WIDTH", problem.width))
         ),
         "",
-        *(_namespace(kernel, numbers) for kernel in kernels),
+        *(_namespace(kernel, scalars) for kernel in kernels),
         "}  // namespace\n",
         _launcher(name, problem, kernels),
     ]

@@ -38,7 +38,7 @@ def operand_sets(l2_bytes: int, bytes_per_set: int) -> int:
 class Sample(NamedTuple):
     """What is known of a problem's data. The rest of its tensors are filled with random values."""
 
-    numbers: Sequence[float]
+    scalars: Sequence[float]
     contents: Mapping[int, NDArray[Any]] = {}  # by tensor, such as a pool's tables, whose values steer the loads
 
 
@@ -48,8 +48,8 @@ class Testbed:
     def __init__(
         self, gpu: Gpu, target: Target, scratch: Scratch, problem: Problem, sample: Sample, workspace_bytes: int
     ) -> None:
-        self._gpu, self._scratch, self._stream, self._numbers = gpu, scratch, scratch.stream, sample.numbers
-        self._tensors, self.references = problem.tensors, references_for(problem, sample.numbers)
+        self._gpu, self._scratch, self._stream, self._scalars = gpu, scratch, scratch.stream, sample.scalars
+        self._tensors, self.references = problem.tensors, references_for(problem, sample.scalars)
         free_bytes, _ = cu.cuMemGetInfo()
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
         count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1) if problem.cold else 1
@@ -97,7 +97,7 @@ class Testbed:
             lowest = self._sets[0][index] + result.reach[0] * result.dtype.size_bytes
             cu.cuMemsetD8Async(lowest, 0xFF, result.span_bytes, self._stream)
         for kernel in kernels:
-            kernel.launch(self._sets[0], self._numbers, self._stream)
+            kernel.launch(self._sets[0], self._scalars, self._stream)
         findings = [reference.mismatch(self._samplers[index]()) for index, reference in self.references.items()]
         return next(filter(None, findings), None)
 
@@ -107,5 +107,5 @@ class Testbed:
         graph = Graph(self._gpu)
         for index in range(launches):
             for kernel in kernels:
-                graph.add_kernel(kernel, self._sets[index % len(self._sets)], self._numbers)
+                graph.add_kernel(kernel, self._sets[index % len(self._sets)], self._scalars)
         return lambda: replay_us(partial(graph.launch, self._stream), self._stream) / launches

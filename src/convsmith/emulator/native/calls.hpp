@@ -5,7 +5,7 @@ struct EmulatedIndex {
   unsigned x, y, z;
 };
 
-// The formats of tensor cores' factors and sums.
+// The formats of tensor cores' factors and accumulators.
 enum class EmulatedType { f16, bf16, e4m3, tf32, i8, u8, f32, i32 };
 struct EmulatedTypes {
   EmulatedType a, b, sum;
@@ -22,7 +22,7 @@ char* emulated_shared_memory();
 unsigned emulated_shared_address(const void* pointer);
 void emulated_load_from_rank(void* destination, unsigned address, int rank);
 void emulated_fence_async_proxy();
-void emulated_wait_for_earlier_grids();
+void emulated_grid_dependency_wait();
 void emulated_prefetch(const void* source, unsigned bytes);
 
 // barriers.cpp
@@ -48,8 +48,8 @@ void emulated_tma_store_commit();
 void emulated_tma_store_wait(int pending);
 
 // numbers.cpp
-float emulated_widen(unsigned bits, EmulatedType type);
-unsigned short emulated_narrow(float value, EmulatedType type);
+float emulated_upcast(unsigned bits, EmulatedType type);
+unsigned short emulated_downcast(float value, EmulatedType type);
 unsigned emulated_to_tf32(unsigned bits);
 
 // matrices.cpp
@@ -57,7 +57,7 @@ void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed);
 void emulated_stmatrix_transposed(unsigned row, const unsigned* registers);
 void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, EmulatedTypes types);
 void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, bool accumulate, EmulatedTypes types,
-                    bool a_turned, bool b_turned);
+                    bool a_transposed, bool b_transposed);
 void emulated_wgmma_fence();
 void emulated_wgmma_commit();
 void emulated_wgmma_wait(int pending);

@@ -108,7 +108,7 @@ struct Thread {
   }
 };
 
-// The sums of wgmma instructions in flight. The threads' own registers hold poison until the last of them is awaited.
+// The accumulators of wgmma instructions in flight. The threads' own registers hold poison until the last wait.
 struct Accumulator {
   float* registers[WARP];
   std::vector<float> sums;

@@ -13,7 +13,7 @@ int size_of(EmulatedType type) { return type == EmulatedType::tf32 ? 4 : type <=
 void unpack(const u32* words, int count, EmulatedType type, float* out, int stride) {
   const int size = size_of(type);
   for (int byte = 0; byte < 4 * count; byte += size, out += stride) {
-    *out = emulated_widen(words[byte / 4] >> byte % 4 * 8, type);
+    *out = emulated_upcast(words[byte / 4] >> byte % 4 * 8, type);
   }
 }
 
@@ -23,7 +23,7 @@ int sum_column(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + (i & 1); }
 
 constexpr int MAX_TERMS = 32;
 
-// sums[16][n] += a[16][k] * b[k][n]. Integer sums are the bits of the floats; one instruction's are exact in a float.
+// sums[16][n] += a[16][k] * b[k][n]. Integer accumulators are held as float bits; one instruction's sum is exact.
 void multiply(float* __restrict sums, const float (&a)[16][MAX_TERMS], const float* __restrict b, int n, int k,
               bool integers) {
   for (int row = 0; row < 16; ++row, sums += n) {
@@ -70,10 +70,10 @@ void read_operand_row(const Thread& thread, u64 bits, int row, EmulatedType type
   }
 }
 
-// The 16 terms of 8 rows of an MN-major operand. There the leading offset leads to the next span of rows, and the
-// stride offset to the next 8 terms.
-void read_turned_rows(const Thread& thread, u64 bits, int row, EmulatedType type, Product& product, float* out,
-                      int stride) {
+// A k-block of 8 rows of an MN-major operand. There the leading offset leads to the next span of rows, and the
+// stride offset to the next 8 values of k.
+void read_transposed_rows(const Thread& thread, u64 bits, int row, EmulatedType type, Product& product, float* out,
+                          int stride) {
   const Descriptor operand(thread, bits);
   const u32 along = 2 * row / operand.span * operand.leading_offset + 2 * row % operand.span;
   for (int term = 0; term < 16; ++term) {
@@ -88,7 +88,7 @@ struct WgmmaArguments {
   bool accumulate;
 };
 
-// Takes the sums out of the threads' registers, unless an instruction in flight already has.
+// Takes the accumulators out of the threads' registers, unless an instruction in flight already has.
 Accumulator& claim_accumulator(Warp& warp, WgmmaArguments* const* lanes, int n) {
   Accumulator& accumulator = warp.accumulators[lanes[0]->d];
   if (accumulator.in_flight++) return accumulator;
@@ -160,7 +160,7 @@ void emulated_stmatrix_transposed(unsigned row, const unsigned* registers) {
   });
 }
 
-// A lane's word of either operand is the `member`-th of 16 bytes of terms. A's words go down the rows first.
+// A lane's word of either operand is the `member`-th of 16 bytes along K. A's words go down the rows first.
 void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, EmulatedTypes types) {
   struct {
     float* d;
@@ -186,7 +186,7 @@ void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, Emul
     for (int lane = 0; lane < WARP; ++lane) {
       for (int i = 0; i < 4; ++i) {
         const float sum = sums[sum_row(lane, i) * 8 + sum_column(lane, i)];
-        if (in_pairs) reinterpret_cast<u16*>(lanes[lane]->d)[i] = emulated_narrow(sum, types.sum);
+        if (in_pairs) reinterpret_cast<u16*>(lanes[lane]->d)[i] = emulated_downcast(sum, types.sum);
         else lanes[lane]->d[i] = sum;
       }
     }
@@ -195,7 +195,7 @@ void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, Emul
 
 // Each warp of the warpgroup does its own 16 rows, at its own pace: one warp's wait says nothing of the others.
 void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, bool accumulate, EmulatedTypes types,
-                    bool a_turned, bool b_turned) {
+                    bool a_transposed, bool b_transposed) {
   WgmmaArguments own{static_cast<float*>(d), a, b, accumulate};
   warp_wide("wgmma", own, [=](Warp& warp, auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
@@ -211,12 +211,13 @@ void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, 
     const int terms = 32 / size_of(types.a);
     float left[16][MAX_TERMS], by_term[MAX_TERMS * 16], right[MAX_TERMS * 256];
     const int first_row = thread.index / WARP % 4 * 16;
-    for (int row = 0; row < 16; row += a_turned ? 8 : 1) {
-      (a_turned ? read_turned_rows : read_operand_row)(thread, a, first_row + row, types.a, product, by_term + row, 16);
+    for (int row = 0; row < 16; row += a_transposed ? 8 : 1) {
+      (a_transposed ? read_transposed_rows : read_operand_row)(thread, a, first_row + row, types.a, product,
+                                                               by_term + row, 16);
     }
     for (int i = 0; i < terms * 16; ++i) left[i % 16][i / 16] = by_term[i];
-    for (int column = 0; column < n; column += b_turned ? 8 : 1) {
-      (b_turned ? read_turned_rows : read_operand_row)(thread, b, column, types.b, product, right + column, n);
+    for (int column = 0; column < n; column += b_transposed ? 8 : 1) {
+      (b_transposed ? read_transposed_rows : read_operand_row)(thread, b, column, types.b, product, right + column, n);
     }
     multiply(accumulator.sums.data(), left, right, n, terms, types.sum == EmulatedType::i32);
     warp.products.open.push_back(std::move(product));

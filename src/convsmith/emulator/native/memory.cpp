@@ -166,7 +166,7 @@ void emulated_load_from_rank(void* destination, unsigned address, int rank) {
 
 void emulated_fence_async_proxy() { current->fenced_until = current->clock[current->id]++; }
 
-void emulated_wait_for_earlier_grids() { current->awaited_earlier_grids = true; }
+void emulated_grid_dependency_wait() { current->awaited_earlier_grids = true; }
 
 void emulated_prefetch(const void* source, unsigned bytes) {
   check_alignment(*current, "a bulk prefetch", reinterpret_cast<u64>(source) | bytes, 16);

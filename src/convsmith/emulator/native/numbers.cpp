@@ -1,4 +1,4 @@
-// The narrow formats of numbers.
+// Conversions to and from float16, bfloat16, float8 and TF32.
 #include <cmath>
 
 #include "machine.hpp"
@@ -48,10 +48,10 @@ inline float widened(u32 bits, EmulatedType type) {
 
 using namespace emulator;
 
-float emulated_widen(unsigned bits, EmulatedType type) { return widened(bits, type); }
+float emulated_upcast(unsigned bits, EmulatedType type) { return widened(bits, type); }
 
 // Counts the value in units of its last place; a carry out of the fraction then raises the exponent by itself.
-unsigned short emulated_narrow(float value, EmulatedType type) {
+unsigned short emulated_downcast(float value, EmulatedType type) {
   const FloatFormat& format = FLOAT_FORMATS[int(type)];
   if (std::isnan(value)) return format.sign() - 1;
   const u16 sign = std::signbit(value) * format.sign();

@@ -72,11 +72,11 @@ inline T minimum(T a, T b) {
 }
 
 template <class T>
-constexpr EmulatedType TYPE = same_type<T, f16>    ? EmulatedType::f16
-                              : same_type<T, bf16> ? EmulatedType::bf16
-                              : same_type<T, e4m3> ? EmulatedType::e4m3
-                              : same_type<T, i8>   ? EmulatedType::i8
-                              : same_type<T, u8>   ? EmulatedType::u8
+constexpr EmulatedType TYPE = is_same_v<T, f16>    ? EmulatedType::f16
+                              : is_same_v<T, bf16> ? EmulatedType::bf16
+                              : is_same_v<T, e4m3> ? EmulatedType::e4m3
+                              : is_same_v<T, i8>   ? EmulatedType::i8
+                              : is_same_v<T, u8>   ? EmulatedType::u8
                                                    : EmulatedType::tf32;
 
 inline i32 nearest(i32 x) { return x; }
@@ -84,7 +84,7 @@ inline i32 nearest(f64 x) { return x != x ? 0 : i32(round(minimum(maximum(x, -0x
 inline i32 nearest(f32 x) { return nearest(f64(x)); }
 template <class T>
 inline u32 saturate_pair(i32 low, i32 high, u32 above) {
-  constexpr i32 LEAST = same_type<T, i8> ? -128 : 0;
+  constexpr i32 LEAST = is_same_v<T, i8> ? -128 : 0;
   const auto byte = [](i32 x) { return u8(minimum(maximum(x, LEAST), LEAST + 255)); };
   return byte(low) | byte(high) << 8 | above << 16;
 }
@@ -94,17 +94,17 @@ inline i32 extract(u32 word, int byte) {
   return T(word >> 8 * byte);
 }
 
-inline f32 widen(f16 x) { return emulated_widen(x.bits, TYPE<f16>); }
-inline f32 widen(bf16 x) { return emulated_widen(x.bits, TYPE<bf16>); }
+inline f32 to_f32(f16 x) { return emulated_upcast(x.bits, TYPE<f16>); }
+inline f32 to_f32(bf16 x) { return emulated_upcast(x.bits, TYPE<bf16>); }
 template <class T>
-inline u32 narrow_pair(f32 low, f32 high) {
-  return emulated_narrow(low, TYPE<T>) | u32(emulated_narrow(high, TYPE<T>)) << 8 * sizeof(T);
+inline u32 downcast_pair(f32 low, f32 high) {
+  return emulated_downcast(low, TYPE<T>) | u32(emulated_downcast(high, TYPE<T>)) << 8 * sizeof(T);
 }
 inline u32 e4m3_to_f16(u16 pair) {
-  return narrow_pair<f16>(emulated_widen(pair, TYPE<e4m3>), emulated_widen(pair >> 8, TYPE<e4m3>));
+  return downcast_pair<f16>(emulated_upcast(pair, TYPE<e4m3>), emulated_upcast(pair >> 8, TYPE<e4m3>));
 }
 inline u32 tf32_remainder(u32 bits) {
-  const f32 x = __builtin_bit_cast(f32, bits), missed = x - emulated_widen(bits, TYPE<tf32>);
+  const f32 x = __builtin_bit_cast(f32, bits), missed = x - emulated_upcast(bits, TYPE<tf32>);
   const u32 rounded = (missed == missed ? __builtin_bit_cast(u32, missed) : 0x7fffffff) + 0x1000;
   return __builtin_bit_cast(u32, fma(x, 0x1p-48f, __builtin_bit_cast(f32, rounded)));
 }
@@ -115,25 +115,25 @@ NEEDS(MMA) void ldmatrix_x4(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row, fa
 NEEDS(MMA) void ldmatrix_x4_transposed(u32 (&r)[4], u32 row) { emulated_ldmatrix(r, row, true); }
 NEEDS(MMA_K16) u32 to_tf32(u32 bits) { return emulated_to_tf32(bits); }
 
-template <class A, class B, class Sum>
+template <class A, class B, class Accumulator>
 constexpr EmulatedTypes TYPES = {TYPE<A>, TYPE<B>,
-                                 same_type<Sum, i32>   ? EmulatedType::i32
-                                 : same_type<Sum, u32> ? EmulatedType::f16
-                                                       : EmulatedType::f32};
+                                 is_same_v<Accumulator, i32>   ? EmulatedType::i32
+                                 : is_same_v<Accumulator, u32> ? EmulatedType::f16
+                                                               : EmulatedType::f32};
 NEEDS(MMA_FP8) void need_float8() { asm(""); }
 
-template <class A = f16, class B = A, class Sum, int COUNT>
+template <class A = f16, class B = A, class Accumulator, int COUNT>
 NEEDS(MMA)
-void mma_16_bytes(Sum (&d)[COUNT], u32 a0, u32 a1, u32 b) {
+void mma_16_bytes(Accumulator (&d)[COUNT], u32 a0, u32 a1, u32 b) {
   const u32 a[] = {a0, a1};
-  emulated_mma(d, a, &b, 16, TYPES<A, B, Sum>);
+  emulated_mma(d, a, &b, 16, TYPES<A, B, Accumulator>);
 }
-template <class A, class B = A, class Sum, int COUNT>
+template <class A, class B = A, class Accumulator, int COUNT>
 NEEDS(MMA_K16)
-void mma_32_bytes(Sum (&d)[COUNT], const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (same_type<A, e4m3>) need_float8();
+void mma_32_bytes(Accumulator (&d)[COUNT], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (is_same_v<A, e4m3>) need_float8();
   const u32 b[] = {b0, b1};
-  emulated_mma(d, a, b, 32, TYPES<A, B, Sum>);
+  emulated_mma(d, a, b, 32, TYPES<A, B, Accumulator>);
 }
 
 template <int BYTES>
@@ -150,7 +150,7 @@ void cp_async_wait() {
 }
 
 NEEDS(PDL) void launch_dependents() {}
-NEEDS(PDL) void wait_for_earlier_grids() { emulated_wait_for_earlier_grids(); }
+NEEDS(PDL) void grid_dependency_wait() { emulated_grid_dependency_wait(); }
 
 NEEDS(TMA) void mbarrier_init(u32 barrier, int arrivals) { emulated_mbarrier_init(barrier, arrivals); }
 NEEDS(TMA) void mbarrier_arrive(u32 barrier) { emulated_mbarrier_arrive(barrier, 0); }
@@ -199,12 +199,12 @@ NEEDS(WGMMA)
 void wgmma_wait() {
   emulated_wgmma_wait(PENDING);
 }
-template <class A, class B, int N, bool A_TURNED, bool B_TURNED, class Sum>
+template <class A, class B, int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class Accumulator>
 NEEDS(WGMMA)
-void wgmma(Sum (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
-  static_assert(sizeof(A) == 2 || !(A_TURNED || B_TURNED), "wgmma transposes only 16-bit operands");
-  emulated_wgmma(d, N, a, b, accumulate, TYPES<A, B, Sum>, A_TURNED, B_TURNED);
+  static_assert(sizeof(A) == 2 || !(A_TRANSPOSED || B_TRANSPOSED), "wgmma transposes only 16-bit operands");
+  emulated_wgmma(d, N, a, b, accumulate, TYPES<A, B, Accumulator>, A_TRANSPOSED, B_TRANSPOSED);
 }
 
 #undef NEEDS

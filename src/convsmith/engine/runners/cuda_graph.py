@@ -34,7 +34,7 @@ class _Replay:
     """
 
     def __init__(self, gpu: Gpu, target: Target, program: Program, constants: list[int]) -> None:
-        self._gpu, self._constants, self._numbers = gpu, constants, program.numbers
+        self._gpu, self._constants, self._scalars = gpu, constants, program.scalars
         self._steps = [(step, gpu.bind(step.launches, target)) for step in program.steps]
         self._graph: Graph | None = None
         self._bases: list[int] = []
@@ -44,7 +44,7 @@ class _Replay:
         buffers = bases + self._constants
         for step, kernels in self._steps:
             for kernel in kernels:
-                kernel.launch(buffers, self._numbers, stream)
+                kernel.launch(buffers, self._scalars, stream)
             yield step
 
     def _new_graph(self, bases: list[int]) -> Graph:
@@ -53,7 +53,7 @@ class _Replay:
         for step, kernels in self._steps:
             ports = {address.buffer for address in step.addresses if address.buffer < len(bases) - 1}
             for kernel in kernels:
-                node = graph.add_kernel(kernel, buffers, self._numbers)
+                node = graph.add_kernel(kernel, buffers, self._scalars)
                 if ports:
                     self._port_users.append((ports, kernel, node))
         return graph
@@ -64,7 +64,7 @@ class _Replay:
         graph.add_event(events[0])
         for (_, kernels), event in zip(self._steps, events[1:], strict=True):
             for kernel in kernels:
-                graph.add_kernel(kernel, buffers, self._numbers)
+                graph.add_kernel(kernel, buffers, self._scalars)
             graph.add_event(event)
         return graph
 
@@ -77,7 +77,7 @@ class _Replay:
             buffers = bases + self._constants
             for ports, kernel, node in self._port_users:
                 if not ports.isdisjoint(moved):
-                    self._graph.update(node, kernel, buffers, self._numbers)
+                    self._graph.update(node, kernel, buffers, self._scalars)
         self._graph.launch(stream)
         self._bases = bases
 

@@ -49,7 +49,7 @@ class HostRunner(Runner):
             arena = np.empty(build.program.workspace_bytes, np.uint8)
         buffers = self._buffers(build, ports, arena.ctypes.data)
         for step, launch in zip(build.program.steps, self._launchers[build], strict=True):
-            launch(buffers, build.program.numbers, 0)
+            launch(buffers, build.program.scalars, 0)
             yield step, buffers
         self._idle_arenas.append(arena)
 

@@ -88,8 +88,8 @@ class _Writer:
         if recipe.im2col:
             self.put(*recipe.im2col.lower, *recipe.im2col.upper, *recipe.im2col.steps)
 
-    def put_launch(self, launch: KernelSpec, cubin: int, numbers: Sequence[float]) -> None:
-        block = launch.parameters.with_numbers(numbers)
+    def put_launch(self, launch: KernelSpec, cubin: int, scalars: Sequence[float]) -> None:
+        block = launch.parameters.with_scalars(scalars)
         self.put(cubin)
         self.put_bytes(launch.name.encode())
         self.put_values(*launch.grid, launch.shared_bytes)
@@ -116,7 +116,7 @@ def _program_words(entry: Entry, cubin_of: Callable[[KernelSpec], int], blob_of:
         body.put_tensor(name, spec, index in program.written)
     body.put_values(program.workspace_bytes)
     body.put_list([blob_of[constant] for constant in program.constants], body.put)
-    body.put_list(program.launches, lambda launch: body.put_launch(launch, cubin_of(launch), program.numbers))
+    body.put_list(program.launches, lambda launch: body.put_launch(launch, cubin_of(launch), program.scalars))
 
     head.put(len(entry.ranges))
     for size in entry.ranges:

@@ -37,7 +37,7 @@ def magnitude(x: Tensor) -> Tensor:
 
 def overflowing(x: Tensor) -> Tensor:
     """With NaN for what would round to more than float8 holds."""
-    return apply("where", less(464, magnitude(x)), float("nan"), x, dtype=x.dtype.sum_type)
+    return apply("where", less(464, magnitude(x)), float("nan"), x, dtype=x.dtype.compute_type)
 
 
 @operator("Apply")
@@ -160,7 +160,7 @@ def cast(x: Tensor, to: str, saturate: int = 1, round_mode: str = "up") -> Tenso
 
 
 @operator("Narrow")
-def narrow(x: Tensor, to: str) -> Tensor:
+def downcast(x: Tensor, to: str) -> Tensor:
     """Our own: a cast whose rounding a fused kernel may skip."""
     return x.cast(as_dtype(to, "its result", ALL_TYPES))
 

@@ -1,4 +1,4 @@
-"""Normalisations and softmax. They are written out in totals and arithmetic, which the passes join into one kernel."""
+"""Normalisations and softmax. They are written as reductions and arithmetic, which the passes fuse."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def _affine(y: Tensor, scale: Tensor | None, bias: Tensor | None, like: Tensor) 
 def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """With the mean, and the deviation's reciprocal. Each use subtracts anew, so no difference is stored."""
     mean = floating(x).mean(axes)
-    centred = x.widened() - mean
+    centred = x.upcast() - mean
     scale = apply("rsqrt", (centred * centred).mean(axes) + epsilon)
     return (x - mean) * scale, mean, scale
 
@@ -49,16 +49,16 @@ def batch_norm(
     if training_mode:
         axes = [0, *range(2, x.rank)]
         y, own_mean, _ = _standardised(x, axes, epsilon)
-        centred = x.widened() - own_mean
+        centred = x.upcast() - own_mean
         running = (
             (old * momentum + new.reshape(*old.shape) * (1 - momentum)).cast(old.dtype)
             for old, new in ((mean, own_mean), (variance, (centred * centred).mean(axes)))
         )
         return _affine(y, scale and _by_channel(scale, x), bias and _by_channel(bias, x), x), *running
-    factor = apply("rsqrt", _by_channel(floating(variance), x).widened() + epsilon)
+    factor = apply("rsqrt", _by_channel(floating(variance), x).upcast() + epsilon)
     if scale is not None:
         factor = factor * _by_channel(scale, x)
-    return _affine(floating(x).widened() - _by_channel(mean, x), factor, bias and _by_channel(bias, x), x)
+    return _affine(floating(x).upcast() - _by_channel(mean, x), factor, bias and _by_channel(bias, x), x)
 
 
 @operator("LayerNormalization")
@@ -105,15 +105,15 @@ def instance_norm(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = 
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     if size < 1:
         raise InvalidProblem(f"size is {size}; it must be positive")
-    wide, window = floating(x).widened(), grid(range(x.shape[x.axis(1)]), size) - (size - 1) // 2
+    wide, window = floating(x).upcast(), grid(range(x.shape[x.axis(1)]), size) - (size - 1) // 2
     energy = resample(wide * wide, [Taps(1, window, np.full(window.shape, alpha / size))], "sum")
     return (x * apply("power", energy + bias, -beta)).cast(x.dtype)
 
 
 @operator("LpNormalization")
 def lp_norm(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
-    wide = floating(x).widened()
-    total = chosen("p", p, {1: magnitude(wide), 2: wide * wide}).total("sum", [axis])
+    wide = floating(x).upcast()
+    total = chosen("p", p, {1: magnitude(wide), 2: wide * wide}).reduce("sum", [axis])
     norm = apply("sqrt", total) if p == 2 else total
     return (x / apply("where", equal(norm, 0), 1, norm)).cast(x.dtype)
 
@@ -121,8 +121,8 @@ def lp_norm(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
 def _softmax_parts(x: Tensor, axis: int, flattens: int) -> tuple[Tensor, Tensor]:
     """The input less its maximum, and the sum of the exponentials. Before opset 13 the axes from `axis` on are one."""
     axes = range(x.axis(axis), x.rank) if flattens else [axis]
-    greatest = floating(x).total("maximum", axes)
-    return x - greatest, apply("exp", x - greatest).total("sum", axes)
+    greatest = floating(x).reduce("maximum", axes)
+    return x - greatest, apply("exp", x - greatest).reduce("sum", axes)
 
 
 @operator("Softmax")

@@ -32,7 +32,7 @@ def grid(firsts: range | NDArray[Any], taps: int, spacing: int = 1) -> NDArray[A
 
 def _firsts(axis: Axis, ceil_mode: int) -> range:
     """The coordinate of each window's first tap."""
-    count = (axis.padded - axis.extent + bool(ceil_mode) * (axis.stride - 1)) // axis.stride + 1
+    count = (axis.padded - axis.extent + (axis.stride - 1 if ceil_mode else 0)) // axis.stride + 1
     if ceil_mode and (count - 1) * axis.stride >= axis.before + axis.size:  # it would start in the padding
         count -= 1
     check_table(count, 1)
@@ -62,7 +62,7 @@ def _pooled(x: Tensor, whole: Sequence[int], tables: Sequence[Taps], average: bo
     """The `whole` axes have one window that covers them."""
     if average:
         return resample(floating(x).mean(whole).cast(x.dtype) if whole else floating(x), tables, "sum")
-    return resample(x.total("maximum", whole).cast(x.dtype) if whole else x, tables, "maximum")
+    return resample(x.reduce("maximum", whole).cast(x.dtype) if whole else x, tables, "maximum")
 
 
 @operator("MaxPool")
@@ -136,4 +136,4 @@ def global_average_pool(x: Tensor) -> Tensor:
 
 @operator("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
-    return x.total("maximum", range(2, x.rank)).cast(x.dtype)
+    return x.reduce("maximum", range(2, x.rank)).cast(x.dtype)

@@ -96,7 +96,7 @@ def _rows_times(rows: Tensor, filters: Tensor, groups: int = 1) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise InvalidProblem(f"shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
-    batch, columns = broadcast(a.shape[:-2], b.shape[:-2]), b.shape[-1:] * (b.rank > 1)
+    batch, columns = broadcast(a.shape[:-2], b.shape[:-2]), b.shape[-1:] if b.rank > 1 else ()
     shape = (*batch, *a.shape[-2:-1], *columns)
     a, b = a.with_rank(max(a.rank, 2)), b if b.rank > 1 else b.reshape(b.shape[0], 1)
     (m, k), n, count = a.shape[-2:], b.shape[-1], math.prod(batch)

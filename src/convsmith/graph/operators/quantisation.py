@@ -7,7 +7,7 @@ from convsmith.graph.operators.arithmetic import floating, overflowing
 from convsmith.graph.operators.products import check_ranks, conv, convolution, in_two_axes, matmul
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, window_axes
-from convsmith.graph.quantised import centred_product, dequantised, encoder, quantised
+from convsmith.graph.quantised import centred_product, dequantised, quantised, quantiser
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.graph.views import replaced
 from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype
@@ -70,7 +70,7 @@ def dequantize_linear(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = (apply(kind, floating(x).total(kind, range(x.rank)).reshape(), 0) for kind in ("minimum", "maximum"))
+    low, high = (apply(kind, floating(x).reduce(kind, range(x.rank)).reshape(), 0) for kind in ("minimum", "maximum"))
     scale = apply("where", high - low, (high - low) / 255, 1).cast(DType.float32, rounds=True, wide=True)
     zero = apply(QUANTISERS[DType.uint8], -low / scale, 0, dtype=DType.uint8)
     return quantised(x, scale, zero, DType.uint8), scale, zero
@@ -80,7 +80,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def saturated(x: Tensor, to: str) -> Tensor:
     """Our own: the nearest value of a type, as a convolution stores it."""
     dtype = as_dtype(to, "its result", ALL_TYPES)
-    return x.builder.add(*encoder(x.value, 1, 0, dtype), x.shape, dtype) if dtype in QUANTISERS else x.cast(dtype)
+    return x.builder.add(*quantiser(x.value, 1, 0, dtype), x.shape, dtype) if dtype in QUANTISERS else x.cast(dtype)
 
 
 @operator("QLinearConv")
@@ -161,9 +161,10 @@ def matmul_integer(
 ) -> Tensor:
     _check_bytes((a, a_zero_point), (b, b_zero_point))
     rows, columns = a.with_rank(max(a.rank, 2)), b if b.rank > 1 else b.reshape(-1, 1)
-    y, row_totals = matmul(rows, columns).cast(DType.int32), rows.total("sum", [-1])
+    y, row_totals = matmul(rows, columns).cast(DType.int32), rows.reduce("sum", [-1])
     if a_zero_point:
-        y = y - columns.total("sum", [-2]) * _by_row(a_zero_point)
+        y = y - columns.reduce("sum", [-2]) * _by_row(a_zero_point)
         row_totals = row_totals - _by_row(a_zero_point).cast(DType.int64) * rows.shape[-1]
     y = y - row_totals * b_zero_point if b_zero_point else y
-    return y.reshape(*y.shape[:-2], *y.shape[-2:-1] * (a.rank > 1), *y.shape[-1:] * (b.rank > 1))
+    kept = (size for size, factor in zip(y.shape[-2:], (a, b), strict=True) if factor.rank > 1)
+    return y.reshape(*y.shape[:-2], *kept)

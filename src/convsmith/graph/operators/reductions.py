@@ -10,7 +10,7 @@ from convsmith.graph.operators.arithmetic import either, equal, magnitude
 from convsmith.graph.operators.table import listed, operator
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.spec.dtype import DType, working_type
-from convsmith.spec.elementwise import neutral
+from convsmith.spec.elementwise import identity
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -28,30 +28,30 @@ def _register(name: str, reduction: Reduction) -> None:
 
 def _extreme(kind: str) -> Reduction:
     def reduction(x: Tensor, axes: Sequence[int]) -> Tensor:
-        total = x.total(kind, axes)
+        total = x.reduce(kind, axes)
         if x.value.size:
             return total
-        empty = kind == "minimum" if x.dtype is DType.bool else neutral(kind, x.dtype)
+        empty = kind == "minimum" if x.dtype is DType.bool else identity(kind, x.dtype)
         return x.builder.constant(empty, x.dtype).expand(*total.shape)
 
     return reduction
 
 
 def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide = x.widened()
-    return (wide * wide).total("sum", axes)
+    wide = x.upcast()
+    return (wide * wide).reduce("sum", axes)
 
 
 def _length(x: Tensor, axes: Sequence[int]) -> Tensor:
     return apply("sqrt", _sum_of_squares(x.cast(DType.float64) if x.dtype.is_integer else x, axes))
 
 
-_register("ReduceSum", lambda x, axes: x.total("sum", axes))
-_register("ReduceProd", lambda x, axes: x.total("product", axes))
+_register("ReduceSum", lambda x, axes: x.reduce("sum", axes))
+_register("ReduceProd", lambda x, axes: x.reduce("product", axes))
 _register("ReduceMean", Tensor.mean)
 _register("ReduceMax", _extreme("maximum"))
 _register("ReduceMin", _extreme("minimum"))
-_register("ReduceL1", lambda x, axes: magnitude(x.widened()).total("sum", axes))
+_register("ReduceL1", lambda x, axes: magnitude(x.upcast()).reduce("sum", axes))
 _register("ReduceL2", _length)
 _register("ReduceSumSquare", _sum_of_squares)
 
@@ -64,10 +64,10 @@ def _register_position(name: str, kind: str) -> None:
             raise InvalidProblem(f"axis {axis} of shape {x.shape} is empty")
         counts_in = DType.int64 if length > 2**24 else working_type([x.dtype])
         places = x.builder.constant(np.arange(length), counts_in).reshape(length, *[1] * (x.rank - 1 - axis))
-        hits = either(equal(x, x.total(kind, [axis])), equal(equal(x, x), 0))
+        hits = either(equal(x, x.reduce(kind, [axis])), equal(equal(x, x), 0))
         found = apply("where", hits, places, 0 if select_last_index else length)
         found.value.wide = True
-        first = found.total("maximum" if select_last_index else "minimum", [axis])
+        first = found.reduce("maximum" if select_last_index else "minimum", [axis])
         return _without(first.cast(DType.int64), [axis], keepdims)
 
 
@@ -78,4 +78,4 @@ _register_position("ArgMin", "minimum")
 @operator("Variance")
 def variance(x: Tensor, *, axes: Sequence[int], divisor: float) -> Tensor:
     """Our own. The axes stay."""
-    return (_sum_of_squares(x.widened() - x.mean(axes), axes) / divisor).cast(x.dtype)
+    return (_sum_of_squares(x.upcast() - x.mean(axes), axes) / divisor).cast(x.dtype)

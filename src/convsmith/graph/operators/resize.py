@@ -46,11 +46,13 @@ class _Stretch:
         modes: dict[str, Callable[[], Array]] = {
             "half_pixel": lambda: centres() - 0.5,
             "half_pixel_symmetric": lambda: centres() - 0.5 + old / 2 * (1 - new / exact),
-            "pytorch_half_pixel": lambda: (centres() - 0.5) * (new > 1),
+            "pytorch_half_pixel": lambda: centres() - 0.5 if new > 1 else np.zeros_like(index, float),
             "tf_half_pixel_for_nn": centres,
             "asymmetric": lambda: index * old / exact,
             "align_corners": corners,
-            "tf_crop_and_resize": lambda: start * (old - 1) + (end - start) * (corners() + (new == 1) * (old - 1) / 2),
+            "tf_crop_and_resize": lambda: (
+                start * (old - 1) + (end - start) * (corners() + ((old - 1) / 2 if new == 1 else 0))
+            ),
         }
         return np.asarray(chosen("coordinate_transformation_mode", mode, modes)(), np.float64)
 
@@ -89,8 +91,8 @@ def _weighted(at: Array, old: int, a: float | None, width: float, exclude_outsid
     weights = np.maximum(1 - distance, 0) if a is None else _cubic(distance, a)
     if exclude_outside:
         weights *= (indices >= 0) & (indices < old)
-    totals = weights.sum(axis=1, keepdims=True)
-    return np.where(weights != 0, np.clip(indices, 0, old - 1), -1), weights / np.where(totals, totals, 1)
+    reductions = weights.sum(axis=1, keepdims=True)
+    return np.where(weights != 0, np.clip(indices, 0, old - 1), -1), weights / np.where(reductions, reductions, 1)
 
 
 @operator("Resize", static=("roi", "scales", "sizes"))

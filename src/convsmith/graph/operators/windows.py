@@ -43,7 +43,7 @@ def window_axes(
             total = max((axis.size - 1) // axis.stride * axis.stride + axis.extent - axis.size, 0)
             before = (total + odd_pixel_first) // 2
             axis = replace(axis, before=before, after=total - before)
-        if axis.extent > axis.padded + overhangs * (axis.stride - 1):
+        if axis.extent > axis.padded + (axis.stride - 1 if overhangs else 0):
             raise InvalidProblem(f"its window spans {axis.extent}, but the padded input has only {axis.padded}")
         axes.append(axis)
     return axes
@@ -76,7 +76,7 @@ def transposed_axes(
         size = whole - axis.before - axis.after
         if output_shape or is_same:
             size = output_shape[index - rank] if output_shape else axis.size * axis.stride
-            before = (max(whole - size, 0) + (auto_pad != "SAME_UPPER")) // 2
+            before = (max(whole - size, 0) + (0 if auto_pad == "SAME_UPPER" else 1)) // 2
         if not 0 < size < _LIMIT:
             raise InvalidProblem(f"its result would have size {size} on spatial axis {index}; uncropped it has {whole}")
         axes.append(replace(axis, size=size, before=before).transposed(axis.size))

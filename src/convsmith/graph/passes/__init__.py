@@ -9,7 +9,7 @@ from convsmith.graph.passes.batch_norms import fold_batch_norms
 from convsmith.graph.passes.bridges import fuse_bridges
 from convsmith.graph.passes.chains import fuse_chains
 from convsmith.graph.passes.concats import place_concats, rejoin_splits
-from convsmith.graph.passes.decoders import inline_decoders
+from convsmith.graph.passes.dequantisers import fuse_dequantisers
 from convsmith.graph.passes.epilogues import fuse_epilogues
 from convsmith.graph.passes.hoisting import hoist_arithmetic
 from convsmith.graph.passes.layouts import choose_layouts
@@ -37,15 +37,15 @@ def passes(
     """Types, quantising, rescaling, packing and layouts are needed; the rest only gain speed."""
     quantising: list[Callable[[Graph], None]] = []
     if dtype and dtype in EIGHT_BIT:  # what it leaves in float keeps the model's types
-        coding = partial(quantise_layers, dtype=dtype, ranges=ranges or {}, kept=kept)
-        dtype, quantising = None, [coding, inline_decoders, fuse_epilogues, fuse_chains]
-    # Totals join last, so that they take no arithmetic that a convolution could do for nothing.
-    pointwise_chains = partial(fuse_chains, with_totals=False)
+        quantise = partial(quantise_layers, dtype=dtype, ranges=ranges or {}, kept=kept)
+        dtype, quantising = None, [quantise, fuse_dequantisers, fuse_epilogues, fuse_chains]
+    # Reductions are fused last, so that they take no arithmetic that a convolution's epilogue could do for free.
+    pointwise_chains = partial(fuse_chains, with_reductions=False)
     return [
         fold_pads,
         rejoin_splits,
         partial(choose_types, dtype=dtype, precision=precision, kept=kept, outputs=outputs),
-        inline_decoders,
+        fuse_dequantisers,
         fuse_epilogues,  # first one step at a time, so that two branches of a sum each keep their own batch norm
         pointwise_chains,
         hoist_arithmetic,

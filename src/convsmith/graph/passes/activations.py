@@ -6,30 +6,30 @@ from dataclasses import replace
 from convsmith.graph.ir import Compute, Convolve, Graph, Value
 from convsmith.graph.passes.merging import operands_of
 from convsmith.spec.dtype import DType
-from convsmith.spec.expression import NUMBER, OPERAND
+from convsmith.spec.expression import OPERAND, SCALAR
 from convsmith.spec.formulas import Formula, Writer
 
 
 def simplify_activations(graph: Graph) -> None:
     for node in graph.nodes:
-        if isinstance(op := node.op, Compute | Convolve) and op.sum_type is DType.float32 and not node.is_bridge:
-            narrow = not node.result.dtype.is_integer and node.result.dtype.size_bytes == 2
-            formula, operands = _simplified(op.formula, operands_of(node), narrow)
+        if isinstance(op := node.op, Compute | Convolve) and op.compute_type is DType.float32 and not node.is_bridge:
+            is_16_bit = not node.result.dtype.is_integer and node.result.dtype.size_bytes == 2
+            formula, operands = _simplified(op.formula, operands_of(node), is_16_bit)
             node.op = replace(op, formula=formula)
-            node.inputs = node.inputs[: 2 * isinstance(op, Convolve)] + operands
+            node.inputs = node.inputs[: 2 if isinstance(op, Convolve) else 0] + operands
 
 
-def _simplified(formula: Formula, operands: list[Value], narrow: bool) -> tuple[Formula, list[Value]]:
+def _simplified(formula: Formula, operands: list[Value], is_16_bit: bool) -> tuple[Formula, list[Value]]:
     writer, written = Writer[Value](), list[int]()
     for index, (name, inputs) in enumerate(formula.expression.instructions):
         if name == OPERAND:
             written.append(writer.operand(operands[inputs[0]]))
-        elif name == NUMBER:
-            written.append(writer.number(formula.numbers[inputs[0]]))
-        elif (x := _gelu_argument(formula, index, 2e-4 if narrow else 2e-7)) is not None:
+        elif name == SCALAR:
+            written.append(writer.scalar(formula.scalars[inputs[0]]))
+        elif (x := _gelu_argument(formula, index, 2e-4 if is_16_bit else 2e-7)) is not None:
             written.append(writer.step("gelu", written[x]))
-        elif narrow and name == "divide" and 2.0**-64 < abs(divisor := _number(formula, inputs[1])) < 2.0**64:
-            written.append(writer.step("multiply", written[inputs[0]], writer.number(1 / divisor)))
+        elif is_16_bit and name == "divide" and 2.0**-64 < abs(divisor := _number(formula, inputs[1])) < 2.0**64:
+            written.append(writer.step("multiply", written[inputs[0]], writer.scalar(1 / divisor)))
         else:
             written.append(writer.step(name, *(written[each] for each in inputs)))
     return writer.finish(written[-1])
@@ -38,7 +38,7 @@ def _simplified(formula: Formula, operands: list[Value], narrow: bool) -> tuple[
 def _number(formula: Formula, index: int) -> float:
     """NaN if the step is none."""
     name, inputs = formula.expression.instructions[index]
-    return formula.numbers[inputs[0]] if name == NUMBER else math.nan
+    return formula.scalars[inputs[0]] if name == SCALAR else math.nan
 
 
 def _beside(formula: Formula, index: int, name: str, number: float, tolerance: float = 0) -> int | None:

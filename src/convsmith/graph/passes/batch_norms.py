@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.graph.ir import Convolve, Graph, Node, Value
-from convsmith.spec.expression import LEAVES, NUMBER, OPERAND, SUM
+from convsmith.spec.expression import ACCUMULATOR, LEAVES, OPERAND, SCALAR
 from convsmith.spec.formulas import Writer
 from convsmith.spec.functions import FUNCTIONS
 
@@ -21,21 +21,21 @@ def fold_batch_norms(graph: Graph) -> None:
 def by_filter(node: Node, op: Convolve, index: int) -> Any:
     """A step's value for each filter, if it is such a constant."""
     name, inputs = op.formula.expression.instructions[index]
-    if name == NUMBER:
-        return op.formula.numbers[inputs[0]]
+    if name == SCALAR:
+        return op.formula.scalars[inputs[0]]
     data = node.inputs[2 + inputs[0]].data if name == OPERAND else None
     return data.ravel().astype(np.float64) if data is not None and data.size == data.shape[1] else None
 
 
 def _fold(node: Node, op: Convolve, weight: Any) -> None:
     steps, filters = op.formula.expression.instructions, len(weight)
-    last, scale, shift = [step.name for step in steps].index(SUM), np.ones(filters), np.zeros(filters)
+    last, scale, shift = [step.name for step in steps].index(ACCUMULATOR), np.ones(filters), np.zeros(filters)
     while True:
         uses = [(i, inputs) for i, (name, inputs) in enumerate(steps) if name not in LEAVES and last in inputs]
         if len(uses) != 1 or len(uses[0][1]) != 2:
             break
         (user, inputs), name = uses[0], steps[uses[0][0]].name
-        other = by_filter(node, op, inputs[inputs[0] == last])
+        other = by_filter(node, op, inputs[1] if inputs[0] == last else inputs[0])
         if other is None or name not in (("add", "multiply", "subtract", "divide")[: 4 if inputs[0] == last else 2]):
             break
         scaled = FUNCTIONS[name].numpy(scale, other) if name in ("multiply", "divide") else scale
@@ -44,14 +44,14 @@ def _fold(node: Node, op: Convolve, weight: Any) -> None:
             break
         last, scale, shift = user, scaled, FUNCTIONS[name].numpy(shift, other)
 
-    writer, sum_type = Writer[Value](), op.sum_type
-    start = writer.step(SUM)
+    writer, compute_type = Writer[Value](), op.compute_type
+    start = writer.step(ACCUMULATOR)
     if shift.any():
-        bias = shift.astype(sum_type.numpy).reshape(1, filters, 1, 1)
-        start = writer.step("add", start, writer.operand(Value("bias", bias.shape, sum_type, data=bias)))
+        bias = shift.astype(compute_type.numpy).reshape(1, filters, 1, 1)
+        start = writer.step("add", start, writer.operand(Value("bias", bias.shape, compute_type, data=bias)))
     read = [writer.operand(value) for value in node.inputs[2:]]
     formula, operands = writer.finish(writer.inline(op.formula, read, {last: start}))
     if (scale != 1).any():
-        scaled = weight.astype(sum_type.numpy, copy=False) * scale.astype(sum_type.numpy).reshape(-1, 1, 1, 1)
+        scaled = weight.astype(compute_type.numpy, copy=False) * scale.astype(compute_type.numpy).reshape(-1, 1, 1, 1)
         node.inputs[1] = replace(node.inputs[1], data=scaled)
     node.op, node.inputs[2:] = replace(op, formula=formula), operands

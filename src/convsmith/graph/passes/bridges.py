@@ -1,4 +1,4 @@
-"""Removes a bridge where the node ahead of it can write what the bridge would, for less than the two cost apart."""
+"""Fuses a bridge (a copy to another layout or type) into the node before it, if that costs less than both apart."""
 
 from convsmith.graph.ir import Convolve, Graph, Node, Value, behind_views
 from convsmith.graph.placement import layout_name, place_of, rehouse

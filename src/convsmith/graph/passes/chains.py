@@ -1,4 +1,4 @@
-"""Joins chains of arithmetic into one kernel, totals included: a whole norm or softmax becomes one."""
+"""Fuses chains of arithmetic and reductions into one kernel, so that a whole norm or softmax becomes one."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from convsmith.graph.passes.merging import merge, operands_of
 from convsmith.graph.views import View
 
 
-def fuse_chains(graph: Graph, with_totals: bool = True) -> None:
+def fuse_chains(graph: Graph, with_reductions: bool = True) -> None:
     count = -1
     while count != (count := len(graph.nodes)):
         users = graph.users()
@@ -15,7 +15,7 @@ def fuse_chains(graph: Graph, with_totals: bool = True) -> None:
             while users[node.result] and any(
                 value.producer
                 and users[value] == {node}
-                and (op := _joint(node, value.producer, with_totals))
+                and (op := _joint(node, value.producer, with_reductions))
                 and merge(node, value.producer, op, users)
                 for value in operands_of(node)
             ):
@@ -29,7 +29,7 @@ def _is_given(value: Value) -> bool:
     return value.producer is None
 
 
-def _joint(node: Node, feeder: Node, with_totals: bool) -> Compute | Convolve | None:
+def _joint(node: Node, feeder: Node, with_reductions: bool) -> Compute | Convolve | None:
     """What the two would be together, if that saves work."""
     own, other = node.op, feeder.op
     if not isinstance(other, Compute):
@@ -39,7 +39,7 @@ def _joint(node: Node, feeder: Node, with_totals: bool) -> Compute | Convolve | 
     if isinstance(own, Convolve):
         by_filter = feeder.result.size == feeder.result.shape[1]
         return own if of_parameters and by_filter and feeder.result not in node.inputs[:2] else None
-    if not isinstance(own, Compute) or ((own.axes or other.axes) and not with_totals):
+    if not isinstance(own, Compute) or ((own.axes or other.axes) and not with_reductions):
         return None
     if not other.axes:
         return own if other.space == own.space or of_parameters else None

@@ -74,14 +74,14 @@ def _makes_a_statistic(node: Node, dtype: DType, read_by_reductions: set[Value])
     is_square = name == "multiply" and arguments[0] == arguments[1]
     from_integers = name in LEAVES and node.inputs[0].dtype.is_integer and node.inputs[0].dtype.size_bytes >= 4
     smallest, largest = _RANGES[dtype]
-    numbers = [1 / n if name == "divide" and abs(n) > largest else n for n in op.formula.numbers]
+    scalars = [1 / n if name == "divide" and abs(n) > largest else n for n in op.formula.scalars]
     return bool(
         op.axes
         or name in ("power", "exp")
         or is_square
         or (is_product and node.result in read_by_reductions)
         or from_integers
-        or any(0 < abs(number) < smallest for number in numbers)
+        or any(0 < abs(number) < smallest for number in scalars)
     )
 
 
@@ -90,10 +90,10 @@ def _adds_large(node: Node, dtype: DType) -> bool:
     op, name = node.op, _function_of(node)
     if not isinstance(op, Compute | Concat | Resample):
         return False
-    numbers = op.formula.numbers if isinstance(op, Compute) else (op.start,) if isinstance(op, Resample) else ()
+    scalars = op.formula.scalars if isinstance(op, Compute) else (op.start,) if isinstance(op, Resample) else ()
     arrays: list[Any] = [value.data for value in node.inputs if value.data is not None and not value.dtype.is_integer]
     largest = _RANGES[dtype][1]
-    for constant in (np.array(numbers), *map(unbroadcast, arrays)):
+    for constant in (np.array(scalars), *map(unbroadcast, arrays)):
         values = constant.astype(constant.dtype if constant.itemsize > 2 else np.float32, copy=False)
         finite = np.isfinite(values)
         # An upper bound cannot raise a value, nor a lower bound lower it.

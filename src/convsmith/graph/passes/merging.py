@@ -14,10 +14,10 @@ def operands_of(node: Node) -> list[Value]:
     return node.inputs[2:] if isinstance(node.op, Convolve) else node.inputs
 
 
-def _rounds_in_storing(node: Node, sum_type: DType) -> bool:
+def _rounds_in_storing(node: Node, compute_type: DType) -> bool:
     """Whether its result differs from its formula's by more than a later formula may ignore."""
     dtype, is_exact = node.result.dtype, node.quantises or (node.multiplies_bytes and node.result.dtype is DType.int32)
-    return dtype not in (*FLOATS, DType.bool, sum_type) and not is_exact
+    return dtype not in (*FLOATS, DType.bool, compute_type) and not is_exact
 
 
 def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> bool:
@@ -29,8 +29,8 @@ def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> boo
     if not (isinstance(own, Compute | Convolve) and isinstance(other, Compute | Convolve)):
         return False
     if (
-        own.sum_type is not other.sum_type
-        or _rounds_in_storing(feeder, own.sum_type)
+        own.compute_type is not other.compute_type
+        or _rounds_in_storing(feeder, own.compute_type)
         or node.is_bridge
         or feeder.is_bridge
     ):

@@ -30,7 +30,7 @@ def _packed(place: tuple[Node, int]) -> Value:
         order = CHANNELS_LAST
     if isinstance(node.op, Compute) or (isinstance(node.op, Convolve) and not is_factor):
         data = unbroadcast(data)
-        if not dtype.is_integer and node.op.sum_type is not DType.float64:
+        if not dtype.is_integer and node.op.compute_type is not DType.float64:
             dtype = DType.float32 if dtype is DType.float64 else dtype
     stored = _stored(data, dtype, order)
     if is_factor and dtype.size_bytes < data.itemsize and _overflows(stored, data, dtype):

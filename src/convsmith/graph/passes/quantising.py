@@ -1,7 +1,7 @@
 """Makes a float network's convolutions 8-bit, from the ranges that calibration found.
 
-It runs once the network is fused, so the values that it codes are just those that are stored. Each has one scale and no
-zero point; one that is never negative is unsigned. Weights have a scale for each filter.
+It runs once the network is fused, so the values that it quantises are just those that are stored. Each has one scale
+and no zero point; one that is never negative is unsigned. Weights have a scale for each filter.
 """
 
 import re
@@ -14,14 +14,14 @@ import numpy as np
 
 from convsmith.cpu.elementwise import nearest
 from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
-from convsmith.graph.quantised import decoder, encoder, on_codes
+from convsmith.graph.quantised import dequantiser, on_quantised, quantiser
 from convsmith.graph.views import View
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.spec.expression import SUM
+from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Writer
 
 Ranges = Mapping[str, tuple[float, float]]  # by the value's name
-_MAX_TERMS = 2**31 // (255 * 127)  # whose sum is sure to fit int32
+_MAX_TERMS = 2**31 // (255 * 127)  # the longest reduction that is sure to fit int32
 
 
 def _parts(value: Value) -> list[Value]:
@@ -100,7 +100,7 @@ def _only_convolved(value: Value, users: Collection[Node | None], layers: set[No
 def _scales(
     graph: Graph, dtype: DType, ranges: Ranges, wanted: set[Value], loose: set[Value]
 ) -> dict[Value, tuple[Any, DType]]:
-    """A selection and its parts share the type of their codes; and unless it is `loose`, their scale."""
+    """A selection and its parts have the same quantised type; and unless it is `loose`, the same scale."""
     ordered = [value for value in (*graph.inputs, *(node.result for node in graph.nodes)) if value in wanted]
     spans = {value: (0.0, 0.0) if _parts(value) else ranges[value.name] for value in ordered}
     signed = {value: low < 0 for value, (low, _) in spans.items()}
@@ -124,7 +124,7 @@ def _scales(
 
 
 class _Coder:
-    """Gives each value in `scales` a twin of codes, which its readers take instead if they can."""
+    """Gives each value in `scales` a quantised copy, which its readers take instead if they can."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class _Coder:
         kept: Collection[str],
     ) -> None:
         self._graph, self._dtype, self._scales, self._layers, self._kept = graph, dtype, scales, layers, kept
-        self._codes: dict[Value, Value] = {}
+        self._q_values: dict[Value, Value] = {}
         self._nodes: list[Node] = []
 
     def run(self) -> None:
@@ -144,10 +144,10 @@ class _Coder:
         for node in self._graph.nodes:
             is_exact = node.is_bridge or not set(node.origins).isdisjoint(self._kept)
             if isinstance(node.op, Compute | Convolve) and not is_exact:
-                first = 2 * isinstance(node.op, Convolve)
+                first = 2 if isinstance(node.op, Convolve) else 0
                 node.inputs[first:] = map(self._decoded, node.inputs[first:])
             if isinstance(node.op, Resample) and node.op.combine == "sum" and not is_exact:
-                self._weigh_codes(node)
+                self._weigh_quantised(node)
             if node in self._layers and isinstance(node.op, Convolve):
                 self._quantise(node, node.op)
             self._nodes.append(node)
@@ -159,29 +159,31 @@ class _Coder:
         if value not in self._scales:
             return
         (scale, dtype), parts, node = self._scales[value], _parts(value), value.producer
-        codes = self._codes[value] = Value(value.name, value.shape, dtype)
+        q_values = self._q_values[value] = Value(value.name, value.shape, dtype)
         if node and parts and node.is_bridge:
-            self._codes[value] = self._codes[parts[0]]
+            self._q_values[value] = self._q_values[parts[0]]
         elif node and parts:
-            inputs = [*map(self._codes.__getitem__, parts), *node.inputs[len(parts) :]]
-            self._nodes.append(Node(on_codes(node.op, scale, 0, dtype), inputs, codes, node.origins))
+            inputs = [*map(self._q_values.__getitem__, parts), *node.inputs[len(parts) :]]
+            self._nodes.append(Node(on_quantised(node.op, scale, 0, dtype), inputs, q_values, node.origins))
         else:
             self._nodes.append(
-                Node(*encoder(value, scale, 0, dtype), codes, node.origins[-1:] if node else (), is_bridge=not node)
+                Node(
+                    *quantiser(value, scale, 0, dtype), q_values, node.origins[-1:] if node else (), is_bridge=not node
+                )
             )
 
     def _decoded(self, value: Value) -> Value:
         """An input is at hand as it is."""
-        if value not in self._codes or value.producer is None:
+        if value not in self._q_values or value.producer is None:
             return value
-        self._nodes.append(Node(*decoder(self._codes[value], self._scales[value][0], 0), replace(value), ()))
+        self._nodes.append(Node(*dequantiser(self._q_values[value], self._scales[value][0], 0), replace(value), ()))
         return self._nodes[-1].result
 
-    def _weigh_codes(self, node: Node) -> None:
-        """A weighted sum of floats is one of their codes, with the scale in its weights."""
+    def _weigh_quantised(self, node: Node) -> None:
+        """A weighted sum of dequantised values is one of the quantised values, with the scale in its weights."""
         x, _, weights, *_ = node.inputs
-        if x in self._codes and x.producer and weights.data is not None:
-            node.inputs[0], node.inputs[2] = self._codes[x], replace(weights, data=weights.data * self._scales[x][0])
+        if x in self._q_values and x.producer and weights.data is not None:
+            node.inputs[0], node.inputs[2] = self._q_values[x], replace(weights, data=weights.data * self._scales[x][0])
 
     def _quantise(self, node: Node, op: Convolve) -> None:
         x, weight, *operands = node.inputs
@@ -190,13 +192,17 @@ class _Coder:
         by_channel = np.broadcast_to(self._scales[x][0], x.shape[1]).reshape(op.groups, 1, -1, 1, 1)
         scaled = (grouped * by_channel).reshape(weight.shape)
         steps = np.abs(scaled).max(axis=(1, 2, 3), keepdims=True) / self._dtype.limits[1]
-        codes = nearest(scaled / np.where(steps > 0, steps, 1), self._dtype)
+        q_values = nearest(scaled / np.where(steps > 0, steps, 1), self._dtype)
 
         writer, scale = Writer[Value](), steps.astype(np.float32).reshape(1, -1, 1, 1)
         real = writer.step(
-            "multiply", writer.step(SUM), writer.operand(Value("scales", scale.shape, DType.float32, data=scale))
+            "multiply",
+            writer.step(ACCUMULATOR),
+            writer.operand(Value("scales", scale.shape, DType.float32, data=scale)),
         )
-        known = {index: real for index, step in enumerate(op.formula.expression.instructions) if step.name == SUM}
+        known = {
+            index: real for index, step in enumerate(op.formula.expression.instructions) if step.name == ACCUMULATOR
+        }
         formula, operands = writer.finish(writer.inline(op.formula, list(map(writer.operand, operands)), known))
-        node.op = replace(op, formula=formula, sum_type=DType.float32, precision="full")
-        node.inputs = [self._codes[x], replace(weight, dtype=self._dtype, data=codes), *operands]
+        node.op = replace(op, formula=formula, compute_type=DType.float32, precision="full")
+        node.inputs = [self._q_values[x], replace(weight, dtype=self._dtype, data=q_values), *operands]

@@ -11,14 +11,14 @@ import numpy as np
 from convsmith.graph.ir import Convolve, Graph, Node, Value
 from convsmith.graph.passes.batch_norms import by_filter
 from convsmith.spec.dtype import EIGHT_BIT, DType
-from convsmith.spec.expression import NUMBER, OPERAND, Expression
+from convsmith.spec.expression import OPERAND, SCALAR, Expression
 from convsmith.spec.formulas import Formula, Writer
 
 _SCALABLE, _MAX_SCALED_DEPTH = ("relu", "minimum", "maximum"), 3  # a positive factor may move inside these
 
 
 class _Line(NamedTuple):
-    """A constant, plus some steps each times a factor. Those are numbers, or have a value for each filter."""
+    """A constant, plus some steps each times a factor. Those are scalars, or have a value for each filter."""
 
     factors: dict[int, Any]
     constant: Any = 0.0
@@ -51,7 +51,7 @@ class _Folder:
 
     def _line(self, index: int) -> _Line:
         (name, inputs), alone = self._steps[index], _Line({index: 1.0})
-        if name in (NUMBER, OPERAND):
+        if name in (SCALAR, OPERAND):
             value = by_filter(self._node, self._op, index)
             return alone if value is None or not np.isfinite(value).all() else _Line({}, value)
         if name not in ("add", "subtract", "multiply", "divide"):
@@ -64,13 +64,13 @@ class _Folder:
         return a.times(1 / b.constant) if name == "divide" and not b.factors and np.all(b.constant) else alone
 
     def folded(self) -> tuple[Formula, list[Value]]:
-        """The store rounds and saturates by itself. It cannot add an odd zero point, which would turn the ties."""
+        """The store rounds and saturates by itself. An odd zero point would change how it rounds ties."""
         last, dtype, zero = len(self._steps) - 1, self._node.result.dtype, _Line({})
         if self._node.quantises:
             argument, added = self._steps[last].inputs
             if not self._lines[added].factors and not np.any(self._lines[added].constant % 2):
                 last, zero = argument, self._lines[added]
-        if dtype is DType.int32 and not np.any(zero.constant):  # its whole steps must stay so
+        if dtype is DType.int32 and not np.any(zero.constant):  # its integer instructions must stay exact
             read = [self._writer.operand(value) for value in self._node.inputs[2:]]
             formula = self._op.formula._replace(expression=Expression(self._steps[: last + 1]))
             return self._writer.finish(self._writer.inline(formula, read))
@@ -100,16 +100,16 @@ class _Folder:
             name, inputs = self._steps[index]
             if name == OPERAND:
                 self._written[index] = self._writer.operand(self._node.inputs[2 + inputs[0]])
-            elif name == NUMBER:
-                self._written[index] = self._writer.number(self._op.formula.numbers[inputs[0]])
+            elif name == SCALAR:
+                self._written[index] = self._writer.scalar(self._op.formula.scalars[inputs[0]])
             else:
                 self._written[index] = self._writer.step(name, *(self._write(self._lines[each]) for each in inputs))
         return self._written[index]
 
     def _constant(self, value: Any) -> int:
         if np.size(value) == 1:
-            return self._writer.number(np.ravel(value)[0])
-        data = np.asarray(value, self._op.sum_type.numpy).reshape(1, -1, 1, 1)
+            return self._writer.scalar(np.ravel(value)[0])
+        data = np.asarray(value, self._op.compute_type.numpy).reshape(1, -1, 1, 1)
         return self._writer.operand(
-            self._arrays.setdefault(data.tobytes(), Value("scales", data.shape, self._op.sum_type, data=data))
+            self._arrays.setdefault(data.tobytes(), Value("scales", data.shape, self._op.compute_type, data=data))
         )

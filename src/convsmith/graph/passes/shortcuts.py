@@ -13,7 +13,7 @@ from convsmith.graph.passes.small_filters import small_filter_exponents
 from convsmith.graph.views import Slice, replaced
 from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import FLOATS
-from convsmith.spec.expression import LEAVES, OPERAND, SUM
+from convsmith.spec.expression import ACCUMULATOR, LEAVES, OPERAND
 from convsmith.spec.formulas import Writer
 
 _VECTOR = 8  # channels; the two inputs must join in whole accesses
@@ -50,10 +50,10 @@ def _added_to_the_sum(node: Node) -> list[Value]:
     """The operands with which the formula begins, as sum + a + b, and which it reads nowhere else."""
     steps = node.op.formula.expression.instructions if isinstance(node.op, Convolve) else ()
     reads = [each for name, inputs in steps if name not in LEAVES for each in inputs]
-    last, added = [step.name for step in steps].index(SUM), []
+    last, added = [step.name for step in steps].index(ACCUMULATOR), []
     for index, (name, inputs) in enumerate(steps):
         if name == "add" and last in inputs and reads.count(last) == 1:
-            other = inputs[inputs[0] == last]
+            other = inputs[1] if inputs[0] == last else inputs[0]
             if steps[other].name != OPERAND or reads.count(other) > 1:
                 break
             last = index
@@ -91,11 +91,11 @@ def _merged(node: Node, shortcut: Node) -> list[Node]:
     nodes.append(Node(Concat(1), parts, joined, node.origins[:1]))
 
     op, writer = node.op, Writer[Value]()
-    bias = writer.operand(shortcut.inputs[2]) if shortcut.inputs[2:] else writer.number(0)
+    bias = writer.operand(shortcut.inputs[2]) if shortcut.inputs[2:] else writer.scalar(0)
     read = [bias if value is shortcut.result else writer.operand(value) for value in node.inputs[2:]]
     formula, operands = writer.finish(writer.inline(op.formula, read))
     weights: list[Any] = [node.inputs[1].data, shortcut.inputs[1].data]
-    data = np.concatenate(weights, 1, dtype=op.sum_type.numpy)
+    data = np.concatenate(weights, 1, dtype=op.compute_type.numpy)
     node.op = replace(op, height=Axis(shape[2], 1), width=Axis(shape[3], 1), formula=formula)
     node.inputs = [joined, replace(node.inputs[1], shape=data.shape, data=data), *operands]
     node.origins = tuple(dict.fromkeys(shortcut.origins + node.origins))

@@ -32,7 +32,13 @@ def _way_of_reading(node: Node) -> object:
     if not isinstance(op, Compute) or node.is_bridge or not (node.inputs and node.result.size):
         return None
     main, result = max(node.inputs, key=lambda value: value.size), place_of(node.result).spec.canonical()
-    return main.shape == op.space and (main, op.axes, op.sum_type, result.shape, tuple(order_of(result.strides)))
+    return main.shape == op.space and (
+        main,
+        op.axes,
+        op.compute_type,
+        result.shape,
+        tuple(order_of(result.strides)),
+    )
 
 
 def _join(first: Node, second: Node) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convsmith.graph.ir import Convolve, Graph, Value
 from convsmith.spec.dtype import DType
-from convsmith.spec.expression import SUM
+from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Writer
 
 # A filter whose largest weight is below this has its typical ones among float16's subnormal numbers.
@@ -31,8 +31,8 @@ def rescale_small_filters(graph: Graph) -> None:
         weight = replace(node.inputs[1], data=np.ldexp(data.astype(np.float32), -exponents.reshape(-1, 1, 1, 1)))
         scales, writer = np.ldexp(np.float32(1), exponents).reshape(1, -1, 1, 1), Writer[Value]()
         factor = writer.operand(Value("filter scales", scales.shape, DType.float32, data=scales))
-        accumulator = [step.name for step in op.formula.expression.instructions].index(SUM)
-        known = {accumulator: writer.step("multiply", writer.step(SUM), factor)}
+        accumulator = [step.name for step in op.formula.expression.instructions].index(ACCUMULATOR)
+        known = {accumulator: writer.step("multiply", writer.step(ACCUMULATOR), factor)}
         read = [writer.operand(value) for value in node.inputs[2:]]
         formula, operands = writer.finish(writer.inline(op.formula, read, known))
         node.op, node.inputs[1:] = replace(op, formula=formula), [weight, *operands]

@@ -1,4 +1,4 @@
-"""Gives each float value the network's type, and adds a bridge wherever a convolution or the caller needs another."""
+"""Gives each float value the network's type, and adds a cast (a bridge) wherever another type is needed."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -49,7 +49,11 @@ def _retype(node: Node, dtype: DType | None) -> None:
         result.dtype = node.inputs[0].dtype
     elif dtype is not None:
         if result.dtype in FLOATS:
-            result.dtype = dtype.sum_type if result.wide else dtype
-        if isinstance(op, Convolve | Compute | Resample) and not op.sum_type.is_integer and not node.multiplies_bytes:
-            exact = result.dtype.is_integer and op.sum_type is DType.float64
-            node.op = replace(op, sum_type=op.sum_type if exact else dtype.sum_type)
+            result.dtype = dtype.compute_type if result.wide else dtype
+        if (
+            isinstance(op, Convolve | Compute | Resample)
+            and not op.compute_type.is_integer
+            and not node.multiplies_bytes
+        ):
+            exact = result.dtype.is_integer and op.compute_type is DType.float64
+            node.op = replace(op, compute_type=op.compute_type if exact else dtype.compute_type)

@@ -1,4 +1,4 @@
-"""What every convolution kernel is told about its problem.
+"""The members of Config and Params that every convolution kernel has. core/conv_coords.cuh describes them.
 
 What repeats is a constant: channels, filter, stride, types, alignment and the epilogue's shape. Batch, height, width,
 padding and strides are parameters, so that a new image size can reuse a binary.
@@ -30,9 +30,9 @@ def needs_wide_counts(problem: ConvProblem) -> bool:
 
 
 def _addressed(axis: Axis) -> int:
-    """How many inputs a kernel may form addresses for. A phase's windows may begin later than the sweep's."""
-    sweep = axis.sweep
-    return abs(sweep.before) + sweep.size + abs(sweep.after) + (axis.spread > 1) * axis.extent
+    """How many inputs a kernel may form addresses for. A phase's windows may begin later than the sub-convolution's."""
+    sub_conv = axis.sub_conv
+    return abs(sub_conv.before) + sub_conv.size + abs(sub_conv.after) + (axis.extent if axis.input_dilation > 1 else 0)
 
 
 def needs_wide_offsets(problem: ConvProblem) -> bool:
@@ -87,14 +87,21 @@ def kernel(
 
 
 def _phase_type(axis: Axis) -> str:
-    arguments = (axis.spread, axis.dilation, axis.taps, axis.before % axis.spread, axis.tap_inverse, axis.phases)
+    arguments = (
+        axis.input_dilation,
+        axis.dilation,
+        axis.taps,
+        axis.before % axis.input_dilation,
+        axis.tap_inverse,
+        axis.phases,
+    )
     return f"AxisPhase<{', '.join(map(str, arguments))}>"
 
 
 def _types(problem: ConvProblem) -> dict[str, str]:
     return {
-        "Down": _phase_type(problem.height),
-        "Across": _phase_type(problem.width),
+        "PhaseH": _phase_type(problem.height),
+        "PhaseW": _phase_type(problem.width),
         "Element": problem.input.dtype.cuda_name,
         "Weight": problem.second.dtype.cuda_name,
         **epilogue.types(problem.epilogue_spec),
@@ -104,11 +111,11 @@ def _types(problem: ConvProblem) -> dict[str, str]:
 
 
 def _constants(problem: ConvProblem) -> Constants:
-    height, width = problem.sweeps
+    height, width = problem.sub_convs
     return {
         "WGRAD": problem.direction == "wgrad",
         "PHASED": problem.phased,
-        "WHOLE_PHASES": not any(axis.outputs % axis.spread for axis in (problem.height, problem.width)),
+        "EQUAL_PHASES": not any(axis.outputs % axis.input_dilation for axis in (problem.height, problem.width)),
         "GROUPS": problem.groups,
         "GROUPS_ALONG_CHANNELS": isinstance(problem, FpropProblem) and problem.groups_along_channels,
         "C": problem.c,
@@ -128,7 +135,7 @@ def _constants(problem: ConvProblem) -> Constants:
 
 
 def _parameters(problem: ConvProblem) -> dict[str, Field]:
-    height, width = problem.sweeps
+    height, width = problem.sub_convs
     counts = {
         "pixels": problem.pixels,
         "n": problem.input.shape[0],

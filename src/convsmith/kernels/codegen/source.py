@@ -1,15 +1,13 @@
-"""Assembles a kernel's text: our headers expanded, its constants, its epilogue, and its entry point."""
+"""Assembles a kernel's source: our headers expanded, its Config, its epilogue, and its entry point."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from convsmith.program.parameters import ParameterBlock
 from convsmith.program.sizes import Size
-from convsmith.spec.expression import LEAVES, NUMBER, OPERAND, SUM, Expression
-from convsmith.spec.functions import FUNCTIONS, TOTALS
 
 PTX_BEGIN, PTX_END = "// ==== PTX layer ====\n", "// ==== end of the PTX layer ====\n"
 
@@ -91,26 +89,3 @@ def assemble(
             f"  kernel_main<Config{', Epilogue' if epilogue else ''}>(params);\n}}\n",
         ]
     )
-
-
-def statements(expression: Expression, last: int, whole: Collection[int] = (), operand: str = "operands") -> str:
-    """The body of a function that returns one step of an expression. The n-th total is read from `totals[n]`.
-
-    The `whole` steps are of type i32, and the rest of type Real.
-    """
-    totals = expression.totals
-    needed, lines = {last}, [f"    return v{last};\n"]
-    for index in range(last, -1, -1):
-        if index in needed:
-            (name, inputs), cuda_type = expression.instructions[index], "i32" if index in whole else "Real"
-            if name in LEAVES:
-                array = "operands.wholes" if index in whole else operand
-                value = {SUM: "sum", OPERAND: array + "[{0}]", NUMBER: "numbers[{0}]"}[name].format(*inputs)
-            elif name in TOTALS:
-                value = f"totals[{totals.index(index)}]"
-            else:
-                arguments = (f"Real(v{i})" if i in whole and index not in whole else f"v{i}" for i in inputs)
-                value = FUNCTIONS[name].cuda.format(*arguments, T=cuda_type)
-                needed.update(inputs)
-            lines.append(f"    const {cuda_type} v{index} = {value};\n")
-    return "".join(reversed(lines))

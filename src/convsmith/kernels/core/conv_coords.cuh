@@ -1,7 +1,31 @@
-// Where a convolution's pixels and taps lie. As a GEMM, its rows (m) are the output pixels N x P x Q, its columns (n)
-// one group's K filters, and its reduction (k) runs over the taps R x S and, fastest, one group's C channels.
+// The coordinates of a convolution: output pixels, filter taps, and the phases of a transposed convolution.
+//
+// As an implicit GEMM, M is the output pixels N x P x Q, N is one group's K filters, and the reduction runs over the
+// taps R x S and, fastest, one group's C channels. codegen/conv_config.py generates these members.
+//
+// Config:
+//   Element, Weight: the types of the input and of the second operand.
+//   WGRAD: whether the kernel computes the gradient of the weight.
+//   GROUPS, C, R, S: the groups, the channels of one group, and the filter's height and width.
+//   STRIDE_H, STRIDE_W, DILATION_H, DILATION_W: as in the call.
+//   PADDED, PADDING: whether a window can leave the image, and the Padding that it then reads.
+//   HAS_FILL: whether Padding::zeros stands for another value, such as a zero point.
+//   FLIP: whether the filter is reversed along both axes.
+//   GROUPS_ALONG_CHANNELS: whether the weight's groups follow each other along its channels, as in dgrad.
+//   PHASED: whether the input is dilated, as in a strided dgrad. R, S and the strides then describe one phase.
+//   PhaseH, PhaseW: the AxisPhase of each axis.
+//   EQUAL_PHASES: whether all phases have the same number of pixels.
+//   FILTERS, GROUP_K: the filters of one group, and the channels from one group to the next in an array of results.
+//     Only kernels that give K another meaning have them: wgrad, where K counts the weights of a filter, and depthwise.
+// Params:
+//   x, f: the input, and the second operand. That is the weight, or for wgrad the gradient of the output.
+//   n, h, w: the input's images, height and width.
+//   p, q, pixels: the output's height and width, and N x P x Q. If PHASED, these are of the largest phase.
+//   result_h, result_w: if PHASED, the height and width of the whole output.
+//   pad_top, pad_left: the padding before each axis.
+//   fill: the byte that HAS_FILL speaks of.
 
-// Left of "a b c" come: zeros, or a filter's fill value; "c b"; "a a"; "b c"; "b a".
+// To the left of "a b c" come, in this order: zeros or the fill value; "c b"; "a a"; "b c"; "b a".
 enum class Padding { zeros, reflect, replicate, circular, symmetric };
 
 // An output pixel.
@@ -11,11 +35,12 @@ struct Pixel {
   using Offset = typename Config::Offset;
   Count n, p, q;
 
+  // The pixel in row `m` of the GEMM.
   static DEVICE Pixel at(const typename Config::Params& params, Count m) {
-    const Count q = params.q.split(m), p = params.p.split(m);
+    const Count q = params.q.divmod(m), p = params.p.divmod(m);
     return {m, p, q};
   }
-  // Good for addressing the result and the epilogue's operands. If those are evenly spaced, it takes no division.
+  // Like `at`, but good only for addressing the result and the epilogue's operands. It may then need no division.
   static DEVICE Pixel of_result(const typename Config::Params& params, Count m) {
     return Config::EVEN_RESULT ? Pixel{0, 0, m} : at(params, m);
   }
@@ -30,11 +55,11 @@ struct Tap {
   int r, s;
 
   static DEVICE Tap at(u32 index) { return {int(index / Config::S), int(index % Config::S)}; }
-  // The weight that multiplies the input at this tap.
+  // The position of the weight that multiplies the input at this tap.
   DEVICE Tap weight() const { return Config::FLIP ? Tap{Config::R - 1 - r, Config::S - 1 - s} : *this; }
 };
 
-// Where a filter begins in the weight. A group has K of them.
+// Where a filter begins in the weight. A group has K filters.
 template <class Config, int K = Config::K>
 DEVICE typename Config::Offset filter_offset(const View& weight, int group, int filter) {
   using Offset = typename Config::Offset;
@@ -45,7 +70,7 @@ DEVICE typename Config::Offset filter_offset(const View& weight, int group, int 
   }
 }
 
-// The coordinate inside [0, size) that stands in for `x`. The padding is at most one image wide.
+// The coordinate in [0, size) that the padded coordinate `x` reads. The padding is at most one image wide.
 template <Padding MODE, class Count>
 DEVICE Count fold_coordinate(Count x, Count size) {
   if constexpr (MODE == Padding::reflect) return x < 0 ? -x : x < size ? x : 2 * (size - 1) - x;
@@ -55,78 +80,83 @@ DEVICE Count fold_coordinate(Count x, Count size) {
   else return x;
 }
 
+// Whether 0 <= x < size, in one comparison.
 template <class Count>
 DEVICE bool within(Count x, Count size) {
-  using Unsigned = Choose<sizeof(Count) == 4, u32, u64>;
-  return Unsigned(x) < Unsigned(size);
+  return make_unsigned_t<Count>(x) < make_unsigned_t<Count>(size);
 }
 
-// The inputs of a transposed convolution lie SPREAD apart. Every SPREAD-th output, from `first_output`, meets them with
-// the same few of the filter's TAPS, so those outputs are a plain convolution and no gap is ever multiplied. Config
-// describes the longest such filter, and the earliest windows; this phase's lie `shift` inputs later.
-// LEAD is the padding ahead, modulo SPREAD. INVERSE undoes a multiplication by the dilation, modulo STEP.
-template <int SPREAD_, int DILATION, int TAPS, int LEAD, int INVERSE, int PHASES_>
+// One phase of one axis. A transposed convolution is a convolution whose inputs lie INPUT_DILATION apart, with zeros
+// between. Every INPUT_DILATION-th output, from `first_output` on, meets real inputs with the same subset of the
+// filter's TAPS. Those outputs form a plain sub-convolution, a phase, and no zero is ever multiplied.
+//
+// Config describes the phase with the most taps and the earliest windows; this one's windows lie `shift` inputs later.
+// LEAD is the padding before the axis, modulo INPUT_DILATION. INVERSE is the inverse of DILATION / GCD modulo STEP.
+template <int INPUT_DILATION_, int DILATION, int TAPS, int LEAD, int INVERSE, int PHASES_>
 struct AxisPhase {
-  static constexpr int SPREAD = SPREAD_, PHASES = PHASES_;
-  static constexpr u32 COMMON = common_divisor(SPREAD, DILATION), STEP = SPREAD / COMMON;
+  static constexpr int INPUT_DILATION = INPUT_DILATION_, PHASES = PHASES_;
+  static constexpr u32 GCD = math::gcd(INPUT_DILATION, DILATION), STEP = INPUT_DILATION / GCD;  // between its taps
   int first_output = 0, first_tap = 0, taps = TAPS, shift = 0;
 
   static DEVICE AxisPhase at(int index) {
-    if constexpr (SPREAD == 1) return {};
-    const u32 distance = u32(LEAD - index + SPREAD) % SPREAD;
-    const int first = Choose<(STEP < 1 << 16), u32, u64>(distance / COMMON) * INVERSE % STEP;
-    if (distance % COMMON || first >= TAPS) return {index, 0, 0, 0};
-    return {index, first, int((TAPS - first + STEP - 1) / STEP), int((u32(first) * DILATION + index - LEAD) / SPREAD)};
+    if constexpr (INPUT_DILATION == 1) return {};
+    const u32 distance = u32(LEAD - index + INPUT_DILATION) % INPUT_DILATION;
+    const int first = conditional_t<(STEP < 1 << 16), u32, u64>(distance / GCD) * INVERSE % STEP;
+    if (distance % GCD || first >= TAPS) return {index, 0, 0, 0};
+    return {index, first, int((TAPS - first + STEP - 1) / STEP),
+            int((u32(first) * DILATION + index - LEAD) / INPUT_DILATION)};
   }
-  // Leaves the quotient by `taps` in `index`, and returns the remainder. A phase with any has MOST or one fewer.
-  DEVICE int split(u32& index) const {
-    constexpr u32 MOST = ceil_div(TAPS, STEP), FEWER = greater(MOST - 1, 1u);
+  // Divides by `taps`, as Divisor does. A phase with any taps has MOST or one fewer, so both divisors are constants.
+  DEVICE int divmod(u32& index) const {
+    constexpr u32 MOST = ceil_div(TAPS, STEP), FEWER = math::max(MOST - 1, 1u);
     const u32 dividend = index;
-    index = SPREAD > 1 && taps < MOST ? index / FEWER : index / MOST;
-    return dividend - index * (SPREAD > 1 ? taps : TAPS);
+    index = INPUT_DILATION > 1 && taps < MOST ? index / FEWER : index / MOST;
+    return dividend - index * (INPUT_DILATION > 1 ? taps : TAPS);
   }
+  // The position, in the whole filter, of the weight for one of this phase's taps.
   template <bool FLIP>
   DEVICE int weight(int tap) const {
-    const int whole = first_tap + tap * STEP;
-    return FLIP ? TAPS - 1 - whole : whole;
+    const int position = first_tap + tap * STEP;
+    return FLIP ? TAPS - 1 - position : position;
   }
 };
 
-// If nothing is spread there is one phase, and all of this folds to constants.
+// A phase of both axes. A plain convolution has one phase, and all of this then folds to constants.
 template <class Config>
 struct Phase {
   using Params = typename Config::Params;
-  using Down = typename Config::Down;
-  using Across = typename Config::Across;
-  static constexpr u32 COUNT = Down::PHASES * Across::PHASES;
-  Down down;
-  Across across;
+  using PhaseH = typename Config::PhaseH;
+  using PhaseW = typename Config::PhaseW;
+  static constexpr u32 COUNT = PhaseH::PHASES * PhaseW::PHASES;
+  PhaseH h;
+  PhaseW w;
 
-  static DEVICE Phase at(u32 index) { return {Down::at(index / Across::PHASES), Across::at(index % Across::PHASES)}; }
+  static DEVICE Phase at(u32 index) { return {PhaseH::at(index / PhaseW::PHASES), PhaseW::at(index % PhaseW::PHASES)}; }
 
-  // Few phases are unrolled, so that each one's taps are constants.
+  // Up to four phases are unrolled, so that each one's taps are constants.
   template <class Visit>
   static DEVICE void each(Visit visit) {
 #pragma unroll(COUNT <= 4 ? COUNT : 1)
     for (u32 index = 0; index < COUNT; ++index) visit(at(index), index);
   }
 
-  DEVICE bool has(Tap<Config> tap) const { return !Config::PHASED || (tap.r < down.taps && tap.s < across.taps); }
-  DEVICE u32 taps() const { return Config::PHASED ? down.taps * across.taps : Config::R * Config::S; }
+  DEVICE bool has(Tap<Config> tap) const { return !Config::PHASED || (tap.r < h.taps && tap.s < w.taps); }
+  DEVICE u32 taps() const { return Config::PHASED ? h.taps * w.taps : Config::R * Config::S; }
   DEVICE Tap<Config> tap(u32 index) const {
-    const int s = across.split(index);
+    const int s = w.divmod(index);
     return {int(index), s};
   }
   DEVICE Tap<Config> weight(Tap<Config> tap) const {
-    return {down.template weight<Config::FLIP>(tap.r), across.template weight<Config::FLIP>(tap.s)};
+    return {h.template weight<Config::FLIP>(tap.r), w.template weight<Config::FLIP>(tap.s)};
   }
 
-  // From the phase's own count of pixels to the result's.
-  DEVICE Pixel<Config> placed(const Pixel<Config>& pixel) const {
-    return {pixel.n, pixel.p * Down::SPREAD + down.first_output, pixel.q * Across::SPREAD + across.first_output};
+  // From a pixel of the sub-convolution to the pixel of the whole result.
+  DEVICE Pixel<Config> to_result(const Pixel<Config>& pixel) const {
+    return {pixel.n, pixel.p * PhaseH::INPUT_DILATION + h.first_output,
+            pixel.q * PhaseW::INPUT_DILATION + w.first_output};
   }
-  static DEVICE bool in_result(const Params& params, const Pixel<Config>& placed) {
-    if constexpr (Config::WHOLE_PHASES) return true;
-    else return placed.p < params.result_h && placed.q < params.result_w;
+  static DEVICE bool in_result(const Params& params, const Pixel<Config>& pixel) {
+    if constexpr (Config::EQUAL_PHASES) return true;
+    else return pixel.p < params.result_h && pixel.q < params.result_w;
   }
 };

@@ -1,4 +1,4 @@
-"""What a kernel asks L2 for while the grid ahead of it still runs: the host side of prefetch.cuh."""
+"""The host side of pdl.cuh: what a kernel prefetches into L2 while the previous grid still runs."""
 
 from collections.abc import Collection
 
@@ -11,11 +11,11 @@ from convsmith.spec.tensor import TensorSpec
 
 
 def constants(target: Target) -> dict[str, bool]:
-    return {"DEPENDENT": target.has(Feature.PDL), "PREFETCH": target.has(Feature.L2_PREFETCH)}
+    return {"PDL": target.has(Feature.PDL), "L2_PREFETCH": target.has(Feature.L2_PREFETCH)}
 
 
 def span(buffer: int, tensor: TensorSpec, target: Target, blocks: int, wanted: bool = True) -> Field:
-    """The start of an array: little enough to stay in L2, and only if its gaps are small."""
+    """The start of an array, little enough to stay in L2. It is empty if the array has large gaps."""
     if isinstance(tensor.span_bytes, Size):  # at other sizes it may have gaps, or begin below its address
         return fields.span(buffer, 0, 1)
     suits = tensor.alignment_bytes == 16 and not tensor.reach[0] and 4 * tensor.span_bytes <= 5 * tensor.distinct_bytes
@@ -23,7 +23,10 @@ def span(buffer: int, tensor: TensorSpec, target: Target, blocks: int, wanted: b
 
 
 def spans(problem: ConvProblem, target: Target, wanted: Collection[int], blocks: int) -> dict[str, Field]:
-    """Of the wanted buffers. A network's input is left alone, and so is a large one that the windows skip much of."""
+    """The spans of the wanted buffers.
+
+    In a network, the input is in L2 already. A large input is also left alone if the windows skip much of it.
+    """
     skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
     worthwhile = (not skips or problem.input.span_bytes < target.l2_bytes // 24) and not problem.fixed_weight
     return {

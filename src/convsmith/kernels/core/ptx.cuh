@@ -20,10 +20,10 @@ DEVICE void barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// The compiler moves neither the making of `value` below this call nor a use of it above.
+// The compiler can neither compute `value` after this call nor use it before.
 DEVICE void pin_register(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-// The same address, with how it was made hidden from the compiler.
+// The same address, but the compiler cannot see how it was computed.
 template <class T>
 DEVICE T* pinned(T* pointer) {
   asm("" : "+l"(pointer));
@@ -36,7 +36,7 @@ DEVICE T* pinned_global(T* pointer) {
   return reinterpret_cast<T*>(bytes);
 }
 
-// ---- Numbers ----
+// ---- Arithmetic and conversions ----
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
@@ -78,7 +78,7 @@ DEVICE f64 fmod(f64 x, f64 y) { return ::fmod(x, y); }
 DEVICE i32 truncate(f32 x) { return __float2int_rz(x); }
 DEVICE i64 truncate(f64 x) { return __double2ll_rz(x); }
 
-// The same, but to the nearest, and to the even one of two. NaN gives zero.
+// To the nearest integer, and to the even one in a tie. It saturates too, and NaN gives zero.
 DEVICE i32 nearest(i32 x) { return x; }
 DEVICE i32 nearest(f32 x) { return __float2int_rn(x); }
 DEVICE i32 nearest(f64 x) { return x == x ? __double2int_rn(x) : 0; }
@@ -86,7 +86,7 @@ DEVICE i32 nearest(f64 x) { return x == x ? __double2int_rn(x) : 0; }
 // Two values saturated to bytes, `low` lowest, under the low half of `above`.
 template <class T>
 DEVICE u32 saturate_pair(i32 low, i32 high, u32 above) {
-  if constexpr (same_type<T, i8>) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(high), "r"(low));
+  if constexpr (is_same_v<T, i8>) asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(high), "r"(low));
   else asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(above) : "r"(high), "r"(low));
   return above;
 }
@@ -134,7 +134,7 @@ DEVICE i32 extract(u32 word, int byte) {
   i32 value;
   asm("prmt.b32 %0, %1, 0, %2;"
       : "=r"(value)
-      : "r"(word), "r"(same_type<T, i8> ? 0x8880 + 0x1111 * byte : 0x4440 + byte));
+      : "r"(word), "r"(is_same_v<T, i8> ? 0x8880 + 0x1111 * byte : 0x4440 + byte));
   return value;
 }
 
@@ -152,22 +152,22 @@ DEVICE u32 e4m3_to_f16(u16 pair) {
   return wide;
 }
 
-DEVICE f32 widen(f16 x) {
+DEVICE f32 to_f32(f16 x) {
   f32 result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
   return result;
 }
-DEVICE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE f32 to_f32(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 
 // Rounds two values to nearest even and packs them, `low` lowest. float8 saturates.
 template <class T>
-DEVICE u32 narrow_pair(f32 low, f32 high) {
+DEVICE u32 downcast_pair(f32 low, f32 high) {
   u32 pair;
 #if __CUDA_ARCH__ >= 800
-  if constexpr (same_type<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (is_same_v<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
-  if constexpr (same_type<T, f16>) {
+  if constexpr (is_same_v<T, f16>) {
     asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
         : "=r"(pair)
         : "f"(low), "f"(high));
@@ -183,7 +183,7 @@ DEVICE u32 narrow_pair(f32 low, f32 high) {
 }
 
 template <>
-DEVICE u32 narrow_pair<e4m3>(f32 low, f32 high) {
+DEVICE u32 downcast_pair<e4m3>(f32 low, f32 high) {
 #if __CUDA_ARCH__ >= 890
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -204,21 +204,21 @@ DEVICE u32 to_tf32(u32 bits) {
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #else
-  // Adds half a last place, and leaves the cutting to the tensor cores. cvt.rna would let some NaNs become infinities.
+  // Adds half an ulp, and leaves the truncation to the tensor cores. cvt.rna would let some NaNs become infinities.
   bits = __float_as_uint(::fmaf(__uint_as_float(bits & 0xff800000), 0x1p-11f, __uint_as_float(bits)));
 #endif
   return bits;
 }
 
-// What tensor cores miss of a float32, rounded for them to read. It is zero only if the value is, and has its sign: so
-// its product with an infinity is what the value's own would be. An infinity's remainder is itself.
+// The part of a float32 that TF32 cannot hold, rounded to TF32. It has the value's sign, and is zero only if the value
+// is, so its product with an infinity is the same as the value's. The remainder of an infinity is that infinity.
 DEVICE u32 tf32_remainder(u32 bits) {
   const f32 x = __uint_as_float(bits), missed = x - __uint_as_float(bits & 0xffffe000);
-  // Half a last place rounds it, and turns the NaN that an infinity gives (0x7fffffff) into a subnormal.
+  // Adding half an ulp rounds it, and makes the NaN that an infinity gives (0x7fffffff) a subnormal.
   return __float_as_uint(::fmaf(x, 0x1p-48f, __uint_as_float(__float_as_uint(missed) + 0x1000)));
 }
 
-// ---- Warp-wide matrix instructions (sm_75; those on 32 bytes of terms from sm_80, and on float8 from sm_89) ----
+// ---- Warp-wide matrix instructions (sm_75; those with a K of 32 bytes from sm_80, and on float8 from sm_89) ----
 
 DEVICE void ldmatrix_x4(u32 (&r)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -234,7 +234,7 @@ DEVICE void ldmatrix_x4_transposed(u32 (&r)[4], u32 row) {
                : "memory");
 }
 
-// On 16 bytes of terms. Sums in float16 come in pairs.
+// With a K of 16 bytes. Accumulators of float16 are packed in pairs.
 DEVICE void mma_16_bytes(f32 (&d)[4], u32 a0, u32 a1, u32 b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -247,9 +247,9 @@ DEVICE void mma_16_bytes(u32 (&d)[2], u32 a0, u32 a1, u32 b) {
 }
 
 #define FOR_BYTE_TYPES(MMA)                                         \
-  if constexpr (same_type<A, i8> && same_type<B, i8>) MMA("s8.s8"); \
-  else if constexpr (same_type<A, i8>) MMA("s8.u8");                \
-  else if constexpr (same_type<B, i8>) MMA("u8.s8");                \
+  if constexpr (is_same_v<A, i8> && is_same_v<B, i8>) MMA("s8.s8"); \
+  else if constexpr (is_same_v<A, i8>) MMA("s8.u8");                \
+  else if constexpr (is_same_v<B, i8>) MMA("u8.s8");                \
   else MMA("u8.u8")
 
 template <class A, class B>
@@ -264,17 +264,17 @@ DEVICE void mma_16_bytes(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
 #undef MMA
 }
 
-// On 32 bytes of terms.
-#define MMA_32_BYTES(FORM, SUM)                                                                            \
+// With a K of 32 bytes.
+#define MMA_32_BYTES(FORM, ACC)                                                                            \
   asm volatile("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])                                                \
+               : ACC(d[0]), ACC(d[1]), ACC(d[2]), ACC(d[3])                                                \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 template <class T>
 DEVICE void mma_32_bytes(f32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (same_type<T, f16>) MMA_32_BYTES("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  else if constexpr (same_type<T, bf16>) MMA_32_BYTES("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  else if constexpr (same_type<T, tf32>) MMA_32_BYTES("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  if constexpr (is_same_v<T, f16>) MMA_32_BYTES("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (is_same_v<T, bf16>) MMA_32_BYTES("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (is_same_v<T, tf32>) MMA_32_BYTES("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   else MMA_32_BYTES("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 }
 template <class A, class B>
@@ -313,12 +313,12 @@ DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// ---- Dependent launch (sm_90) ----
+// ---- Programmatic dependent launch, PDL (sm_90) ----
 
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
-DEVICE void wait_for_earlier_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void grid_dependency_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// ---- Transaction barriers (sm_90) ----
+// ---- mbarriers (sm_90) ----
 
 DEVICE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -418,9 +418,9 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// d = a * b, plus d if `accumulate`, for a 64 x N tile and 32 bytes of terms. The operand list grows with N, so Python
-// prints each width. An operand's terms are contiguous; but if a 16-bit one is turned, a's rows or b's columns are.
-template <class A, class B, int N, bool A_TURNED, bool B_TURNED, class Sum>
-DEVICE void wgmma(Sum (&d)[N / 2], u64 a, u64 b, bool accumulate);
+// d = a * b, plus d if `accumulate`, for a 64 x N tile and a K of 32 bytes. The operand list grows with N, so
+// gemm/sm90/wgmma_ptx.py prints each width. Operands are K-major; a 16-bit one may be transposed, and is then MN-major.
+template <class A, class B, int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class Accumulator>
+DEVICE void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate);
 
 }  // namespace ptx

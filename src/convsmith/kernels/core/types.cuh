@@ -1,4 +1,13 @@
-// The plain types that kernels, their parameters and the PTX layer share.
+// The plain types that kernels, their parameters and the PTX layer have in common.
+//
+// Every kernel is a function template `kernel_main<Config>`, and the host generates its Config. Each header lists the
+// members of Config and of Config::Params that it introduces, as this one does.
+//
+// Config:
+//   THREADS: the threads of a block.
+//   Params: the kernel's one argument, a struct.
+//   Count: `int`, or `i64` if a count of pixels or elements may reach 2^30.
+//   Offset: `int`, or `i64` if an offset into an array, in elements, may not fit 32 bits.
 
 #define DEVICE __device__ __forceinline__
 
@@ -13,7 +22,7 @@ using i64 = long long;
 using f32 = float;
 using f64 = double;
 
-// The narrow floats are storage only: they are widened before any arithmetic.
+// These three are storage types. They are converted to f32 before any arithmetic outside the tensor cores.
 struct f16 {
   u16 bits;
 };
@@ -23,36 +32,51 @@ struct bf16 {
 struct e4m3 {
   u8 bits;
 };
-// float32 as tensor cores read it, which is without its last 13 bits. It only names their instructions.
+// float32 as tensor cores read it, without its last 13 bits. The type only selects their instructions.
 struct tf32;
 
-// What the driver's encoder writes for the tensor memory accelerator (TMA).
+// The opaque descriptor (CUtensorMap) through which the tensor memory accelerator, TMA, addresses an array.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-template <class A, class B>
-constexpr bool same_type = false;
-template <class A>
-constexpr bool same_type<A, A> = true;
-
-template <class T>
-constexpr bool is_narrow_float = same_type<T, f16> || same_type<T, bf16> || same_type<T, e4m3>;
-template <class T>
-constexpr bool is_byte_integer = same_type<T, i8> || same_type<T, u8>;
-template <class T>
-constexpr bool is_integer = !is_narrow_float<T> && !same_type<T, f32> && !same_type<T, f64>;
-
-// What a kernel on tensor cores may leave out.
+// The math mode of a kernel on tensor cores. It is the `precision` argument of a call.
 enum class Precision { full, tf32, tf32x3, half };
 
-// A number that a generic lambda can use as a constant.
+// NVRTC comes without the standard library, so these stand in for <type_traits>.
+template <class A, class B>
+constexpr bool is_same_v = false;
+template <class A>
+constexpr bool is_same_v<A, A> = true;
+
+template <bool CONDITION, class Yes, class No>
+struct Conditional {
+  using Type = Yes;
+};
+template <class Yes, class No>
+struct Conditional<false, Yes, No> {
+  using Type = No;
+};
+template <bool CONDITION, class Yes, class No>
+using conditional_t = typename Conditional<CONDITION, Yes, No>::Type;
+
+template <class T>
+using make_unsigned_t = conditional_t<sizeof(T) == 4, u32, u64>;
+
+template <class T>
+constexpr bool is_storage_float = is_same_v<T, f16> || is_same_v<T, bf16> || is_same_v<T, e4m3>;
+template <class T>
+constexpr bool is_byte_integer = is_same_v<T, i8> || is_same_v<T, u8>;
+template <class T>
+constexpr bool is_integer = !is_storage_float<T> && !is_same_v<T, f32> && !is_same_v<T, f64>;
+
+// An integer that a generic lambda can use as a compile-time constant.
 template <int VALUE_>
 struct Constant {
   static constexpr int VALUE = VALUE_;
 };
 
-// A loop that is unrolled whatever its size: NVRTC gives up on the pragma where the body seems large.
+// A loop that is always unrolled. NVRTC ignores `#pragma unroll` where the body seems large.
 template <int END, int FIRST = 0, class Visit>
 DEVICE void unrolled(Visit visit) {
   if constexpr (FIRST < END) {
@@ -61,13 +85,18 @@ DEVICE void unrolled(Visit visit) {
   }
 }
 
-template <bool CONDITION, class Yes, class No>
-struct Choice {
-  using Type = Yes;
-};
-template <class Yes, class No>
-struct Choice<false, Yes, No> {
-  using Type = No;
-};
-template <bool CONDITION, class Yes, class No>
-using Choose = typename Choice<CONDITION, Yes, No>::Type;
+// For indices and sizes. Values that may be NaN use ptx::minimum and ptx::maximum.
+namespace math {
+template <class T>
+DEVICE constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+DEVICE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+DEVICE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+}  // namespace math
+
+DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }

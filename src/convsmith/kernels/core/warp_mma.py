@@ -1,14 +1,14 @@
-"""What tensor cores make of a problem's type and precision, on a GPU."""
+"""The host side of warp_mma.cuh: what a GPU's tensor cores can do with a problem's type and math mode."""
 
 from convsmith.kernels.codegen.source import Code, Constants
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.target import Feature, Target
 
-SLICE_BYTES = 32  # of terms, in one instruction of any type
+K_BLOCK_BYTES = 32  # along the reduction, in one instruction of any type
 
 
-def obstacle(problem: ConvProblem, target: Target) -> str | None:
+def why_unsupported(problem: ConvProblem, target: Target) -> str | None:
     dtype = problem.input.dtype
     if dtype is DType.float64:
         return "its tensor cores would round float64"
@@ -20,18 +20,18 @@ def obstacle(problem: ConvProblem, target: Target) -> str | None:
 
 
 def precision(problem: ConvProblem, by_warpgroups: bool = False) -> str:
-    """The permission that is used. float16 sums gain wgmma nothing, and would lose most of wgrad's many terms."""
+    """The math mode that is used. float16 accumulators gain wgmma nothing, and are too inexact for wgrad."""
     in_full = problem.precision == "half" and (by_warpgroups or problem.direction == "wgrad")
     return "full" if in_full else problem.precision
 
 
-def slice_terms(problem: ConvProblem) -> int:
-    return SLICE_BYTES // problem.input.dtype.size_bytes
+def k_block(problem: ConvProblem) -> int:
+    return K_BLOCK_BYTES // problem.input.dtype.size_bytes
 
 
 def instruction_bytes(target: Target) -> int:
-    """Of the terms of one mma.sync."""
-    return SLICE_BYTES if target.has(Feature.MMA_K16) else SLICE_BYTES // 2
+    """The K of one mma.sync."""
+    return K_BLOCK_BYTES if target.has(Feature.MMA_K16) else K_BLOCK_BYTES // 2
 
 
 def converts(problem: ConvProblem, target: Target) -> bool:
@@ -40,19 +40,19 @@ def converts(problem: ConvProblem, target: Target) -> bool:
 
 
 def passes(problem: ConvProblem, target: Target, by_warpgroups: bool = False) -> int:
-    """The time of a slice, relative to one of float16."""
+    """The time of a k-block, relative to one of float16."""
     return 3 if problem.precision == "tf32x3" else 2 if converts(problem, target) and not by_warpgroups else 1
 
 
 def preparation(problem: ConvProblem, target: Target) -> int:
-    """The instructions that each word of a fragment takes on its way into mma.sync."""
+    """The instructions that convert each word of a fragment on its way into mma.sync."""
     if converts(problem, target):
         return 3 if target.has(Feature.PDL) else 14
     return {"tf32": 1 if target.has(Feature.PDL) else 2, "tf32x3": 4}.get(problem.precision, 0)
 
 
 def constants(problem: ConvProblem, target: Target) -> Constants:
-    """For products.cuh."""
+
     return {
         "PRECISION": Code(f"Precision::{precision(problem)}"),
         "MMA_BYTES": instruction_bytes(target),

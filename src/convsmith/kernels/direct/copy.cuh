@@ -1,88 +1,99 @@
-// A block's threads copy a table from any strides into shared memory, with a fill value where there is nothing to read.
+// A block's threads copy a 2-D tile from any strides into shared memory, with a fill value where nothing can be read.
+//
+// Config:
+//   CP_ASYNC: whether the GPU has cp.async.
+//   HELD_WORDS: without it, the registers that a thread fills with loads before it stores any.
 #include "core/vector.cuh"
 
-// One part of an address, in elements. It is unsigned because it may wrap where there is nothing to read.
+// What one axis adds to an address, in elements. It is unsigned because it may wrap where it is not `inside`.
 template <class Config>
-struct Line {
-  using Offset = Choose<sizeof(typename Config::Offset) == 4, u32, u64>;
+struct PartialOffset {
+  using Offset = make_unsigned_t<typename Config::Offset>;
   Offset offset;
   bool inside;
 
-  static DEVICE Line at(i64 index, i64 stride, bool inside = true) { return {Offset(index) * Offset(stride), inside}; }
-  DEVICE Line operator+(const Line& other) const { return {offset + other.offset, inside && other.inside}; }
+  static DEVICE PartialOffset at(i64 index, i64 stride, bool inside = true) {
+    return {Offset(index) * Offset(stride), inside};
+  }
+  DEVICE PartialOffset operator+(const PartialOffset& other) const {
+    return {offset + other.offset, inside && other.inside};
+  }
   template <class Element>
   DEVICE const Element* from(const Element* origin) const {
     return origin + typename Config::Offset(offset);
   }
 };
 
+// One column of a copy.
 template <class Config>
-struct Column {
-  Line<Config> line;
-  u32 place;  // in bytes, from the start of its row in shared memory
+struct CopyColumn {
+  PartialOffset<Config> source;
+  u32 smem_offset;  // in bytes, from the start of a row
   bool wanted = true;
 };
 
-// A cell is WIDTH elements, converted to Stored. A thread works out a Column once and walks down it, so a cell costs
-// few instructions even when it is a single element. The copy is complete after `await_tables`.
+// Copies ROWS x COLUMNS cells. A cell is WIDTH elements, and is converted to Stored. `row_at(i)` returns a row's
+// PartialOffset, and `column_at(j)` a CopyColumn. A thread computes a column once and then walks down it, so a cell
+// costs few instructions even if it is a single element. The copy is complete after `wait_for_copies`.
 template <class Config, int ROWS, int ROW_BYTES, int COLUMNS, class Element, class Stored, int WIDTH, class RowAt,
           class ColumnAt>
-DEVICE void copy_table(char* table, const Element* source, Pack<Stored, WIDTH> fill, RowAt row_at, ColumnAt column_at) {
-  using Cell = Pack<Element, WIDTH>;
-  constexpr bool VERBATIM = same_type<Element, Stored>, ASYNC = Config::CP_ASYNC && VERBATIM && sizeof(Cell) >= 4;
-  // If there are fewer columns than threads, each is cut into bands. A batch's loads are in flight together.
-  constexpr int SHARE = ceil_div(ROWS, greater(Config::THREADS / COLUMNS, 1));
-  constexpr int MOST = ASYNC ? 12 : Config::HELD_WORDS / ceil_div(sizeof(Cell), 4);
-  constexpr int BATCH = ceil_div(SHARE, ceil_div(SHARE, MOST)), BAND = round_up(SHARE, BATCH);
+DEVICE void copy_to_smem(char* tile, const Element* source, Vec<Stored, WIDTH> fill, RowAt row_at, ColumnAt column_at) {
+  using Cell = Vec<Element, WIDTH>;
+  constexpr bool VERBATIM = is_same_v<Element, Stored>, ASYNC = Config::CP_ASYNC && VERBATIM && sizeof(Cell) >= 4;
+  // If there are fewer columns than threads, each column is cut into segments. A batch's loads are in flight together.
+  constexpr int ROWS_PER_THREAD = ceil_div(ROWS, math::max(Config::THREADS / COLUMNS, 1));
+  constexpr int MAX_BATCH = ASYNC ? 12 : Config::HELD_WORDS / ceil_div(sizeof(Cell), 4);
+  constexpr int BATCH = ceil_div(ROWS_PER_THREAD, ceil_div(ROWS_PER_THREAD, MAX_BATCH));
+  constexpr int SEGMENT = round_up(ROWS_PER_THREAD, BATCH);
 
 #pragma unroll 1
-  for (u32 item = threadIdx.x; item < COLUMNS * ceil_div(ROWS, BAND); item += Config::THREADS) {
-    const Column<Config> column = column_at(item % COLUMNS);
+  for (u32 item = threadIdx.x; item < COLUMNS * ceil_div(ROWS, SEGMENT); item += Config::THREADS) {
+    const CopyColumn<Config> column = column_at(item % COLUMNS);
     if (!column.wanted) continue;
-    // Left to itself, the compiler would work out every row ahead of the loops, and redo the column for each.
-    const Element* const origin = ptx::pinned_global(column.line.from(source));
-    int first = BAND < ROWS ? item / COLUMNS * BAND : 0;
+    // Without the pins, the compiler would hoist every row's offset out of the loops, and redo the column for each.
+    const Element* const origin = ptx::pinned_global(column.source.from(source));
+    int first = SEGMENT < ROWS ? item / COLUMNS * SEGMENT : 0;
     ptx::pin_register(first);
-    const int end = lesser(first + BAND, ROWS);
+    const int end = math::min(first + SEGMENT, ROWS);
 #pragma unroll 1
     do {
-      const auto exists = [&](int i) { return ROWS % BATCH == 0 || i < ROWS % BATCH || first + BATCH <= ROWS; };
-      char* const places = table + column.place + first * ROW_BYTES;
+      const auto valid = [&](int i) { return ROWS % BATCH == 0 || i < ROWS % BATCH || first + BATCH <= ROWS; };
+      char* const destination = tile + column.smem_offset + first * ROW_BYTES;
       [[maybe_unused]] Cell held[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const Line<Config> row = row_at(first + i);
-        const bool inside = row.inside && column.line.inside;
+        const PartialOffset<Config> row = row_at(first + i);
+        const bool inside = row.inside && column.source.inside;
         if constexpr (ASYNC) {
-          const u32 place = ptx::shared_address(places) + i * ROW_BYTES;
-          if (exists(i) && (inside || !Config::HAS_FILL)) ptx::cp_async<sizeof(Cell)>(place, row.from(origin), inside);
-          if (exists(i) && !inside && Config::HAS_FILL) fill.store(places + i * ROW_BYTES);
+          const u32 address = ptx::shared_address(destination) + i * ROW_BYTES;
+          if (valid(i) && (inside || !Config::HAS_FILL)) ptx::cp_async<sizeof(Cell)>(address, row.from(origin), inside);
+          if (valid(i) && !inside && Config::HAS_FILL) fill.store(destination + i * ROW_BYTES);
         } else {
           if constexpr (VERBATIM) held[i] = fill;
           else held[i] = Cell{};
-          if (exists(i) && inside) held[i] = Cell::load(row.from(origin));
+          if (valid(i) && inside) held[i] = Cell::load(row.from(origin));
         }
       }
       if constexpr (!ASYNC) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
-          Pack<Stored, WIDTH> cell;
+          Vec<Stored, WIDTH> cell;
           if constexpr (VERBATIM) {
             cell = held[i];
           } else {
-            const bool filled = Config::HAS_FILL && !(row_at(first + i).inside && column.line.inside);
+            const bool filled = Config::HAS_FILL && !(row_at(first + i).inside && column.source.inside);
 #pragma unroll
             for (int j = 0; j < WIDTH; ++j) cell.words[j] = filled ? fill.words[j] : held[i].template get<Stored>(j);
           }
-          if (exists(i)) cell.store(places + i * ROW_BYTES);
+          if (valid(i)) cell.store(destination + i * ROW_BYTES);
         }
       }
-    } while (BATCH < BAND && (first += BATCH) < end);
+    } while (BATCH < SEGMENT && (first += BATCH) < end);
   }
 }
 
 template <class Config>
-DEVICE void await_tables() {
+DEVICE void wait_for_copies() {
   if constexpr (Config::CP_ASYNC) {
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();

@@ -1,4 +1,4 @@
-"""The cost model of the families that work on rectangles: stem, depthwise, banded and filter."""
+"""The cost model of the direct families: stem, depthwise, banded and filter."""
 
 from typing import NamedTuple
 
@@ -12,16 +12,16 @@ SECTOR_BYTES = 32
 
 
 class Transfer(NamedTuple):
-    """What one copy_table costs a block."""
+    """What one copy_to_smem costs a block."""
 
-    columns: float  # that warps work out
-    cells: float  # that warps load
-    waits: float  # for memory, one after another
+    columns: float  # warp instructions that compute a column's address
+    cells: float  # warp instructions that load a cell
+    waits: float  # memory latencies that do not overlap
     sectors: float
 
     @classmethod
     def of(cls, threads: int, rows: int, columns: int, cell_bytes: int, run_bytes: int, able: bool) -> "Transfer":
-        """`run_bytes` are contiguous in memory. Cells go asynchronously if the GPU and the types are `able` to."""
+        """`run_bytes` are contiguous in memory. Cells go by cp.async if the GPU and the types are `able` to."""
         band = ceil_div(rows, max(threads // columns, 1))
         items = columns * ceil_div(rows, band)
         batches = ceil_div(band, HELD_WORDS // ceil_div(cell_bytes, 4)) * ceil_div(items, threads)
@@ -30,13 +30,13 @@ class Transfer(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The counts are for one tile, and of warps' instructions unless named otherwise."""
+    """The work of a launch. Counts are for one tile, and are of warp instructions unless named otherwise."""
 
     tiles: int
     blocks: int
     threads: int
     resident: int  # blocks that fit an SM
-    schedule: str  # one of patches.SCHEDULES
+    schedule: str  # one of mainloop.SCHEDULES
     rounds: int  # the most tiles that one block takes
     weights: Transfer  # once for each block
     patch: Transfer
@@ -53,7 +53,7 @@ class Costs(NamedTuple):
 
     launch_us: float
     multiply: float  # relative to the units' peak
-    other: float  # the next four are issue slots
+    other: float  # this and the next three count issue slots
     column: float
     cell: float
     store: float
@@ -69,7 +69,7 @@ class Costs(NamedTuple):
     block_latency: float
     memory: float  # relative to a plain copy
     short_run_bytes: float  # what each contiguous run costs memory, beside its bytes
-    unhidden: float  # the share of one round of tiles that overlaps no traffic
+    unhidden: float  # the fraction of one round of tiles that overlaps no memory traffic
     unit_sharpness: float
     round_sharpness: float
     total_sharpness: float

@@ -1,108 +1,128 @@
-// The outline of the kernels that keep a few filters in shared memory, and pass patches of the input by them.
+// The mainloop of the stem, depthwise and banded families, which keep weights in shared memory while patches pass by.
 //
-// A block owns a slab: TILE_G groups, or some of the filters of one. It loads their weights once, then visits
-// rectangles. A patch is channels-last whatever the input's strides, and each of its elements is loaded once. With two
-// STAGES the next patch arrives during the work on this one; with one, other blocks fill that gap.
+// A block owns one channel tile: TILE_G groups, or some of the filters of one group. It loads their weights once, and
+// then computes one output tile after another. A patch is channels-last in shared memory, whatever the input's strides.
+// One patch serves all the phases of a transposed convolution, each of which has its own weights.
 //
-// A transposed convolution's patch serves all its phases, each with a table of weights of its own.
-// For wgrad the block keeps the slab's sums in place of its weights, and a rectangle of the result's gradient arrives
-// with each patch.
+// In wgrad, a block keeps the channel tile's accumulators where fprop keeps weights, and a tile of the output's
+// gradient arrives with each patch. Each block writes one split of split-K.
+//
+// Config:
+//   TILE_G, CHANNEL_TILES: the groups in a channel tile, and the number of channel tiles.
+//   Patch, Gradients: the layouts (see smem_tile.cuh) of a patch and, in wgrad, of a tile of the gradient.
+//   STAGES: with 2, the next patch arrives during the work on this one. With 1, other blocks fill that gap.
+//   STAGES_OFFSET, STAGE_BYTES: where the stages begin in shared memory, after the weights, and the size of one.
+//   GRADIENTS_OFFSET: where the gradients begin within a stage, after the patch.
+//   FIXED_WEIGHT: whether no launch writes the weight, so that it can be loaded before the PDL wait.
+//   TILE_FILTERS: in wgrad, the filters of a channel tile.
+//   PARTS: in wgrad, the sets of threads that divide a tile's pixels. Each set has accumulators of its own.
+//   RAGGED: in wgrad, whether a thread's pixels can overhang the output.
+//
+// A TileOp does the arithmetic. It is constructed from the parameters and the index of its channel tile.
+//     int first_channel() const;
+// For fprop and dgrad:
+//     void load_weights(char* weights) const;
+//     void compute(const char* weights, const char* patch, int image, const OutputTile&) const;     and stores
+// For wgrad:
+//     int first_filter() const, filters() const;
+//     void compute(const char* gradients, const char* patch, const OutputTile&);
+//     void each_accumulator(visit) const;              calls visit(part, filter, tap, channel, value)
 #include "core/pdl.cuh"
 #include "direct/smem_tile.cuh"
 
-template <class Config, class Worker>
-DEVICE void load_stage(const typename Config::Params& params, const Worker& worker, char* stage, int index) {
+template <class Config, class TileOp>
+DEVICE void load_stage(const typename Config::Params& params, const TileOp& op, char* stage, int index) {
   index = in_order(params, index, params.tiles);
-  const auto rectangle = Rectangle<Config>::split(params, index);
+  const auto tile = OutputTile<Config>::take(params, index);
   if constexpr (Config::WGRAD) {
     Config::Gradients::template load<Config>(
-        params, stage + Config::GRADIENTS, params.f, index, worker.first_filter(),
-        [&](int i) { return rectangle.own_row(params, params.f, i); },
-        [&](int j) { return rectangle.own_column(params, params.f, j); });
+        params, stage + Config::GRADIENTS_OFFSET, params.f, index, op.first_filter(),
+        [&](int i) { return tile.output_row(params, params.f, i); },
+        [&](int j) { return tile.output_column(params, params.f, j); });
   }
-  Config::Patch::load_patch(params, stage, index, worker.first_channel(), rectangle);
+  Config::Patch::load_patch(params, stage, index, op.first_channel(), tile);
 }
 
-// A weight of one of the phases, within its filter.
+// The offset, within its filter, of the weight for channel `c` at a tap of one phase.
 template <class Config>
-DEVICE Line<Config> weight_at(const typename Config::Params& params, u32 phase_index, Tap<Config> tap, int c,
-                              bool exists = true) {
+DEVICE PartialOffset<Config> weight_at(const typename Config::Params& params, u32 phase_index, Tap<Config> tap, int c,
+                                       bool valid = true) {
+  using Offset = PartialOffset<Config>;
   const auto phase = Phase<Config>::at(phase_index);
-  return Line<Config>::at(phase.weight(tap).r, params.f.h) + Line<Config>::at(phase.weight(tap).s, params.f.w) +
-         Line<Config>::at(c, params.f.c, exists && phase.has(tap));
+  return Offset::at(phase.weight(tap).r, params.f.h) + Offset::at(phase.weight(tap).s, params.f.w) +
+         Offset::at(c, params.f.c, valid && phase.has(tap));
 }
 
-// A Worker is made from the parameters and its slab. It has `first_channel` and `compute`, and either `load_weights`,
-// or `first_filter`, `filters` and `lay_sums`.
-template <class Config, class Worker>
-DEVICE void walk_patches(const typename Config::Params& params, Worker& worker) {
-  const int step = gridDim.x / Config::SLABS;
-  char *const weights = ptx::shared_memory(), *const stages = weights + Config::PATCHES;
-  if constexpr (Config::FIXED_WEIGHT) {  // no launch writes them, so they need not wait
-    if constexpr (Config::DEPENDENT) ptx::launch_dependents();
-    worker.load_weights(weights);
-    if constexpr (Config::DEPENDENT) ptx::wait_for_earlier_grids();
+// Channel tiles vary fastest in the grid, so blocks that run at the same time read the same pixels.
+template <class Config, class TileOp>
+DEVICE void mainloop(const typename Config::Params& params, TileOp& op) {
+  const int step = gridDim.x / Config::CHANNEL_TILES;
+  char *const weights = ptx::shared_memory(), *const stages = weights + Config::STAGES_OFFSET;
+  if constexpr (Config::FIXED_WEIGHT) {
+    Pdl<Config>::launch_dependents();
+    op.load_weights(weights);
+    Pdl<Config>::wait();
   } else {
-    await_earlier_grids<Config>(params);
+    Pdl<Config>::prefetch_and_sync(params);
   }
 
-  int index = blockIdx.x / Config::SLABS;
-  load_stage<Config>(params, worker, stages, index);
-  if constexpr (!Config::FIXED_WEIGHT && !Config::WGRAD) worker.load_weights(weights);
+  int index = blockIdx.x / Config::CHANNEL_TILES;
+  load_stage<Config>(params, op, stages, index);
+  if constexpr (!Config::FIXED_WEIGHT && !Config::WGRAD) op.load_weights(weights);
 #pragma unroll 1
   for (int stage = 0;; stage ^= Config::STAGES - 1) {
-    await_tables<Config>();  // this patch has landed, and no thread still reads the other
+    wait_for_copies<Config>();  // this patch has arrived, and no thread still reads the other stage
     const int next = index + step;
-    char* const vacant = stages + (stage ^ Config::STAGES - 1) * Config::STAGE_BYTES;
-    if (Config::STAGES == 2 && next < params.tiles) load_stage<Config>(params, worker, vacant, next);
+    char* const next_stage = stages + (stage ^ Config::STAGES - 1) * Config::STAGE_BYTES;
+    if (Config::STAGES == 2 && next < params.tiles) load_stage<Config>(params, op, next_stage, next);
     int image = in_order(params, index, params.tiles);
-    const auto rectangle = Rectangle<Config>::split(params, image);
+    const auto tile = OutputTile<Config>::take(params, image);
     const char* const patch = stages + stage * Config::STAGE_BYTES;
-    if constexpr (Config::WGRAD) worker.compute(patch + Config::GRADIENTS, patch, rectangle);
-    else worker.compute(weights, patch, image, rectangle);
+    if constexpr (Config::WGRAD) op.compute(patch + Config::GRADIENTS_OFFSET, patch, tile);
+    else op.compute(weights, patch, image, tile);
     if (next >= params.tiles) return;
     if constexpr (Config::STAGES == 1) {
       ptx::sync_block();  // no thread still reads the patch
-      load_stage<Config>(params, worker, vacant, next);
+      load_stage<Config>(params, op, next_stage, next);
     }
     index = next;
   }
 }
 
-// Slabs vary fastest, so blocks that run together read the same pixels.
-template <class Config, class Worker>
-DEVICE void convolve_patches(const typename Config::Params& params) {
-  const Worker worker{params, blockIdx.x % Config::SLABS};
-  walk_patches<Config>(params, worker);
+template <class Config, class TileOp>
+DEVICE void direct_fprop(const typename Config::Params& params) {
+  const TileOp op{params, blockIdx.x % Config::CHANNEL_TILES};
+  mainloop<Config>(params, op);
 }
 
-// The threads form PARTS that each sum some of the pixels. Each part lays its sums over the spent stages as they lie in
-// the slab's rows of the result, and all threads add the parts up, in order, into this block's share.
-template <class Config, class Worker>
-DEVICE void sum_patches(const typename Config::Params& params) {
-  using Sum = typename Config::Sum;
-  constexpr int SLAB = Config::SLAB_FILTERS * Config::K, WIDTH = common_divisor(Config::K, 16 / sizeof(Sum));
-  Worker worker{params, blockIdx.x % Config::SLABS};
-  walk_patches<Config>(params, worker);
+// After the mainloop, each part writes its accumulators over the stages, in the layout of the result. Then all threads
+// add the parts, in a fixed order, and store this block's split.
+template <class Config, class TileOp>
+DEVICE void direct_wgrad(const typename Config::Params& params) {
+  using Accumulator = typename Config::Accumulator;
+  constexpr int PART_SIZE = Config::TILE_FILTERS * Config::K, WIDTH = math::gcd(Config::K, 16 / sizeof(Accumulator));
+  TileOp op{params, blockIdx.x % Config::CHANNEL_TILES};
+  mainloop<Config>(params, op);
 
-  Sum* const parts = reinterpret_cast<Sum*>(ptx::shared_memory());
+  Accumulator* const parts = reinterpret_cast<Accumulator*>(ptx::shared_memory());
   ptx::sync_block();  // no thread still reads a stage
-  worker.lay_sums([&](int part, int filter, Tap<Config> tap, int c, Sum sum) {
-    parts[part * SLAB + filter * Config::K + (tap.weight().r * Config::S + tap.weight().s) * Config::C + c] = sum;
+  op.each_accumulator([&](int part, int filter, Tap<Config> tap, int c, Accumulator value) {
+    parts[part * PART_SIZE + filter * Config::K + (tap.weight().r * Config::S + tap.weight().s) * Config::C + c] =
+        value;
   });
   ptx::sync_block();
 
-  Sum* const share =
-      static_cast<Sum*>(params.y.data) + blockIdx.x / Config::SLABS * params.y.n + worker.first_filter() * params.y.w;
+  Accumulator* const split = static_cast<Accumulator*>(params.y.data) +
+                             blockIdx.x / Config::CHANNEL_TILES * params.y.n + op.first_filter() * params.y.w;
 #pragma unroll 2
-  for (int i = threadIdx.x * WIDTH; i < worker.filters() * Config::K; i += Config::THREADS * WIDTH) {
-    auto total = Pack<Sum, WIDTH>::load(parts + i);
+  for (int i = threadIdx.x * WIDTH; i < op.filters() * Config::K; i += Config::THREADS * WIDTH) {
+    auto reduced = Vec<Accumulator, WIDTH>::load(parts + i);
 #pragma unroll 8
     for (int part = 1; part < Config::PARTS; ++part) {
-      const auto more = Pack<Sum, WIDTH>::load(parts + part * SLAB + i);
+      const auto partial = Vec<Accumulator, WIDTH>::load(parts + part * PART_SIZE + i);
 #pragma unroll
-      for (int j = 0; j < WIDTH; ++j) total.words[j] += more.words[j];
+      for (int j = 0; j < WIDTH; ++j) reduced.words[j] += partial.words[j];
     }
-    total.store(share + i);
+    reduced.store(split + i);
   }
 }

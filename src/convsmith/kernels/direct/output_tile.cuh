@@ -1,75 +1,84 @@
-// A rectangle of one image's outputs, and the patch of input that it reads.
+// A rectangle of one image's outputs, and the patch of input that it reads: the same rectangle with its halo.
 //
-// Dilation ends here. A rectangle takes every SPACING-th output, so that all its windows fall on one lattice of inputs,
-// DILATION apart. The patch holds that lattice alone: in it, taps are neighbours and windows lie STEP apart.
-#include "epilogue/store_fragment.cuh"
+// This removes dilation from the direct kernels. A tile takes every SPACING-th output, so that all its windows fall on
+// one lattice of inputs, which lie DILATION apart. The patch holds only that lattice, so its taps are adjacent.
+//
+// Config:
+//   TILE_H, TILE_W: the outputs in a tile.
+//   STEP_H, STEP_W: from one window to the next, within the patch.
+//   PADDING_H, PADDING_W: the Padding of each axis.
+//   WIDE_PADDING: whether the padding may be wider than the image.
+//   X_BY_PIXEL: whether the input is contiguous along its pixels (NCHW).
+// Params:
+//   tiles_down, tiles_across: the tiles along the height and the width of one image.
 #include "direct/copy.cuh"
+#include "epilogue/store_fragment.cuh"
 
-// The input that stands at coordinate `x` of the padded axis. FAR padding may be wider than the image. A rectangle
-// that overhangs the result asks for coordinates beyond the padding; any input will do for those.
+// The input that coordinate `x` of a padded axis reads. A tile that overhangs the result asks for coordinates beyond
+// the padding, and any input will do for those.
 template <class Config, Padding MODE, class Count>
-DEVICE Line<Config> input_line(Count x, Count size, i64 stride) {
-  if constexpr (Config::FAR && MODE != Padding::zeros && MODE != Padding::replicate) {
+DEVICE PartialOffset<Config> padded_input(Count x, Count size, i64 stride) {
+  if constexpr (Config::WIDE_PADDING && MODE != Padding::zeros && MODE != Padding::replicate) {
     const Count period = MODE == Padding::circular    ? size
                          : MODE == Padding::symmetric ? 2 * size
-                                                      : greater<Count>(2 * size - 2, 1);
+                                                      : math::max<Count>(2 * size - 2, 1);
     x %= period;
     if (x < 0) x += period;
   }
   x = fold_coordinate<MODE>(x, size);
-  if constexpr (MODE == Padding::zeros) return Line<Config>::at(x, stride, within(x, size));
-  else return Line<Config>::at(MODE == Padding::replicate || within(x, size) ? x : 0, stride);
+  if constexpr (MODE == Padding::zeros) return PartialOffset<Config>::at(x, stride, within(x, size));
+  else return PartialOffset<Config>::at(MODE == Padding::replicate || within(x, size) ? x : 0, stride);
 }
 
 template <class Config>
-struct Rectangle {
+struct OutputTile {
   using Params = typename Config::Params;
   using Count = typename Config::Count;
-  static constexpr int SPACING_H = Config::DILATION_H / common_divisor(Config::DILATION_H, Config::STRIDE_H);
-  static constexpr int SPACING_W = Config::DILATION_W / common_divisor(Config::DILATION_W, Config::STRIDE_W);
-  Count p, q;
+  static constexpr int SPACING_H = Config::DILATION_H / math::gcd(Config::DILATION_H, Config::STRIDE_H);
+  static constexpr int SPACING_W = Config::DILATION_W / math::gcd(Config::DILATION_W, Config::STRIDE_W);
+  Count p, q;  // its first output
 
-  // Leaves in `index` what it counts beyond the rectangles of one image.
-  static DEVICE Rectangle split(const Params& params, int& index) {
-    const u32 across = params.tiles_across.split(index), down = params.tiles_down.split(index);
+  // The tile with this index. The index is left divided by the tiles of one image.
+  static DEVICE OutputTile take(const Params& params, int& index) {
+    const u32 across = params.tiles_across.divmod(index), down = params.tiles_down.divmod(index);
     return {Count(down / SPACING_H) * (Config::TILE_H * SPACING_H) + Count(down % SPACING_H),
             Count(across / SPACING_W) * (Config::TILE_W * SPACING_W) + Count(across % SPACING_W)};
   }
 
-  // The coordinates of the patch's row i and column j.
+  // The coordinates of the patch's row i and column j in the input, and their offsets.
   DEVICE Count h(const Params& params, int i) const {
     return p * Config::STRIDE_H - params.pad_top + Count(i) * Config::DILATION_H;
   }
   DEVICE Count w(const Params& params, int j) const {
     return q * Config::STRIDE_W - params.pad_left + Count(j) * Config::DILATION_W;
   }
-  DEVICE Line<Config> row(const Params& params, int i) const {
-    return input_line<Config, Config::PADDING_H>(h(params, i), params.h, params.x.h);
+  DEVICE PartialOffset<Config> input_row(const Params& params, int i) const {
+    return padded_input<Config, Config::PADDING_H>(h(params, i), params.h, params.x.h);
   }
-  DEVICE Line<Config> column(const Params& params, int j) const {
-    return input_line<Config, Config::PADDING_W>(w(params, j), params.w, params.x.w);
+  DEVICE PartialOffset<Config> input_column(const Params& params, int j) const {
+    return padded_input<Config, Config::PADDING_W>(w(params, j), params.w, params.x.w);
   }
 
-  // The rectangle's own row i and column j, in an array shaped like the result.
-  DEVICE Line<Config> own_row(const Params& params, const View& array, int i) const {
-    return Line<Config>::at(p + i * SPACING_H, array.h, i < rows(params));
+  // The offsets of the tile's own row i and column j, in an array that is shaped like the output.
+  DEVICE PartialOffset<Config> output_row(const Params& params, const View& array, int i) const {
+    return PartialOffset<Config>::at(p + i * SPACING_H, array.h, i < rows(params));
   }
-  DEVICE Line<Config> own_column(const Params& params, const View& array, int j) const {
-    return Line<Config>::at(q + j * SPACING_W, array.w, j < columns(params));
+  DEVICE PartialOffset<Config> output_column(const Params& params, const View& array, int j) const {
+    return PartialOffset<Config>::at(q + j * SPACING_W, array.w, j < columns(params));
   }
-  // How many of them the result has, or more than the rectangle does.
+  // The rows and the columns from the tile's corner to the edge of the output. They may be more than the tile has.
   DEVICE int rows(const Params& params) const { return u32(params.p.value - p + SPACING_H - 1) / SPACING_H; }
   DEVICE int columns(const Params& params) const { return u32(params.q.value - q + SPACING_W - 1) / SPACING_W; }
 
-  DEVICE Site<Config> site(const Params& params, Count n, int i, int j) const {
+  DEVICE PredicatedPixel<Config> pixel(const Params& params, Count n, int i, int j) const {
     const Count at_p = p + i * SPACING_H, at_q = q + j * SPACING_W, rows = params.p.value, columns = params.q.value;
     return {{n, at_p, at_q}, {n, at_p < rows ? at_p : 0, at_q < columns ? at_q : 0}, at_p < rows && at_q < columns};
   }
-  DEVICE Site<Config> site(const Params& params, const Phase<Config>& phase, Count n, int i, int j) const {
-    const Site<Config> own = site(params, n, i, j);
-    if constexpr (!Config::PHASED) return own;
-    const auto pixel = phase.placed(own.pixel);
-    const bool exists = own.exists && phase.in_result(params, pixel);
-    return {pixel, exists ? pixel : Pixel<Config>{}, exists};
+  DEVICE PredicatedPixel<Config> pixel(const Params& params, const Phase<Config>& phase, Count n, int i, int j) const {
+    const PredicatedPixel<Config> in_phase = pixel(params, n, i, j);
+    if constexpr (!Config::PHASED) return in_phase;
+    const auto in_result = phase.to_result(in_phase.pixel);
+    const bool valid = in_phase.valid && phase.in_result(params, in_result);
+    return {in_result, valid ? in_result : Pixel<Config>{}, valid};
   }
 };

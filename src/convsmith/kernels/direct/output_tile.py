@@ -1,4 +1,4 @@
-"""How rectangles of outputs cover a problem: the host side of rectangle.cuh."""
+"""The host side of output_tile.cuh: how tiles of outputs cover a problem."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,17 +20,17 @@ _MAX_STEP, _MAX_DILATION = 16, 2**16
 
 
 class Lattice(NamedTuple):
-    """One axis, as a rectangle sees it."""
+    """One axis, as an output tile sees it."""
 
     axis: Axis
     dilation: int  # between the inputs of a patch
-    spacing: int  # between the outputs of a rectangle
+    spacing: int  # between the outputs of a tile
     step: int  # between windows, within a patch
     lag: int  # how much later the windows of some phase begin
 
     @property
     def outputs(self) -> int:
-        """The most that one rectangle can hold."""
+        """The most that one tile can hold."""
         return ceil_div(self.axis.outputs, self.spacing)
 
     def tiles(self, side: int) -> int:
@@ -48,7 +48,7 @@ class Lattice(NamedTuple):
 @lru_cache(maxsize=16)
 def lattices(problem: ConvProblem) -> tuple[Lattice, Lattice]:
     def of(whole: Axis) -> Lattice:
-        axis = whole.sweep
+        axis = whole.sub_conv
         lag = max((axis.before - whole.lead_of(i) for i in range(whole.phases) if whole.taps_of(i)), default=0)
         dilation = axis.dilation if axis.taps > 1 else axis.stride
         common = math.gcd(dilation, axis.stride)
@@ -57,7 +57,7 @@ def lattices(problem: ConvProblem) -> tuple[Lattice, Lattice]:
     return of(problem.height), of(problem.width)
 
 
-def obstacle(problem: ConvProblem) -> str | None:
+def why_unsupported(problem: ConvProblem) -> str | None:
     if any(each.step > _MAX_STEP or each.dilation > _MAX_DILATION for each in lattices(problem)):
         return f"a patch takes strides up to {_MAX_STEP}, and dilations up to {_MAX_DILATION}"
     return None
@@ -74,7 +74,7 @@ def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, bo
         "STEP_W": width.step,
         "PADDING_H": Code(f"Padding::{borders[0]}"),
         "PADDING_W": Code(f"Padding::{borders[1]}"),
-        "FAR": any(max(axis.before, axis.after) >= axis.size for axis in problem.sweeps),
+        "WIDE_PADDING": any(max(axis.before, axis.after) >= axis.size for axis in problem.sub_convs),
         "X_BY_PIXEL": problem.input.is_planar,
         "Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
         "HELD_WORDS": HELD_WORDS,
@@ -87,21 +87,21 @@ def parameters(
     problem: ConvProblem, target: Target, tile_h: int, tile_w: int, blocks: int, prefetches_input: bool
 ) -> dict[str, Field]:
     height, width = lattices(problem)
-    wanted = (INPUT, SECOND) if prefetches_input else (SECOND,) * (problem.direction != "wgrad")
+    wanted = (INPUT, SECOND) if prefetches_input else () if problem.direction == "wgrad" else (SECOND,)
     return {
         "tiles_down": fields.divisor(height.tiles(tile_h)),
         "tiles_across": fields.divisor(width.tiles(tile_w)),
-        **pdl.spans(problem, target, wanted, least(blocks, target.sm_count)),  # from the first blocks to start
+        **pdl.spans(problem, target, wanted, least(blocks, target.sm_count)),  # only the first wave prefetches
     }
 
 
 def usually_prefetches(problem: ConvProblem, target: Target) -> bool:
-    """A large input keeps memory busy without it."""
+    """A large input keeps memory busy without a prefetch."""
     return problem.input.span_bytes < target.l2_bytes // 2
 
 
 def wavefronts(addresses: Iterable[int], size_bytes: int) -> int:
-    """The passes that shared memory needs for one access of a warp: 8 or 16 bytes go by half or quarter warps."""
+    """The wavefronts of one shared-memory access by a warp. Accesses of 8 or 16 bytes go by half or quarter warps."""
     lanes, together = list(addresses), 128 // max(size_bytes, 4)
     total = 0
     for first in range(0, len(lanes), together):

@@ -1,4 +1,4 @@
-"""How pixels lie in shared memory: the host side of tables.cuh."""
+"""The host side of smem_tile.cuh: the layouts of pixels in shared memory."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from convsmith.spec.tensor import TensorSpec
 
 
 def unbanked(pixel_bytes: int) -> int:
-    """No multiple of 32 bytes, so that ldmatrix finds 8 pixels in different banks."""
-    return pixel_bytes + 16 * (pixel_bytes % 32 == 0)
+    """A pixel stride that is no multiple of 32 bytes, so that ldmatrix finds 8 pixels in different banks."""
+    return pixel_bytes if pixel_bytes % 32 else pixel_bytes + 16
 
 
-class PixelTable(NamedTuple):
+class PixelSmemTile(NamedTuple):
     rows: int
     columns: int
     runs: int
@@ -30,8 +30,8 @@ class PixelTable(NamedTuple):
     @classmethod
     def of(
         cls, source: TensorSpec, rows: int, columns: int, runs: Sequence[int], pitches: Sequence[int]
-    ) -> "PixelTable":
-        """`runs` are their count, length and pitch; `pitches` the bytes of a pixel and of a row."""
+    ) -> "PixelSmemTile":
+        """`runs` holds RUNS, RUN_C and RUN_PITCH, and `pitches` holds PIXEL_BYTES and ROW_BYTES."""
         (count, length, pitch), (pixel_bytes, row_bytes), channels = runs, pitches, source.shape[1]
         vector = source.vector_width(1, math.gcd(length, pitch, channels))
         return cls(rows, columns, count, length, pitch, pixel_bytes, row_bytes, channels, vector, source.is_planar)
@@ -42,10 +42,10 @@ class PixelTable(NamedTuple):
 
     @property
     def cuda_type(self) -> str:
-        return f"PixelTable<{', '.join(str(int(each)) for each in self)}>"
+        return f"PixelSmemTile<{', '.join(str(int(each)) for each in self)}>"
 
     def run_bytes(self, size: int) -> int:
-        """What is contiguous in the source."""
+        """The length of a contiguous read from the source."""
         read = 1 if self.by_pixel else self.runs * min(self.run_c, self.run_pitch)
         return size * read * (self.columns if self.by_pixel or read >= self.channels else 1)
 
@@ -57,11 +57,11 @@ class PixelTable(NamedTuple):
 
     @property
     def conflicts(self) -> int:
-        """From planes, a warp's stores go to one channel of neighbouring pixels, which may share a bank."""
-        return (min(math.gcd(self.pixel_bytes // 4, 32), self.columns) - 1) * self.by_pixel
+        """From NCHW, a warp stores one channel of adjacent pixels, and those may share a bank."""
+        return min(math.gcd(self.pixel_bytes // 4, 32), self.columns) - 1 if self.by_pixel else 0
 
 
-class RowTable(NamedTuple):
+class RowSmemTile(NamedTuple):
     rows: int
     vectors: int
     pixel_bytes: int
@@ -75,7 +75,7 @@ class RowTable(NamedTuple):
 
     @property
     def cuda_type(self) -> str:
-        return f"RowTable<{', '.join(map(str, self))}>"
+        return f"RowSmemTile<{', '.join(map(str, self))}>"
 
     def run_bytes(self, size: int) -> int:
         return self.vectors * self.vector * size
@@ -89,4 +89,4 @@ class RowTable(NamedTuple):
         return 0
 
 
-Table = PixelTable | RowTable
+SmemTile = PixelSmemTile | RowSmemTile

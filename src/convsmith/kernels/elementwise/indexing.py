@@ -1,4 +1,4 @@
-"""How a launch covers arrays of any rank and strides: the host side of strided.cuh."""
+"""The host side of indexing.cuh: how a launch covers arrays of any rank and strides."""
 
 import math
 from abc import abstractmethod
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from convsmith.errors import Unsupported
 from convsmith.kernels.codegen.conv_config import MAX_GRID_X
-from convsmith.kernels.codegen.source import Constants, assemble, statements
+from convsmith.kernels.codegen.expressions import statements
+from convsmith.kernels.codegen.source import Constants, assemble
 from convsmith.kernels.core import pdl
 from convsmith.kernels.costs import costs_of
 from convsmith.kernels.family import Family, Pins
@@ -17,7 +18,7 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import MAX_BLOCK_BYTES, Field, ParameterBlock
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import RESULT, ElementwiseProblem
-from convsmith.spec.functions import FUNCTIONS, TOTALS
+from convsmith.spec.functions import FUNCTIONS, REDUCTIONS
 from convsmith.spec.problem import ProblemT
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
@@ -30,14 +31,14 @@ class Dimension(NamedTuple):
     strides: tuple[int, ...]  # of each array
 
     def cut(self, inner: int) -> tuple["Dimension", "Dimension"]:
-        """Into pieces of `inner` points, and the steps from piece to piece."""
+        """Two dimensions: the `inner` points of a piece, and the steps from one piece to the next."""
         return Dimension(inner, self.strides), Dimension(self.size // inner, tuple(s * inner for s in self.strides))
 
 
 def dimensions(
     shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Iterable[int], leader: int
 ) -> list[Dimension]:
-    """These axes, the `leader` array's innermost first, joined where every array allows it. Never empty."""
+    """These axes in the memory order of the `leader` array, innermost first, and merged where every array allows."""
     given = [Dimension(shape[axis], tuple(each[axis] for each in strides)) for axis in axes if shape[axis] > 1]
     joined: list[Dimension] = []
     for outer in sorted(given, key=lambda dimension: abs(dimension.strides[leader]) or math.inf):
@@ -49,39 +50,42 @@ def dimensions(
 
 
 def run_along(dimension: Dimension, longest: int, *dtypes: DType) -> int:
-    """How many neighbours a thread takes: an access's worth of the narrowest of these types, with none left over."""
+    """The length of a thread's run: one access of the narrowest of these types, if that divides the dimension."""
     return math.gcd(dimension.size, longest, WIDEST_ACCESS_BYTES // min(dtype.size_bytes for dtype in dtypes))
 
 
 def access_width(index: int, array: TensorSpec, run: Dimension, others: Iterable[Dimension]) -> int:
     """How many elements of a run one access moves; 0 if they are all the same one."""
     if run.strides[index] != 1:
-        return int(run.strides[index] != 0)
+        return 0 if run.strides[index] == 0 else 1
     aligned = max(array.alignment_bytes // array.dtype.size_bytes, 1)
     return math.gcd(aligned, run.size, *(other.strides[index] for other in others if other.size > 1))
 
 
-def accessor(index: int, array: TensorSpec, width: int, turned: bool = False) -> str:
-    return f"Array<{index}, {array.dtype.cuda_name}, {width}, {str(turned).lower()}>"
+def accessor(index: int, array: TensorSpec, width: int, transposed: bool = False) -> str:
+    return f"Array<{index}, {array.dtype.cuda_name}, {width}, {str(transposed).lower()}>"
 
 
 def functor(problem: ElementwiseProblem, accessors: Sequence[str]) -> str:
-    """It has a numbered `apply` for what each total reduces, and then one for each result."""
+    """The C++ Expression, as indexing.cuh describes it."""
     expression, count = problem.expression, len(problem.results)
-    totals = [expression.instructions[index] for index in expression.totals]
+    reductions = [expression.instructions[index] for index in expression.reductions]
     members = []
     for name, listed in (("result", accessors[:count]), ("operand", accessors[count:])):
         visits = "".join(f"    visit({accessor}{{}});\n" for accessor in listed)
         members.append(f"\n  template <class Visit>\n  static DEVICE void each_{name}(Visit visit) {{\n{visits}  }}\n")
-    for stage, last in enumerate([*(total.inputs[0] for total in totals), *expression.results]):
-        arguments = f"Constant<{stage}>, const Sum* operands, const Sum* totals, const Sum* numbers"
-        members.append(f"\n  static DEVICE Sum apply({arguments}) {{\n{statements(expression, last)}  }}\n")
-    for stage, total in enumerate(totals):
-        joined = FUNCTIONS[TOTALS[total.name]].cuda.format("a", "b", T="Sum")
-        members.append(f"\n  static DEVICE Sum join(Constant<{stage}>, Sum a, Sum b) {{ return {joined}; }}\n")
+    for stage, last in enumerate([*(reduction.inputs[0] for reduction in reductions), *expression.results]):
+        arguments = f"Constant<{stage}>, const Compute* operands, const Compute* reduced, const Compute* scalars"
+        members.append(f"\n  static DEVICE Compute apply({arguments}) {{\n{statements(expression, last)}  }}\n")
+    for stage, reduction in enumerate(reductions):
+        joined = FUNCTIONS[REDUCTIONS[reduction.name]].cuda.format("a", "b", T="Compute")
+        members.append(
+            f"\n  static DEVICE Compute combine(Constant<{stage}>, Compute a, Compute b) {{ return {joined}; }}\n"
+        )
     return (
-        "struct Epilogue {\n  using Sum = Config::Sum;\n  using Real = Sum;\n"
-        f"  static constexpr int RESULTS = {count}, OPERANDS = {len(problem.operands)}, TOTALS = {len(totals)};\n"
+        "struct Epilogue {\n  using Compute = Config::Compute;\n"
+        f"  static constexpr int RESULTS = {count}, OPERANDS = {len(problem.operands)};\n"
+        f"  static constexpr int REDUCTIONS = {len(reductions)};\n"
         f"{''.join(members)}}};\n\n"
     )
 
@@ -119,7 +123,7 @@ class Streaming(Family[ProblemT, StreamingConfig]):
         runs = [LONGEST_RUN, run // 2] if run > 1 else [LONGEST_RUN]
         return (StreamingConfig(*each) for each in product(pins.among("threads", blocks), pins.among("run", runs)))
 
-    def flaw(self, problem: ProblemT, target: Target, config: StreamingConfig) -> str | None:
+    def why_config_unsupported(self, problem: ProblemT, target: Target, config: StreamingConfig) -> str | None:
         if config.threads % 32 or config.threads > 1024 or LONGEST_RUN % config.run:
             return f"threads must be whole warps up to 1024, and run must divide {LONGEST_RUN}"
         return None
@@ -132,7 +136,7 @@ def launch(
     family: str,
     config: Any,
     tensors: tuple[TensorSpec, ...],
-    sum_type: DType,
+    compute_type: DType,
     target: Target,
     *,
     walked: Sequence[Dimension],
@@ -151,7 +155,7 @@ def launch(
     wide_offsets = any(tensor.needs_wide_offsets for tensor in tensors)
 
     def strides(dimensions: Sequence[Dimension]) -> Field:
-        each = (stride * (d.size > 1) for d in dimensions for stride in d.strides)
+        each = (stride if d.size > 1 else 0 for d in dimensions for stride in d.strides)
         return fields.array([fields.integer(stride, wide_offsets) for stride in each])
 
     block = ParameterBlock.of(
@@ -160,24 +164,24 @@ def launch(
             "sizes": fields.array([fields.divisor(dimension.size) for dimension in walked]),
             "strides": strides(walked),
             "tile_strides": strides(tile),
-            "backwards": fields.integer(0),
+            "reverse_tiles": fields.integer(0),
             **{name: fields.integer(count, wide_counts) for name, count in counts.items()},
             **parameters,
         }
     )
     if blocks > MAX_GRID_X or len(block.image) > MAX_BLOCK_BYTES:
         raise Unsupported(f"a result of {tensors[RESULT]} has too many elements or axes for one launch")
-    name, dependent = f"{family}_{tensors[RESULT].dtype.cuda_name}", pdl.constants(target)["DEPENDENT"]
+    name, dependent = f"{family}_{tensors[RESULT].dtype.cuda_name}", pdl.constants(target)["PDL"]
     source = assemble(
         name=name,
         header=f"elementwise/{family}.cuh",
         types={
-            "Sum": sum_type.cuda_name,
+            "Compute": compute_type.cuda_name,
             "Count": "i64" if wide_counts else "int",
             "Offset": "i64" if wide_offsets else "int",
             **(types or {}),
         },
-        constants={"DEPENDENT": dependent, "ARRAYS": len(tensors), "RANK": len(walked), **constants},
+        constants={"PDL": dependent, "ARRAYS": len(tensors), "RANK": len(walked), **constants},
         parameters=block,
         threads=threads,
         epilogue=epilogue,

@@ -1,4 +1,4 @@
-"""The pointwise family: any expression without totals."""
+"""The host side of pointwise.cuh: the pointwise family, for any expression without reductions."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from convsmith.spec.elementwise import RESULT, ElementwiseProblem
 from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS = 64
-_WRITTEN_BYTES = 64  # by neighbouring threads of a transposing copy, before the others go along the source
+_WRITTEN_BYTES = 64  # that consecutive threads of a transposing copy store, before the next go along the source
 
 
 class _Tile(NamedTuple):
@@ -36,7 +36,7 @@ def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
         rows, walked = Dimension(1, (0,) * len(tensors)), [rest, *outer]
     else:
         run, rest = inner.cut(indexing.run_along(inner, longest, result))
-        count, words = indexing.run_along(crossing, longest, tensors[main].dtype), problem.sum_type.size_bytes // 4
+        count, words = indexing.run_along(crossing, longest, tensors[main].dtype), problem.compute_type.size_bytes // 4
         while count > 1 and count * run.size * words * len(problem.operands) > _MAX_HELD_WORDS:
             count //= 2
         rows, steps = crossing.cut(count)
@@ -58,20 +58,20 @@ class Pointwise(Streaming[ElementwiseProblem]):
         run, rows, walked = tile = _tile(problem, config.run)
         accessors = []
         for index, tensor in enumerate(problem.tensors):
-            turned = index not in problem.written and rows.size > 1 and rows.strides[index] == 1
-            own, other = (rows, run) if turned else (run, rows)
+            transposed = index not in problem.written and rows.size > 1 and rows.strides[index] == 1
+            own, other = (rows, run) if transposed else (run, rows)
             width = indexing.access_width(index, tensor, own, [other, *walked])
-            accessors.append(indexing.accessor(index, tensor, width, turned))
+            accessors.append(indexing.accessor(index, tensor, width, transposed))
         launch = indexing.launch(
             self.name,
             config,
             problem.tensors,
-            problem.sum_type,
+            problem.compute_type,
             target,
             walked=walked,
             tile=[run, rows],
             counts={"tiles": tile.threads},
-            parameters={"numbers": fields.numbers(problem.expression.number_count, problem.sum_type)},
+            parameters={"scalars": fields.scalars(problem.expression.scalar_count, problem.compute_type)},
             constants={"RUN": run.size, "ROWS": rows.size},
             blocks=ceil_div(tile.threads, config.threads),
             threads=config.threads,

@@ -1,41 +1,50 @@
-// The reduce family: an expression with totals along rows, such as a mean, a softmax or a whole layer norm.
+// The reduce family: an expression with reductions along rows, such as a mean, a softmax or a whole layer norm.
 //
-// LANES threads share a row, and go over it once for each total and once more for a result of its length. A short row
-// stays in their registers, so memory is read once. A thread's run of RUN neighbours follows the main operand's
-// contiguous axis: that is along its row, or else ACROSS as many rows. Totals are joined in a fixed order.
+// The threads of a row pass over it once for each reduction, and once more if the results have its full length. A short
+// row stays in their registers, so that memory is read once. Partial results are combined in a fixed order.
+//
+// Config:
+//   LANES: the threads that reduce one row.
+//   ROW_RANK: how many of the RANK dimensions count through the rows. The others lie along a row.
+//   ACROSS: whether a thread's run goes across RUN rows, because the main operand is contiguous that way.
+//   HELD_RUNS: the runs that a thread keeps in registers, or 0 if the row is too long and is read again in each pass.
+//   KEEPS_SHAPE: whether the results have the full length of a row. If not, they have one value for each row.
+// Params:
+//   rows, runs: the number of rows, and of the runs in one.
+//   identities: the initial value of each reduction.
 #include "elementwise/indexing.cuh"
 
 template <class Config, class Expression>
 struct RowReduction {
-  using Sum = typename Config::Sum;
+  using Compute = typename Config::Compute;
   using Count = typename Config::Count;
   static constexpr bool ACROSS = Config::ACROSS;
   static constexpr int RUN = Config::RUN, ROWS = ACROSS ? RUN : 1, HELD = Config::HELD_RUNS;
-  static constexpr u32 LANES = Config::LANES, TEAMS = Config::THREADS / LANES;
-  using Run = Sum[RUN][Expression::OPERANDS];
+  static constexpr u32 LANES = Config::LANES, BLOCK_ROWS = Config::THREADS / LANES;
+  using Run = Compute[RUN][Expression::OPERANDS];
 
   const typename Config::Params& params;
-  const u32 lane = ACROSS ? threadIdx.x / TEAMS : threadIdx.x % LANES;
-  const u32 team = ACROSS ? threadIdx.x % TEAMS : threadIdx.x / LANES;
-  const Count index = Count(in_order(params, blockIdx.x, gridDim.x)) * TEAMS + team;
-  // A team past the end repeats the last row, so that it can take part in barriers.
+  const u32 lane = ACROSS ? threadIdx.x / BLOCK_ROWS : threadIdx.x % LANES;
+  const u32 row_in_block = ACROSS ? threadIdx.x % BLOCK_ROWS : threadIdx.x / LANES;
+  const Count row = Count(in_order(params, blockIdx.x, gridDim.x)) * BLOCK_ROWS + row_in_block;
+  // Threads past the end repeat the last row, so that they can take part in barriers.
   const Point<Config> start =
-      Point<Config>{}.template moved<0, Config::ROW_RANK>(params, lesser<Count>(index, params.rows - 1));
-  Run held[greater(HELD, 1)];
-  Sum totals[ROWS][Expression::TOTALS];
+      Point<Config>{}.template moved<0, Config::ROW_RANK>(params, math::min<Count>(row, params.rows - 1));
+  Run held[math::max(HELD, 1)];
+  Compute reduced[ROWS][Expression::REDUCTIONS];
 
   DEVICE void run() {
-    take_turn<Config>();
+    Pdl<Config>::sync();
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) load(lesser<Count>(lane + i * LANES, params.runs - 1), held[i]);
-    find_totals<0>();
-    if (index >= params.rows) return;
+    for (int i = 0; i < HELD; ++i) load(math::min<Count>(lane + i * LANES, params.runs - 1), held[i]);
+    reduce_from<0>();
+    if (row >= params.rows) return;
 
-    if constexpr (Config::WHOLE_ROWS) {
-      each_run([&](Count at, const Run& operands) { write<RUN>(point(at), operands); });
+    if constexpr (Config::KEEPS_SHAPE) {
+      each_run([&](Count at, const Run& operands) { store<RUN>(point(at), operands); });
     } else if (lane == 0) {
-      if constexpr (!HELD) load(0, held[0]);  // for the operands that are the same all along the row
-      write<ROWS>(start, held[0]);
+      if constexpr (HELD == 0) load(0, held[0]);  // for the operands that are the same all along the row
+      store<ROWS>(start, held[0]);
     }
   }
 
@@ -47,20 +56,20 @@ struct RowReduction {
   DEVICE void load(Count at, Run& operands) const {
     Expression::each_operand([&](auto array) {
       constexpr int A = decltype(array)::INDEX;
-      load_run<RUN, Sum>(array, point(at).in(params, array), params.tile_strides[A],
-                         [&](int j, Sum value) { operands[j][A - Expression::RESULTS] = value; });
+      load_run<RUN, Compute>(array, point(at).in(params, array), params.tile_strides[A],
+                             [&](int j, Compute value) { operands[j][A - Expression::RESULTS] = value; });
     });
   }
 
   template <int COUNT>
-  DEVICE void write(const Point<Config>& where, const Run& operands) const {
+  DEVICE void store(const Point<Config>& where, const Run& operands) const {
     Expression::each_result([&](auto array) {
       constexpr int A = decltype(array)::INDEX;
-      Sum values[COUNT];
+      Compute values[COUNT];
 #pragma unroll
       for (int j = 0; j < COUNT; ++j) {
         values[j] =
-            Expression::apply(Constant<Expression::TOTALS + A>{}, operands[j], totals[j % ROWS], params.numbers);
+            Expression::apply(Constant<Expression::REDUCTIONS + A>{}, operands[j], reduced[j % ROWS], params.scalars);
       }
       store_run(array, where.in(params, array), params.tile_strides[A], values);
     });
@@ -68,7 +77,7 @@ struct RowReduction {
 
   template <class Visit>
   DEVICE void each_run(Visit visit) const {
-    if constexpr (HELD) {
+    if constexpr (HELD > 0) {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         if (Count(lane + i * LANES) < params.runs) visit(lane + i * LANES, held[i]);
@@ -83,61 +92,68 @@ struct RowReduction {
     }
   }
 
-  template <int STAGE>
-  DEVICE void find_totals() {
-    constexpr Constant<STAGE> stage;
-    Sum shares[RUN];
+  // Computes reduction INDEX and all later ones, in order.
+  template <int INDEX>
+  DEVICE void reduce_from() {
+    constexpr Constant<INDEX> reduction;
+    Compute partials[RUN];
 #pragma unroll
-    for (Sum& share : shares) share = params.neutrals[STAGE];
+    for (Compute& partial : partials) partial = params.identities[INDEX];
     each_run([&](Count, const Run& operands) {
 #pragma unroll
       for (int j = 0; j < RUN; ++j) {
-        shares[j] =
-            Expression::join(stage, shares[j], Expression::apply(stage, operands[j], totals[j % ROWS], params.numbers));
+        const Compute value = Expression::apply(reduction, operands[j], reduced[j % ROWS], params.scalars);
+        partials[j] = Expression::combine(reduction, partials[j], value);
       }
     });
 #pragma unroll
-    for (int j = ROWS; j < RUN; ++j) shares[0] = Expression::join(stage, shares[0], shares[j]);
-    join_lanes(stage, shares);
+    for (int j = ROWS; j < RUN; ++j) partials[0] = Expression::combine(reduction, partials[0], partials[j]);
+    all_reduce(reduction, partials);
 #pragma unroll
-    for (int j = 0; j < ROWS; ++j) totals[j][STAGE] = shares[j];
-    if constexpr (STAGE + 1 < Expression::TOTALS) find_totals<STAGE + 1>();
+    for (int j = 0; j < ROWS; ++j) reduced[j][INDEX] = partials[j];
+    if constexpr (INDEX + 1 < Expression::REDUCTIONS) reduce_from<INDEX + 1>();
   }
 
-  // First within each warp, and then through shared memory, of which every stage has a part of its own.
-  template <class Stage>
-  DEVICE void join_lanes(Stage stage, Sum (&shares)[RUN]) const {
-    constexpr u32 NEAREST = ACROSS ? TEAMS : 1, IN_WARP = lesser(LANES, greater(32 / NEAREST, 1u));
+  // Leaves the row's result in all its lanes: first by a butterfly within each warp, and then through shared memory, of
+  // which every reduction has its own part.
+  template <class Reduction>
+  DEVICE void all_reduce(Reduction reduction, Compute (&partials)[RUN]) const {
+    constexpr u32 LANE_STRIDE = ACROSS ? BLOCK_ROWS : 1, IN_WARP = math::min(LANES, math::max(32 / LANE_STRIDE, 1u));
     constexpr u32 WARPS = LANES / IN_WARP;
 #pragma unroll
-    for (u32 distance = NEAREST; distance < NEAREST * IN_WARP; distance *= 2) {
+    for (u32 distance = LANE_STRIDE; distance < LANE_STRIDE * IN_WARP; distance *= 2) {
 #pragma unroll
-      for (int j = 0; j < ROWS; ++j) shares[j] = Expression::join(stage, shares[j], exchanged(shares[j], distance));
+      for (int j = 0; j < ROWS; ++j) {
+        partials[j] = Expression::combine(reduction, partials[j], shuffle_xor(partials[j], distance));
+      }
     }
     if constexpr (WARPS > 1) {
-      Sum* const cells = reinterpret_cast<Sum*>(ptx::shared_memory()) + Stage::VALUE * (ROWS * WARPS * TEAMS) + team;
+      Compute* const smem = reinterpret_cast<Compute*>(ptx::shared_memory()) +
+                            Reduction::VALUE * (ROWS * WARPS * BLOCK_ROWS) + row_in_block;
 #pragma unroll
       for (int j = 0; j < ROWS; ++j) {
-        if (lane % IN_WARP == 0) cells[(j * WARPS + lane / IN_WARP) * TEAMS] = shares[j];
+        if (lane % IN_WARP == 0) smem[(j * WARPS + lane / IN_WARP) * BLOCK_ROWS] = partials[j];
       }
-      ptx::sync_block();  // every warp's share is written
+      ptx::sync_block();  // every warp has written its partial result
 #pragma unroll
       for (int j = 0; j < ROWS; ++j) {
-        shares[j] = cells[j * WARPS * TEAMS];
+        partials[j] = smem[j * WARPS * BLOCK_ROWS];
 #pragma unroll
-        for (int w = 1; w < WARPS; ++w) shares[j] = Expression::join(stage, shares[j], cells[(j * WARPS + w) * TEAMS]);
+        for (int w = 1; w < WARPS; ++w) {
+          partials[j] = Expression::combine(reduction, partials[j], smem[(j * WARPS + w) * BLOCK_ROWS]);
+        }
       }
     }
   }
 
-  static DEVICE Sum exchanged(Sum value, u32 distance) {
+  static DEVICE Compute shuffle_xor(Compute value, u32 distance) {
     union {
-      Sum whole;
-      int words[sizeof(Sum) / 4];
+      Compute value;
+      int words[sizeof(Compute) / 4];
     } bits{value};
 #pragma unroll
     for (int& word : bits.words) word = ptx::shuffle(word, threadIdx.x % 32 ^ distance);
-    return bits.whole;
+    return bits.value;
   }
 };
 

@@ -1,4 +1,4 @@
-"""The reduce family: any expression with totals. A block reduces whole rows, unless too few would leave SMs idle."""
+"""The host side of reduce.cuh. A block reduces whole rows, unless there are too few of those to fill the GPU."""
 
 import math
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field
 from convsmith.program.program import Program
 from convsmith.program.sizes import ceil_div
-from convsmith.spec.elementwise import ElementwiseProblem, neutral
-from convsmith.spec.functions import TOTALS
+from convsmith.spec.elementwise import ElementwiseProblem, identity
+from convsmith.spec.functions import REDUCTIONS
 from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
@@ -53,7 +53,7 @@ class _Rows:
         self.overfetch = 1 + _SECTOR_BYTES / (run_length * tensors[main].dtype.size_bytes)
 
         self.keeps_shape = problem.results[0].shape == shape
-        run_bytes = self.run.size * len(problem.operands) * problem.sum_type.size_bytes
+        run_bytes = self.run.size * len(problem.operands) * problem.compute_type.size_bytes
         # How many runs a thread can hold in registers. Results of full length need registers too.
         self.held = min(_MAX_HELD_WORDS * 4 // run_bytes, _MAX_HELD_RUNS // 2 if self.keeps_shape else _MAX_HELD_RUNS)
         # How many neighbouring threads must read together to fill two sectors.
@@ -61,7 +61,7 @@ class _Rows:
         self.most_lanes = 256 // self.together if self.across else _MAX_THREADS
 
     def usual_lanes(self, target: Target) -> int:
-        """A power of two. Few lanes combine their totals sooner; more are needed to hold a row, or to fill the GPU."""
+        """A power of two. Few lanes combine their partials sooner. More can hold a row, or fill the GPU."""
         least = 1 if self.across else self.together
         per_lane = self.runs if self.across and self.runs > 8 * self.held else max(self.held, 1)
         lanes = 1
@@ -91,7 +91,7 @@ def _launch_us(problem: ElementwiseProblem, target: Target) -> float:
         return indexing.streaming_us(problem.traffic_bytes, target)
     costs, rows = costs_of(target, "elementwise", indexing.Costs), _rows_of(problem)
     lanes = rows.usual_lanes(target)
-    passes = 1 if rows.held_runs(lanes) else len(problem.expression.totals) + (1 if rows.keeps_shape else 0)
+    passes = 1 if rows.held_runs(lanes) else len(problem.expression.reductions) + (1 if rows.keeps_shape else 0)
     read_again = (passes - 1) * problem.tensors[problem.main].distinct_bytes
     blocks_on_sm = ceil_div(rows.blocks(lanes), target.sm_count)
     loading = (
@@ -122,7 +122,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
             others = [lanes for lanes in (2 * usual, usual // 2) if split == 1 and 0 < lanes < 2 * rows.runs]
             yield from (ReduceConfig(split, lanes) for lanes in pins.among("lanes", [usual, *others]))
 
-    def flaw(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> str | None:
+    def why_config_unsupported(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> str | None:
         if config.lanes & (config.lanes - 1) or config.lanes > _rows_of(problem).most_lanes:
             return f"lanes must be a power of two, up to {_rows_of(problem).most_lanes} here"
         if config.split > (length := problem.space[split_axis(problem)]):
@@ -150,12 +150,17 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
             else:
                 usual = next(_POINTWISE.proposals(part.problem, target, Pins()))
                 (launch,) = _POINTWISE.build(part.problem, target, usual).launches
-            launch = launch.relocated(dict(enumerate(part.addresses)), part.number_indices)
+            launch = launch.relocated(dict(enumerate(part.addresses)), part.scalar_indices)
             launches.append(replace(launch, family=self.name, config=config._asdict()))
         return Program.of(problem, launches, workspace_bytes)
 
     def _launch(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> KernelSpec:
-        rows, lanes, sum_type, expression = _rows_of(problem), config.lanes, problem.sum_type, problem.expression
+        rows, lanes, compute_type, expression = (
+            _rows_of(problem),
+            config.lanes,
+            problem.compute_type,
+            problem.expression,
+        )
         threads, walked = rows.threads(lanes), rows.kept + rows.reduced
         stores_runs = rows.keeps_shape or rows.across
         accessors = [
@@ -168,22 +173,27 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
             )
             for index, tensor in enumerate(problem.tensors)
         ]
-        neutrals = [neutral(TOTALS[expression.instructions[index].name], sum_type) for index in expression.totals]
+        identities = [
+            identity(REDUCTIONS[expression.instructions[index].name], compute_type) for index in expression.reductions
+        ]
         warps = lanes // min(lanes, max(32 * lanes // threads, 1) if rows.across else 32)  # that share a row
-        cells = len(neutrals) * (rows.run.size if rows.across else 1) * warps * threads // lanes if warps > 1 else 0
+        cells = len(identities) * (rows.run.size if rows.across else 1) * warps * threads // lanes if warps > 1 else 0
         return indexing.launch(
             self.name,
             config,
             problem.tensors,
-            sum_type,
+            compute_type,
             target,
             walked=walked,
             tile=[rows.run],
             counts={"rows": rows.count, "runs": rows.runs},
             parameters={
-                "numbers": fields.numbers(expression.number_count, sum_type),
-                "neutrals": Field(
-                    sum_type.cuda_name, np.array(neutrals, sum_type.numpy).tobytes(), sum_type.size_bytes, len(neutrals)
+                "scalars": fields.scalars(expression.scalar_count, compute_type),
+                "identities": Field(
+                    compute_type.cuda_name,
+                    np.array(identities, compute_type.numpy).tobytes(),
+                    compute_type.size_bytes,
+                    len(identities),
                 ),
             },
             constants={
@@ -192,10 +202,10 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
                 "ACROSS": rows.across,
                 "LANES": lanes,
                 "HELD_RUNS": rows.held_runs(lanes),
-                "WHOLE_ROWS": rows.keeps_shape,
+                "KEEPS_SHAPE": rows.keeps_shape,
             },
             blocks=rows.blocks(lanes),
             threads=threads,
             epilogue=indexing.functor(problem, accessors),
-            shared_bytes=cells * sum_type.size_bytes,
+            shared_bytes=cells * compute_type.size_bytes,
         )

@@ -1,4 +1,4 @@
-"""The resample family: pooling, resizing, padding and gathering. A table's taps must be contiguous."""
+"""The host side of resample.cuh: pooling, resizing, padding and gathering. A table's taps must be contiguous."""
 
 import math
 
@@ -27,11 +27,11 @@ def _tile(problem: ResampleProblem, longest: int) -> tuple[Dimension, list[Dimen
 
 
 def _table_types(problem: ResampleProblem) -> list[str]:
-    """Of the outer axis and the inner one."""
-    types, first = ["Table<0, 0, 1, 0>"] * (2 - len(problem.tables)), FIRST_SOURCE + 1
+    """The IndexTable of the outer axis and of the inner one."""
+    types, first = ["IndexTable<0, 0, 1, 0>"] * (2 - len(problem.tables)), FIRST_SOURCE + 1
     for table in problem.tables:
         dilation = table.window.dilation if table.window else 0
-        types.append(f"Table<{first}, {first + 1 if table.weights else 0}, {table.taps}, {dilation}>")
+        types.append(f"IndexTable<{first}, {first + 1 if table.weights else 0}, {table.taps}, {dilation}>")
         first += len(table.arrays)
     return types
 
@@ -51,13 +51,13 @@ class Resample(Streaming[ResampleProblem]):
             self.name,
             config,
             problem.tensors,
-            problem.sum_type,
+            problem.compute_type,
             target,
             walked=walked,
             tile=[run],
             counts={"tiles": tiles},
             parameters={
-                "numbers": fields.numbers(1, problem.sum_type),
+                "scalars": fields.scalars(1, problem.compute_type),
                 "lengths": fields.array([fields.integer(n, True) for n in [1] * absent + [d.size for d in taps]]),
                 "steps": fields.array([fields.integer(n, True) for n in [0] * absent + [d.strides[1] for d in taps]]),
             },

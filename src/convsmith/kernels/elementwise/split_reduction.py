@@ -1,8 +1,8 @@
 """Restates a reduction of few, long rows as several that fill the GPU. It is split-K for reductions.
 
-Each row is cut into slices along one axis. One launch writes every slice's partial totals to the workspace, and a
-second combines them in a fixed order. A total that depends on another, as a variance does on a mean, takes a further
-round of two. Results of full length take a last, pointwise launch.
+Each row is cut into slices along one axis. One launch writes every slice's partial results to the workspace, and a
+second combines them in a fixed order. A reduction that depends on another, as a variance does on a mean, takes one more
+pair of launches. Results of full length take a last, pointwise launch.
 """
 
 import math
@@ -15,7 +15,7 @@ from convsmith.program.address import Address
 from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.formulas import Formula, Writer
-from convsmith.spec.functions import TOTALS
+from convsmith.spec.functions import REDUCTIONS
 from convsmith.spec.tensor import TensorSpec
 
 _VECTOR = 8  # a slice of a contiguous axis is a multiple of this, so that every slice is as aligned as the first
@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
     problem: ElementwiseProblem
     addresses: tuple[Address, ...]
-    number_indices: tuple[int, ...]
+    scalar_indices: tuple[int, ...]
 
 
 class Split(NamedTuple):
@@ -79,12 +79,14 @@ def _slice_length(size: int, split: int, unit: int) -> int:
 
 
 def _rounds(problem: ElementwiseProblem) -> list[list[int]]:
-    """The totals, in sets that each depend only on those of earlier sets."""
+    """The reductions, in sets that each depend only on those of earlier sets."""
     depths: list[int] = problem.expression.fold(
-        lambda *_: 0, lambda _, name, inputs: max(inputs) + (1 if name in TOTALS else 0)
+        lambda *_: 0, lambda _, name, inputs: max(inputs) + (1 if name in REDUCTIONS else 0)
     )
-    totals = problem.expression.totals
-    return [[index for index in totals if depths[index] == depth] for depth in sorted({depths[i] for i in totals})]
+    reductions = problem.expression.reductions
+    return [
+        [index for index in reductions if depths[index] == depth] for depth in sorted({depths[i] for i in reductions})
+    ]
 
 
 class _Splitter:
@@ -95,22 +97,22 @@ class _Splitter:
         self.slices, self.deferred = ceil_div(size, self.length), _deferred_axes(problem, self.axis)
         views = [_View(tensor, Address(index)) for index, tensor in enumerate(problem.tensors)]
         self.results, self.operands = views[: len(problem.results)], views[len(problem.results) :]
-        self.finished: dict[int, _View] = {}  # by the total's instruction
+        self.finished: dict[int, _View] = {}  # by the reduction's instruction
 
     def run(self) -> Split:
         problem, rounds = self.problem, _rounds(self.problem)
         keeps_shape = problem.results[0].shape == problem.space
-        for totals in rounds:
-            partials = {total: self._allocate(self.slices, self.deferred) for total in totals}
+        for reductions in rounds:
+            partials = {reduction: self._allocate(self.slices, self.deferred) for reduction in reductions}
             self._reduce_slices(partials)
-            if totals is rounds[-1] and not keeps_shape:
+            if reductions is rounds[-1] and not keeps_shape:
                 self._combine(partials, problem.expression.results, self.results)
             else:
-                finished = {total: self._allocate(1) for total in totals}
-                self._combine(partials, totals, list(finished.values()))
+                finished = {reduction: self._allocate(1) for reduction in reductions}
+                self._combine(partials, reductions, list(finished.values()))
                 self.finished |= finished
         if keeps_shape:
-            known = {total: view.broadcast(problem.space) for total, view in self.finished.items()}
+            known = {reduction: view.broadcast(problem.space) for reduction, view in self.finished.items()}
             self._add(problem.expression.results, self.results, (), self.operands, known)
         return Split(self.parts, self.workspace_bytes)
 
@@ -121,7 +123,7 @@ class _Splitter:
         shape[self.axis], strides = slices, problem.tensors[problem.main].strides
         order = sorted(range(len(shape)), key=lambda axis: (axis != self.axis, -abs(strides[axis])))
         view = _View(
-            TensorSpec.dense(shape, problem.sum_type, order).canonical(),
+            TensorSpec.dense(shape, problem.compute_type, order).canonical(),
             Address(len(problem.tensors), self.workspace_bytes),
         )
         self.workspace_bytes += round_up(view.spec.span_bytes, _ALIGNMENT_BYTES)
@@ -142,16 +144,16 @@ class _Splitter:
                     return view.broadcast(problem.space).sliced(axis, start, start + count * length).cut(axis, length)
 
                 results = [view.sliced(axis, first, first + count).cut(axis, 1) for view in partials.values()]
-                known = {total: cut(view) for total, view in self.finished.items()}
+                known = {reduction: cut(view) for reduction, view in self.finished.items()}
                 self._add(list(partials), results, axes, list(map(cut, self.operands)), known)
 
     def _combine(self, partials: Mapping[int, _View], values: Sequence[int], results: Sequence[_View]) -> None:
-        """What follows a total is the same all along a row, so it may read any operand at the row's first element."""
+        """What follows a reduction is the same all along a row, so it may read operands at the row's first element."""
         shape = next(iter(partials.values())).spec.shape
         operands = self.operands
         for axis in self.problem.axes:
             operands = [view.sliced(axis, 0, 1) for view in operands]
-        known = {total: view.broadcast(shape) for total, view in self.finished.items()}
+        known = {reduction: view.broadcast(shape) for reduction, view in self.finished.items()}
         self._add(
             values, results, (self.axis, *self.deferred), [view.broadcast(shape) for view in operands], known, partials
         )
@@ -165,19 +167,19 @@ class _Splitter:
         known: Mapping[int, _View],
         partials: Mapping[int, _View] | None = None,
     ) -> None:
-        """Adds a part that computes these instructions. It reads the `known` totals, and reduces the `partials`."""
+        """Adds a part that computes these instructions. It reads the `known` reductions, and reduces the `partials`."""
         expression, writer = self.problem.expression, Writer[_View]()
-        given = {total: writer.operand(view) for total, view in known.items()}
-        for total, view in (partials or {}).items():
-            given[total] = writer.step(expression.instructions[total].name, writer.operand(view))
-        # Each number stands for its own slot, so the part's formula lists the slots that it needs.
-        slots = Formula(expression, tuple(range(expression.number_count)))
+        given = {reduction: writer.operand(view) for reduction, view in known.items()}
+        for reduction, view in (partials or {}).items():
+            given[reduction] = writer.step(expression.instructions[reduction].name, writer.operand(view))
+        # Each scalar stands for its own slot, so the part's formula lists the slots that it needs.
+        slots = Formula(expression, tuple(range(expression.scalar_count)))
         written = writer.inline_all(slots, list(map(writer.operand, operands)), given)
         formula, read = writer.finish(*(written[index] for index in values))
         specs = (tuple(view.spec for view in views) for views in (results, read))
-        problem = ElementwiseProblem(next(specs), next(specs), formula.expression, self.problem.sum_type, axes)
+        problem = ElementwiseProblem(next(specs), next(specs), formula.expression, self.problem.compute_type, axes)
         addresses = tuple(view.address for view in (*results, *read))
-        self.parts.append(Part(problem, addresses, tuple(map(int, formula.numbers))))
+        self.parts.append(Part(problem, addresses, tuple(map(int, formula.scalars))))
 
 
 @lru_cache(maxsize=64)

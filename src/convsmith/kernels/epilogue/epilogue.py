@@ -1,6 +1,7 @@
-"""The host side of output.cuh: what a kernel is told about its result, and the C++ functor of its epilogue."""
+"""The host side of epilogue.cuh: what a kernel is told about its result, and the C++ functor of its epilogue."""
 
-from convsmith.kernels.codegen.source import Constants, statements
+from convsmith.kernels.codegen.expressions import statements
+from convsmith.kernels.codegen.source import Constants
 from convsmith.program import parameters as fields
 from convsmith.program.parameters import Field
 from convsmith.spec.conv import FIRST_OPERAND, OUTPUT
@@ -25,7 +26,11 @@ def strides_of(tensor: TensorSpec, even: bool) -> tuple[int, ...]:
 
 
 def types(spec: EpilogueSpec) -> dict[str, str]:
-    return {"Real": spec.real_type.cuda_name, "Sum": spec.sum_type.cuda_name, "Result": spec.result.dtype.cuda_name}
+    return {
+        "Compute": spec.compute_type.cuda_name,
+        "Accumulator": spec.accumulator_type.cuda_name,
+        "Result": spec.result.dtype.cuda_name,
+    }
 
 
 def constants(spec: EpilogueSpec, filters: int, even: bool) -> Constants:
@@ -44,12 +49,12 @@ def parameters(spec: EpilogueSpec, even: bool) -> dict[str, Field]:
     return {
         "y": fields.view(OUTPUT, strides_of(spec.result, even)),
         "operands": fields.views(FIRST_OPERAND, [strides_of(operand, even) for operand in spec.operands]),
-        "numbers": fields.numbers(spec.expression.number_count, spec.real_type),
+        "scalars": fields.scalars(spec.expression.scalar_count, spec.compute_type),
     }
 
 
 def operand_type(spec: EpilogueSpec, index: int, filters: int) -> str:
-    """The Operand of output.cuh."""
+    """The Operand of epilogue.cuh."""
     operand = spec.operands[index]
     flags = (varies_by_pixel(operand), spec.keeps_integer(operand))
     arguments = (index, operand.dtype.cuda_name, operand.vector_width(1, filters), *flags)
@@ -76,16 +81,17 @@ def functor(spec: EpilogueSpec, filters: int) -> str:
     count, (expression, last), integers = len(spec.operands), _stored(spec), spec.integer_instructions
     visits = "".join(f"    visit({operand_type(spec, index, filters)}{{}});\n" for index in range(count))
     return f"""struct Epilogue {{
-  using Real = Config::Real;
-  using Value = {"i32" if last in integers else "Real"};
+  using Compute = Config::Compute;
+  using Value = {"i32" if last in integers else "Compute"};
   static constexpr int OPERANDS = {count};
 
   template <class Visit>
   static DEVICE void each_operand([[maybe_unused]] Visit visit) {{
 {visits}  }}
 
-  static DEVICE Value apply(Config::Sum sum, const Operands<Real, OPERANDS>& operands, const Real* numbers) {{
-{statements(expression, last, integers, "operands.reals")}  }}
+  static DEVICE Value apply(Config::Accumulator acc, const OperandValues<Compute, OPERANDS>& operands,
+                            const Compute* scalars) {{
+{statements(expression, last, integers, "operands.floats")}  }}
 }};
 
 """

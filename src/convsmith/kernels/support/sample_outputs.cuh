@@ -1,4 +1,9 @@
 // Copies chosen elements of an array into a dense list, so that the tuner can check a result without fetching it all.
+//
+// Config:
+//   Element: the array's type.
+// Params:
+//   array, offsets, list, count: `list[i]` becomes `array[offsets[i]]`, for each i below `count`.
 
 template <class Config>
 DEVICE void kernel_main(const typename Config::Params& params) {

@@ -1,4 +1,4 @@
-"""What dgrad asks of a family beyond fprop, for those that lack it: phases, and the gradient of a border."""
+"""Adds to a family what dgrad needs beyond fprop: phases, and the gradient of padding that is not zeros."""
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -20,7 +20,7 @@ _MAX_LAUNCHES, _MAX_PROPOSALS = 64, 256
 
 @lru_cache(maxsize=16)
 def _phases(problem: FpropProblem) -> list[Part[FpropProblem]]:
-    """The one with most work first."""
+    """The phases, with the most work first."""
     return sorted(phases_of(problem), key=lambda part: -part.problem.flops)
 
 
@@ -28,34 +28,34 @@ def _working(problem: FpropProblem) -> list[FpropProblem]:
     return [part.problem for part in _phases(problem) if part.problem.taps]
 
 
-class Phased(Wrapper[FpropProblem]):
-    """A launch for each phase, where a family on patches cannot take them all in one."""
+class PhaseLaunches(Wrapper[FpropProblem]):
+    """One launch for each phase, where a direct family cannot run them all in one."""
 
     def _is_whole(self, problem: FpropProblem) -> bool:
         return not problem.phased or self.inner.takes_phases(problem)
 
-    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
+    def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
         if self._is_whole(problem):
-            return self.inner.rejects(problem, target)
+            return self.inner.why_unsupported(problem, target)
         if problem.phases > _MAX_LAUNCHES:
             return f"it takes a launch for each of the stride's {problem.phases} phases, and {_MAX_LAUNCHES} at most"
-        reasons = [self.inner.rejects(phase, target) for phase in _working(problem)]
+        reasons = [self.inner.why_unsupported(phase, target) for phase in _working(problem)]
         return next(filter(None, reasons), None) if reasons else "no window meets an input"
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[Any]:
-        """Those that suit the longest phase best, since judging them all on every phase would hold up a first call."""
+        """Only the best for the longest phase. Estimating every config on every phase would delay a first call."""
         if self._is_whole(problem):
             return self.inner.proposals(problem, target, pins)
         longest = _working(problem)[0]
         configs = list(self.inner.proposals(longest, target, pins))
         if len(_unlike(problem)) == 1 or len(configs) <= _MAX_PROPOSALS:
             return iter(configs)
-        sound = [config for config in configs if not self.inner.flaw(longest, target, config)]
+        sound = [config for config in configs if not self.inner.why_config_unsupported(longest, target, config)]
         return iter(sorted(sound, key=partial(self.inner.estimate, longest, target))[:_MAX_PROPOSALS] or configs)
 
-    def flaw(self, problem: FpropProblem, target: Target, config: Any) -> str | None:
+    def why_config_unsupported(self, problem: FpropProblem, target: Target, config: Any) -> str | None:
         parts = [problem] if self._is_whole(problem) else _unlike(problem)
-        return next(filter(None, (self.inner.flaw(part, target, config) for part in parts)), None)
+        return next(filter(None, (self.inner.why_config_unsupported(part, target, config) for part in parts)), None)
 
     def estimate(self, problem: FpropProblem, target: Target, config: Any) -> float:
         if self._is_whole(problem):
@@ -73,9 +73,9 @@ class Phased(Wrapper[FpropProblem]):
                 own = self.inner.build(phase, target, config).launches
             else:
                 nothing = phase.output.compacted()
-                nothing = TensorSpec(nothing.shape, nothing.strides, phase.sum_type)
+                nothing = TensorSpec(nothing.shape, nothing.strides, phase.accumulator_type)
                 labels = {"family": self.name, "config": config._asdict()}
-                own = [splitk_reduce.sum_shares(phase.epilogue_spec, target, nothing, 0, 0, **labels)]
+                own = [splitk_reduce.after_split_k(phase.epilogue_spec, target, nothing, 0, 0, **labels)]
             launches += (launch.relocated({b: Address(b, past) for b, past in offsets.items()}) for launch in own)
         return Program.of(problem, launches)
 
@@ -94,17 +94,17 @@ def _seen(problem: FpropProblem) -> FpropProblem:
     return with_margins(problem) if has_border(problem) else problem
 
 
-class Bordered(Wrapper[FpropProblem]):
-    """Where the border is not zeros, the sums of the padded image go to the workspace, and a launch folds them."""
+class FoldedPadding(Wrapper[FpropProblem]):
+    """If the padding is not zeros, the padded image's accumulators go to the workspace, and a launch folds them."""
 
-    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
-        return self.inner.rejects(_seen(problem), target)
+    def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
+        return self.inner.why_unsupported(_seen(problem), target)
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[Any]:
         return self.inner.proposals(_seen(problem), target, pins)
 
-    def flaw(self, problem: FpropProblem, target: Target, config: Any) -> str | None:
-        return self.inner.flaw(_seen(problem), target, config)
+    def why_config_unsupported(self, problem: FpropProblem, target: Target, config: Any) -> str | None:
+        return self.inner.why_config_unsupported(_seen(problem), target, config)
 
     def estimate(self, problem: FpropProblem, target: Target, config: Any) -> float:
         moved_bytes = _seen(problem).output.span_bytes + problem.output.distinct_bytes
@@ -112,12 +112,12 @@ class Bordered(Wrapper[FpropProblem]):
         return self.inner.estimate(_seen(problem), target, config) + folding_us
 
     def build(self, problem: FpropProblem, target: Target, config: Any) -> Program:
-        """The workspace holds the sums, and then the family's own."""
+        """The workspace holds the accumulators, and then the family's own."""
         plan = self.inner.build(seen := _seen(problem), target, config)
         if not has_border(problem):
             return plan
-        workspace, sums_bytes = len(problem.tensors), round_up(seen.output.span_bytes, 256)
-        moves = {OUTPUT: Address(workspace), len(seen.tensors): Address(workspace, sums_bytes)}
-        folding = splitk_reduce.sum_borders(problem, target, seen.output, family=self.name, config=config._asdict())
+        workspace, accumulators_bytes = len(problem.tensors), round_up(seen.output.span_bytes, 256)
+        moves = {OUTPUT: Address(workspace), len(seen.tensors): Address(workspace, accumulators_bytes)}
+        folding = splitk_reduce.fold_padding(problem, target, seen.output, family=self.name, config=config._asdict())
         launches = (*(launch.relocated(moves) for launch in plan.launches), folding)
-        return Program.of(problem, launches, sums_bytes + plan.workspace_bytes)
+        return Program.of(problem, launches, accumulators_bytes + plan.workspace_bytes)

@@ -1,8 +1,13 @@
-// The gradient of a border that reflects, replicates or wraps. The partial sums cover the padded image; each pixel
-// takes its own, and those of the padding that it stood in for.
+// Finishes dgrad for padding that reflects, replicates or wraps. The partial accumulators cover the padded image. Each
+// pixel adds its own, and those of every padding pixel that was a copy of it.
+//
+// Config:
+//   BORDER: the Padding.
+// Params:
+//   top, bottom, left, right: the padding on each side of the `h` x `w` result.
 #include "transforms/partials.cuh"
 
-// Visits the coordinates of an axis, padded by `before` and `after`, that stand for `x`.
+// Visits every coordinate that reads `x`, on an axis that is padded by `before` and `after`.
 template <Padding MODE, class Count, class Visit>
 DEVICE void each_alias(Count x, Count size, Count before, Count after, Visit visit) {
   Count low = MODE == Padding::reflect ? -x : x - size, high = MODE == Padding::reflect ? 2 * (size - 1) - x : x + size;
@@ -12,20 +17,20 @@ DEVICE void each_alias(Count x, Count size, Count before, Count after, Visit vis
     high = size, high_end = x == size - 1 ? size + after : size;
   }
   visit(x);
-  for (Count i = greater(low, -before); i < lesser<Count>(low_end, 0); ++i) visit(i);
-  for (Count i = greater(high, size); i < lesser(high_end, size + after); ++i) visit(i);
+  for (Count i = math::max(low, -before); i < math::min<Count>(low_end, 0); ++i) visit(i);
+  for (Count i = math::max(high, size); i < math::min(high_end, size + after); ++i) visit(i);
 }
 
 template <class Config, class Epilogue>
 DEVICE void kernel_main(const typename Config::Params& params) {
   using Count = typename Config::Count;
-  auto finisher = Finisher<Config, Epilogue>::at(params, u64(blockIdx.x) * Config::THREADS + threadIdx.x);
-  const Pixel<Config> pixel = finisher.pixel;
+  auto reducer = PartialReducer<Config, Epilogue>::at(params, u64(blockIdx.x) * Config::THREADS + threadIdx.x);
+  const Pixel<Config> pixel = reducer.pixel;
   const i64 image = pixel.n * params.x.n;
   each_alias<Config::BORDER, Count>(pixel.p, params.h, params.top, params.bottom, [&](Count h) {
     each_alias<Config::BORDER, Count>(pixel.q, params.w, params.left, params.right, [&](Count w) {
-      finisher.add(finisher.partial(image + (h + params.top) * params.x.h + (w + params.left) * params.x.w));
+      reducer.add(reducer.load(image + (h + params.top) * params.x.h + (w + params.left) * params.x.w));
     });
   });
-  finisher.finish();
+  reducer.store();
 }

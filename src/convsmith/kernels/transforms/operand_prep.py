@@ -1,4 +1,4 @@
-"""Lets an implicit-GEMM family have its operands as it likes them: channels-last, in whole vectors, and small."""
+"""Gives an implicit-GEMM family operands that suit it: channels-last, in whole vectors, and with 32-bit offsets."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from convsmith.kernels.family import AnyConvFamily, Pins, Wrapper
 from convsmith.kernels.transforms import relayout
-from convsmith.kernels.transforms.patchify import folded, widens_input
+from convsmith.kernels.transforms.patchify import patchified, widens_input
 from convsmith.kernels.transforms.relayout import Copy
 from convsmith.kernels.transforms.split_batch import parts_of
 from convsmith.program.address import Address
@@ -42,7 +42,7 @@ def _vector(problem: ConvProblem) -> int:
 
 @lru_cache(maxsize=64)
 def _form(family: AnyConvFamily, problem: ConvProblem, name: str) -> _Form:
-    """A weight's channels can be padded only together with the input's. Each operand of wgrad stands alone."""
+    """A weight's channels can be padded only together with the input's. wgrad's operands can be padded separately."""
     is_wgrad, vector, copies = isinstance(problem, WgradProblem), _vector(problem), {}
     pads = (name == "both" or is_wgrad) and not widens_input(problem)
     pitch = family.padded_channels(problem.c, vector) if pads else problem.c
@@ -57,7 +57,7 @@ def _form(family: AnyConvFamily, problem: ConvProblem, name: str) -> _Form:
         problem = _without_skipped_pixels(problem)
         copies[INPUT] = Copy(problem.input, problem.groups, pitch)
         problem = replace(problem, input=copies[INPUT].result)
-    whole = folded(problem)
+    whole = patchified(problem)
     if family.forms_addresses and isinstance(whole, FpropProblem):
         return _Form(parts_of(whole), copies)
     return _Form([Part(whole, {})], copies)
@@ -76,7 +76,7 @@ def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
     axes, x = [problem.height, problem.width], problem.input
     shape, strides = list(x.shape), list(x.strides)
     for index, axis in enumerate(axes):
-        if axis.taps == axis.spread == 1 and not axis.before and not axis.after:
+        if axis.taps == axis.input_dilation == 1 and not axis.before and not axis.after:
             axes[index], shape[2 + index] = Axis(axis.outputs, 1), axis.outputs
             strides[2 + index] *= axis.stride
     read = replace(x, shape=tuple(shape), strides=tuple(strides)).canonical()
@@ -85,10 +85,10 @@ def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
 
 @lru_cache(maxsize=16)
 def _usual_relayouts(family: AnyConvFamily, problem: ConvProblem, target: Target) -> list[str]:
-    """Those that leave more to read in whole vectors. Zeros may at most double the channels."""
-    vector, as_given, is_wgrad = _vector(problem), folded(problem), isinstance(problem, WgradProblem)
+    """The relayouts that let more be loaded in whole vectors. Padding may at most double the channels."""
+    vector, as_given, is_wgrad = _vector(problem), patchified(problem), isinstance(problem, WgradProblem)
     if not problem.pixels or not (
-        family.forms_addresses or problem.input.is_planar or family.rejects(as_given, target)
+        family.forms_addresses or problem.input.is_planar or family.why_unsupported(as_given, target)
     ):
         return ["none"]
     channels = {INPUT: as_given.c, SECOND: as_given.k if is_wgrad else as_given.c}
@@ -103,12 +103,12 @@ def _usual_relayouts(family: AnyConvFamily, problem: ConvProblem, target: Target
     return [name for name, buffers in _relayouts(problem).items() if set(buffers) in wanted]
 
 
-class Prepared(Wrapper[ConvProblem]):
+class OperandPrep(Wrapper[ConvProblem]):
     """A family whose configs have a `tile_m`, and a `relayout` that names which operands are copied first."""
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
+    def why_unsupported(self, problem: ConvProblem, target: Target) -> str | None:
         names = _usual_relayouts(self.inner, problem, target)
-        reasons = [self.inner.rejects(_form(self.inner, problem, name).problem, target) for name in names]
+        reasons = [self.inner.why_unsupported(_form(self.inner, problem, name).problem, target) for name in names]
         return reasons[-1] if all(reasons) else None
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
@@ -116,12 +116,12 @@ class Prepared(Wrapper[ConvProblem]):
         for name in pins.among("relayout", _usual_relayouts(self.inner, problem, target)):
             if name not in _relayouts(problem) or (name != "none" and not problem.pixels):
                 continue
-            if not self.inner.rejects(seen := _form(self.inner, problem, name).problem, target):
+            if not self.inner.why_unsupported(seen := _form(self.inner, problem, name).problem, target):
                 for config in self.inner.proposals(seen, target, rest):
                     yield config if name == "none" else config._replace(relayout=name)
 
-    def flaw(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
-        return self.inner.flaw(_form(self.inner, problem, config.relayout).problem, target, config)
+    def why_config_unsupported(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
+        return self.inner.why_config_unsupported(_form(self.inner, problem, config.relayout).problem, target, config)
 
     def estimate(self, problem: ConvProblem, target: Target, config: Any) -> float:
         parts, copies = _form(self.inner, problem, config.relayout)

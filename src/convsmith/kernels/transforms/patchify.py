@@ -14,19 +14,19 @@ _FEW_FILTERS = 64  # a tile holds at least so many
 
 
 def widens_input(problem: ConvProblem) -> bool:
-    """Whether folding would make whole vectors of channels that are not, given gapless arrays."""
+    """Whether this would turn channels that are not whole vectors into ones that are, if the arrays are dense."""
     width, vector = problem.width, WIDEST_ACCESS_BYTES // problem.input.dtype.size_bytes
     abut = width.stride == width.taps == width.extent and not width.before and not width.after
     gains = problem.c % vector != 0 and problem.c * width.taps % vector == 0
     return abut and gains and problem.groups == 1 and not problem.flip and not problem.phased
 
 
-def folded(problem: ConvProblem) -> ConvProblem:
-    """The problem itself if it cannot be folded. wgrad's result stays as it is: its sums come in the same order."""
-    if isinstance(problem, FpropProblem) and problem.width.spread > 1:
+def patchified(problem: ConvProblem) -> ConvProblem:
+    """The problem itself, if it is no patch embedding. wgrad's result needs no change, as its order is the same."""
+    if isinstance(problem, FpropProblem) and problem.width.input_dilation > 1:
         return _with_wide_results(problem)
     factors = (INPUT, WEIGHT) if isinstance(problem, FpropProblem) else (INPUT,)
-    if not (widens_input(problem) and all(problem.tensors[index].has_gapless_rows for index in factors)):
+    if not (widens_input(problem) and all(problem.tensors[index].has_dense_rows for index in factors)):
         return problem
     tensors = [each.widened(problem.width.taps) if i in factors else each for i, each in enumerate(problem.tensors)]
     wide = replace(problem.with_tensors(tensors), width=Axis(problem.width.outputs, 1))
@@ -36,9 +36,9 @@ def folded(problem: ConvProblem) -> ConvProblem:
 def _with_wide_results(problem: FpropProblem) -> FpropProblem:
     """The same for dgrad, where it turns the phases along a row into filters."""
     width, weight = problem.width, problem.weight.permuted((1, 0, 2, 3))
-    abut = width.spread == width.taps == width.extent and width.before == width.after == width.taps - 1
+    abut = width.input_dilation == width.taps == width.extent and width.before == width.after == width.taps - 1
     suits = abut and problem.flip and problem.groups == 1 and problem.k < _FEW_FILTERS
-    if not (suits and all(tensor.has_gapless_rows for tensor in (weight, *problem.tensors[OUTPUT:]))):
+    if not (suits and all(tensor.has_dense_rows for tensor in (weight, *problem.tensors[OUTPUT:]))):
         return problem
     weight, y, *operands = (tensor.widened(width.taps) for tensor in (weight, *problem.tensors[OUTPUT:]))
     return replace(

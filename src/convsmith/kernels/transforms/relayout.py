@@ -14,7 +14,7 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import INPUT, SECOND, ConvProblem
-from convsmith.spec.target import Target
+from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import CHANNELS_LAST, WIDEST_ACCESS_BYTES, TensorSpec
 
 _THREADS = 256
@@ -52,7 +52,7 @@ class Copy:
 
     @property
     def vectors(self) -> int:
-        """In a pixel of the result."""
+        """The vectors in one pixel of the copy."""
         return self.groups * self.pitch // math.gcd(self.pitch, WIDEST_ACCESS_BYTES // self.source.dtype.size_bytes)
 
     @property
@@ -130,6 +130,6 @@ def launch(
         parameters=block,
         grid=(blocks, 1, 1),
         threads=_THREADS,
-        dependent=constants["DEPENDENT"],
+        dependent=target.has(Feature.PDL),
         **labels,
     )

@@ -1,4 +1,4 @@
-"""The host side of sum_shares.cuh and sum_borders.cuh: the launches that finish a result from partial accumulators."""
+"""The host side of splitk_reduce.cuh and fold_padding.cuh, which finish a result from partial accumulators."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 from convsmith.spec.transposed import margins
 
-_THREADS, _BATCH, _MAX_TEAM = 256, 8, 32
+_THREADS, _BATCH, _MAX_THREADS_PER_RUN = 256, 8, 32
 
 
 class Costs(NamedTuple):
@@ -32,21 +32,25 @@ def estimate(moved_bytes: float, target: Target) -> float:
     return costs.launch_us + costs.memory * moved_bytes / (target.rates.memory_gb_per_s * 1e3)
 
 
-def sum_shares(
-    spec: EpilogueSpec, target: Target, partial: TensorSpec, shares: int, share_stride: int, **labels: Any
+def after_split_k(
+    spec: EpilogueSpec, target: Target, partial: TensorSpec, splits: int, split_stride: int, **labels: Any
 ) -> KernelSpec:
-    """The first split-K slice is `partial`, at the start of the workspace. With none, the epilogue meets zeros."""
-    runs, team = spec.result.size // _run(partial), 1
-    while team < _MAX_TEAM and team * _BATCH < shares and runs * team < target.sm_count * target.threads_per_sm:
-        team *= 2
-    parameters = {"shares": fields.integer(shares), "share_stride": fields.integer(share_stride, wide=True)}
-    if not shares:
+    """The first split is `partial`, at the start of the workspace. With no splits, the epilogue is applied to zeros."""
+    runs, threads_per_run = spec.result.size // _run(partial), 1
+    while (
+        threads_per_run < _MAX_THREADS_PER_RUN
+        and threads_per_run * _BATCH < splits
+        and runs * threads_per_run < target.sm_count * target.threads_per_sm
+    ):
+        threads_per_run *= 2
+    parameters = {"splits": fields.integer(splits), "split_stride": fields.integer(split_stride, wide=True)}
+    if not splits:
         parameters["x"] = fields.view(0)  # there may be no workspace
     even = spec.has_even_pixels and partial.pixel_stride is not None
-    return _finishing(spec, target, partial, "splitk_reduce", team, even, {}, parameters, labels)
+    return _finishing(spec, target, partial, "splitk_reduce", threads_per_run, even, {}, parameters, labels)
 
 
-def sum_borders(problem: FpropProblem, target: Target, partial: TensorSpec, **labels: Any) -> KernelSpec:
+def fold_padding(problem: FpropProblem, target: Target, partial: TensorSpec, **labels: Any) -> KernelSpec:
     """`partial` covers the result and its margins."""
     spec, ((top, bottom), (left, right)) = problem.epilogue_spec, margins(problem)
     _, _, height, width = spec.result.shape
@@ -73,7 +77,7 @@ def _finishing(
     target: Target,
     partial: TensorSpec,
     entry: str,
-    team: int,
+    threads_per_run: int,
     even: bool,
     constants: Constants,
     parameters: Mapping[str, Field],
@@ -99,9 +103,9 @@ def _finishing(
         constants={
             **epilogue.constants(spec, filters, even),
             "TILE_N": run,
-            "TEAM": team,
+            "THREADS_PER_RUN": threads_per_run,
             "X_BY_PIXEL": partial.is_planar,
-            "DEPENDENT": dependent,
+            "PDL": dependent,
             **constants,
         },
         parameters=block,
@@ -112,9 +116,9 @@ def _finishing(
         name,
         source=source,
         parameters=block,
-        grid=(ceil_div(spec.result.size // run, _THREADS // team), 1, 1),
+        grid=(ceil_div(spec.result.size // run, _THREADS // threads_per_run), 1, 1),
         threads=_THREADS,
-        shared_bytes=_THREADS * run * partial.dtype.size_bytes if team > 1 else 0,
+        shared_bytes=_THREADS * run * partial.dtype.size_bytes if threads_per_run > 1 else 0,
         dependent=dependent,
         **labels,
     )

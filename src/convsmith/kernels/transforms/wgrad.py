@@ -1,7 +1,7 @@
 """What every wgrad kernel writes: a matrix with a row for each filter, which holds its taps and, fastest, its channels.
 
-That matrix is the result itself if nothing splits the sum and the result lies so. Otherwise there is one for each share
-of the pixels, in the workspace, and a second launch adds them.
+That matrix is the result itself if there is no split-K and the result has that layout. Otherwise the workspace holds
+one for each split, and a second launch adds them.
 """
 
 from collections.abc import Mapping
@@ -20,37 +20,37 @@ from convsmith.spec.expression import Expression
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 
-MAX_SHARES = 1024
+MAX_SPLITS = 1024
 
 
 def filters_of(problem: ConvProblem) -> int:
-    """In a group. A copy of the gradient may have more channels."""
+    """The filters of one group. A padded copy of the gradient may have more channels than that."""
     return problem.output.shape[0] // problem.groups
 
 
 def _in_matrix(problem: ConvProblem, pitch: int) -> TensorSpec:
-    """Where the result's elements lie if each tap has `pitch` columns. A folded tap holds a whole row of the filter."""
+    """Where the result's elements lie if each tap has `pitch` columns. A patchified tap holds a row of the filter."""
     shape, across = problem.output.shape, problem.width.taps
     strides = (problem.taps * pitch, 1, across * pitch, pitch if across == shape[3] else shape[1])
-    return TensorSpec(shape, strides, problem.sum_type).canonical()
+    return TensorSpec(shape, strides, problem.accumulator_type).canonical()
 
 
 def is_direct(problem: ConvProblem, pitch: int, count: int) -> bool:
-    """Whether a kernel with an output map can write the result itself."""
+    """Whether the GEMM's own epilogue can store the result."""
     result, matrix = problem.output, _in_matrix(problem, pitch)
     gapless = problem.taps * pitch * result.shape[0] == result.size
     return count == 1 and gapless and not problem.operands and result.strides[1:] == matrix.strides[1:]
 
 
-def summing_us(problem: ConvProblem, target: Target, pitch: int, count: int) -> float:
-    partial_bytes = count * problem.output.shape[0] * problem.taps * pitch * problem.sum_type.size_bytes
+def reduction_us(problem: ConvProblem, target: Target, pitch: int, count: int) -> float:
+    partial_bytes = count * problem.output.shape[0] * problem.taps * pitch * problem.accumulator_type.size_bytes
     scattered = 4 if problem.output.strides[1] > 1 else 1
     return splitk_reduce.estimate(partial_bytes + scattered * problem.output.distinct_bytes, target)
 
 
 def zeros(problem: ConvProblem, target: Target, **labels: Any) -> Program:
-    """For an empty batch."""
-    launch = splitk_reduce.sum_shares(problem.epilogue_spec, target, _in_matrix(problem, problem.c), 0, 0, **labels)
+    """The gradient for an empty batch."""
+    launch = splitk_reduce.after_split_k(problem.epilogue_spec, target, _in_matrix(problem, problem.c), 0, 0, **labels)
     return Program.of(problem, (launch,))
 
 
@@ -65,13 +65,13 @@ def plan(
     parameters: Mapping[str, Field],
     **kernel: Any,
 ) -> Program:
-    """`count` shares are written. To the kernel's output map, K counts a row's columns."""
+    """The launches for `count` splits. The kernel's epilogue takes the columns of a row for its K channels."""
     rows, columns = problem.output.shape[0], problem.taps * pitch
     if direct:
         matrix = replace(problem.output, shape=(1, columns, 1, rows), strides=(0, 1, 0, problem.output.strides[0]))
         main = replace(problem, output=matrix)
     else:
-        matrix = TensorSpec((count, columns, 1, rows), (rows * columns, 1, 0, columns), problem.sum_type)
+        matrix = TensorSpec((count, columns, 1, rows), (rows * columns, 1, 0, columns), problem.accumulator_type)
         main = replace(problem, output=matrix, epilogue=Expression(), operands=())
     launch = conv_config.kernel(
         main,
@@ -90,7 +90,7 @@ def plan(
     if direct:
         return Program.of(problem, (launch,))
     labels = {"family": launch.family, "config": launch.config}
-    summing = splitk_reduce.sum_shares(
+    reduction = splitk_reduce.after_split_k(
         problem.epilogue_spec, target, _in_matrix(problem, pitch), count, rows * columns, **labels
     )
-    return Program.of(problem, (launch, summing), round_up(matrix.span_bytes, 16))
+    return Program.of(problem, (launch, reduction), round_up(matrix.span_bytes, 16))

@@ -65,7 +65,7 @@ class Call:
 
     def launch(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Any:
         signature, addresses = described_together(first, second, bias)
-        if shortcut := call_cache.table.get(key := (self.options, self, signature)):
+        if shortcut := call_cache.shortcuts.get(key := (self.options, self, signature)):
             return shortcut(addresses, _TORCH.current_stream(first))
         settings = (*self.layer, self.dtype, self.operator, tuple(self.size), self.like)
         arrays = [first, second] if bias is None else [first, second, bias]
@@ -73,4 +73,4 @@ class Call:
 
     def settled(self, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Shortcut | None:
         """What `launch` has just used for these, if it would go on using that."""
-        return call_cache.table.get((self.options, self, described_together(first, second, bias)[0]))
+        return call_cache.shortcuts.get((self.options, self, described_together(first, second, bias)[0]))

@@ -5,19 +5,21 @@ from typing import Any
 import torch
 
 from convsmith.ops.autograd import tracked
+from convsmith.ops.autograd.derivatives import run
+from convsmith.ops.autograd.recipe import recipe_for
 from convsmith.ops.trace_epilogue import as_function
 from convsmith.settings import current_options
 
 
-def _sums(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, wide: bool) -> Any:
-    return tracked.sums(settings, current_options()[0], first, second, bias, wide)
+def _convolved(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, wide: bool) -> Any:
+    return recipe_for(settings, current_options()[0], wide, first, second, bias)(first, second, bias, run)
 
 
-def _narrowed(result: Any, settings: tuple[Any, ...], first: Any, out: Any) -> Any:
+def _downcast(result: Any, settings: tuple[Any, ...], first: Any, out: Any) -> Any:
     return result.to(tracked.result_type(settings, first, out))
 
 
-torch.compiler.allow_in_graph([_sums, _narrowed])
+torch.compiler.allow_in_graph([_convolved, _downcast])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -31,8 +33,8 @@ def convolve_compiled(
     if tracked.is_quantised(settings, first, out):  # PyTorch's own operators would round it otherwise
         return _outside_the_graph(eager, settings, first, second, bias, epilogue, out)
     if epilogue is None and out is None:
-        return _sums(settings, first, second, bias, False)
+        return _convolved(settings, first, second, bias, False)
     wide = out is not None or not (isinstance(epilogue, str) and epilogue in tracked.EXACT_ACTIVATIONS)
-    result = tracked.finished(_sums(settings, first, second, bias, wide), as_function(epilogue), out)
-    result = _narrowed(result, settings, first, out)
+    result = tracked.finished(_convolved(settings, first, second, bias, wide), as_function(epilogue), out)
+    result = _downcast(result, settings, first, out)
     return result if out is None else out.copy_(result)

@@ -37,10 +37,10 @@ def bias_gradient(gradient: Tensor) -> Tensor:
     return gradient.sum((0, 2, 3))
 
 
-def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
-    """Of the two operands and the bias, as far as they are wanted. `narrow` is `second` as the forward pass took it."""
+def gradients(call: Call, first: Tensor, second: Tensor, downcast: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:
+    """The wanted gradients of the two operands and the bias. `downcast` is `second` as the forward pass took it."""
     through, is_plain = operators.dispatch if is_batched(gradient) else run, needs_only_values(gradient)
-    sources = (first, narrow if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
+    sources = (first, downcast if is_plain else converted(second, first.dtype), converted(gradient, first.dtype))
     results: list[Any] = [None, None, bias_gradient(gradient) if wanted[2] else None]
     for index, (derived, a, b) in enumerate(call.derived(first, second)):
         if wanted[index] and is_plain:
@@ -53,14 +53,14 @@ def gradients(call: Call, first: Tensor, second: Tensor, narrow: Tensor, gradien
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> Any:
-        narrow = converted(second, first.dtype)
-        _remember(ctx, call, first, second, narrow)
-        return call.launch(first, narrow, bias if bias is None else converted(bias, first.dtype))
+        downcast = converted(second, first.dtype)
+        _remember(ctx, call, first, second, downcast)
+        return call.launch(first, downcast, bias if bias is None else converted(bias, first.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        first, second, narrow = ctx.saved_tensors
-        return (*gradients(ctx.call, first, second, narrow, gradient, ctx.needs_input_grad), None)
+        first, second, downcast = ctx.saved_tensors
+        return (*gradients(ctx.call, first, second, downcast, gradient, ctx.needs_input_grad), None)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

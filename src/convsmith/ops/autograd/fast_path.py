@@ -20,7 +20,7 @@ from convsmith.runtime.arrays.torch_tensors import converted, stream_on
 from convsmith.runtime.gpu import gpu_at
 from convsmith.runtime.torch_private import bare_apply
 from convsmith.spec.dtype import as_dtype
-from convsmith.spec.tensor import TensorSpec, alignment_of, gapless_like
+from convsmith.spec.tensor import TensorSpec, alignment_of, dense_like
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,7 @@ class Repeat:
 
     call: Call
     gpu: int  # or -1
-    narrowed: Callable[[Tensor, int], tuple[Tensor, int]]  # the second operand in that type, and its address
+    downcast: Callable[[Tensor, int], tuple[Tensor, int]]  # the second operand in that type, and its address
     forward: Shortcut | None = None
     # By how the gradient lies and what is wanted: each operand's index, its launch, and the sources of that.
     backward: dict[Any, list[tuple[int, Shortcut, int, int]]] = field(default_factory=dict)
@@ -39,18 +39,18 @@ class Repeat:
 
 
 def repeat_of(call: Call, first: Tensor, second: Tensor) -> Repeat:
-    return Repeat(call, first.get_device(), _narrowing(call, second))
+    return Repeat(call, first.get_device(), _downcaster(call, second))
 
 
-def _narrowing(call: Call, second: Tensor) -> Callable[[Tensor, int], tuple[Tensor, int]]:
+def _downcaster(call: Call, second: Tensor) -> Callable[[Tensor, int], tuple[Tensor, int]]:
     """Autocast converts a float32 weight at each call, and a launch of ours costs the host less than PyTorch's."""
 
     def by_pytorch(tensor: Tensor, stream: int) -> tuple[Tensor, int]:
-        return (narrow := converted(tensor, call.dtype)), narrow.data_ptr()
+        return (downcast := converted(tensor, call.dtype)), downcast.data_ptr()
 
     shape, strides = tuple(second.shape), second.stride()
-    is_gapless = second.numel() and not second.is_neg() and gapless_like(shape, strides) == strides
-    if not (second.is_cuda and is_gapless) or second.dtype is call.dtype:
+    is_dense = second.numel() and not second.is_neg() and dense_like(shape, strides) == strides
+    if not (second.is_cuda and is_dense) or second.dtype is call.dtype:
         return by_pytorch
     gpu, dtype = gpu_at(second.get_device()), as_dtype(call.dtype, "autocast")
     source = TensorSpec((second.numel(),), (1,), as_dtype(second.dtype, "weight"), alignment_of(second.data_ptr()))
@@ -58,9 +58,9 @@ def _narrowing(call: Call, second: Tensor) -> Callable[[Tensor, int], tuple[Tens
     allocate = library_of(second, "weight").allocator(TensorSpec(shape, strides, dtype), gpu.ordinal)
 
     def by_us(tensor: Tensor, stream: int) -> tuple[Tensor, int]:
-        narrow, address = allocate(None)
+        downcast, address = allocate(None)
         convert([address, tensor.data_ptr()], (), stream)
-        return narrow, address
+        return downcast, address
 
     return by_us
 
@@ -68,29 +68,29 @@ def _narrowing(call: Call, second: Tensor) -> Callable[[Tensor, int], tuple[Tens
 class _Repeated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, repeat: Repeat) -> Any:
-        narrow, address = repeat.narrowed(second, stream := stream_on(repeat.gpu))
+        downcast, address = repeat.downcast(second, stream := stream_on(repeat.gpu))
         addresses = [first.data_ptr(), address]
-        ctx.save_for_backward(first, second, narrow)
+        ctx.save_for_backward(first, second, downcast)
         ctx.seen = (repeat, *addresses)
         if bias is not None:
             addresses.append((bias := converted(bias, repeat.call.dtype)).data_ptr())
         if ready := repeat.forward:
             return ready(addresses, stream)
-        result = repeat.call.launch(first, narrow, bias)
-        repeat.forward = repeat.call.settled(first, narrow, bias)
+        result = repeat.call.launch(first, downcast, bias)
+        repeat.forward = repeat.call.settled(first, downcast, bias)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (repeat, a, b), wanted, (first, second, narrow) = ctx.seen, ctx.needs_input_grad, ctx.saved_tensors
+        (repeat, a, b), wanted, (first, second, downcast) = ctx.seen, ctx.needs_input_grad, ctx.saved_tensors
         # A hook on saved tensors may hand back others.
-        if not needs_only_values(gradient) or first.data_ptr() != a or narrow.data_ptr() != b:
-            return (*gradients(repeat.call, first, second, narrow, gradient, wanted), None)
+        if not needs_only_values(gradient) or first.data_ptr() != a or downcast.data_ptr() != b:
+            return (*gradients(repeat.call, first, second, downcast, gradient, wanted), None)
         addresses = (a, b, gradient.data_ptr())
-        key = (wanted, first.stride(), narrow.stride(), gradient.stride(), addresses[2] & 15, gradient.is_neg())
+        key = (wanted, first.stride(), downcast.stride(), gradient.stride(), addresses[2] & 15, gradient.is_neg())
         if (steps := repeat.backward.get(key)) is None:
-            results = gradients(repeat.call, first, second, narrow, gradient, wanted)
-            _learn(repeat, key, repeat.call.derived(first, second), (first, narrow, gradient), wanted)
+            results = gradients(repeat.call, first, second, downcast, gradient, wanted)
+            _learn(repeat, key, repeat.call.derived(first, second), (first, downcast, gradient), wanted)
             return (*results, None)
         results, stream = [None, None, bias_gradient(gradient) if wanted[2] else None, None], stream_on(repeat.gpu)
         for index, ready, i, j in steps:

@@ -12,7 +12,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT
 from convsmith.settings import Options
-from convsmith.spec.tensor import gapless_like
+from convsmith.spec.tensor import dense_like
 
 _NAMES = {CONVOLUTION: "conv2d", INPUT_GRADIENT: "conv2d_input", WEIGHT_GRADIENT: "conv2d_weight"}
 _SCHEMA = (
@@ -51,7 +51,7 @@ def _kernel(operator: str, first: Tensor, second: Tensor, bias: Tensor | None, *
 
 def _fake(operator: str, first: Tensor, second: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     call = call_of(operator, *arguments)
-    return first.new_empty_strided(call.size, gapless_like(call.size, call.like), dtype=call.dtype)
+    return first.new_empty_strided(call.size, dense_like(call.size, call.like), dtype=call.dtype)
 
 
 def _defined(operator: str) -> Any:

@@ -51,13 +51,13 @@ class _Call:
         self.arrays = _examine(tuple(named), self.signatures, type_name)
         source, result = self.arrays.tensors[: RESULT + 1]
 
-        sums, self.numbers = _numbers(recipe, source.dtype, result.dtype)
+        accumulator, self.scalars = _scalars(recipe, source.dtype, result.dtype)
         in_place = self.out is not None and self._writes_over_input(tuple(named))
         self.outline = Outline(
             tuple(recipe.windows),
             recipe.summed,
             recipe.truncates_between,
-            sums,
+            accumulator,
             in_place,
             self.arrays.result.dtype is DType.bool,
         )
@@ -90,13 +90,13 @@ def _examine(names: Sequence[str], signatures: Sequence[Signature], type_name: s
     return _Arrays(tuple(tensor.canonical() for tensor in as_bytes), result, residence)
 
 
-def _numbers(recipe: Recipe, source: DType, result: DType) -> tuple[DType, list[float]]:
-    """The type of the sums, and the call's numbers."""
-    if (source, result) not in recipe.numbers:
-        sums, nudge = arithmetic(recipe, source, result)
+def _scalars(recipe: Recipe, source: DType, result: DType) -> tuple[DType, list[float]]:
+    """The accumulator's type, and the call's scalars."""
+    if (source, result) not in recipe.scalars:
+        accumulator, nudge = arithmetic(recipe, source, result)
         known = [w.ravel() for w, window in zip(recipe.weights, recipe.windows, strict=True) if not window.on_gpu]
-        recipe.numbers[source, result] = sums, np.concatenate([(recipe.cval, nudge, 1), *known]).tolist()
-    return recipe.numbers[source, result]
+        recipe.scalars[source, result] = accumulator, np.concatenate([(recipe.cval, nudge, 1), *known]).tolist()
+    return recipe.scalars[source, result]
 
 
 def run_filter(recipe: Recipe, input: Any, output: Any) -> Any:
@@ -105,11 +105,11 @@ def run_filter(recipe: Recipe, input: Any, output: Any) -> Any:
     key = (options, call.outline, call.arrays.result, *call.signatures)
     if (ready := call_cache.find(key)) is None:
         way = call_cache.route_to_run(options, call.arrays.residence)
-        executable = prepare(call.program(way), call.arrays.tensors, way, options, call.numbers, call.stream)
+        executable = prepare(call.program(way), call.arrays.tensors, way, options, call.scalars, call.stream)
         ready = call_cache.keep(
             key, executable, call.library, call.arrays.result, call.arrays.residence, way, call.arrays.tensors
         )
-    return ready.launch(call.addresses, RESULT, call.out, call.numbers, call.stream, chosen_stream, call.held)
+    return ready.launch(call.addresses, RESULT, call.out, call.scalars, call.stream, chosen_stream, call.held)
 
 
 def report_filter(recipe: Recipe, timing: Timing) -> Report:
@@ -118,4 +118,4 @@ def report_filter(recipe: Recipe, timing: Timing) -> Report:
     way = route(options, call.arrays.residence, runs=timing is not Timing.NOTHING)
     program, result = call.program(way), str(call.arrays.result)
     subject = ", then ".join(map(str, dict.fromkeys(step.problem for step in program.steps))) or str(program.tensors[0])
-    return report(program, way, options, subject=subject, result=result, notes=(), numbers=call.numbers, timing=timing)
+    return report(program, way, options, subject=subject, result=result, notes=(), scalars=call.scalars, timing=timing)

@@ -14,16 +14,16 @@ from convsmith.program.program import Program, Step
 from convsmith.program.sizes import round_up
 from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import DType
-from convsmith.spec.expression import SUM, Expression, Instruction
+from convsmith.spec.expression import ACCUMULATOR, Expression, Instruction
 from convsmith.spec.filter import FILL, FIRST_WEIGHT, HEIGHT, MAX_SEPARABLE_TAPS, NUDGE, WIDTH, FilterProblem
 from convsmith.spec.tensor import TensorSpec
 
 # A call's arrays are these two, then the weights that are on a GPU.
 SOURCE, RESULT = 0, 1
-# A call's numbers are the fill value, the nudge, a one, and then the other weights.
+# A call's scalars are the fill value, the nudge, a one, and then the other weights.
 _ONE = FIRST_WEIGHT
 _UNCHANGED = Expression()
-_IS_POSITIVE = Expression((Instruction(SUM), Instruction("negative", (0,)), Instruction("less", (1, 0))))
+_IS_POSITIVE = Expression((Instruction(ACCUMULATOR), Instruction("negative", (0,)), Instruction("less", (1, 0))))
 _WORTH_A_ROW = 16  # a shorter axis would leave most of a tile empty
 
 
@@ -33,7 +33,7 @@ class Outline(NamedTuple):
     windows: tuple[Window, ...]
     summed: bool
     truncates_between: bool
-    sums: DType
+    accumulator: DType
     in_place: bool  # the result shares elements with the input
     is_boolean: bool  # the result is of bytes, which a last pass turns into 0 and 1
 
@@ -47,7 +47,7 @@ class _Array(NamedTuple):
 class _Weights(NamedTuple):
     window: Window
     array: _Array | None
-    first_number: int
+    first_scalar: int
 
 
 class _Dimension(NamedTuple):
@@ -65,20 +65,21 @@ def program_of(outline: Outline, tensors: Sequence[TensorSpec]) -> Program:
     truncates = outline.truncates_between and result.spec.dtype.is_integer
     # The last pass of a chain no longer reads the input. Any other way of writing over it needs a copy.
     copies = outline.in_place and (outline.summed or len(passes) == 1)
-    temporary = _pitched(result.spec.shape, result.spec.dtype if truncates or copies else outline.sums)
+    temporary = _pitched(result.spec.shape, result.spec.dtype if truncates or copies else outline.accumulator)
     count = 1 if copies else 0 if outline.summed else min(len(passes) - 1, 2)
     temporaries = [_Array(temporary, len(tensors), i * round_up(temporary.span_bytes, 256)) for i in range(count)]
 
     steps, workspace = list[Step](), Address(len(tensors), count * round_up(temporary.span_bytes, 256))
-    for index, weights in enumerate([*passes, *[copy] * copies] if result.spec.size else []):
+    all_passes = [*passes, copy] if copies else passes
+    for index, weights in enumerate(all_passes if result.spec.size else []):
         joins = outline.summed and index < len(passes)
-        last = (joins and not copies) or index == len(passes) + copies - 1
+        last = (joins and not copies) or index == len(all_passes) - 1
         target = result if last else temporaries[index % count]
-        steps += _steps(weights, source, target, workspace, outline.sums, truncates, adds=joins and index > 0)
+        steps += _steps(weights, source, target, workspace, outline.accumulator, truncates, adds=joins and index > 0)
         if not joins or index == len(passes) - 1:
             source = target
     if outline.is_boolean and steps:
-        steps += _steps(copy, result, result, workspace, outline.sums, epilogue=_IS_POSITIVE)
+        steps += _steps(copy, result, result, workspace, outline.accumulator, epilogue=_IS_POSITIVE)
     return Program(tuple(tensors), (RESULT,), tuple(steps), workspace.offset_bytes)
 
 
@@ -140,16 +141,18 @@ def _dimensions(source: TensorSpec, result: TensorSpec, sweeps: Sequence[Sweep])
     return [images, channels, *plane, *looped]
 
 
-def _weight_spec(weights: _Weights, plane: Sequence[_Dimension], sums: DType) -> tuple[TensorSpec, list[int]]:
-    """As a pass sees them, and which of the call's numbers they are."""
+def _weight_spec(weights: _Weights, plane: Sequence[_Dimension], accumulator: DType) -> tuple[TensorSpec, list[int]]:
+    """As a pass sees them, and which of the call's scalars they are."""
     sweeps = [each.sweep if each.sweep in weights.window.sweeps else None for each in plane]
     rows, columns = (sweep.taps if sweep else 1 for sweep in sweeps)
     if weights.array:
         strides = (weights.array.spec.strides[sweep.weights_axis] if sweep else 0 for sweep in sweeps)
         return replace(weights.array.spec, shape=(1, 1, rows, columns), strides=(0, 0, *strides)), []
-    turned = len(weights.window.sweeps) == 2 and sweeps[0] != weights.window.sweeps[0]
-    numbers = np.arange(rows * columns).reshape((rows, columns), order="F" if turned else "C") + weights.first_number
-    return TensorSpec((0, 1, rows, columns), (0, 0, 0, 0), sums), numbers.ravel().tolist()
+    transposed = len(weights.window.sweeps) == 2 and sweeps[0] != weights.window.sweeps[0]
+    scalars = (
+        np.arange(rows * columns).reshape((rows, columns), order="F" if transposed else "C") + weights.first_scalar
+    )
+    return TensorSpec((0, 1, rows, columns), (0, 0, 0, 0), accumulator), scalars.ravel().tolist()
 
 
 def _steps(
@@ -157,7 +160,7 @@ def _steps(
     source: _Array,
     result: _Array,
     workspace: Address,
-    sums: DType,
+    accumulator: DType,
     truncates: bool = False,
     adds: bool = False,
     epilogue: Expression = _UNCHANGED,
@@ -180,7 +183,7 @@ def _steps(
     )
     first_axis = WIDTH if len(weights) == 2 and plane[WIDTH].sweep in weights[0].window.sweeps else HEIGHT
     ordered = weights[::-1] if first_axis == WIDTH else weights
-    specs, numbers = zip(*(_weight_spec(each, plane, sums) for each in ordered), strict=True)
+    specs, scalars = zip(*(_weight_spec(each, plane, accumulator) for each in ordered), strict=True)
     borders = [each.sweep.border if each.sweep else "replicate" for each in plane]
     problem = FilterProblem(
         x,
@@ -191,9 +194,9 @@ def _steps(
         groups=x.shape[1],
         flip=weights[0].window.flip,
         epilogue=epilogue.after_bias() if adds else epilogue,
-        operands=(y,) * adds,
+        operands=(y,) if adds else (),
         borders=(borders[0], borders[1]),
-        sums=sums,
+        accumulator=accumulator,
         skips_zeros=weights[0].window.skips_zeros and len(weights) == 1,
         row_weight=specs[1] if len(specs) == 2 else None,
         first_axis=first_axis,
@@ -208,10 +211,10 @@ def _steps(
         past = result.offset_bytes + y.dtype.size_bytes * sum(
             i * d.result_stride for i, d in zip(index, looped, strict=True)
         )
-        places = ((source.buffer, read), tables[0], *[(result.buffer, past)] * (1 + adds), *tables[1:])
+        places = ((source.buffer, read), tables[0], *[(result.buffer, past)] * (2 if adds else 1), *tables[1:])
         yield Step.of(
             problem,
             starmap(Address, places),
             workspace,
-            (FILL, NUDGE, *(number for each in numbers for number in each)),
+            (FILL, NUDGE, *(number for each in scalars for number in each)),
         )

@@ -1,4 +1,4 @@
-"""Whether float32 sums give an image filter SciPy's results, which are summed in float64."""
+"""Whether float32 accumulators give an image filter the results of SciPy, which accumulates in float64."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _MAX_ERROR = 0.25  # of an integer result before it is truncated; the nudge adds
 
 
 def arithmetic(recipe: Recipe, source: DType, result: DType) -> tuple[DType, float]:
-    """The type of the sums, and the nudge: a bound on the relative error of a sum of like terms."""
+    """The accumulator's type, and the nudge: a bound on the relative error of a sum of like terms."""
     known = [weights for weights, window in zip(recipe.weights, recipe.windows, strict=True) if not window.on_gpu]
     wide = any(dtype.size_bytes > (2 if dtype.is_integer else 4) for dtype in (source, result))
     wide = wide or any(_FLOAT32_MAX < size < np.inf for size in (abs(recipe.cval), *(np.abs(w).max() for w in known)))
@@ -27,8 +27,8 @@ def arithmetic(recipe: Recipe, source: DType, result: DType) -> tuple[DType, flo
             narrow = largest * DType.float32.unit_roundoff < 1
         else:  # where a result wraps, an error of one is an error of the type's whole range
             narrow = not wraps and largest * roundings * DType.float32.unit_roundoff < _MAX_ERROR
-    sums = DType.float32 if narrow else DType.float64
-    return sums, 0.0 if whole else float(roundings * sums.unit_roundoff)
+    accumulator = DType.float32 if narrow else DType.float64
+    return accumulator, 0.0 if whole else float(roundings * accumulator.unit_roundoff)
 
 
 def _range_of_sums(recipe: Recipe, source: DType, result: DType) -> tuple[float, bool]:
@@ -41,7 +41,7 @@ def _range_of_sums(recipe: Recipe, source: DType, result: DType) -> tuple[float,
         if any(sweep.border == "zeros" for sweep in window.sweeps):
             low, high = min(low, recipe.cval), max(high, recipe.cval)
         gain, loss = np.maximum(weights, 0).sum(), np.maximum(-weights, 0).sum()
-        largest = np.maximum(largest, (gain + loss) * max(-low, high) + recipe.summed * float(limits.max))
+        largest = np.maximum(largest, (gain + loss) * max(-low, high) + (float(limits.max) if recipe.summed else 0))
         low, high = gain * low - loss * high, gain * high - loss * low
         if not limits.min - 0.5 < low <= high < limits.max + 0.5:
             wraps = True

@@ -45,7 +45,7 @@ class Window(NamedTuple):
 
     sweeps: tuple[Sweep, ...]  # at most two
     on_gpu: bool = False
-    flip: bool = False  # for weights on a GPU; those on the host are turned here
+    flip: bool = False  # for weights on a GPU; those on the host are reversed here
     skips_zeros: bool = False
 
 
@@ -60,7 +60,7 @@ class Recipe:
     truncates_between: bool = True  # to an integer result's type
     windows: list[Window] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)  # each a float64 array, or the caller's array on a GPU
-    numbers: dict[tuple[DType, DType], tuple[DType, list[float]]] = field(
+    scalars: dict[tuple[DType, DType], tuple[DType, list[float]]] = field(
         default_factory=dict
     )  # those worked out so far
 

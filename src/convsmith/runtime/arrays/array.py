@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.errors import InvalidProblem
+from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, Allocation, order_streams
 from convsmith.runtime.gpu import gpu_at
 from convsmith.runtime.memory import host_empty
@@ -16,15 +16,42 @@ DLPACK_CPU, DLPACK_CUDA = 1, 2
 _NO_ORDERING, DLPACK_UNSIGNED = -1, 1
 # Neither NumPy nor cuda-core exports these, so they leave as unsigned integers, and are then relabelled.
 _DLPACK_CODES = {DType.bfloat16: 4, DType.float8_e4m3fn: 10}
-# By the capsule's name: where DLTensor.dtype.code lies in the structure that it points to.
-_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+
+class _DLTensor(ctypes.Structure):
+    """The start of dlpack.h's DLTensor, which is also the start of a DLManagedTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+class _DLManagedTensorVersioned(ctypes.Structure):
+    """Only its version is at the same place in every major version of DLPack."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("dl_tensor", _DLTensor),
+    )
 
 
 def set_type_code(capsule: Any, code: int) -> None:
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-    ctypes.c_uint8.from_address(address + _TYPE_CODE_OFFSETS[name]).value = code
+    if name == b"dltensor":
+        _DLTensor.from_address(address).type_code = code
+    elif (managed := _DLManagedTensorVersioned.from_address(address)).major == 1:
+        managed.dl_tensor.type_code = code
+    else:
+        raise Unsupported(f"an array came in DLPack {managed.major}; bfloat16 and float8 can be passed in DLPack 1")
 
 
 class Array:

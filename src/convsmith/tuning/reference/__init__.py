@@ -32,13 +32,13 @@ class Reference(Protocol):
 
 _INDEPENDENT: dict[str, Callable[[Any, Sequence[float]], Reference]] = {
     "fprop": ConvReference,
-    "dgrad": lambda problem, numbers: (BorderReference if has_border(problem) else ConvReference)(problem, numbers),
+    "dgrad": lambda problem, scalars: (BorderReference if has_border(problem) else ConvReference)(problem, scalars),
     "wgrad": WgradReference,
     "filter": FilterReference,
 }
 
 
-def references_for(problem: Problem, numbers: Sequence[float]) -> dict[int, Reference]:
+def references_for(problem: Problem, scalars: Sequence[float]) -> dict[int, Reference]:
     """One for each result, by its index among the tensors. They all have the same patterns."""
     independent = _INDEPENDENT.get(problem.kind)
-    return {i: independent(problem, numbers) if independent else Agreement(problem, i) for i in problem.written}
+    return {i: independent(problem, scalars) if independent else Agreement(problem, i) for i in problem.written}

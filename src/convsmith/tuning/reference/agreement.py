@@ -10,7 +10,7 @@ from convsmith.spec.problem import Problem
 from convsmith.tuning.reference.sampling import offsets_in, random_pattern, sample_indices
 
 _SAMPLES = 1024
-_REORDERING_ERROR = 2.0**-12  # of a total whose terms are added in another order, relative to a typical result
+_REORDERING_ERROR = 2.0**-12  # of a reduction whose terms are added in another order, relative to a typical result
 
 
 class Agreement:

@@ -19,7 +19,7 @@ SHORTCUT_ERRORS = {"tf32": 2.0**-10, "half": 2.0**-8, "float8_e4m3fn": 2.0**-10}
 def sum_error(problem: ConvProblem, length: float) -> float:
     """The most that a sum of random terms may be off, relative to the sum of their magnitudes."""
     # Tensor cores round toward zero, so their error grows faster with the length than that of rounded sums.
-    rounding = (32 + 2 * length**0.5) * problem.sum_type.unit_roundoff
+    rounding = (32 + 2 * length**0.5) * problem.accumulator_type.unit_roundoff
     return float(
         rounding + SHORTCUT_ERRORS.get(problem.precision, 0) + SHORTCUT_ERRORS.get(problem.input.dtype.name, 0)
     )
@@ -31,12 +31,12 @@ class ConvReference:
     is_independent = True
     _PIXELS, _MOST_FILTERS = 96, 40
 
-    def __init__(self, problem: ConvProblem, numbers: Sequence[float]) -> None:
+    def __init__(self, problem: ConvProblem, scalars: Sequence[float]) -> None:
         self._problem = problem
         random = np.random.default_rng(0)
         # Sums of floats come to about one. An integer sum's scale, if it has one, keeps most results from saturating.
         scales = {INPUT: 1, WEIGHT: self._length**-0.5}
-        other = self._length**-0.5 / 100 if problem.sum_type.is_integer else 1
+        other = self._length**-0.5 / 100 if problem.accumulator_type.is_integer else 1
         self.patterns = [random_pattern(t.dtype, scales.get(i, other), random) for i, t in enumerate(problem.tensors)]
         images, filters, rows, columns = problem.output.shape
         n, p, q = (sample_indices(size, self._PIXELS, random) for size in (images, rows, columns))
@@ -45,12 +45,12 @@ class ConvReference:
         self._sites = np.broadcast_arrays(n[:, None], k, p[:, None], q[:, None])
         self.offsets = offsets_in(problem.output, *self._sites).ravel()
         with np.errstate(all="ignore"):
-            self._low, self._high = self._limits(numbers)
+            self._low, self._high = self._limits(scalars)
 
     @property
     def _length(self) -> int:
         """Of a sum."""
-        return self._problem.terms
+        return self._problem.gemm_k
 
     def mismatch(self, values: NDArray[Any]) -> str | None:
         """The first of the outputs at `offsets` that is wrong, in words."""
@@ -67,10 +67,10 @@ class ConvReference:
         values: NDArray[Any] = self.patterns[buffer][(offsets_in(tensor, *indices) - tensor.reach[0]) % PERIOD]
         return values.astype(np.float64)
 
-    def _limits(self, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _limits(self, scalars: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The least and the most that each sampled output may be."""
         n, k, p, q = self._sites
-        return self._bounds(*self._sums(n[:, 0], k[0], p[:, 0], q[:, 0]), numbers)
+        return self._bounds(*self._sums(n[:, 0], k[0], p[:, 0], q[:, 0]), scalars)
 
     def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         """The exact sums, and the sums of their terms' magnitudes."""
@@ -81,7 +81,7 @@ class ConvReference:
         c, r, s = np.ix_(*map(np.arange, (problem.c, problem.height.taps, problem.width.taps)))
         if problem.flip:
             r, s = r[:, ::-1], s[:, :, ::-1]
-        sums, magnitudes = np.empty((2, len(n), len(k)))
+        accumulators, magnitudes = np.empty((2, len(n), len(k)))
         for group in np.unique(k // problem.k):
             own = k // problem.k == group
             x = self._values(
@@ -92,30 +92,36 @@ class ConvReference:
             moved = group if isinstance(problem, FpropProblem) and problem.groups_along_channels else 0
             filters = self._values(WEIGHT, k[own, None, None, None] - moved * problem.k, c + moved * problem.c, r, s)
             filters = filters.reshape(-1, x.shape[1]).T
-            sums[:, own], magnitudes[:, own] = x @ filters, np.abs(x) @ np.abs(filters)
-        return sums, magnitudes
+            accumulators[:, own], magnitudes[:, own] = x @ filters, np.abs(x) @ np.abs(filters)
+        return accumulators, magnitudes
 
-    def _bounds(self, sums: Any, magnitudes: Any, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _bounds(
+        self, accumulators: Any, magnitudes: Any, scalars: Sequence[float]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         """The epilogue's range over the sums' rounding errors, widened by its own. NaN marks what cannot be judged."""
         problem = self._problem
-        sum_type, result_type = problem.epilogue_spec.real_type, problem.output.dtype
-        if is_whole := len(problem.epilogue.instructions) - 1 in problem.epilogue_spec.integer_instructions:
-            sum_type = DType.float64
-        if problem.sum_type.is_integer:
-            sums = sums.astype(np.int64).astype(np.int32)
+        accumulator_type, result_type = problem.epilogue_spec.compute_type, problem.output.dtype
+        if is_integer := len(problem.epilogue.instructions) - 1 in problem.epilogue_spec.integer_instructions:
+            accumulator_type = DType.float64
+        if problem.accumulator_type.is_integer:
+            accumulators = accumulators.astype(np.int64).astype(np.int32)
         error = sum_error(problem, self._length) * (magnitudes + 1)
         operands = [self._values(FIRST_OPERAND + i, *self._sites) for i in range(len(problem.operands))]
-        trials = np.stack([sums - error, sums, sums + error]).astype(sum_type.numpy)
-        steps = np.broadcast_arrays(trials, *evaluate(problem.epilogue, operands, numbers, sum_type, sums=trials))
+        trials = np.stack([accumulators - error, accumulators, accumulators + error]).astype(accumulator_type.numpy)
+        steps = np.broadcast_arrays(
+            trials, *evaluate(problem.epilogue, operands, scalars, accumulator_type, accumulators=trials)
+        )
         results = steps[-1].astype(np.float64)
         low, high = results.min(axis=0), results.max(axis=0)
-        slack = 32 * sum_type.unit_roundoff * np.abs(steps).max(axis=(0, 1)) + (high - low)
+        slack = 32 * accumulator_type.unit_roundoff * np.abs(steps).max(axis=(0, 1)) + (high - low)
         if result_type not in FLOATS:
             low, high = (
                 nearest(each, result_type).astype(np.float64)
-                for each in (low - slack * (not is_whole), high + slack * (not is_whole))
+                for each in ((low, high) if is_integer else (low - slack, high + slack))
             )
             return np.where(np.isfinite(slack), low, np.nan), high
-        slack += 2 * result_type.unit_roundoff * np.abs(results).max(axis=0) + 2.0**-24 * (result_type.size_bytes == 2)
+        slack += 2 * result_type.unit_roundoff * np.abs(results).max(axis=0) + (
+            2.0**-24 if result_type.size_bytes == 2 else 0
+        )
         overflows = ~np.isfinite((np.abs(high) + np.abs(low) + slack).astype(result_type.numpy).astype(np.float64))
         return np.where(overflows, np.nan, low - slack), high + slack

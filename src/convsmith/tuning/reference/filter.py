@@ -23,26 +23,28 @@ class FilterReference(ConvReference):
         period = 2.0 ** (8 * self._problem.output.dtype.size_bytes)  # integers wrap
         return super().mismatch(values + period * np.round(((self._low + self._high).ravel() / 2 - values) / period))
 
-    def _limits(self, numbers: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _limits(self, scalars: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
         problem, (n, k, p, q) = self._problem, (index.ravel() for index in self._sites)
         h, outside_h = window_indices(problem.height, p, problem.borders[0])
         w, outside_w = window_indices(problem.width, q, problem.borders[1])
         windows = self._values(INPUT, n[:, None, None], k[:, None, None], h[:, :, None], w[:, None])
         buffers = zip((WEIGHT, len(problem.tensors) - 1), problem.weights, strict=False)
-        weights = weights_of(problem, [self._values(b, *np.indices(spec.shape)) for b, spec in buffers], numbers)
-        sums = window_sums(problem, windows, (outside_h[:, :, None], outside_w[:, None]), weights, numbers).ravel()
+        weights = weights_of(problem, [self._values(b, *np.indices(spec.shape)) for b, spec in buffers], scalars)
+        accumulators = window_sums(
+            problem, windows, (outside_h[:, :, None], outside_w[:, None]), weights, scalars
+        ).ravel()
 
         gains = [np.abs(table).sum() for table in weights]
-        largest = np.prod(np.maximum(gains, 1)) * max(np.abs(windows).max(), abs(np.nan_to_num(numbers[FILL])))
+        largest = np.prod(np.maximum(gains, 1)) * max(np.abs(windows).max(), abs(np.nan_to_num(scalars[FILL])))
         terms = sum(table.size for table in weights)
-        slack = (32 + 2 * terms**0.5) * problem.sum_type.unit_roundoff * largest
-        sums += sum(self._values(FIRST_OPERAND + i, n, k, p, q) for i in range(len(problem.operands)))
+        slack = (32 + 2 * terms**0.5) * problem.accumulator_type.unit_roundoff * largest
+        accumulators += sum(self._values(FIRST_OPERAND + i, n, k, p, q) for i in range(len(problem.operands)))
         result = problem.output.dtype
         if result.is_integer:  # each truncation may fall either way
-            slack += 1 + problem.truncates_between * gains[-1 - problem.first_axis]
-            judged = np.abs(sums) < 2**53
+            slack += 1 + (gains[-1 - problem.first_axis] if problem.truncates_between else 0)
+            judged = np.abs(accumulators) < 2**53
         else:
-            slack += 2 * result.unit_roundoff * np.abs(sums) + 2.0**-24 * (result.size_bytes == 2)
-            judged = np.isfinite((np.abs(sums) + slack).astype(result.numpy).astype(np.float64))
+            slack += 2 * result.unit_roundoff * np.abs(accumulators) + (2.0**-24 if result.size_bytes == 2 else 0)
+            judged = np.isfinite((np.abs(accumulators) + slack).astype(result.numpy).astype(np.float64))
         shape = self._sites[0].shape
-        return np.where(judged, sums - slack, np.nan).reshape(shape), (sums + slack).reshape(shape)
+        return np.where(judged, accumulators - slack, np.nan).reshape(shape), (accumulators + slack).reshape(shape)

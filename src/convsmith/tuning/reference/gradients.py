@@ -15,7 +15,7 @@ _BLOCK_PIXELS = 1 << 17
 
 
 class BorderReference(ConvReference):
-    """A pixel also takes the sums of the padding that it stands in for."""
+    """A pixel also takes the accumulators of the padding pixels that were copies of it."""
 
     _problem: FpropProblem
 
@@ -28,8 +28,8 @@ class BorderReference(ConvReference):
         rows, columns = map(aliases, self._problem.output.shape[2:], margins(self._problem), (p, q))
         sample, h, w = np.array([(i, *site) for i in range(len(n)) for site in product(rows[i], columns[i])]).T
         starts = np.searchsorted(sample, np.arange(len(n)))
-        sums, magnitudes = (np.add.reduceat(each, starts) for each in super()._sums(n[sample], k, h, w))
-        return sums, magnitudes
+        accumulators, magnitudes = (np.add.reduceat(each, starts) for each in super()._sums(n[sample], k, h, w))
+        return accumulators, magnitudes
 
 
 class WgradReference(ConvReference):
@@ -44,7 +44,7 @@ class WgradReference(ConvReference):
 
     def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
         problem, (images, _, *sides) = self._problem, self._problem.gradient.shape
-        sums, magnitudes = np.zeros((2, len(n), len(k)))
+        accumulators, magnitudes = np.zeros((2, len(n), len(k)))
         taps = (problem.height.taps - 1 - p, problem.width.taps - 1 - q) if problem.flip else (p, q)
         for block in boxes((images, *sides), _BLOCK_PIXELS):
             image, row, column = (np.arange(cut.start, cut.stop) for cut in block)
@@ -55,6 +55,6 @@ class WgradReference(ConvReference):
                 gradient = (gradient * ~(zero_h[:, r, None] | zero_w[:, s])).ravel()
                 channels = own // problem.k * problem.c + k[:, None, None, None]
                 x = self._values(INPUT, image[:, None, None], channels, h[:, r, None], w[:, s]).reshape(len(k), -1)
-                sums[sample] += x @ gradient
+                accumulators[sample] += x @ gradient
                 magnitudes[sample] += np.abs(x) @ np.abs(gradient)
-        return sums, magnitudes
+        return accumulators, magnitudes

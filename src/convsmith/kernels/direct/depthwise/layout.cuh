@@ -1,21 +1,26 @@
-// A row of a thread's pixels in a table, widened: COUNT neighbouring channels of each.
+// How a thread of the depthwise family reads a row of a tile in shared memory.
+//
+// Config:
+//   THREAD_G: the groups that one thread owns.
 #include "core/vector.cuh"
 
-template <class Config, class Table, int PIXELS, int COUNT>
-struct GroupRow {
-  typename Config::Sum pixels[PIXELS][COUNT];
+// COUNT adjacent channels of each of PIXELS adjacent pixels, converted to the accumulator's type.
+template <class Config, class SmemTile, int PIXELS, int COUNT>
+struct ThreadRow {
+  typename Config::Accumulator pixels[PIXELS][COUNT];
 
-  static DEVICE GroupRow read(const char* corner, int row) {
-    GroupRow result;
+  static DEVICE ThreadRow read(const char* corner, int row) {
+    ThreadRow result;
 #pragma unroll
     for (int j = 0; j < PIXELS; ++j) {
-      read_run<typename Config::Element>(corner + row * Table::ROW_BYTES + j * Table::PIXEL_BYTES, result.pixels[j]);
+      read_run<typename Config::Element>(corner + row * SmemTile::ROW_BYTES + j * SmemTile::PIXEL_BYTES,
+                                         result.pixels[j]);
     }
     return result;
   }
 };
 
-// The inputs that THREAD_W windows cover, in THREAD_G groups.
+// The inputs in one row that a thread's THREAD_W windows cover.
 template <class Config>
-using WindowRow = GroupRow<Config, typename Config::Patch, (Config::THREAD_W - 1) * Config::STEP_W + Config::S,
+using InputRow = ThreadRow<Config, typename Config::Patch, (Config::THREAD_W - 1) * Config::STEP_W + Config::S,
                            Config::THREAD_G * Config::C>;

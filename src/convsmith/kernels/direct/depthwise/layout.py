@@ -1,11 +1,11 @@
-"""How threads that own whole groups read a table of pixels: what the depthwise family shares among its directions."""
+"""The host side of layout.cuh: the channel tiles and shared-memory layouts of the depthwise family."""
 
 import math
 from collections.abc import Iterator
 from functools import lru_cache
 
 from convsmith.kernels.direct import output_tile
-from convsmith.kernels.direct.smem_tile import PixelTable
+from convsmith.kernels.direct.smem_tile import PixelSmemTile
 from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.tensor import TensorSpec
@@ -14,7 +14,7 @@ _MAX_WIDTH = 8  # of a group, in channels and in filters
 _PIXEL_BYTES = (16, 32, 64, 96, 128, 256)
 
 
-def obstacle(problem: ConvProblem) -> str | None:
+def why_unsupported(problem: ConvProblem) -> str | None:
     if max(problem.c, problem.k) > _MAX_WIDTH:
         return f"a group has {problem.c} channels and {problem.k} filters, and a thread holds {_MAX_WIDTH} of each"
     return None
@@ -24,8 +24,8 @@ def divisors(number: int, most: int) -> list[int]:
     return [each for each in range(1, most + 1) if number % each == 0]
 
 
-def slabs(problem: ConvProblem) -> Iterator[tuple[int, int]]:
-    """The groups of a tile and of a thread that are worth considering."""
+def channel_tiles(problem: ConvProblem) -> Iterator[tuple[int, int]]:
+    """The pairs of `tile_g` and `thread_g` that are worth considering."""
     group_bytes, widest = problem.c * problem.input.dtype.size_bytes, max(problem.c, problem.k)
     owned = [count for count in (1, 2, 4) if count * widest <= 4 and count <= problem.groups]
     for thread_g in [count for count in owned if count * group_bytes >= 4] or owned[-1:] or [1]:
@@ -41,7 +41,7 @@ def slabs(problem: ConvProblem) -> Iterator[tuple[int, int]]:
 
 @lru_cache(maxsize=4096)
 def _banked(least: int, lanes: int, down: int, own_bytes: int, rows_apart: int, bytes_apart: int) -> tuple[int, int]:
-    """The row pitch, in bytes, at which a warp's read of the patch takes fewest wavefronts; and how many."""
+    """The row pitch in bytes at which a warp's read takes the fewest wavefronts, and that number of wavefronts."""
 
     def wavefronts(pitch: int) -> int:
         places = [(lane % lanes, lane // lanes % down, lane // lanes // down) for lane in range(32)]
@@ -52,10 +52,10 @@ def _banked(least: int, lanes: int, down: int, own_bytes: int, rows_apart: int, 
     return pitch, wavefronts(pitch)
 
 
-def table(
+def smem_tile(
     source: TensorSpec, sides: tuple[int, int], lanes: int, own: int, down: int, apart: tuple[int, int]
-) -> tuple[PixelTable, int]:
-    """The table, and the wavefronts of one read of it.
+) -> tuple[PixelSmemTile, int]:
+    """A layout for a tile of `source`, and the wavefronts that one read of it takes.
 
     `lanes` threads each read `own` channels of a pixel. The next `down` such sets lie some rows `apart`, and the rest
     some columns.
@@ -64,4 +64,4 @@ def table(
     pixel_bytes, (rows, columns) = lanes * own_bytes, sides
     least = round_up(columns * pixel_bytes, 16)
     row_bytes, wavefronts = _banked(least, min(lanes, 32), down, own_bytes, apart[0], apart[1] * pixel_bytes)
-    return PixelTable.of(source, rows, columns, (1, lanes * own, lanes * own), (pixel_bytes, row_bytes)), wavefronts
+    return PixelSmemTile.of(source, rows, columns, (1, lanes * own, lanes * own), (pixel_bytes, row_bytes)), wavefronts

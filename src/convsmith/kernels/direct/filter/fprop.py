@@ -1,4 +1,4 @@
-"""The filter family: image filters, and convolutions of one channel to a group, plane by plane."""
+"""The host side of fprop.cuh: the filter family's configs, their costs and their launches."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from convsmith.kernels.codegen import conv_config
 from convsmith.kernels.codegen.source import Code, Constants, assemble
 from convsmith.kernels.direct import cost, output_tile
 from convsmith.kernels.direct.cost import SECTOR_BYTES, Transfer, Work
-from convsmith.kernels.direct.filter.layout import NUMBER_BYTES, FilterConfig, Layout
+from convsmith.kernels.direct.filter.layout import SCALAR_BYTES, FilterConfig, Layout
 from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
@@ -38,20 +38,24 @@ def _lay_out(problem: FpropProblem, target: Target, config: FilterConfig) -> Lay
 
 def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: Layout) -> Work:
     height, width = output_tile.lattices(problem)
-    x, size, warps = problem.input, problem.sum_type.size_bytes, layout.threads // 32
-    sums, rows = config.thread_h * config.thread_w, (config.thread_h - 1) * height.step + layout.chunk_h
-    multiply_adds, reads = warps * sums * problem.taps, warps * layout.chunks * rows * layout.row_cells * size / 16
+    x, size, warps = problem.input, problem.accumulator_type.size_bytes, layout.threads // 32
+    accumulators, rows = config.thread_h * config.thread_w, (config.thread_h - 1) * height.step + layout.chunk_h
+    multiply_adds, reads = (
+        warps * accumulators * problem.taps,
+        warps * layout.chunks * rows * layout.row_cells * size / 16,
+    )
     others = warps * layout.chunks * rows * (0 if layout.unrolled else 4 + config.thread_h * (3 + layout.chunk_w / 4))
     if layout.separable:
         parts = ceil_div(config.planes * layout.middle_h * layout.middle_w, 128 * layout.middle_thread_h)
         first, second = (layout.chunk_h, layout.chunk_w)[:: 1 if layout.vertical_first else -1]
-        multiply_adds = parts * 4 * layout.middle_thread_h * first + warps * sums * second
+        multiply_adds = parts * 4 * layout.middle_thread_h * first + warps * accumulators * second
         vertical = (
             (2 * layout.middle_thread_h + first) * parts,
             (config.thread_h + second) * config.thread_w / 4 * warps,
         )
         horizontal = config.thread_h * layout.row_cells / 4 * warps, (1 + layout.row_cells / 4) * parts
-        reads = (vertical[not layout.vertical_first] + horizontal[not layout.vertical_first]) * size / 4
+        order = 0 if layout.vertical_first else 1
+        reads = (vertical[order] + horizontal[order]) * size / 4
 
     def run_bytes(tensor: TensorSpec, columns: int, spacing: int) -> int:
         if not tensor.is_planar:
@@ -59,20 +63,23 @@ def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: 
         return tensor.dtype.size_bytes * (columns if abs(tensor.strides[3]) * spacing == 1 else 1)
 
     read_bytes, cells = run_bytes(x, layout.patch_w, width.dilation), config.planes * layout.patch_w // layout.vector
-    able = target.has(Feature.CP_ASYNC) and x.dtype is problem.sum_type
+    able = target.has(Feature.CP_ASYNC) and x.dtype is problem.accumulator_type
     patch = Transfer.of(layout.threads, layout.patch_h, cells, layout.vector * x.dtype.size_bytes, read_bytes, able)
     weights = Transfer.of(layout.threads, config.planes, sum(layout.weight_cells) or 1, x.dtype.size_bytes, 128, able)
-    vector, result_bytes = 1 if layout.deals_columns else layout.result_vector, problem.output.dtype.size_bytes
-    together = config.tile_w // config.thread_w if layout.deals_columns else vector  # pixels in one store of a warp
+    vector, result_bytes = 1 if layout.interleaves_columns else layout.result_vector, problem.output.dtype.size_bytes
+    together = (
+        config.tile_w // config.thread_w if layout.interleaves_columns else vector
+    )  # pixels in one store of a warp
     together = config.tile_w if vector == config.thread_w else together
     written = run_bytes(problem.output, together, width.spacing)
-    stores, sectors = warps * sums / vector, 32 * vector * result_bytes / min(written, SECTOR_BYTES)
-    reads += layout.deals_columns * warps * sums / 2
+    stores, sectors = warps * accumulators / vector, 32 * vector * result_bytes / min(written, SECTOR_BYTES)
+    if layout.interleaves_columns:
+        reads += warps * accumulators / 2
     return Work(
         layout.blocks,
         layout.blocks,
         layout.threads,
-        (target.carrier or target).resident_blocks(layout.threads, layout.registers, layout.shared_bytes),
+        (target.jit_target or target).resident_blocks(layout.threads, layout.registers, layout.shared_bytes),
         "once",
         1,
         weights if any(layout.weight_cells) else Transfer(0, 0, 0, 0),
@@ -86,17 +93,17 @@ def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: 
     )
 
 
-def _put_numbers(problem: FilterProblem, numbers: range, **labels: Any) -> Iterator[KernelSpec]:
-    """The launches that write these of the call's numbers to the start of the workspace."""
-    dtype, most = problem.sum_type, NUMBER_BYTES // problem.sum_type.size_bytes
-    most = ceil_div(len(numbers), ceil_div(len(numbers), most))
-    for done in range(0, len(numbers), most):
-        done = min(done, len(numbers) - most)  # the last overlaps the one before, and so shares its binary
+def _upload(problem: FilterProblem, scalars: range, **labels: Any) -> Iterator[KernelSpec]:
+    """The launches that write these of the call's scalars to the start of the workspace."""
+    dtype, most = problem.accumulator_type, SCALAR_BYTES // problem.accumulator_type.size_bytes
+    most = ceil_div(len(scalars), ceil_div(len(scalars), most))
+    for done in range(0, len(scalars), most):
+        done = min(done, len(scalars) - most)  # the last launch overlaps the one before, and so needs no other binary
         place = fields.view(len(problem.tensors), offset_bytes=done * dtype.size_bytes)
         block = ParameterBlock.of(
-            {"list": place, "numbers": fields.numbers(most, dtype, numbers[done]), "count": fields.integer(most)}
+            {"list": place, "scalars": fields.scalars(most, dtype, scalars[done]), "count": fields.integer(most)}
         )
-        name, types = f"put_numbers_{dtype.cuda_name}", {"Sum": dtype.cuda_name}
+        name, types = f"upload_constants_{dtype.cuda_name}", {"Compute": dtype.cuda_name}
         source = assemble(
             name=name, header="support/upload_constants.cuh", types=types, constants={}, parameters=block, threads=32
         )
@@ -104,10 +111,10 @@ def _put_numbers(problem: FilterProblem, numbers: range, **labels: Any) -> Itera
 
 
 def _constants(problem: FilterProblem, config: FilterConfig, layout: Layout, has_fill: bool) -> Constants:
-    firsts = [each.start if taken else -1 for each, taken in zip(problem.weight_numbers, layout.by_value, strict=True)]
+    firsts = [each.start if taken else -1 for each, taken in zip(problem.weight_scalars, layout.by_value, strict=True)]
     first_axis = ("height" if layout.vertical_first else "width") if layout.separable else "none"
     return {
-        # To the output map, each plane is a group of one filter.
+        # The epilogue sees each plane as a group of one filter.
         **dict.fromkeys(("GROUPS", "K", "TILE_N"), 1),
         "MULTIPLIER": problem.k,
         "PLANES": config.planes,
@@ -117,8 +124,8 @@ def _constants(problem: FilterProblem, config: FilterConfig, layout: Layout, has
         "CHUNK_W": layout.chunk_w,
         "UNROLLED": layout.unrolled,
         "X_VECTOR": layout.vector,
-        "Y_PIXEL_VECTOR": 1 if layout.deals_columns else layout.result_vector,
-        "DEALS_COLUMNS": layout.deals_columns,
+        "Y_PIXEL_VECTOR": 1 if layout.interleaves_columns else layout.result_vector,
+        "INTERLEAVES_COLUMNS": layout.interleaves_columns,
         "LEAD": layout.lead,
         "PATCH_H": layout.patch_h,
         "PATCH_W": layout.patch_w,
@@ -128,14 +135,14 @@ def _constants(problem: FilterProblem, config: FilterConfig, layout: Layout, has
         "SKIPS_ZEROS": problem.skips_zeros,
         "FIRST_AXIS": Code(f"FirstAxis::{first_axis}"),
         "TRUNCATES_BETWEEN": problem.truncates_between,
-        "MIDDLE": layout.middle,
+        "MIDDLE_OFFSET": layout.middle,
         "MIDDLE_THREAD_H": layout.middle_thread_h,
-        "MIDDLE_ROW_BYTES": layout.middle_w * problem.sum_type.size_bytes,
+        "MIDDLE_ROW_BYTES": layout.middle_w * problem.accumulator_type.size_bytes,
         "MIDDLE_PLANE_BYTES": layout.middle_plane_bytes,
-        "WEIGHTS": layout.weights,
-        "ROW_WEIGHTS": layout.row_weights,
-        "WEIGHT_NUMBER": firsts[0],
-        "ROW_WEIGHT_NUMBER": firsts[-1],
+        "WEIGHTS_OFFSET": layout.weights,
+        "ROW_WEIGHTS_OFFSET": layout.row_weights,
+        "WEIGHT_SCALAR": firsts[0],
+        "ROW_WEIGHT_SCALAR": firsts[-1],
     }
 
 
@@ -143,14 +150,14 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
     name = "filter"
     config_type = FilterConfig
 
-    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
+    def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
         if problem.input.dtype in EIGHT_BIT and not isinstance(problem, FilterProblem):
             return "it takes no 8-bit convolutions"
         if problem.c > 1:
             return f"it takes one channel to a group, not {problem.c}"
         if problem.groups_along_channels:
             return "it takes a weight whose filters are evenly spaced"
-        return output_tile.obstacle(problem)
+        return output_tile.why_unsupported(problem)
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[FilterConfig]:
         (height, width), (images, channels) = output_tile.lattices(problem), problem.output.shape[:2]
@@ -158,17 +165,20 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
         interleaved = min(channels, 16) if not (problem.input.is_planar and problem.output.is_planar) else 1
         for thread_h, thread_w in sorted({(min(h, height.outputs), w) for h, w in _THREAD_SHAPES}):
             for tile_h, tile_w in product(height.sides(thread_h, _COUNTS), width.sides(thread_w, _COUNTS)):
-                seats = tile_h * tile_w // (thread_h * thread_w)
+                plane_threads = tile_h * tile_w // (thread_h * thread_w)
                 whole = tile_h >= height.outputs and tile_w >= width.outputs
-                counts = {interleaved, *(max(n // seats, 1) for n in _BLOCK_THREADS if whole or interleaved > 4)}
+                counts = {
+                    interleaved,
+                    *(max(n // plane_threads, 1) for n in _BLOCK_THREADS if whole or interleaved > 4),
+                }
                 for planes in sorted({min(count, images * channels) for count in counts}):
-                    if (1 if whole else _BLOCK_THREADS[0] * 3 // 4) <= planes * seats <= _BLOCK_THREADS[-1]:
+                    if (1 if whole else _BLOCK_THREADS[0] * 3 // 4) <= planes * plane_threads <= _BLOCK_THREADS[-1]:
                         rows.append(FilterConfig(tile_h, tile_w, planes, thread_h, thread_w, prefetch))
-        # For the longest filters on the least shared memory.
+        # These tiles fit the longest filters into the smallest shared memory.
         rows += [FilterConfig(side, 2 * side, 1, 1, 4, prefetch) for side in (8, 2)]
         return map(FilterConfig._make, pins.applied(FilterConfig._fields, rows))
 
-    def flaw(self, problem: FpropProblem, target: Target, config: FilterConfig) -> str | None:
+    def why_config_unsupported(self, problem: FpropProblem, target: Target, config: FilterConfig) -> str | None:
         if config.thread_w % 4 or config.tile_w % config.thread_w or config.tile_h % config.thread_h:
             return "thread_w must be a multiple of 4, and thread_h and thread_w must divide tile_h and tile_w"
         layout = _lay_out(problem, target, config)
@@ -207,13 +217,13 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
         }
         if is_image_filter:
             taken = sum(
-                len(each) for each, by_value in zip(own.weight_numbers, layout.by_value, strict=True) if by_value
+                len(each) for each, by_value in zip(own.weight_scalars, layout.by_value, strict=True) if by_value
             )
-            parameters["numbers"] = fields.numbers(FIRST_WEIGHT + taken, own.sum_type)
+            parameters["scalars"] = fields.scalars(FIRST_WEIGHT + taken, own.accumulator_type)
         launches: list[KernelSpec] = []
-        spilled = range(0) if layout.by_value[0] else own.weight_numbers[0]
+        spilled = range(0) if layout.by_value[0] else own.weight_scalars[0]
         if spilled:
-            launches += _put_numbers(own, spilled, **labels)
+            launches += _upload(own, spilled, **labels)
             parameters["f"] = fields.view(WEIGHT, (0, 0, own.width.taps, 1))
         types = {"Weight": own.weight.dtype.cuda_name, "RowWeight": own.weights[-1].dtype.cuda_name}
         main = conv_config.kernel(
@@ -236,4 +246,4 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
             **labels,
         )
         launches.append(main.relocated({WEIGHT: Address(len(own.tensors))}) if spilled else main)
-        return Program.of(problem, launches, round_up(len(spilled) * own.sum_type.size_bytes, 16))
+        return Program.of(problem, launches, round_up(len(spilled) * own.accumulator_type.size_bytes, 16))

@@ -1,4 +1,4 @@
-"""The stem family: tensor cores for few channels, few filters or narrow groups, from any layout."""
+"""The host side of fprop.cuh: the stem family's configs and their costs."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,9 +9,9 @@ from convsmith.kernels.codegen.source import Constants
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.direct import output_tile
 from convsmith.kernels.direct.cost import SECTOR_BYTES, Transfer
-from convsmith.kernels.direct.mainloop import PatchFamily, Walk
+from convsmith.kernels.direct.mainloop import DirectFamily, Traits
 from convsmith.kernels.direct.stem import layout
-from convsmith.kernels.direct.stem.layout import FILTER_TILES, STRIP, Terms
+from convsmith.kernels.direct.stem.layout import FILTER_TILES, STRIP, WindowLayout
 from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.family import Pins
 from convsmith.program.sizes import ceil_div, round_up
@@ -26,8 +26,8 @@ class StemConfig(NamedTuple):
     tile_n: int
     warp_h: int
     warps: int
-    schedule: str  # one of patches.SCHEDULES
-    prefetch: bool  # ask L2 for the input while the grid ahead still runs
+    schedule: str  # one of mainloop.SCHEDULES
+    prefetch: bool  # whether the input is prefetched into L2 before the PDL wait
 
 
 @lru_cache(maxsize=256)
@@ -38,15 +38,15 @@ def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _walk(problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
-    (height, width), terms = output_tile.lattices(problem), Terms.of(problem, config.tile_g)
-    threads, by_ldmatrix, size = 32 * config.warps, terms.by_ldmatrix, problem.input.dtype.size_bytes
+def _traits(problem: FpropProblem, target: Target, config: StemConfig) -> Traits:
+    (height, width), window = output_tile.lattices(problem), WindowLayout.of(problem, config.tile_g)
+    threads, by_ldmatrix, size = 32 * config.warps, window.by_ldmatrix, problem.input.dtype.size_bytes
     passes, preparation = warp_mma.passes(problem, target), 4 * warp_mma.preparation(problem, target)
     patch = layout.patch(problem, config.tile_h, config.tile_w, config.tile_g)
 
     count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
-    lines = min((config.warp_h - 1) * height.step + terms.layers, config.warp_h * terms.layers)
-    reads, filter_reads = lines * terms.steps // terms.layers, terms.steps * max(tiles_n / 2, 1)
+    lines = min((config.warp_h - 1) * height.step + window.rows_per_pass, config.warp_h * window.rows_per_pass)
+    reads, filter_reads = lines * window.k_blocks // window.rows_per_pass, window.k_blocks * max(tiles_n / 2, 1)
     pixels = min(epilogue.pixel_vector(problem.output), 2) if width.spacing == 1 and not problem.phased else 1
     filters = min(problem.output.vector_width(1, problem.k), 2 * tiles_n)
     stores = config.warp_h * 4 * min(tiles_n, ceil_div(problem.k, 8)) / (pixels * filters)
@@ -54,58 +54,61 @@ def _walk(problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
     runs, run_bytes = (4, 8 * pixels * result_bytes) if problem.output.is_planar else (8, 4 * filters * result_bytes)
     f_vector = problem.weight.vector_width(1, problem.c)
     registers = 4 * config.warp_h * (tiles_n + 2) + (
-        0 if by_ldmatrix else 16 + min(terms.steps, 12) * config.warp_h // 2
+        0 if by_ldmatrix else 16 + min(window.k_blocks, 12) * config.warp_h // 2
     )
-    registers += 4 * tiles_n * (filters == 1)  # the addresses of single elements
+    registers += 4 * tiles_n if filters == 1 else 0  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands)
-    registers += (32 + 8 * config.warp_h) * (preparation > 0) + 24 * (passes == 3)
-    turns, busy = round_up(count, config.warps) * problem.phases, problem.busy
+    registers += (32 + 8 * config.warp_h if preparation else 0) + (24 if passes == 3 else 0)
+    rounds, busy = round_up(count, config.warps) * problem.phases, problem.tap_fraction
     count *= problem.phases
-    return Walk(
+    return Traits(
         threads,
         registers=max(registers, 32) + 36,
-        slabs=ceil_div(problem.groups, config.tile_g) * ceil_div(problem.k, config.tile_n),
-        weight_bytes=config.tile_g * config.tile_n * terms.filter_bytes,
-        tables=(patch,),
+        channel_tiles=ceil_div(problem.groups, config.tile_g) * ceil_div(problem.k, config.tile_n),
+        weight_bytes=config.tile_g * config.tile_n * window.filter_bytes,
+        smem_tiles=(patch,),
         weights=Transfer.of(
             threads,
             config.tile_g * config.tile_n,
-            32 // size * terms.steps * problem.phases // f_vector,
+            32 // size * window.k_blocks * problem.phases // f_vector,
             size * f_vector,
             128,
             target.has(Feature.CP_ASYNC),
         ),
         multiply_clocks=busy
-        * turns
+        * rounds
         * passes
         * config.warp_h
-        * terms.steps
+        * window.k_blocks
         * STRIP
         * config.tile_n
         * 16
         / target.rates.tensor_macs,
-        others=turns
+        others=rounds
         * (
             busy * (reads * (1 if by_ldmatrix else 5) + filter_reads + preparation * (reads + filter_reads))
             + 6 * config.warp_h * tiles_n
         ),
         wavefronts=busy
         * count
-        * (reads * _read_wavefronts(width.step * patch.pixel_bytes * pixels, by_ldmatrix) + 2 * terms.steps * tiles_n),
-        stores=turns * stores,
+        * (
+            reads * _read_wavefronts(width.step * patch.pixel_bytes * pixels, by_ldmatrix)
+            + 2 * window.k_blocks * tiles_n
+        ),
+        stores=rounds * stores,
         stored_sectors=count * stores * runs * ceil_div(run_bytes, SECTOR_BYTES),
     )
 
 
-class Stem(PatchFamily[FpropProblem, StemConfig]):
+class Stem(DirectFamily[FpropProblem, StemConfig]):
     name = "stem"
     config_type = StemConfig
 
-    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
-        return layout.obstacle(problem, target) or super().rejects(problem, target)
+    def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
+        return layout.why_unsupported(problem, target) or super().why_unsupported(problem, target)
 
     def takes_phases(self, problem: FpropProblem) -> bool:
-        return Terms.of(problem, 1).pitch_c % warp_mma.slice_terms(problem) == 0 and super().takes_phases(problem)
+        return WindowLayout.of(problem, 1).pitch_c % warp_mma.k_block(problem) == 0 and super().takes_phases(problem)
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[StemConfig]:
         height, width = output_tile.lattices(problem)
@@ -121,28 +124,28 @@ class Stem(PatchFamily[FpropProblem, StemConfig]):
                     rows += self.scheduled(problem, target, config)
         return map(StemConfig._make, pins.applied(StemConfig._fields, rows))
 
-    def flaw(self, problem: FpropProblem, target: Target, config: StemConfig) -> str | None:
+    def why_config_unsupported(self, problem: FpropProblem, target: Target, config: StemConfig) -> str | None:
         if config.tile_n not in FILTER_TILES:
             return f"tile_n is {config.tile_n}; it must be one of {', '.join(map(str, FILTER_TILES))}"
         if config.tile_w % STRIP or config.tile_h % config.warp_h:
             return f"tile_w must be a multiple of {STRIP}, and tile_h of warp_h"
-        return super().flaw(problem, target, config)
+        return super().why_config_unsupported(problem, target, config)
 
     def precision(self, problem: FpropProblem) -> str:
         return warp_mma.precision(problem)
 
-    def walk(self, problem: FpropProblem, target: Target, config: StemConfig) -> Walk:
-        return _walk(problem, target, config._replace(schedule="once"))
+    def traits(self, problem: FpropProblem, target: Target, config: StemConfig) -> Traits:
+        return _traits(problem, target, config._replace(schedule="once"))
 
     def specialisation(
         self, problem: FpropProblem, target: Target, config: StemConfig
     ) -> tuple[FpropProblem, Constants]:
-        terms = Terms.of(problem, config.tile_g)
+        window = WindowLayout.of(problem, config.tile_g)
         return problem, {
             "TILE_N": config.tile_n,
             "WARP_H": config.warp_h,
             **warp_mma.constants(problem, target),
-            "PITCH_C": terms.pitch_c,
-            "FILTER_BYTES": terms.filter_bytes,
+            "PITCH_C": window.pitch_c,
+            "FILTER_BYTES": window.filter_bytes,
             "F_VECTOR": problem.weight.vector_width(1, problem.c),
         }

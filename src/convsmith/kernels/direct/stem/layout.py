@@ -1,58 +1,58 @@
-"""How tensor cores read strips of 16 windows out of a patch: what the stem family shares among its directions."""
+"""The host side of layout.cuh: how the stem family lays out a patch and the reduction over a window."""
 
 from typing import NamedTuple
 
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.direct import output_tile
-from convsmith.kernels.direct.smem_tile import PixelTable, RowTable, Table, unbanked
+from convsmith.kernels.direct.smem_tile import PixelSmemTile, RowSmemTile, SmemTile, unbanked
 from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.target import Target
 
 STRIP = 16
 FILTER_TILES = (8, 16, 32, 64)
-_MAX_STEPS = 72  # the code holds every one
+_MAX_K_BLOCKS = 72  # they are all unrolled
 
 
-class Terms(NamedTuple):
-    """As the Terms of patch_terms.cuh."""
+class WindowLayout(NamedTuple):
+    """As in layout.cuh."""
 
     pitch_c: int
-    steps: int
-    layers: int
+    k_blocks: int
+    rows_per_pass: int
     phases: int
     by_ldmatrix: bool
 
     @classmethod
-    def of(cls, problem: ConvProblem, tile_g: int) -> "Terms":
-        c, step, (height, width) = problem.c, output_tile.lattices(problem)[1].step, problem.sweeps
-        terms = warp_mma.slice_terms(problem)
-        word, vector = max(terms // 8, 1), terms // 2
+    def of(cls, problem: ConvProblem, tile_g: int) -> "WindowLayout":
+        c, step, (height, width) = problem.c, output_tile.lattices(problem)[1].step, problem.sub_convs
+        window = warp_mma.k_block(problem)
+        word, vector = max(window // 8, 1), window // 2
         # A word must be aligned in every window, which may need more channels than there are.
         pitch_c = c if tile_g == 1 and step * c % word == 0 else round_up(c, word)
         pitch_c = round_up(c, vector) if c > max(4, vector // 2) else pitch_c
-        stretch = round_up(width.taps * pitch_c, word)
-        layers = 1 if stretch % terms else height.taps
-        return cls(pitch_c, ceil_div(height.taps * stretch, terms), layers, problem.phases, pitch_c % vector == 0)
+        row_k = round_up(width.taps * pitch_c, word)
+        rows_per_pass = 1 if row_k % window else height.taps
+        return cls(pitch_c, ceil_div(height.taps * row_k, window), rows_per_pass, problem.phases, pitch_c % vector == 0)
 
     @property
     def filter_bytes(self) -> int:
         """An odd number of 16 bytes, so that ldmatrix finds 8 filters in different banks."""
-        return 32 * self.steps * self.phases + 16
+        return 32 * self.k_blocks * self.phases + 16
 
 
-def obstacle(problem: ConvProblem, target: Target) -> str | None:
-    if obstacle := warp_mma.obstacle(problem, target):
-        return obstacle
-    most = _MAX_STEPS // warp_mma.passes(problem, target)
-    limit = f"it keeps whole filters in a block, and takes up to {most * warp_mma.slice_terms(problem)} terms in each"
-    return limit if Terms.of(problem, 1).steps > most else None
+def why_unsupported(problem: ConvProblem, target: Target) -> str | None:
+    if reason := warp_mma.why_unsupported(problem, target):
+        return reason
+    most = _MAX_K_BLOCKS // warp_mma.passes(problem, target)
+    limit = f"it keeps whole filters in a block, and takes up to {most * warp_mma.k_block(problem)} weights in each"
+    return limit if WindowLayout.of(problem, 1).k_blocks > most else None
 
 
-def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowTable | None:
-    """For pixels that are not whole words, in rows that are: else each element would take a load and a store."""
+def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowSmemTile | None:
+    """For rows that are whole words, of pixels that are not. Otherwise each element would take a load and a store."""
     (height, width), x, c = output_tile.lattices(problem), problem.input, problem.c
-    size, rows = x.dtype.size_bytes, x.widened(x.shape[3]) if x.has_gapless_rows else x
+    size, rows = x.dtype.size_bytes, x.widened(x.shape[3]) if x.has_dense_rows else x
     vector, word = rows.vector_width(1, rows.shape[1]), 4 // size
     lead, used = -width.axis.before * c % vector, width.axis.taps * c
     if (
@@ -61,24 +61,24 @@ def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowTable | Non
         or problem.groups > 1
         or width.dilation > 1
         or (problem.padded and problem.padding_mode != "zeros")
-        or lead % word > -used % word  # a stretch would grow
+        or lead % word > -used % word  # a filter row would need more padding
     ):
         return None
     vectors = ceil_div(lead + width.patch(tile_w) * c, vector)
-    return RowTable(height.patch(tile_h), vectors, size * c, round_up(vectors * vector * size, 16), vector, lead)
+    return RowSmemTile(height.patch(tile_h), vectors, size * c, round_up(vectors * vector * size, 16), vector, lead)
 
 
-def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> Table:
-    (height, width), pitch_c = output_tile.lattices(problem), Terms.of(problem, tile_g).pitch_c
-    if tile_g == 1 and pitch_c == problem.c and (table := _row_patch(problem, tile_h, tile_w)):
-        return table
+def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> SmemTile:
+    (height, width), pitch_c = output_tile.lattices(problem), WindowLayout.of(problem, tile_g).pitch_c
+    if tile_g == 1 and pitch_c == problem.c and (smem_tile := _row_patch(problem, tile_h, tile_w)):
+        return smem_tile
     size = problem.input.dtype.size_bytes
     columns = width.patch(tile_w) + ceil_div(
         -problem.width.taps * pitch_c % (4 // size), pitch_c
-    )  # a word's masked end
+    )  # a window's last word may reach into further pixels
     runs = (tile_g, problem.c, pitch_c) if pitch_c > problem.c else (1, tile_g * problem.c, tile_g * problem.c)
     pixel_bytes = unbanked(size * tile_g * pitch_c)
-    return PixelTable.of(
+    return PixelSmemTile.of(
         problem.input, height.patch(tile_h), columns, runs, (pixel_bytes, round_up(columns * pixel_bytes, 16))
     )
 

@@ -1,4 +1,4 @@
-"""The cost model of the families that tiled_gemm.cuh serves."""
+"""The cost model of the mma and simt families."""
 
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 
 class Penalties(NamedTuple):
-    """Factors that both families share."""
+    """Factors that are the same for both families."""
 
     scattered_weight: float  # on the bytes of a weight whose channels are not contiguous: each element takes a sector
-    transposed_load: float  # on wgrad's loads, which each find their pixel anew
+    transposed_load: float  # on wgrad's loads, each of which must compute its own pixel
     border_test: float  # added to that, if they must test the pixel against the border
     narrow_groups: float  # on wgrad's time, if its groups use only a part of each line of L2
     clocks_per_lone_element: float  # of a result that takes no vectors, so that a store fills only a part of a sector
@@ -26,40 +26,40 @@ class Costs(NamedTuple):
 
     launch_us: float
     multiply: float  # relative to the units' peak
-    read_issue: float  # what a warp's read of fragments takes from the multiplication
-    read: float  # and from shared memory
+    read_issue: float  # the issue slots that a warp's read of fragments takes
+    read: float  # the time that it takes of shared memory
     load_issue: float  # of a global load, with its address and its way into shared memory
-    step_latency: float  # what a warp spends in a step without feeding the units
+    k_tile_latency: float  # what a warp spends in a k-tile without feeding the units
     load_latency: float
     tile_latency: float
-    store_per_sum: float
+    store_per_accumulator: float
     l2_bytes_per_clock: float
     memory: float  # relative to a plain copy
     second_launch_us: float
-    partial_sums: float  # their traffic, relative to a plain copy
-    step_sharpness: float
+    partials: float  # the traffic of split-K's partial accumulators, relative to a plain copy
+    k_tile_sharpness: float
     total_sharpness: float
 
 
 def estimate(
     problem: ConvProblem, target: Target, tiling: mainloop.Tiling, table: str, multiply: float, reads: float
 ) -> float:
-    """A block's step takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
+    """A block's k-tile takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
     costs, penalties = costs_of(target, table, Costs), costs_of(target, "multistage", Penalties)
-    traits, (steps, shares) = mainloop.traits_of(problem), mainloop.shares_of(problem, tiling)
-    blocks_on_sm = ceil_div(tiling.tiles(problem) * shares, target.sm_count) or 1
-    turned, busy = isinstance(problem, WgradProblem), steps * problem.busy
-    resident = min(mainloop.resident_blocks(problem, target.carrier or target, tiling), blocks_on_sm)
+    traits, (k_tiles, splits) = mainloop.traits_of(problem), mainloop.splits_of(problem, tiling)
+    blocks_on_sm = ceil_div(tiling.tiles(problem) * splits, target.sm_count) or 1
+    transposed, busy = isinstance(problem, WgradProblem), k_tiles * problem.tap_fraction
+    resident = min(mainloop.resident_blocks(problem, target.jit_target or target, tiling), blocks_on_sm)
     warps = tiling.threads / 32 / SCHEDULERS_PER_SM
 
-    loads = mainloop.loads_per_step(tiling, tiling.tile_m, traits.a.vector)
-    loads += mainloop.loads_per_step(tiling, tiling.tile_n, traits.b.vector)
-    addressing = penalties.transposed_load + penalties.border_test * problem.padded if turned else 1
+    loads = mainloop.loads_per_k_tile(tiling, tiling.tile_m, traits.a.vector)
+    loads += mainloop.loads_per_k_tile(tiling, tiling.tile_n, traits.b.vector)
+    addressing = penalties.transposed_load + (penalties.border_test if problem.padded else 0) if transposed else 1
     issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * addressing * loads * warps
-    scattered = penalties.scattered_weight if problem.c > 1 and problem.second.strides[1] != 1 and not turned else 1
-    step_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
-    alone = max(issue / min(warps, 1) + costs.step_latency, costs.load_latency / (tiling.stages - 1))
-    store = costs.store_per_sum * tiling.tile_m * tiling.tile_n / tiling.threads
+    scattered = penalties.scattered_weight if problem.c > 1 and problem.second.strides[1] != 1 and not transposed else 1
+    k_tile_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
+    alone = max(issue / min(warps, 1) + costs.k_tile_latency, costs.load_latency / (tiling.stages - 1))
+    store = costs.store_per_accumulator * tiling.tile_m * tiling.tile_n / tiling.threads
 
     def wave(blocks: int) -> float:
         """Blocks that share an SM fill each other's gaps, up to the rate of its units."""
@@ -69,28 +69,31 @@ def estimate(
         shared = (
             issue * warps_in_turn / warps,
             blocks * reads * costs.read,
-            blocks * step_bytes / costs.l2_bytes_per_clock,
+            blocks * k_tile_bytes / costs.l2_bytes_per_clock,
         )
-        return busy * soft_max(costs.step_sharpness, alone, *shared) + costs.tile_latency + store * warps_in_turn
+        return busy * soft_max(costs.k_tile_sharpness, alone, *shared) + costs.tile_latency + store * warps_in_turn
 
     clocks = blocks_on_sm // resident * wave(resident) + wave(blocks_on_sm % resident)
     bytes_per_us = target.rates.memory_gb_per_s * 1e3
     compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
-    if turned:
+    if transposed:
         if problem.groups > 1 and problem.c * problem.input.dtype.size_bytes < 128:
             compute_us *= penalties.narrow_groups
-        summing_us = (
-            0 if wgrad.is_direct(problem, problem.c, shares) else wgrad.summing_us(problem, target, problem.c, shares)
+        reduction_us = (
+            0 if wgrad.is_direct(problem, problem.c, splits) else wgrad.reduction_us(problem, target, problem.c, splits)
         )
-        return costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us) + summing_us
+        return costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us) + reduction_us
     result = problem.output.flattened()
-    if shares == 1 and max(result.vector_width(1, problem.k), pixel_vector(result) * (result.dtype.size_bytes > 2)) < 4:
+    if (
+        splits == 1
+        and max(result.vector_width(1, problem.k), pixel_vector(result) if result.dtype.size_bytes > 2 else 0) < 4
+    ):
         scattered_us = (
             penalties.clocks_per_lone_element * result.size / (target.sm_count * target.rates.clock_ghz * 1e3)
         )
         memory_us = max(memory_us, scattered_us / (2 if result.is_planar else result.vector_width(1, problem.k)))
     total_us = costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us)
-    if shares > 1:
-        partial_bytes = shares * problem.output.size * problem.input.dtype.sum_type.size_bytes
-        total_us += costs.second_launch_us + costs.partial_sums * partial_bytes / bytes_per_us
+    if splits > 1:
+        partial_bytes = splits * problem.output.size * problem.input.dtype.compute_type.size_bytes
+        total_us += costs.second_launch_us + costs.partials * partial_bytes / bytes_per_us
     return total_us

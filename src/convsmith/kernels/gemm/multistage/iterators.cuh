@@ -1,28 +1,52 @@
-// The operands of the GEMM in each direction, as matrices that exist only as addresses.
+// The operands of the implicit GEMM in each direction. No operand exists as a matrix; an iterator computes addresses.
 //
-// A source splits an address into what depends on its `row`, worked out once per tile, and what depends on the `term`
-// of the reduction, worked out once per step. Rows past the end repeat earlier ones: their sums are never stored.
+// An iterator splits each address into a part that depends on the operand's row, which is computed once for a tile, and
+// a part that depends on the position in the reduction, which is computed once for each k-tile. Rows past the end of
+// the operand repeat valid rows, and their accumulators are never stored.
+//     using Element, Row;
+//     static constexpr int VECTOR;          the elements that one aligned load can take
+//     static constexpr Axis CONTIGUOUS;
+//     static constexpr bool HAS_FILL;       whether masked elements are `params.fill`, and not zero
+//     Row row(int index_in_tile) const;
+//     K k(int k_tile, int index_in_k_tile) const;
+//     Location<Element> locate(Row, K) const;
+//
+// Config:
+//   A_VECTOR, B_VECTOR: the VECTOR of each operand.
+//   A_BY_PIXEL, B_BY_PIXEL: whether each operand is contiguous along its pixels, and not along its channels.
 #include "core/conv_coords.cuh"
 
-// The GEMM axis along which a source is contiguous in memory; neighbouring threads follow it.
+// The GEMM axis along which an operand is contiguous in memory. Consecutive threads follow it.
 enum class Axis { rows, reduction };
 
-// One position in a window.
+// A position in the reduction of fprop or dgrad.
 template <class Config>
-struct Term {
+struct WindowK {
   Tap<Config> tap;
   int channel;
-  bool exists;
+  bool valid;
 
-  static DEVICE Term at(const Phase<Config>& phase, u32 step, u32 within_step) {
+  static DEVICE WindowK at(const Phase<Config>& phase, u32 k_tile, u32 index) {
     constexpr u32 C = Config::C, TILE_K = Config::TILE_K;
-    if constexpr (C % TILE_K == 0) {  // a step stays within one tap, which is then the same for all threads
-      return {phase.tap(step / (C / TILE_K)), int(step % (C / TILE_K) * TILE_K + within_step), true};
+    if constexpr (C % TILE_K == 0) {  // a k-tile lies within one tap, which is then the same for all threads
+      return {phase.tap(k_tile / (C / TILE_K)), int(k_tile % (C / TILE_K) * TILE_K + index), true};
     } else {
-      const u32 k = step * TILE_K + within_step;
-      const bool exists = (!Config::PHASED && Config::R * Config::S * C % TILE_K == 0) || k < phase.taps() * C;
-      return {phase.tap(exists ? k / C : 0), int(k % C), exists};
+      const u32 k = k_tile * TILE_K + index;
+      const bool valid = (!Config::PHASED && Config::R * Config::S * C % TILE_K == 0) || k < phase.taps() * C;
+      return {phase.tap(valid ? k / C : 0), int(k % C), valid};
     }
+  }
+};
+
+// A position in the reduction of wgrad, which runs over the output pixels.
+template <class Config>
+struct PixelK {
+  typename Config::Count m;
+  bool valid;
+
+  static DEVICE PixelK at(const typename Config::Params& params, typename Config::Count k_tile, int index) {
+    const auto m = k_tile * Config::TILE_K + index;
+    return {m < params.pixels ? m : 0, m < params.pixels};
   }
 };
 
@@ -32,9 +56,9 @@ struct Location {
   bool inside;  // if not, the value is zero or the fill, and the address must not be read
 };
 
-// The im2col matrix of the input, a pixel to a row.
+// Operand A of fprop and dgrad: the im2col matrix of the input, with one output pixel in each row.
 template <class Config, int VECTOR_ = Config::A_VECTOR>
-struct WindowSource {
+struct Im2colIterator {
   using Element = typename Config::Element;
   using Count = typename Config::Count;
   using Offset = typename Config::Offset;
@@ -43,7 +67,8 @@ struct WindowSource {
   static constexpr bool ZERO_BORDER = Config::PADDED && Config::PADDING == Padding::zeros;
   static constexpr bool HAS_FILL = Config::HAS_FILL;
   static constexpr bool FOLDED_BORDER = Config::PADDED && !ZERO_BORDER;
-  // One word can say which of a window's rows and columns lie in the image; the border test is then two instructions.
+  // If one word can mark the rows and columns of a window that are outside the image, a bounds check takes two
+  // instructions.
   static constexpr bool MASKED = ZERO_BORDER && Config::R + Config::S <= 32 && !Config::WGRAD;
 
   struct Row {
@@ -57,13 +82,13 @@ struct WindowSource {
   Count first;
   Phase<Config> phase;
 
-  DEVICE Row row(int index) const { return window(lesser<Count>(first + index, params.pixels - 1)); }
-  DEVICE Term<Config> term(int step, int within_step) const { return Term<Config>::at(phase, step, within_step); }
+  DEVICE Row row(int index) const { return window(math::min<Count>(first + index, params.pixels - 1)); }
+  DEVICE WindowK<Config> k(int k_tile, int index) const { return WindowK<Config>::at(phase, k_tile, index); }
 
   DEVICE Row window(Count m) const {
     const auto pixel = Pixel<Config>::at(params, m);
-    const Count h = pixel.p * Config::STRIDE_H - params.pad_top + phase.down.shift;
-    const Count w = pixel.q * Config::STRIDE_W - params.pad_left + phase.across.shift;
+    const Count h = pixel.p * Config::STRIDE_H - params.pad_top + phase.h.shift;
+    const Count w = pixel.q * Config::STRIDE_W - params.pad_left + phase.w.shift;
     Row row{Offset(pixel.n) * Offset(params.x.n) + Offset(group * Config::C) * channel_stride(), h, w, 0};
     if constexpr (!FOLDED_BORDER) row.origin += offset(h, w);
     if constexpr (MASKED) {
@@ -77,17 +102,17 @@ struct WindowSource {
     return row;
   }
 
-  DEVICE Location<Element> locate(const Row& row, const Term<Config>& term) const {
-    const Count dh = term.tap.r * Config::DILATION_H, dw = term.tap.s * Config::DILATION_W;
-    Offset shift = Offset(term.channel) * channel_stride();
-    bool inside = term.exists;
+  DEVICE Location<Element> locate(const Row& row, const WindowK<Config>& k) const {
+    const Count dh = k.tap.r * Config::DILATION_H, dw = k.tap.s * Config::DILATION_W;
+    Offset shift = Offset(k.channel) * channel_stride();
+    bool inside = k.valid;
     if constexpr (FOLDED_BORDER) {
       shift += offset(fold_coordinate<Config::PADDING>(row.h + dh, params.h),
                       fold_coordinate<Config::PADDING>(row.w + dw, params.w));
     } else {
       shift += offset(dh, dw);
     }
-    if constexpr (MASKED) inside &= !(row.outside & (1u << term.tap.r | 1u << (Config::R + term.tap.s)));
+    if constexpr (MASKED) inside &= !(row.outside & (1u << k.tap.r | 1u << (Config::R + k.tap.s)));
     else if constexpr (ZERO_BORDER) inside &= within(row.h + dh, params.h) && within(row.w + dw, params.w);
     return {static_cast<const Element*>(params.x.data) + (row.origin + shift), inside};
   }
@@ -99,55 +124,43 @@ struct WindowSource {
   }
 };
 
-// The weights, a filter to a row.
+// Operand B of fprop and dgrad: the weight, with one filter in each row.
 template <class Config>
-struct FilterSource {
+struct FilterIterator {
   using Element = typename Config::Weight;
-  static constexpr bool HAS_FILL = false;
   using Offset = typename Config::Offset;
   using Row = Offset;
   static constexpr int VECTOR = Config::B_VECTOR;
   static constexpr Axis CONTIGUOUS = Axis::reduction;
+  static constexpr bool HAS_FILL = false;
 
   const typename Config::Params& params;
   int group, first;
   Phase<Config> phase;
 
   DEVICE Row row(int index) const {
-    const int filter = Config::K % Config::TILE_N ? lesser(first + index, Config::K - 1) : first + index;
+    const int filter = Config::K % Config::TILE_N ? math::min(first + index, Config::K - 1) : first + index;
     return filter_offset<Config>(params.f, group, filter);
   }
-  DEVICE Term<Config> term(int step, int within_step) const { return Term<Config>::at(phase, step, within_step); }
+  DEVICE WindowK<Config> k(int k_tile, int index) const { return WindowK<Config>::at(phase, k_tile, index); }
 
-  DEVICE Location<Element> locate(Row row, const Term<Config>& term) const {
-    const Tap<Config> tap = phase.weight(term.tap);
+  DEVICE Location<Element> locate(Row row, const WindowK<Config>& k) const {
+    const Tap<Config> tap = phase.weight(k.tap);
     const Offset shift =
-        tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) + term.channel * (VECTOR > 1 ? 1 : Offset(params.f.c));
-    return {static_cast<const Element*>(params.f.data) + (row + shift), term.exists};
+        tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) + k.channel * (VECTOR > 1 ? 1 : Offset(params.f.c));
+    return {static_cast<const Element*>(params.f.data) + (row + shift), k.valid};
   }
 };
 
-// wgrad sums over the pixels.
+// Operand A of wgrad: the gradient of the output, with one of its channels in each row.
 template <class Config>
-struct PixelTerm {
-  typename Config::Count m;
-  bool exists;
-
-  static DEVICE PixelTerm at(const typename Config::Params& params, typename Config::Count step, int within_step) {
-    const auto m = step * Config::TILE_K + within_step;
-    return {m < params.pixels ? m : 0, m < params.pixels};
-  }
-};
-
-// For wgrad: the result's gradient, a filter to a row. A group's begin GROUP_K channels after the last's.
-template <class Config>
-struct GradientSource {
+struct GradientIterator {
   using Element = typename Config::Element;
-  static constexpr bool HAS_FILL = false;
   using Offset = typename Config::Offset;
   using Row = Offset;
   static constexpr int VECTOR = Config::A_VECTOR;
   static constexpr Axis CONTIGUOUS = Config::A_BY_PIXEL ? Axis::reduction : Axis::rows;
+  static constexpr bool HAS_FILL = false;
 
   const typename Config::Params& params;
   int group, first;
@@ -156,35 +169,33 @@ struct GradientSource {
     const int filter = first + index < Config::GROUP_K ? first + index : 0;
     return Offset(group * Config::GROUP_K + filter) * (VECTOR > 1 ? 1 : Offset(params.f.c));
   }
-  DEVICE PixelTerm<Config> term(int step, int within) const { return PixelTerm<Config>::at(params, step, within); }
+  DEVICE PixelK<Config> k(int k_tile, int index) const { return PixelK<Config>::at(params, k_tile, index); }
 
-  DEVICE Location<Element> locate(Row row, const PixelTerm<Config>& term) const {
-    const Offset shift = Pixel<Config>::at(params, term.m).offset_in(params.f);
-    return {static_cast<const Element*>(params.f.data) + (row + shift), term.exists};
+  DEVICE Location<Element> locate(Row row, const PixelK<Config>& k) const {
+    const Offset shift = Pixel<Config>::at(params, k.m).offset_in(params.f);
+    return {static_cast<const Element*>(params.f.data) + (row + shift), k.valid};
   }
 };
 
-// For wgrad: the im2col matrix transposed, a weight of the filter to a row.
+// Operand B of wgrad: the transposed im2col matrix, with one tap and channel in each row.
 template <class Config>
-struct TapSource {
+struct TransposedIm2colIterator {
   using Element = typename Config::Element;
-  static constexpr bool HAS_FILL = false;
-  using Row = Term<Config>;
+  using Row = WindowK<Config>;
   static constexpr int VECTOR = Config::B_VECTOR;
   static constexpr Axis CONTIGUOUS = Config::B_BY_PIXEL ? Axis::reduction : Axis::rows;
+  static constexpr bool HAS_FILL = false;
 
-  WindowSource<Config, VECTOR> windows;
+  Im2colIterator<Config, VECTOR> im2col;
   int first;
 
   DEVICE Row row(int index) const {
     const u32 weight = first + index < Config::K ? first + index : 0;
     return {Tap<Config>::at(weight / Config::C).weight(), int(weight % Config::C)};
   }
-  DEVICE PixelTerm<Config> term(int step, int within) const {
-    return PixelTerm<Config>::at(windows.params, step, within);
-  }
+  DEVICE PixelK<Config> k(int k_tile, int index) const { return PixelK<Config>::at(im2col.params, k_tile, index); }
 
-  DEVICE auto locate(const Row& row, const PixelTerm<Config>& term) const {
-    return windows.locate(windows.window(term.m), {row.tap, row.channel, term.exists});
+  DEVICE auto locate(const Row& row, const PixelK<Config>& k) const {
+    return im2col.locate(im2col.window(k.m), {row.tap, row.channel, k.valid});
   }
 };

@@ -1,144 +1,155 @@
-// The implicit GEMM of the families whose threads both load and multiply.
+// The multistage implicit GEMM of the mma and simt families, in which every thread both loads and multiplies.
 //
-// A block owns TILE_M rows of operand A by TILE_N of operand B, and with split-K one share of the reduction. Two
-// loaders keep a ring of STAGES shared tiles ahead of the Atom, which holds the sums in registers. A step is cut into
-// slices; the atom reads the next slice's fragments while it multiplies this one's, across steps too.
+// A block computes a TILE_M x TILE_N tile; with split-K, blockIdx.y selects its part of the reduction. The loads run
+// STAGES - 1 k-tiles ahead of the multiplication. A k-tile is cut into k-blocks, and the fragments of the next k-block
+// are read from shared memory while this one is multiplied, also from one k-tile to the next.
 //
-// An Atom names the layouts of its two tiles, and is a Fragment that says which rows and columns it holds. A Work says
-// what the operands are, and where a row of sums goes.
+// Config:
+//   STAGES, STAGE_BYTES: the pipeline stages in shared memory, and the size of one.
+//   B_OFFSET: where operand B begins within a stage. A comes first.
+//   A_ASYNC, B_ASYNC: whether each operand is loaded by cp.async.
+//   SPLIT: whether this is split-K. The result is then a workspace with one batch of images for each split.
+// Params:
+//   k_tiles_per_split: the length of a split.
+//
+// An Atom holds a thread's accumulators and multiplies. It is a Fragment (see store_fragment.cuh) that also has:
+//     using LayoutA, LayoutB;               see tile_loader.cuh
+//     static constexpr int K_BLOCKS;        in a k-tile
+//     void load(int k_block, const char* tile_a, const char* tile_b);
+//     void mma(int k_block);
+//     int row(int i) const, column(int run) const;     within the block's tile
 #include "epilogue/store_fragment.cuh"
 #include "gemm/multistage/tile_loader.cuh"
+#include "gemm/tile_scheduler.cuh"
 
-// fprop and dgrad: pixels by filters. Filters vary fastest, so blocks that run together read the same pixels.
+// A block's tile in fprop or dgrad: its two iterators, the length of its reduction, and where each row is stored.
 template <class Config>
-struct ImageWork {
-  using Params = typename Config::Params;
+struct FpropTile {
   using Count = typename Config::Count;
-  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N), COLUMNS = TILES_N * Config::GROUPS;
-  const Params& params;
-  const int first_column = blockIdx.x % TILES_N * Config::TILE_N, group = blockIdx.x / TILES_N % Config::GROUPS;
-  const Phase<Config> phase = Phase<Config>::at(blockIdx.x / COLUMNS % Phase<Config>::COUNT);
-  const Count first_row = Count(blockIdx.x / COLUMNS / Phase<Config>::COUNT) * Config::TILE_M;
+  const typename Config::Params& params;
+  const FpropTileCoord<Config> coord{blockIdx.x};
+  const int first_n = coord.first_n(), group = coord.group();
+  const Phase<Config> phase = Phase<Config>::at(coord.tile_m() % Phase<Config>::COUNT);
+  const Count first_m = Count(coord.tile_m() / Phase<Config>::COUNT) * Config::TILE_M;
 
-  DEVICE WindowSource<Config> a() const { return {params, group, first_row, phase}; }
-  DEVICE FilterSource<Config> b() const { return {params, group, first_column, phase}; }
-  DEVICE int steps() const { return ceil_div(phase.taps() * Config::C, Config::TILE_K); }
+  DEVICE Im2colIterator<Config> a() const { return {params, group, first_m, phase}; }
+  DEVICE FilterIterator<Config> b() const { return {params, group, first_n, phase}; }
+  DEVICE int k_tiles() const { return ceil_div(phase.taps() * Config::C, Config::TILE_K); }
 
-  DEVICE Site<Config> site(int row) const {
-    const Count m = first_row + row;
-    auto pixel = phase.placed(Pixel<Config>::of_result(params, lesser<Count>(m, params.pixels - 1)));
-    // With split-K the result is a workspace that holds one batch of partial sums per share.
+  DEVICE PredicatedPixel<Config> pixel(int row) const {
+    const Count m = first_m + row;
+    auto pixel = phase.to_result(Pixel<Config>::of_result(params, math::min<Count>(m, params.pixels - 1)));
     if constexpr (Config::SPLIT) pixel.n += blockIdx.y * params.n;
     const bool inside = phase.in_result(params, pixel);
     return {pixel, inside ? pixel : Pixel<Config>{}, inside && m < params.pixels};
   }
 };
 
-// wgrad: filters by the K weights of one. To the output map, a filter is a pixel and a share is an image.
+// The same for wgrad. The epilogue sees its result as one group, with a pixel for each filter and an image for each
+// split.
 template <class Config>
-struct WeightWork {
-  using Params = typename Config::Params;
-  static constexpr u32 TILES_N = ceil_div(Config::K, Config::TILE_N);
-  static constexpr u32 TILES_M = ceil_div(Config::FILTERS, Config::TILE_M);
+struct WgradTile {
   static constexpr int group = 0;
-  const Params& params;
-  const int first_column = blockIdx.x % TILES_N * Config::TILE_N;
-  const int first_row = blockIdx.x / TILES_N % TILES_M * Config::TILE_M, own_group = blockIdx.x / (TILES_N * TILES_M);
+  const typename Config::Params& params;
+  const WgradTileCoord<Config> coord{blockIdx.x};
+  const int first_n = coord.first_n(), first_m = coord.first_m(), conv_group = coord.group();
 
-  DEVICE GradientSource<Config> a() const { return {params, own_group, first_row}; }
-  DEVICE TapSource<Config> b() const { return {{params, own_group}, first_column}; }
-  DEVICE int steps() const { return (params.pixels + Config::TILE_K - 1) / Config::TILE_K; }
+  DEVICE GradientIterator<Config> a() const { return {params, conv_group, first_m}; }
+  DEVICE TransposedIm2colIterator<Config> b() const { return {{params, conv_group}, first_n}; }
+  DEVICE int k_tiles() const { return (params.pixels + Config::TILE_K - 1) / Config::TILE_K; }
 
-  DEVICE Site<Config> site(int row) const {
-    const Pixel<Config> filter{int(blockIdx.y), 0, own_group * Config::FILTERS + first_row + row};
-    return {filter, filter, first_row + row < Config::FILTERS};
+  DEVICE PredicatedPixel<Config> pixel(int row) const {
+    const Pixel<Config> filter{int(blockIdx.y), 0, conv_group * Config::FILTERS + first_m + row};
+    return {filter, filter, first_m + row < Config::FILTERS};
   }
 };
 
-// Fills stages of the ring: a tile of A, then one of B.
-template <class Config, class Atom, class A, class B>
+// Fills one pipeline stage with both operands.
+template <class Config, class Atom, class IteratorA, class IteratorB>
 struct StageLoader {
-  Loader<Config, A, typename Atom::TileA, Config::A_ASYNC> a;
-  Loader<Config, B, typename Atom::TileB, Config::B_ASYNC> b;
+  TileLoader<Config, IteratorA, typename Atom::LayoutA, Config::A_ASYNC> a;
+  TileLoader<Config, IteratorB, typename Atom::LayoutB, Config::B_ASYNC> b;
 
-  DEVICE void fetch(int step, char* stage) {
-    a.fetch(step, stage);
-    b.fetch(step, stage + Config::TILE_B);
+  DEVICE void load(int k_tile, char* stage) {
+    a.load(k_tile, stage);
+    b.load(k_tile, stage + Config::B_OFFSET);
   }
-  DEVICE void land(char* stage) const {
-    a.land(stage);
-    b.land(stage + Config::TILE_B);
+  DEVICE void store(char* stage) const {
+    a.store(stage);
+    b.store(stage + Config::B_OFFSET);
   }
 };
 
-template <class Config, class Atom, class Loaders>
-DEVICE void multiply_steps(Atom& atom, Loaders& loader, int first, int last) {
+// Accumulates the k-tiles from `first` to before `last`.
+template <class Config, class Atom, class Loader>
+DEVICE void mainloop(Atom& atom, Loader& loader, int first, int last) {
   constexpr int STAGES = Config::STAGES;
   constexpr bool ASYNC = Config::A_ASYNC || Config::B_ASYNC;
-  static_assert(Atom::SLICES % 2 == 0, "the two fragment buffers must swap back within a step");
-  char* const ring = ptx::shared_memory();
+  static_assert(Atom::K_BLOCKS % 2 == 0, "every k-tile must begin on the same one of the two fragment buffers");
+  char* const smem = ptx::shared_memory();
 
-  // Past this, the oldest stage in flight is complete, and no thread still reads the stage before it.
-  const auto await_stage = [] {
+  // After this, the oldest stage in flight is complete, and no thread still reads the stage before it.
+  const auto wait_for_stage = [] {
     if constexpr (ASYNC) ptx::cp_async_wait<STAGES - 2>();
     ptx::sync_block();
   };
 
-  constexpr int UNROLLED = (Config::A_ASYNC && Config::B_ASYNC) ? STAGES - 1 : 1;  // held loads cannot overlap anyway
+  // The prologue. Loads that wait in registers cannot overlap, so unrolling those would gain nothing.
+  constexpr int UNROLLED = (Config::A_ASYNC && Config::B_ASYNC) ? STAGES - 1 : 1;
 #pragma unroll UNROLLED
   for (int i = 0; i < STAGES - 1; ++i) {
     if (first + i < last) {
-      loader.fetch(first + i, ring + i * Config::STAGE_BYTES);
-      loader.land(ring + i * Config::STAGE_BYTES);
+      loader.load(first + i, smem + i * Config::STAGE_BYTES);
+      loader.store(smem + i * Config::STAGE_BYTES);
     }
     if constexpr (ASYNC) ptx::cp_async_commit();
   }
-  await_stage();
+  wait_for_stage();
 
-  ptx::pin_register(first);  // given their count, NVRTC may unroll all the steps in spite of the pragma, and spill
-  int reading = 0, filling = (STAGES - 1) * Config::STAGE_BYTES;
-  atom.load(0, ring, ring + Config::TILE_B);
+  ptx::pin_register(first);  // if NVRTC knows the trip count, it may unroll the loop in spite of the pragma, and spill
+  int read = 0, write = (STAGES - 1) * Config::STAGE_BYTES;  // the byte offsets of two stages
+  atom.load(0, smem, smem + Config::B_OFFSET);
 #pragma unroll 1
-  for (int step = first; step < last; ++step) {
-    const bool refill = step + STAGES - 1 < last;
-    if (refill) loader.fetch(step + STAGES - 1, ring + filling);
+  for (int k_tile = first; k_tile < last; ++k_tile) {
+    const bool refill = k_tile + STAGES - 1 < last;
+    if (refill) loader.load(k_tile + STAGES - 1, smem + write);
     if constexpr (ASYNC) ptx::cp_async_commit();
 #pragma unroll
-    for (int slice = 0; slice < Atom::SLICES - 1; ++slice) {
-      atom.load(slice + 1, ring + reading, ring + reading + Config::TILE_B);
-      atom.multiply(slice);
+    for (int k_block = 0; k_block < Atom::K_BLOCKS - 1; ++k_block) {
+      atom.load(k_block + 1, smem + read, smem + read + Config::B_OFFSET);
+      atom.mma(k_block);
     }
 
-    if (refill) loader.land(ring + filling);
-    await_stage();
-    filling = reading;
-    // After the last step the stage stays put, so that the fragments loaded in vain are at least defined.
-    if (step + 1 < last) reading = reading == (STAGES - 1) * Config::STAGE_BYTES ? 0 : reading + Config::STAGE_BYTES;
-    atom.load(0, ring + reading, ring + reading + Config::TILE_B);
-    atom.multiply(Atom::SLICES - 1);
+    if (refill) loader.store(smem + write);
+    wait_for_stage();
+    write = read;
+    // After the last k-tile, `read` stays where it is, so that the unused fragments come from initialised memory.
+    if (k_tile + 1 < last) read = read == (STAGES - 1) * Config::STAGE_BYTES ? 0 : read + Config::STAGE_BYTES;
+    atom.load(0, smem + read, smem + read + Config::B_OFFSET);
+    atom.mma(Atom::K_BLOCKS - 1);
   }
 }
 
 template <class Config, class Epilogue, class Atom>
-DEVICE void tiled_gemm(const typename Config::Params& params) {
-  static_assert(Atom::TileA::BYTES <= Config::TILE_B && Config::TILE_B + Atom::TileB::BYTES <= Config::STAGE_BYTES,
-                "the tiles must fit the stage that the host laid out");
-  if constexpr (Config::DEPENDENT) ptx::launch_dependents();
+DEVICE void multistage_gemm(const typename Config::Params& params) {
+  static_assert(Atom::LayoutA::BYTES <= Config::B_OFFSET, "operand A must fit the room that the host gave it");
+  static_assert(Config::B_OFFSET + Atom::LayoutB::BYTES <= Config::STAGE_BYTES, "operand B must fit the stage");
+  Pdl<Config>::launch_dependents();
 
-  const Choose<Config::WGRAD, WeightWork<Config>, ImageWork<Config>> work{params};
-  int first = 0, last = work.steps();
+  const conditional_t<Config::WGRAD, WgradTile<Config>, FpropTile<Config>> tile{params};
+  int first = 0, last = tile.k_tiles();
   if constexpr (Config::SPLIT) {
-    first = blockIdx.y * params.steps_per_share;
-    last = lesser(last, first + params.steps_per_share);
+    first = blockIdx.y * params.k_tiles_per_split;
+    last = math::min(last, first + params.k_tiles_per_split);
   }
-  StageLoader<Config, Atom, decltype(work.a()), decltype(work.b())> loader{work.a(), work.b()};
+  StageLoader<Config, Atom, decltype(tile.a()), decltype(tile.b())> loader{tile.a(), tile.b()};
   Atom atom;
-  if constexpr (Config::DEPENDENT) ptx::wait_for_earlier_grids();
-  if (!Config::PHASED || first < last) multiply_steps<Config>(atom, loader, first, last);
+  Pdl<Config>::wait();
+  if (!Config::PHASED || first < last) mainloop<Config>(atom, loader, first, last);  // a phase may have no taps
 
   using Out = Output<Config, Epilogue, Atom::RUN>;
-  typename Out::Filters runs[Atom::RUNS];
+  typename Out::Channels runs[Atom::RUNS];
 #pragma unroll
-  for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::filters(params, work.group, work.first_column + atom.column(j));
-  store_fragment<Config, Epilogue>(params, atom, runs, [&](int row) { return work.site(atom.row(row)); });
+  for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::channels(params, tile.group, tile.first_n + atom.column(j));
+  store_fragment<Config, Epilogue>(params, atom, runs, [&](int row) { return tile.pixel(atom.row(row)); });
 }

@@ -1,46 +1,50 @@
-// The mma family: the tiled implicit GEMM on tensor cores, through ldmatrix and mma.sync.
+// The mma family: the multistage GEMM on tensor cores, through ldmatrix and mma.sync.
 //
-// A warp owns WARP_M rows of A by WARP_N of B. Filters are shuffled on their way into shared memory so that each thread
-// ends up with runs of neighbours, which it stores in vectors with no trip through shared memory. wgrad's operands are
-// contiguous along their rows, so its tiles are turned, and ldmatrix turns them back if they have 16 bits.
+// Filters are permuted on their way into shared memory, so that each thread's accumulators are runs of adjacent
+// channels, which it stores as vectors. wgrad's operands are MN-major, so their tiles are transposed in shared memory;
+// for 16-bit types, ldmatrix.trans transposes them back.
+//
+// Config:
+//   WARP_M, WARP_N: the part of the block's tile that one warp computes.
 #include "core/warp_mma.cuh"
 #include "gemm/multistage/mainloop.cuh"
 
-// Lines of 16-byte chunks. The swizzle puts a column of 8 chunks into 8 different bank groups.
+// Lines of 16-byte chunks. The XOR swizzle puts each column of 8 chunks into 8 different groups of banks.
 template <class Config, int ROWS_, int RUN = 2>
-struct SwizzledTile {
-  static constexpr bool TURNED = Config::WGRAD;
+struct SwizzledLayout {
+  static constexpr bool TRANSPOSED = Config::WGRAD;
   static constexpr int SIZE = sizeof(typename Config::Element);
   static constexpr int ROWS = ROWS_, CHUNK = 16 / SIZE, BYTES = ROWS * Config::TILE_K * SIZE;
-  static constexpr u32 COLUMNS = (TURNED ? ROWS : Config::TILE_K) / CHUNK, PERIOD = lesser(COLUMNS, 8u);
+  static constexpr u32 COLUMNS = (TRANSPOSED ? ROWS : Config::TILE_K) / CHUNK, PERIOD = math::min(COLUMNS, 8u);
 
   static DEVICE int source_row(int row) { return filter_in_column<RUN>(row); }
   static DEVICE int offset(u32 line, u32 chunk) {
     return (line * COLUMNS + (chunk ^ line / (8 / PERIOD) % PERIOD)) * 16;
   }
 
-  // A slice of COUNT times 16 rows, from the `first` on. Each 16 are four matrices of 8 rows by 16 bytes, among which
-  // the rows change first, or else the terms. Each lane names a line of one of the four.
+  // Reads one k-block of COUNT x 16 rows, from row `first` on. Each 16 rows are four matrices of 8 rows by 16 bytes.
+  // The matrices go down the rows first if ROWS_FIRST, and along the reduction first otherwise. As ldmatrix requires,
+  // each lane gives the address of one line of one matrix.
   template <bool ROWS_FIRST, int COUNT>
-  static DEVICE void read(u32 (&fragments)[COUNT][4], const char* tile, int slice, int first) {
+  static DEVICE void read(u32 (&fragments)[COUNT][4], const char* tile, int k_block, int first) {
     const u32 base = ptx::shared_address(tile), lane = threadIdx.x % 32, line = lane % 8;
-    const u32 later_rows = ROWS_FIRST ? lane / 8 % 2 : lane / 16, later_terms = ROWS_FIRST ? lane / 16 : lane / 8 % 2;
+    const u32 row_half = ROWS_FIRST ? lane / 8 % 2 : lane / 16, k_half = ROWS_FIRST ? lane / 16 : lane / 8 % 2;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      if constexpr (TURNED && SIZE == 4) {
-        // A word at a time. Each matrix takes every other term, which the swizzle puts in different banks.
+      if constexpr (TRANSPOSED && SIZE == 4) {
+        // ldmatrix cannot transpose words. Each matrix takes every other k, which the swizzle puts in different banks.
 #pragma unroll
         for (int m = 0; m < 4; ++m) {
-          const u32 row = first + lane / 4,
-                    own = offset(lane % 4 * 2 + (ROWS_FIRST ? m / 2 : m % 2), row / 4) + row % 4 * 4;
-          const u32 place = own ^ (i * 64 + (ROWS_FIRST ? m % 2 : m / 2) * 32);
-          fragments[i][m] = *reinterpret_cast<const u32*>(tile + place + offset(8 * slice, 0));
+          const u32 row = first + lane / 4;
+          const u32 own = offset(lane % 4 * 2 + (ROWS_FIRST ? m / 2 : m % 2), row / 4) + row % 4 * 4;
+          const u32 word = own ^ (i * 64 + (ROWS_FIRST ? m % 2 : m / 2) * 32);
+          fragments[i][m] = *reinterpret_cast<const u32*>(tile + word + offset(8 * k_block, 0));
         }
-      } else if constexpr (TURNED) {
-        const u32 own = offset(later_terms * 8 + line, first / 8 + later_rows) ^ i * 32;
-        ptx::ldmatrix_x4_transposed(fragments[i], base + own + offset(16 * slice, 0));
+      } else if constexpr (TRANSPOSED) {
+        const u32 own = offset(k_half * 8 + line, first / 8 + row_half) ^ i * 32;
+        ptx::ldmatrix_x4_transposed(fragments[i], base + own + offset(16 * k_block, 0));
       } else {
-        const u32 own = offset(first + later_rows * 8 + line, later_terms) ^ slice * 32;
+        const u32 own = offset(first + row_half * 8 + line, k_half) ^ k_block * 32;
         ptx::ldmatrix_x4(fragments[i], base + own + offset(16 * i, 0));
       }
     }
@@ -48,45 +52,45 @@ struct SwizzledTile {
 
   template <class Piece, int PIECES>
   static DEVICE void store(char* chunk, const Piece (&pieces)[PIECES]) {
-    Pack<typename Config::Element, CHUNK>::joined(pieces).store(chunk);
+    Vec<typename Config::Element, CHUNK>::concat(pieces).store(chunk);
   }
 };
 
 template <class Config>
 struct MmaAtom {
   static constexpr int RUN =
-      Config::WGRAD ? 2 : lesser(greater(Config::Y_VECTOR, 2), common_divisor(Config::WARP_N / 4, 16));
+      Config::WGRAD ? 2 : math::min(math::max(Config::Y_VECTOR, 2), math::gcd(Config::WARP_N / 4, 16));
   static constexpr int RUNS = Config::WARP_N / (4 * RUN);
-  using TileA = SwizzledTile<Config, Config::TILE_M>;
-  using TileB = SwizzledTile<Config, Config::TILE_N, RUN>;
-  static constexpr int SLICES = Config::TILE_K / (2 * TileA::CHUNK), ROWS = Config::WARP_M / 8;
+  using LayoutA = SwizzledLayout<Config, Config::TILE_M>;
+  using LayoutB = SwizzledLayout<Config, Config::TILE_N, RUN>;
+  static constexpr int K_BLOCKS = Config::TILE_K / (2 * LayoutA::CHUNK), ROWS = Config::WARP_M / 8;
   static constexpr int ADJACENT = 1, BATCH = 2;
-  static constexpr int TILES_M = Config::WARP_M / 16, TILES_N = Config::WARP_N / 8;
+  static constexpr int MMAS_M = Config::WARP_M / 16, MMAS_N = Config::WARP_N / 8;
   static constexpr u32 WARPS_N = Config::TILE_N / Config::WARP_N;
 
   const u32 lane = threadIdx.x % 32;
   const int first_row = threadIdx.x / 32 / WARPS_N * Config::WARP_M;
   const int first_column = threadIdx.x / 32 % WARPS_N * Config::WARP_N;
-  u32 a[2][TILES_M][4], b[2][TILES_N / 2][4];
-  Product<Config> sums[TILES_M][TILES_N] = {};
+  u32 a[2][MMAS_M][4], b[2][MMAS_N / 2][4];
+  WarpMma<Config> acc[MMAS_M][MMAS_N] = {};
 
-  // One ldmatrix brings the A of one instruction, or the B of two.
-  DEVICE void load(int slice, const char* tile_a, const char* tile_b) {
-    TileA::template read<true>(a[slice % 2], tile_a, slice, first_row);
-    TileB::template read<false>(b[slice % 2], tile_b, slice, first_column);
+  // One ldmatrix loads the A fragment of one instruction, or the B fragments of two.
+  DEVICE void load(int k_block, const char* tile_a, const char* tile_b) {
+    LayoutA::template read<true>(a[k_block % 2], tile_a, k_block, first_row);
+    LayoutB::template read<false>(b[k_block % 2], tile_b, k_block, first_column);
   }
 
-  DEVICE void multiply(int slice) {
+  DEVICE void mma(int k_block) {
 #pragma unroll
     for (int half = 0; half < 32 / Config::MMA_BYTES; ++half) {
 #pragma unroll
-      for (int i = 0; i < TILES_M; ++i) {
+      for (int i = 0; i < MMAS_M; ++i) {
 #pragma unroll
-        for (int j = 0; j < TILES_N; ++j) {
-          const u32(&x)[4] = a[slice % 2][i];
-          const u32* const y = b[slice % 2][j / 2] + j % 2 * 2;
-          if constexpr (Config::MMA_BYTES == 32) sums[i][j].add(x, y[0], y[1]);
-          else sums[i][j].add_half(x[2 * half], x[2 * half + 1], y[half]);
+        for (int j = 0; j < MMAS_N; ++j) {
+          const u32(&x)[4] = a[k_block % 2][i];
+          const u32* const y = b[k_block % 2][j / 2] + j % 2 * 2;
+          if constexpr (Config::MMA_BYTES == 32) acc[i][j].mma(x, y[0], y[1]);
+          else acc[i][j].mma_half_block(x[2 * half], x[2 * half + 1], y[half]);
         }
       }
     }
@@ -94,13 +98,13 @@ struct MmaAtom {
 
   DEVICE int row(int i) const { return first_row + 8 * i + lane / 4; }
   DEVICE int column(int run) const { return first_column + (4 * run + lane % 4) * RUN; }
-  DEVICE void read(int i, int run, typename Config::Sum (&values)[RUN]) const {
+  DEVICE void read(int i, int run, typename Config::Accumulator (&values)[RUN]) const {
 #pragma unroll
-    for (int j = 0; j < RUN; ++j) values[j] = sums[i / 2][(run * RUN + j) / 2][i % 2 * 2 + j % 2];
+    for (int j = 0; j < RUN; ++j) values[j] = acc[i / 2][(run * RUN + j) / 2][i % 2 * 2 + j % 2];
   }
 };
 
 template <class Config, class Epilogue>
 DEVICE void kernel_main(const typename Config::Params& params) {
-  tiled_gemm<Config, Epilogue, MmaAtom<Config>>(params);
+  multistage_gemm<Config, Epilogue, MmaAtom<Config>>(params);
 }

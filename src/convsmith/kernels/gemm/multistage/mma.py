@@ -1,4 +1,4 @@
-"""The mma family: tensor cores through mma.sync, for any channel count, strides and alignment."""
+"""The host side of mma.cuh: tensor cores through mma.sync, for any channel count, strides and alignment."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,7 +32,7 @@ _SHAPE_FIELDS = ("tile_m", "tile_n", "warp_m", "warp_n")
 
 
 def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
-    """For each operand. cp.async moves 4 bytes at the least."""
+    """Whether each operand is loaded by cp.async, which moves at least 4 bytes."""
     traits, able = mainloop.traits_of(problem), target.has(Feature.CP_ASYNC)
     least = 4 // problem.input.dtype.size_bytes
     return able and traits.a.vector >= least, able and traits.b.vector >= least
@@ -40,11 +40,13 @@ def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, 
 
 def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> mainloop.Tiling:
     (a_async, b_async), size = _copies_asynchronously(problem, target), problem.input.dtype.size_bytes
-    sums = config.warp_m * config.warp_n // (64 if warp_mma.precision(problem) == "half" else 32)
-    # Prepared fragments; and tf32x3's sums of single slices, which ptxas keeps for most of a step.
+    accumulators = config.warp_m * config.warp_n // (64 if warp_mma.precision(problem) == "half" else 32)
+    # Converted fragments, and tf32x3's partial accumulators, which ptxas keeps for most of a k-tile.
     prepared = 16 + (config.warp_m + config.warp_n) // 2 if warp_mma.passes(problem, target) > 1 else 0
-    prepared += 24 * (problem.direction == "wgrad" and size == 4)  # the addresses of single words
-    prepared += 3 * sums * config.tile_k // 32 * (problem.precision == "tf32x3")
+    if problem.direction == "wgrad" and size == 4:
+        prepared += 24  # the addresses of single words
+    if problem.precision == "tf32x3":
+        prepared += 3 * accumulators * config.tile_k // 32
     return mainloop.Tiling(
         config.tile_m,
         config.tile_n,
@@ -55,15 +57,15 @@ def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> mainloop
         a_bytes=size * config.tile_m * config.tile_k,
         b_bytes=size * config.tile_n * config.tile_k,
         chunk=16 // size,
-        atom_registers=sums + (config.warp_m + config.warp_n) // 2 + prepared,
+        atom_registers=accumulators + (config.warp_m + config.warp_n) // 2 + prepared,
         a_async=a_async,
         b_async=b_async,
     )
 
 
-def _depths(problem: ConvProblem) -> tuple[int, int]:
-    """A step has four slices, or two."""
-    return 4 * warp_mma.slice_terms(problem), 2 * warp_mma.slice_terms(problem)
+def _k_tile_sizes(problem: ConvProblem) -> tuple[int, int]:
+    """A k-tile has four k-blocks, or two."""
+    return 4 * warp_mma.k_block(problem), 2 * warp_mma.k_block(problem)
 
 
 def _would_spill(problem: ConvProblem, tiling: mainloop.Tiling) -> bool:
@@ -74,14 +76,14 @@ class Mma(ConvFamily[ConvProblem, MmaConfig]):
     name = "mma"
     config_type = MmaConfig
 
-    def rejects(self, problem: ConvProblem, target: Target) -> str | None:
-        return warp_mma.obstacle(problem, target)
+    def why_unsupported(self, problem: ConvProblem, target: Target) -> str | None:
+        return warp_mma.why_unsupported(problem, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[MmaConfig]:
-        # A load that waits in registers lands within its step, so more stages would not hide it better.
+        # A load that waits in registers is stored within its k-tile, so more stages would not hide it better.
         stage_counts = (3, 4) if all(_copies_asynchronously(problem, target)) else (2,)
         for tile_m, tile_n, warp_m, warp_n in pins.applied(_SHAPE_FIELDS, _SHAPES):
-            for tile_k in pins.among("tile_k", _depths(problem)):
+            for tile_k in pins.among("tile_k", _k_tile_sizes(problem)):
                 for stages in pins.among("stages", stage_counts):
                     for split_k in pins.among(
                         "split_k", mainloop.usual_splits(problem, target, tile_m, tile_n, tile_k)
@@ -90,20 +92,20 @@ class Mma(ConvFamily[ConvProblem, MmaConfig]):
                         if pins or not _would_spill(problem, _tiling(problem, target, config)):
                             yield config
 
-    def flaw(self, problem: ConvProblem, target: Target, config: MmaConfig) -> str | None:
-        if config.tile_k not in (depths := _depths(problem)):
-            return f"tile_k is {config.tile_k}; it must be {depths[1]} or {depths[0]}"
+    def why_config_unsupported(self, problem: ConvProblem, target: Target, config: MmaConfig) -> str | None:
+        if config.tile_k not in (sizes := _k_tile_sizes(problem)):
+            return f"tile_k is {config.tile_k}; it must be {sizes[1]} or {sizes[0]}"
         if config.warp_m % 16 or config.warp_n % 32 or config.tile_m % config.warp_m or config.tile_n % config.warp_n:
             return "warp_m and warp_n must be multiples of 16 and 32 that divide tile_m and tile_n"
         if config.stages < 2:
             return "the pipeline needs at least 2 stages"
-        return mainloop.flaw(problem, target, _tiling(problem, target, config))
+        return mainloop.why_config_unsupported(problem, target, _tiling(problem, target, config))
 
     def estimate(self, problem: ConvProblem, target: Target, config: MmaConfig) -> float:
         tiling = _tiling(problem, target, config)
-        slices = config.tile_k // warp_mma.slice_terms(problem)
-        products = config.tile_m * config.tile_n * 16 * slices * warp_mma.passes(problem, target)
-        reads = tiling.threads // 32 * (config.warp_m + config.warp_n) // 16 * slices
+        k_blocks = config.tile_k // warp_mma.k_block(problem)
+        products = config.tile_m * config.tile_n * 16 * k_blocks * warp_mma.passes(problem, target)
+        reads = tiling.threads // 32 * (config.warp_m + config.warp_n) // 16 * k_blocks
         # Each read brings a lane four words, and each of an SM's four schedulers issues an instruction a clock.
         multiply = products / target.rates.tensor_macs + reads * warp_mma.preparation(problem, target)
         return cost.estimate(

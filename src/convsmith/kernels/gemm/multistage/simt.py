@@ -1,4 +1,4 @@
-"""The simt family: fused multiply-adds on register tiles. It accepts every valid problem on every GPU."""
+"""The host side of simt.cuh: fused multiply-adds on register tiles. It accepts every valid problem on every GPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -31,12 +31,12 @@ _CHUNK = 4
 
 
 def _skew_bytes(config: SimtConfig) -> int:
-    """The chunks of a step share the 128 bytes of the banks evenly."""
+    """The chunks of a k-tile divide the 128 bytes of the banks evenly."""
     return 128 * _CHUNK // config.tile_k
 
 
 def _tiling(problem: ConvProblem, config: SimtConfig) -> mainloop.Tiling:
-    sum_bytes = problem.input.dtype.sum_type.size_bytes
+    accumulator_bytes = problem.input.dtype.compute_type.size_bytes
     held = config.thread_m * config.thread_n + 2 * (config.thread_m + config.thread_n)
     return mainloop.Tiling(
         config.tile_m,
@@ -45,10 +45,10 @@ def _tiling(problem: ConvProblem, config: SimtConfig) -> mainloop.Tiling:
         config.split_k,
         threads=config.tile_m // config.thread_m * (config.tile_n // config.thread_n),
         stages=2,
-        a_bytes=config.tile_m * config.tile_k * sum_bytes + 128,
-        b_bytes=config.tile_n * config.tile_k * sum_bytes + 128,
+        a_bytes=config.tile_m * config.tile_k * accumulator_bytes + 128,
+        b_bytes=config.tile_n * config.tile_k * accumulator_bytes + 128,
         chunk=_CHUNK,
-        atom_registers=held * sum_bytes // 4,
+        atom_registers=held * accumulator_bytes // 4,
     )
 
 
@@ -62,7 +62,7 @@ class Simt(ConvFamily[ConvProblem, SimtConfig]):
                 for split_k in pins.among("split_k", mainloop.usual_splits(problem, target, tile_m, tile_n, tile_k)):
                     yield SimtConfig(tile_m, tile_n, tile_k, thread_m, thread_n, split_k)
 
-    def flaw(self, problem: ConvProblem, target: Target, config: SimtConfig) -> str | None:
+    def why_config_unsupported(self, problem: ConvProblem, target: Target, config: SimtConfig) -> str | None:
         if config.tile_k not in (8, 16, 32):
             return f"tile_k is {config.tile_k}; it must be 8, 16 or 32"
         if (
@@ -74,12 +74,12 @@ class Simt(ConvFamily[ConvProblem, SimtConfig]):
             return "thread_m and thread_n must be multiples of 4 that divide tile_m and tile_n"
         if (threads_n := config.tile_n // config.thread_n) > 8 and threads_n % 8:
             return "tile_n / thread_n must be at most 8, or a multiple of 8"
-        return mainloop.flaw(problem, target, _tiling(problem, config))
+        return mainloop.why_config_unsupported(problem, target, _tiling(problem, config))
 
     def estimate(self, problem: ConvProblem, target: Target, config: SimtConfig) -> float:
         tiling = _tiling(problem, config)
-        rate = target.rates.macs_in(problem.sum_type)
-        read_bytes = (config.thread_m + config.thread_n) * problem.input.dtype.sum_type.size_bytes
+        rate = target.rates.macs_in(problem.accumulator_type)
+        read_bytes = (config.thread_m + config.thread_n) * problem.input.dtype.compute_type.size_bytes
         reads = tiling.threads // 32 * config.tile_k * read_bytes / 16
         multiply = config.tile_m * config.tile_n * config.tile_k / rate
         return cost.estimate(problem, target, tiling, self.name, multiply, reads)

@@ -1,54 +1,78 @@
-"""The wgmma family's cost model."""
+"""The cost models of the wgmma family. A k-tile takes as long as its slowest resource, and an epilogue follows."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.epilogue.epilogue import pixel_vector
-from convsmith.kernels.gemm.sm90.config import Arrangement, WgmmaConfig
+from convsmith.kernels.gemm.sm90.config import FpropTraits, WgmmaConfig, WgmmaWgradConfig, WgradTraits, wgrad_pitch
 from convsmith.kernels.gemm.tma import conv_maps
+from convsmith.kernels.transforms import wgrad
 from convsmith.program.sizes import ceil_div
-from convsmith.spec.conv import ConvProblem
+from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.target import Target
 
 
-class Costs(NamedTuple):
+class FpropCosts(NamedTuple):
     """In clocks, unless named otherwise."""
 
     launch_us: float
-    multiply: float  # relative to the tensor cores' peak
-    sustained: float  # likewise, when every SM multiplies and power sets the pace
-    operand_bytes_per_clock: float  # of shared memory, read by wgmma
+    multiply: float  # the time of wgmma, relative to the tensor cores' peak
+    sustained: float  # the same, when every SM multiplies and the power limit sets the clock
+    operand_bytes_per_clock: float  # that wgmma reads from shared memory
     load_bytes_per_clock: float  # into one SM
     l2_bytes_per_clock: float  # for each SM, when all load at once
-    split_row: float  # how much longer TMA takes over a row that is not one line of L2
-    partial_row: float  # and longer still, if it fills a part with zeros
-    short_row: float  # what a row takes of the time that its shortness might have saved
-    refined_bytes_per_clock: float  # by one warp
+    split_row: float  # the factor on TMA's time for a row that is not one line of L2
+    partial_row: float  # added to that factor, if TMA fills a part of the row with zeros
+    short_row: float  # the fraction of a row's missing bytes that TMA spends time on anyway
+    transformed_bytes_per_clock: float  # by one Tf32Transform warp
     promotion_latency: float
-    promotion_per_sum: float
+    promotion_per_accumulator: float
     load_latency: float
-    step_latency: float  # of a warpgroup's waits and releases
+    k_tile_latency: float  # of a warpgroup's waits and releases
     instruction_latency: float
     tile_latency: float
-    tma_store_per_sum: float
-    lone_store_per_sum: float  # more, if the result does not have 16 bits
-    staged_store_per_sum: float
-    thread_store: float  # of a store instruction, where TMA does not write the result
-    remote_per_sum: float
+    tma_store_per_accumulator: float
+    lone_store_per_accumulator: float  # added if the result does not have 16 bits, and so cannot use stmatrix
+    staged_store_per_accumulator: float
+    thread_store: float  # of one store instruction, where TMA does not store the result
+    remote_per_accumulator: float  # read through distributed shared memory
     cluster_latency: float
     cluster_latency_per_rank: float
     cluster_latency_per_part: float
-    sharing_an_sm: float  # a block that starts beside another of its grid
+    sharing_an_sm: float  # the delay of a block that starts beside another of its grid
     memory: float  # relative to a plain copy
-    step_sharpness: float
+    k_tile_sharpness: float  # see soft_max
+    total_sharpness: float
+
+
+class WgradCosts(NamedTuple):
+    """The names mean what they do in FpropCosts."""
+
+    launch_us: float
+    multiply: float
+    operand_bytes_per_clock: float
+    load_bytes_per_clock: float
+    l2_bytes_per_clock: float
+    partial_row: float  # the factor on TMA's time for rows that are not whole lines of L2
+    transformed_bytes_per_clock: float
+    load_latency: float
+    k_tile_latency: float
+    store_per_accumulator: float
+    remote_per_accumulator: float
+    cluster_latency: float
+    reduction: float  # the factor on the usual estimate for the split-K reduction launch
+    memory: float
+    k_tile_sharpness: float
     total_sharpness: float
 
 
 class ClusterCosts(NamedTuple):
-    sms_per_gpc: int  # a cluster's blocks need SMs of one GPC, which leaves some idle; an H100's have 16 or 18
-    # L2 serves blocks faster that read the same filters at the same time, and those in different phases do not.
+    sms_per_gpc: int  # a cluster needs SMs of one GPC, which leaves some idle; an H100's GPCs have 16 or 18
+    # The factor on L2's bandwidth in a phased dgrad. L2 is faster for blocks that read the same filters at the same
+    # time, and blocks in different phases do not.
     phased_l2: float
 
 
@@ -58,8 +82,8 @@ def usable_sms(target: Target, cluster: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _busiest_share(problem: ConvProblem, tiles: int) -> float:
-    """The taps of so many phases in turn, from the longest on, relative to as many of the longest."""
+def _busiest_fraction(problem: ConvProblem, tiles: int) -> float:
+    """The taps of an SM that takes so many phases in turn, longest first, relative to as many of the longest phase."""
     if not problem.phased:
         return 1
     rounds, rest = divmod(tiles, problem.phases)
@@ -67,74 +91,128 @@ def _busiest_share(problem: ConvProblem, tiles: int) -> float:
         [len(axis.taps_of(i)) for i in range(min(axis.phases, 64))] for axis in (problem.height, problem.width)
     )
     taps = sorted((r * s for r in down for s in across), reverse=True)
-    return (rounds * problem.phases * problem.busy + sum(taps[:rest]) / problem.taps) / tiles
+    return (rounds * problem.phases * problem.tap_fraction + sum(taps[:rest]) / problem.taps) / tiles
 
 
-def estimate(problem: ConvProblem, target: Target, config: WgmmaConfig, layout: Arrangement) -> float:
-    costs, split_k = costs_of(target, "wgmma", Costs), config.split_k
+def _store_clocks(problem: ConvProblem, costs: FpropCosts, config: WgmmaConfig, traits: FpropTraits) -> float:
+    """For each of a thread's accumulators."""
+    clocks = costs.tma_store_per_accumulator if traits.persistent else costs.staged_store_per_accumulator
+    if traits.persistent and problem.output.dtype.size_bytes != 2:
+        clocks += costs.lone_store_per_accumulator
+    if config.store != "tma":
+        result = problem.output if traits.patch else problem.output.flattened()
+        width = result.vector_width(1, problem.k) if problem.phased or not result.is_planar else pixel_vector(result)
+        stores = 1 / width - (0 if traits.persistent else 1 / 8)  # the staged store's constant includes vectors of 8
+        clocks += costs.thread_store * stores * (2 if traits.patch and result.is_planar else 1)
+    return clocks
+
+
+def estimate_fprop(problem: ConvProblem, target: Target, config: WgmmaConfig, traits: FpropTraits) -> float:
+    costs, split_k, loads = costs_of(target, "wgmma", FpropCosts), config.split_k, traits.loads
     sms = usable_sms(target, split_k)
-    tiles_on_sm = ceil_div(layout.tiles * split_k, sms)
-    steps = ceil_div(layout.slabs, split_k) * layout.slab_steps * _busiest_share(problem, tiles_on_sm)
-    blocks_on_sm = min(ceil_div(layout.blocks * split_k, sms), config.blocks_per_sm)
-    together = min(tiles_on_sm, blocks_on_sm * layout.teams)
+    tiles_on_sm = ceil_div(traits.tiles * split_k, sms)
+    k_tiles = ceil_div(traits.pixel_loads, split_k) * traits.k_tiles_per_load * _busiest_fraction(problem, tiles_on_sm)
+    blocks_on_sm = min(ceil_div(traits.blocks * split_k, sms), config.blocks_per_sm)
+    concurrent_tiles = min(tiles_on_sm, blocks_on_sm * traits.consumers)
 
-    feed, slice_terms = layout.feed, warp_mma.slice_terms(problem)
-    chunks, overlaps = ceil_div(problem.c, feed.terms), problem.c > feed.terms and problem.c % slice_terms == 0
-    slices = ceil_div(problem.c, slice_terms) / chunks if overlaps or chunks == 1 else feed.terms / slice_terms
-    slices *= warp_mma.passes(problem, target, by_warpgroups=True)
-    sums = layout.warpgroup_m * layout.warpgroup_n / 128
-    instructions = config.tile_n // 64 * layout.parts_m * slices
-    multiply = instructions * 64 * layout.warpgroup_m * 16 / target.rates.tensor_macs
-    operand_bytes = instructions * (64 + layout.warpgroup_m) * 32
-    loads = (layout.slab_bytes / layout.slab_steps, layout.filter_bytes / (tiles_on_sm if config.keep_filters else 1))
-    loaded_bytes = sum(loads) * (1 + costs.short_row * (conv_maps.ROW_BYTES / feed.row_bytes - 1))
-    # A warpgroup that promotes its sums leaves the tensor cores idle meanwhile, unless another is at work.
-    alone = costs.multiply * multiply / (layout.warpgroups // layout.teams)
-    promoting = feed.promotes * (alone + costs.promotion_latency + costs.promotion_per_sum * sums)
-    if problem.c % feed.terms:
-        loaded_bytes *= costs.split_row + (not overlaps) * costs.partial_row / chunks
-    l2_bytes_per_clock = costs.l2_bytes_per_clock * (
-        costs_of(target, "clusters", ClusterCosts).phased_l2 if problem.phased else 1
-    )
-    ahead = (layout.pixel_stages - 1) * layout.slab_steps
+    # The tensor cores' work in one k-tile.
+    k_block, channel_tiles = warp_mma.k_block(problem), ceil_div(problem.c, loads.tile_k)
+    overlaps = problem.c > loads.tile_k and problem.c % k_block == 0  # see KTile in tma/load.cuh
+    skips_padding = overlaps or channel_tiles == 1
+    k_blocks = ceil_div(problem.c, k_block) / channel_tiles if skips_padding else loads.tile_k / k_block
+    k_blocks *= warp_mma.passes(problem, target, by_warpgroups=True)
+    accumulators = traits.warpgroup_m * traits.warpgroup_n / 128
+    instructions = config.tile_n // 64 * traits.parts_m * k_blocks
+    multiply = instructions * 64 * traits.warpgroup_m * 16 / target.rates.tensor_macs
+    operand_bytes = instructions * (64 + traits.warpgroup_m) * 32
+    promoting = 0.0
+    if loads.promotes:  # the tensor cores are idle meanwhile, unless another warpgroup uses them
+        alone = costs.multiply * multiply / (traits.warpgroups // traits.consumers)
+        promoting = alone + costs.promotion_latency + costs.promotion_per_accumulator * accumulators
+
+    # Its loads.
+    pixel_bytes = traits.pixel_bytes / traits.k_tiles_per_load
+    filter_bytes = traits.filter_bytes / (tiles_on_sm if config.keep_filters else 1)
+    loaded_bytes = (pixel_bytes + filter_bytes) * (1 + costs.short_row * (conv_maps.ROW_BYTES / loads.row_bytes - 1))
+    if problem.c % loads.tile_k:
+        loaded_bytes *= costs.split_row + (0 if overlaps else costs.partial_row / channel_tiles)
+    l2_bytes_per_clock = costs.l2_bytes_per_clock
+    if problem.phased:
+        l2_bytes_per_clock *= costs_of(target, "clusters", ClusterCosts).phased_l2
+    in_flight = (traits.pixel_stages - 1) * traits.k_tiles_per_load
     if not config.keep_filters:
-        ahead = min(ahead, layout.filter_stages - 1)
-    step = soft_max(
-        costs.step_sharpness,
+        in_flight = min(in_flight, traits.filter_stages - 1)
+    transforming = max(loads.transformed_bytes(pixel_bytes, filter_bytes)) / costs.transformed_bytes_per_clock
+
+    k_tile = soft_max(
+        costs.k_tile_sharpness,
         costs.multiply * multiply,
-        max(promoting, max(feed.refined_bytes(*loads)) / costs.refined_bytes_per_clock) / blocks_on_sm,
+        max(promoting, transforming) / blocks_on_sm,
         operand_bytes / costs.operand_bytes_per_clock,
         loaded_bytes / costs.load_bytes_per_clock,
-        loaded_bytes * min(layout.tiles * split_k / sms, 1) / l2_bytes_per_clock,
-        (steps * tiles_on_sm > ahead + 1) * costs.load_latency / ahead / blocks_on_sm,
-        (costs.step_latency + costs.instruction_latency * slices * layout.warpgroup_n / 64) / blocks_on_sm,
+        loaded_bytes * min(traits.tiles * split_k / sms, 1) / l2_bytes_per_clock,
+        costs.load_latency / in_flight / blocks_on_sm if k_tiles * tiles_on_sm > in_flight + 1 else 0,
+        (costs.k_tile_latency + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
     )
+    mainloop = k_tiles * k_tile
 
-    per_sum = costs.tma_store_per_sum if layout.persistent else costs.staged_store_per_sum
-    per_sum += costs.lone_store_per_sum * (layout.persistent and problem.output.dtype.size_bytes != 2)
-    if config.store != "tma":
-        result = problem.output if layout.patch else problem.output.flattened()
-        width = result.vector_width(1, problem.k) if problem.phased or not result.is_planar else pixel_vector(result)
-        per_sum += (
-            costs.thread_store * (1 / width - (not layout.persistent) / 8) * (1 + layout.patch * result.is_planar)
-        )
-    finish = costs.tile_latency + sums * per_sum
-    if layout.residual is not None:  # it is asked for when the tile begins
-        finish += sums * per_sum + max(costs.load_latency - steps * step, 0) * (tiles_on_sm > together)
+    storing = accumulators * _store_clocks(problem, costs, config, traits)
+    epilogue = costs.tile_latency + storing
+    if traits.residual is not None:  # its load is issued when the tile begins
+        epilogue += storing + (max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0)
     if split_k > 1:
-        remote_sums = config.tile_m * config.tile_n / 128
-        finish += costs.cluster_latency_per_part * layout.parts_m
-        finish += costs.cluster_latency + costs.cluster_latency_per_rank * split_k + costs.remote_per_sum * remote_sums
-    # The last tile's epilogue hides behind nothing; the others hide behind a neighbour's multiplication, if any.
-    tile = max(steps * step, (steps * step + finish) / together)
-    clocks = (tiles_on_sm - 1) * tile + steps * step + finish + costs.sharing_an_sm * (blocks_on_sm - 1)
+        reading = costs.remote_per_accumulator * (config.tile_m * config.tile_n / 128)
+        epilogue += costs.cluster_latency_per_part * traits.parts_m
+        epilogue += costs.cluster_latency + costs.cluster_latency_per_rank * split_k + reading
+
+    # The last tile's epilogue is exposed. The others hide behind the mainloop of a concurrent tile, if there is one.
+    tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles)
+    clocks = (tiles_on_sm - 1) * tile + mainloop + epilogue + costs.sharing_an_sm * (blocks_on_sm - 1)
     if config.store == "staged":
         clocks += (ceil_div(tiles_on_sm, blocks_on_sm) - 1) * 2 * costs.load_latency
 
     clocks_per_us = target.rates.clock_ghz * 1e3
+    sustained = costs.sustained * traits.tiles * traits.k_tiles * problem.tap_fraction * multiply / target.sm_count
+    memory_us = costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
     return costs.launch_us + soft_max(
-        costs.total_sharpness,
-        clocks / clocks_per_us,
-        costs.sustained * layout.tiles * layout.steps * problem.busy * multiply / target.sm_count / clocks_per_us,
-        costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3),
+        costs.total_sharpness, clocks / clocks_per_us, sustained / clocks_per_us, memory_us
+    )
+
+
+def estimate_wgrad(problem: WgradProblem, target: Target, config: WgmmaWgradConfig, traits: WgradTraits) -> float:
+    costs, loads = costs_of(target, "wgmma_wgrad", WgradCosts), traits.loads
+    blocks, k_tiles = traits.tiles * config.split_k, ceil_div(traits.k_tiles, config.split_k)
+    blocks_on_sm = ceil_div(blocks, usable_sms(target, config.cluster))
+    concurrent = min(blocks_on_sm, config.blocks_per_sm)
+
+    passes = warp_mma.passes(problem, target, by_warpgroups=True)
+    transformed = loads.transformed_bytes(traits.pixel_bytes, traits.filter_bytes)
+    operand_bytes = passes * config.tile_n // 64 * (64 + config.tile_m) * loads.row_bytes
+    loaded_bytes: float = traits.pixel_bytes + traits.filter_bytes
+    if problem.c % loads.tile_k or problem.k % loads.tile_k:
+        loaded_bytes *= costs.partial_row
+    k_tile = soft_max(
+        costs.k_tile_sharpness,
+        costs.multiply * passes * config.tile_m * config.tile_n * 64 / target.rates.tensor_macs,
+        (operand_bytes + (1 + loads.copies) * sum(transformed)) / costs.operand_bytes_per_clock,
+        max(transformed) * loads.copies / costs.transformed_bytes_per_clock / concurrent,
+        loaded_bytes / costs.load_bytes_per_clock,
+        loaded_bytes * min(blocks / target.sm_count, 1) / costs.l2_bytes_per_clock,
+        costs.load_latency / (traits.stages - 1) / concurrent if k_tiles > traits.stages else 0,
+        costs.k_tile_latency / concurrent,
+    )
+
+    accumulators = config.tile_m * config.tile_n / 128
+    epilogue = costs.store_per_accumulator * accumulators / math.sqrt(config.warpgroups * config.cluster)
+    if config.cluster > 1:
+        epilogue += costs.cluster_latency + costs.remote_per_accumulator * accumulators
+
+    waves, clocks_per_us = ceil_div(blocks_on_sm, concurrent), target.rates.clock_ghz * 1e3
+    memory_us = costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
+    reduction_us = 0 if traits.direct else wgrad.reduction_us(problem, target, wgrad_pitch(problem), traits.splits)
+    return (
+        costs.launch_us
+        + soft_max(costs.total_sharpness, blocks_on_sm * k_tiles * k_tile / clocks_per_us, memory_us)
+        + (waves * epilogue + (waves - 1) * costs.load_latency) / clocks_per_us
+        + costs.reduction * reduction_us
     )

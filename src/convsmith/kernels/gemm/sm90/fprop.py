@@ -1,4 +1,4 @@
-"""The wgmma family: Hopper's warpgroup tensor cores, fed by TMA."""
+"""fprop and dgrad on Hopper: the host side of fprop.cuh."""
 
 from collections.abc import Collection, Iterator
 from functools import lru_cache
@@ -11,7 +11,7 @@ from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.gemm.sm90 import config as sm90
 from convsmith.kernels.gemm.sm90 import cost
-from convsmith.kernels.gemm.sm90.config import MAX_CLUSTER, PREFETCHES, SCHEDULES, Arrangement, WgmmaConfig
+from convsmith.kernels.gemm.sm90.config import MAX_CLUSTER, PREFETCHES, SCHEDULES, FpropTraits, WgmmaConfig
 from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_wrapper
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
@@ -27,67 +27,67 @@ _SHAPES = (
     *(("halve_n", 128), ("halve_n", 256), ("halve_m", 64), ("halve_m", 128)),
 )
 
-_arrange = lru_cache(maxsize=8192)(Arrangement)
+_traits = lru_cache(maxsize=8192)(FpropTraits)
 
 
 @lru_cache(maxsize=16)
-def _load_obstacles(problem: FpropProblem) -> dict[str, str | None]:
+def _unsupported_loads(problem: FpropProblem) -> dict[str, str | None]:
     axes = (problem.height, problem.width)
     halo = (
         max(conv_maps.patch_sides(problem, conv_maps.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
     )
-    layout = (obstacle := conv_maps.obstacle(problem.input, problem.c)) and f"the input {obstacle}"
+    traits = (reason := conv_maps.why_unsupported(problem.input, problem.c)) and f"the input {reason}"
     return {
-        "im2col": conv_maps.window_obstacle(problem),
-        "patch": layout
-        or ("a patch needs stride 1" if any(axis.stride * axis.spread > 1 for axis in axes) else halo or None),
-        "planar": conv_maps.plane_obstacle(problem),
+        "im2col": conv_maps.why_im2col_unsupported(problem),
+        "patch": traits
+        or ("a patch needs stride 1" if any(axis.stride * axis.input_dilation > 1 for axis in axes) else halo or None),
+        "planar": conv_maps.why_planar_unsupported(problem),
     }
 
 
 @lru_cache(maxsize=64)
-def _store_obstacles(problem: FpropProblem, load: str) -> dict[str, str | None]:
-    """The fastest store first."""
+def _unsupported_stores(problem: FpropProblem, load: str) -> dict[str, str | None]:
+    """For each store, fastest first: why it cannot be used, if that is so."""
     result, varying = problem.output, [problem.operands[index] for index in conv_config.pixel_operands(problem)]
-    pieces = by_tma = None
+    subtiles = by_tma = None
     if result.dtype.size_bytes == 8:
-        pieces = "the result has 64 bits"
+        subtiles = "the result has 64 bits"
     elif result.strides[1] != 1 and not result.is_planar:
-        pieces = "the result is neither channels-last nor planar"
+        subtiles = "the result is neither channels-last nor planar"
     if len(varying) > 1 or any(operand.dtype.size_bytes != result.dtype.size_bytes for operand in varying):
         by_tma = "only one epilogue operand may vary by pixel, and it must be as wide as the result"
     elif problem.groups > 1 and problem.k % 64:
-        by_tma = "a band of 64 filters would reach into the next group"
+        by_tma = "a box of 64 filters would reach into the next group"
     for name, tensor in zip(("the result", "an epilogue operand"), (result, *varying), strict=False):
-        if obstacle := conv_maps.obstacle(tensor, problem.k):
-            by_tma = by_tma or f"{name} {obstacle}"
+        if reason := conv_maps.why_unsupported(tensor, problem.k):
+            by_tma = by_tma or f"{name} {reason}"
         elif load == "planar" or problem.phased or (load == "im2col" and tensor.pixel_stride is None):
             by_tma = by_tma or f"a tile's pixels are not one box of {name}"
     by_threads = "an epilogue operand varies by pixel" if varying else None
-    return {"tma": pieces or by_tma, "threads": pieces or by_threads, "staged": None}
+    return {"tma": subtiles or by_tma, "threads": subtiles or by_threads, "staged": None}
 
 
-def _input_map(problem: FpropProblem, config: WgmmaConfig, layout: Arrangement) -> TensorMap:
+def _input_map(problem: FpropProblem, config: WgmmaConfig, traits: FpropTraits) -> TensorMap:
     if config.load == "patch":
-        return conv_maps.patch_map(problem, layout.patch_width, layout.patch_height)
+        return conv_maps.patch_map(problem, traits.patch_width, traits.patch_height)
     return conv_maps.plane_map(problem) if config.load == "planar" else conv_maps.im2col_map(problem, config.tile_m)
 
 
 def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
-    """A kernel's first loads queue behind its prefetches, so those pay while they are few, or wanted first anyway."""
+    """A kernel's first loads queue behind its prefetches. So those pay if they are small, or needed first anyway."""
     few_bytes = target.l2_bytes // 12
     if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
         return "none"
-    return "both" if sm90.streams(problem) or problem.input.span_bytes < few_bytes else "filters"
+    return "both" if sm90.is_memory_bound(problem) or problem.input.span_bytes < few_bytes else "filters"
 
 
 def _ways_to_run(
     problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
 ) -> Iterator[tuple[str, int, int, bool, str]]:
-    """The rest of a config, given its tile: those of the choices that can matter with this many tiles."""
+    """The rest of a config, given its tile. Only the choices that can matter with this many tiles are listed."""
     tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
     (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
-    fastest = next(store for store, obstacle in _store_obstacles(problem, load).items() if not obstacle)
+    fastest = next(store for store, reason in _unsupported_stores(problem, load).items() if not reason)
     splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
     for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
         (store,) = pins.among("store", ["staged" if split_k > 1 else fastest])
@@ -101,22 +101,22 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
     config_type = WgmmaConfig
     forms_addresses = False
 
-    def rejects(self, problem: FpropProblem, target: Target) -> str | None:
-        if obstacle := sm90.obstacle(problem, target):
-            return obstacle
-        if obstacle := conv_maps.weight_obstacle(problem):
-            return f"the weight {obstacle}"
-        if problem.groups > 1 and problem.c % warp_mma.slice_terms(problem):
-            return f"with {problem.c} channels to a group, a step would read the next group's"
-        obstacles = _load_obstacles(problem)
-        return f"TMA cannot load the windows: {obstacles['im2col']}" if all(obstacles.values()) else None
+    def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
+        if reason := sm90.why_unsupported(problem, target):
+            return reason
+        if reason := conv_maps.why_weight_unsupported(problem):
+            return f"the weight {reason}"
+        if problem.groups > 1 and problem.c % warp_mma.k_block(problem):
+            return f"with {problem.c} channels to a group, a k-block would read the next group's"
+        reasons = _unsupported_loads(problem)
+        return f"TMA cannot load the windows: {reasons['im2col']}" if all(reasons.values()) else None
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
-        able = [load for load, obstacle in _load_obstacles(problem).items() if not obstacle]
+        able = [load for load, reason in _unsupported_loads(problem).items() if not reason]
         loads = pins.among("load", [load for load in able if load != "patch" or problem.taps > 1] or able)
         for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
             _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
-            widest = 2 * sm90.MAX_SUMS_PER_THREAD * 64 * parts_n // tile_n * parts_m
+            widest = 2 * sm90.MAX_ACCUMULATORS * 64 * parts_n // tile_n * parts_m
             if not pins and tile_n > 64 and tile_n >= 2 * problem.k:
                 continue
             across = conv_maps.PATCH_STRIP * parts_m if load == "patch" else problem.width.outputs
@@ -135,75 +135,76 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
     def approach(self, config: WgmmaConfig) -> object:
         return config.load
 
-    def flaw(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> str | None:
+    def why_config_unsupported(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> str | None:
         named: dict[str, Collection[str]] = {
             "schedule": SCHEDULES,
-            "load": _load_obstacles(problem),
-            "store": _store_obstacles(problem, config.load),
+            "load": _unsupported_loads(problem),
+            "store": _unsupported_stores(problem, config.load),
             "prefetch": PREFETCHES,
         }
         for field, names in named.items():
             if getattr(config, field) not in names:
                 return f"{field} is {getattr(config, field)!r}; it must be one of {', '.join(names)}"
-        teams, parts_m, parts_n = SCHEDULES[config.schedule]
+        consumers, parts_m, parts_n = SCHEDULES[config.schedule]
         if config.tile_m % (16 * parts_m) or config.tile_n not in (64 * parts_n, 128 * parts_n):
             return "a warpgroup takes 64 or 128 filters, and a multiple of 16 pixels"
-        if obstacle := _load_obstacles(problem)[config.load]:
-            return obstacle
-        if obstacle := _store_obstacles(problem, config.load)[config.store]:
-            return f"the {config.store} store cannot be used: {obstacle}"
+        if reason := _unsupported_loads(problem)[config.load]:
+            return reason
+        if reason := _unsupported_stores(problem, config.load)[config.store]:
+            return f"the {config.store} store cannot be used: {reason}"
         if config.store != "staged" and config.split_k > 1:
             return "split-K needs the staged store"
-        if config.store == "staged" and (teams > 1 or config.keep_filters):
+        if config.store == "staged" and (consumers > 1 or config.keep_filters):
             return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
 
         if config.keep_filters and problem.phased:
             return "a block's filters change with its phase, which rules out keep_filters"
 
-        sums = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
-        layout = _arrange(problem, target, config)
-        registers = target.registers_for(config.blocks_per_sm, layout.threads)
-        # Its addresses, or its values. Promotion's registers are free by then.
-        sums += 8 * (config.store == "threads" or layout.residual is not None) * (not layout.feed.promotes)
-        if sums > sm90.most_sums(registers, layout.feed.promotes):
+        accumulators = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
+        traits = _traits(problem, target, config)
+        registers = target.registers_for(config.blocks_per_sm, traits.threads)
+        # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
+        if (config.store == "threads" or traits.residual is not None) and not traits.loads.promotes:
+            accumulators += 8
+        if accumulators > sm90.most_accumulators(registers, traits.loads.promotes):
             return "the tile does not fit the registers"
-        if config.split_k > min(layout.slabs, MAX_CLUSTER):
-            return f"split_k is {config.split_k}; here it can be at most {min(layout.slabs, MAX_CLUSTER)}"
-        if layout.tiles > conv_config.MAX_GRID_X // 2:
+        if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
+            return f"split_k is {config.split_k}; here it can be at most {min(traits.pixel_loads, MAX_CLUSTER)}"
+        if traits.tiles > conv_config.MAX_GRID_X // 2:
             return "there are too many tiles to count in 32 bits"
-        if not layout.fits:
+        if not traits.fits:
             return "the stages do not fit shared memory"
-        return _input_map(problem, config, layout).violation() if layout.patch else None
+        return _input_map(problem, config, traits).why_unsupported() if traits.patch else None
 
     def estimate(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> float:
-        return cost.estimate(problem, target, config, _arrange(problem, target, config))
+        return cost.estimate_fprop(problem, target, config, _traits(problem, target, config))
 
     def build(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> Program:
-        layout, turned = _arrange(problem, target, config), conv_maps.turns_filters(problem)
+        traits, transposed = _traits(problem, target, config), conv_maps.has_transposed_filters(problem)
         prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
-            "x_map": fields.mapped(_input_map(problem, config, layout)),
-            "f_map": fields.mapped(conv_maps.filter_map(problem, config.tile_n, layout.feed.terms)),
-            **pdl.spans(problem, target, prefetched, layout.blocks * config.split_k),
-            "tiles": fields.integer(layout.tiles),
-            "backwards": fields.integer(0),
+            "x_map": fields.mapped(_input_map(problem, config, traits)),
+            "f_map": fields.mapped(conv_maps.filter_map(problem, config.tile_n, traits.loads.tile_k)),
+            **pdl.spans(problem, target, prefetched, traits.blocks * config.split_k),
+            "tiles": fields.integer(traits.tiles),
+            "reverse_tiles": fields.integer(0),
         }
         if config.store == "tma":
-            parameters["y_map"] = fields.mapped(conv_maps.result_map(problem, layout.store_rows, layout.patch))
-        if layout.residual is not None:
-            recipe = conv_maps.result_map(problem, layout.store_rows, layout.patch, FIRST_OPERAND + layout.residual)
+            parameters["y_map"] = fields.mapped(conv_maps.result_map(problem, traits.store_rows, traits.patch))
+        if traits.residual is not None:
+            recipe = conv_maps.result_map(problem, traits.store_rows, traits.patch, FIRST_OPERAND + traits.residual)
             parameters["residual_map"] = fields.mapped(recipe)
         if problem.phased:
-            parameters["round_tiles"] = fields.divisor(max(layout.blocks // problem.phases, 1))
+            parameters["tiles_per_wave"] = fields.divisor(max(traits.blocks // problem.phases, 1))
         if config.load != "im2col":
-            parameters["patches_across"] = fields.divisor(layout.patches_across)
-        if layout.patch:
-            parameters["patches_down"] = fields.divisor(layout.patches_down)
+            parameters["patches_across"] = fields.divisor(traits.patches_across)
+        if traits.patch:
+            parameters["patches_down"] = fields.divisor(traits.patches_down)
         precision, tile = warp_mma.precision(problem, by_warpgroups=True), config.tile_m * config.tile_n
         residual = (
             "Operand<-1, Result, 1, true, false>"
-            if layout.residual is None
-            else epilogue.operand_type(problem.epilogue_spec, layout.residual, problem.k)
+            if traits.residual is None
+            else epilogue.operand_type(problem.epilogue_spec, traits.residual, problem.k)
         )
         launch = conv_config.kernel(
             problem,
@@ -212,49 +213,48 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             ),
             precision=precision,
             types={"Residual": residual},
-            header="gemm/sm90/mainloop.cuh",
+            header="gemm/sm90/fprop.cuh",
             constants={
                 "TILE_M": config.tile_m,
                 "TILE_N": config.tile_n,
-                **layout.feed.constants(problem),
-                "WARPGROUP_M": layout.warpgroup_m,
-                "WARPGROUP_N": layout.warpgroup_n,
-                "TEAMS": layout.teams,
+                **traits.loads.constants(problem),
+                "WARPGROUP_M": traits.warpgroup_m,
+                "WARPGROUP_N": traits.warpgroup_n,
+                "CONSUMERS": traits.consumers,
                 "SPLIT_K": config.split_k,
                 "LOAD": Code(f"Load::{config.load}"),
-                **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if layout.patch else {}),
-                "FILTERS_TURNED": turned,
-                "PERSISTENT": layout.persistent,
+                **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if traits.patch else {}),
+                "FILTERS_TRANSPOSED": transposed,
+                "PERSISTENT": traits.persistent,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
                 "FIXED_WEIGHT": problem.fixed_weight,
-                "PIXEL_RING": 0,
-                "PIXEL_STAGES": layout.pixel_stages,
-                "SLAB_PITCH": layout.slab_pitch,
-                "FILTER_RING": layout.filter_ring,
-                "FILTER_STAGES": layout.filter_stages,
-                "STORE_BUFFER": layout.store_buffer,
-                "STORE_BUFFERS": layout.store_buffers,
-                "PIECE_BYTES": layout.piece_bytes,
-                "STORE_ROWS": layout.store_rows,
-                "SUMS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, layout.threads) > 128 else 16,
+                "PIXEL_STAGES": traits.pixel_stages,
+                "PIXEL_STAGE_BYTES": traits.pixel_stage_bytes,
+                "FILTER_OFFSET": traits.filter_offset,
+                "FILTER_STAGES": traits.filter_stages,
+                "STORE_OFFSET": traits.store_offset,
+                "STORE_BUFFERS": traits.store_buffers,
+                "SUBTILE_BYTES": traits.subtile_bytes,
+                "STORE_ROWS": traits.store_rows,
+                "LOADS_IN_FLIGHT": 48 if target.registers_for(config.blocks_per_sm, traits.threads) > 128 else 16,
                 "STAGING_PITCH": sm90.staging_pitch(config.tile_n),
-                "PIXEL_BARRIERS": layout.pixel_barriers,
-                "FILTER_BARRIERS": layout.filter_barriers,
-                "RESIDUAL_BARRIERS": layout.residual_barriers,
+                "PIXEL_BARRIERS": traits.pixel_barriers,
+                "FILTER_BARRIERS": traits.filter_barriers,
+                "RESIDUAL_BARRIERS": traits.residual_barriers,
             },
             parameters=parameters,
-            threads=layout.threads,
+            threads=traits.threads,
             blocks_per_sm=config.blocks_per_sm,
             wrappers=wgmma_wrapper(
-                problem.weight.dtype, problem.input.dtype, layout.warpgroup_m, turned, config.load == "planar"
+                problem.weight.dtype, problem.input.dtype, traits.warpgroup_m, transposed, config.load == "planar"
             ),
             family=self.name,
             config=config._asdict(),
-            grid=(layout.blocks, config.split_k, 1),
+            grid=(traits.blocks, config.split_k, 1),
             cluster=(1, config.split_k, 1),
-            shared_bytes=layout.shared_bytes,
-            multiply_adds=round(layout.tiles * layout.steps * problem.busy * tile * layout.feed.terms),
+            shared_bytes=traits.shared_bytes,
+            multiply_adds=round(traits.tiles * traits.k_tiles * problem.tap_fraction * tile * traits.loads.tile_k),
             dependent=True,
             early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )

@@ -1,19 +1,41 @@
-// The wgmma family: a warp-specialised, persistent implicit GEMM for Hopper.
+// The wgmma family's mainloop: a warp-specialised, persistent implicit GEMM for Hopper.
 //
-//   pixel producer  (1 thread) --TMA--> pixel ring  --+
-//                                                     +--> consumer warpgroups: wgmma --> epilogue --> store
-//   filter producer (1 thread) --TMA--> filter ring --+
+//   pixel producer  (1 thread) --TMA--> pixel pipeline  --+
+//                                                         +--> consumer warpgroups: wgmma --> epilogue --> store
+//   filter producer (1 thread) --TMA--> filter pipeline --+
 //
-// Filters are the instruction's M and pixels its N. N may be any multiple of 8 where M is fixed at 64, so the host can
-// size the tiles to fill the last wave. A team of one or two warpgroups owns a tile; two teams take turns at the tensor
-// cores, so that one's epilogue hides behind the other's multiplication. With split-K, a cluster shares one tile.
+// The operands are swapped: filters are wgmma's M, and pixels are its N. That N may be any multiple of 8, while M is
+// always 64, so the host can size the tiles to fill the last wave. A consumer is one warpgroup, or two that cooperate
+// on a tile. In the ping-pong schedule, two consumers take turns at the tensor cores, so that one's epilogue hides
+// behind the other's mainloop. With split-K, the blocks of a cluster divide the reduction of one tile. Where float32
+// must be rewritten before wgmma can read it, each pipeline has one more warp, which runs a Tf32Transform.
 //
-// A Tile says what is loaded into the rings, and so which direction this is. Where float32 needs work before wgmma can
-// read it, each ring has one more warp, its refiner.
-#include "core/pdl.cuh"
-#include "gemm/sm90/tf32_transform.cuh"
-#include "gemm/tma/pipeline.cuh"
+// Config:
+//   CONSUMERS: 2 in the ping-pong schedule, and otherwise 1.
+//   PERSISTENT: whether a block computes many tiles, through a SubtileStore. If not, it has one, and a StagedStore.
+//   SPLIT_K: the blocks of a cluster.
+//   PRECISION, PROMOTES: the math mode, and whether each k-tile is accumulated apart and then added in float32.
+//   FILTERS_TRANSPOSED: whether the filter operand is MN-major.
+//   KEEP_FILTERS: whether the filter pipeline holds every k-tile, and is loaded once for all the block's tiles.
+//   FIXED_WEIGHT: whether no launch writes the weight, so that it can be loaded before the PDL wait.
+//   PIXEL_STAGES, FILTER_STAGES, PIXEL_STAGE_BYTES: the depth of each pipeline, and the room for one load of pixels.
+//   FILTER_OFFSET: where the filter stages begin in shared memory. The pixel stages come first.
+//   PIXEL_BARRIERS, FILTER_BARRIERS: where each pipeline's mbarriers begin.
+//
+// A Tile says what is loaded, and so which direction this is. fprop.cuh and wgrad.cuh each define one:
+//     using Pixels;                         see tma/load.cuh
+//     static constexpr int K_BLOCKS;        the wgmma instructions along a k-tile
+//     static constexpr int SKIPPED_K_BLOCKS;
+//     Pixels pixels; int group, first_filter;
+//     static Tile at(params, u32 index);
+//     void pin();                           keeps the compiler from moving the work of `at` below the PDL wait
+//     LoadRange loads(params) const;
+//     void load_pixels(params, u32 stage, u32 barrier, int load) const;
+//     void load_filters(params, u32 stage, u32 barrier, int k_tile) const;
 #include "gemm/sm90/store.cuh"
+#include "gemm/sm90/tf32_transform.cuh"
+#include "gemm/tile_scheduler.cuh"
+#include "gemm/tma/pipeline.cuh"
 
 // A tile's first wgmma ignores its accumulators, so they need no initial value. The ptxas of CUDA 12.8 takes such an
 // undefined register for a write in the middle of the pipeline, and then serialises every wgmma (its warning C7515).
@@ -23,234 +45,241 @@ constexpr bool PTXAS_NEEDS_ZEROED_ACCUMULATORS = true;
 constexpr bool PTXAS_NEEDS_ZEROED_ACCUMULATORS = false;
 #endif
 
-template <class Config, class Epilogue>
+// The loads of pixels that make up one block's part of a tile's reduction. From `overlapping` on, their first
+// SKIPPED_K_BLOCKS repeat earlier channels.
+struct LoadRange {
+  int begin, overlapping, end;
+};
+
+// wgmma's shared-memory matrix descriptor. It counts addresses in units of 16 bytes.
+template <class Config>
+DEVICE u64 matrix_descriptor(SmemOperand operand) {
+  constexpr u64 SWIZZLE = Config::ROW_BYTES == 128 ? 1 : Config::ROW_BYTES == 64 ? 2 : 3;
+  const u64 descriptor = SWIZZLE << 62 | u64(operand.stride_bytes >> 4) << 32 | operand.leading_bytes >> 4 << 16 |
+                         (operand.address & 0x3ffff) >> 4;
+  return descriptor + (operand.shift_bytes >> 4);
+}
+
+template <class Config, class Epilogue, class Tile>
 struct WarpSpecialisedGemm {
   using Params = typename Config::Params;
-  using Work = Tile<Config>;
-  using Pixels = typename Work::Pixels;
-  using Store = Choose<Config::PERSISTENT, PieceStore<Config, Epilogue>, StagedStore<Config, Epilogue>>;
-  using Sums = typename Seat<Config>::Sums;
-  static constexpr int TEAMS = Config::TEAMS, TEAM_THREADS = Seat<Config>::TEAM_THREADS;
-  static constexpr int CONSUMER_WARPS = TEAMS * TEAM_THREADS / 32, FILTER_BYTES = Config::TILE_N * Config::ROW_BYTES;
-  static constexpr int SLAB_STEPS = Pixels::SLAB_STEPS;
-  static_assert(Pixels::SLAB_BYTES <= Config::SLAB_PITCH, "a slab must fit the stage that the host laid out");
+  using Pixels = typename Tile::Pixels;
+  using Coords = ConsumerCoords<Config>;
+  using Accumulators = typename Coords::Accumulators;
+  using Store =
+      conditional_t<Config::PERSISTENT, SubtileStore<Config, Epilogue, Tile>, StagedStore<Config, Epilogue, Tile>>;
+  static constexpr int CONSUMERS = Config::CONSUMERS, CONSUMER_THREADS = Coords::CONSUMER_THREADS;
+  static constexpr int CONSUMER_WARPS = CONSUMERS * CONSUMER_THREADS / 32;  // the producer warps follow these
+  static constexpr int PIXEL_BYTES = Config::PIXEL_STAGE_BYTES, FILTER_BYTES = Config::TILE_N * Config::ROW_BYTES;
+  static constexpr int K_TILES_PER_LOAD = Pixels::K_TILES_PER_LOAD;
+  static_assert(Pixels::LOAD_BYTES <= PIXEL_BYTES, "a load must fit the stage that the host laid out");
 
-  // For tf32x3 a stage has a second half, for the remainders.
-  static constexpr bool WIDE = sizeof(typename Config::Element) == 4, SPLITS = Config::PRECISION == Precision::tf32x3;
-  using PixelRefiner = Refiner<Pixels::SLAB_BYTES, WIDE && Pixels::TURNED, SPLITS * Config::SLAB_PITCH>;
-  using FilterRefiner = Refiner<FILTER_BYTES, WIDE && Config::FILTERS_TURNED, SPLITS * FILTER_BYTES>;
+  static constexpr bool FLOAT32 = sizeof(typename Config::Element) == 4;
+  static constexpr bool TF32X3 = Config::PRECISION == Precision::tf32x3;
+  static constexpr int COPIES = TF32X3 ? 2 : 1;  // in a stage: the values, and then their remainders
+  using PixelTransform = Tf32Transform<Pixels::LOAD_BYTES, FLOAT32 && Pixels::TRANSPOSED, TF32X3 ? PIXEL_BYTES : 0>;
+  using FilterTransform = Tf32Transform<FILTER_BYTES, FLOAT32 && Config::FILTERS_TRANSPOSED, TF32X3 ? FILTER_BYTES : 0>;
 
   const Params& params;
-  const u32 shared = ptx::shared_address(ptx::shared_memory());
-  Ring<Config::PIXEL_STAGES, (1 + SPLITS) * Config::SLAB_PITCH, false, PixelRefiner::NEEDED> pixel_ring{
-      shared + Config::PIXEL_RING, shared + Config::PIXEL_BARRIERS};
-  Ring<Config::FILTER_STAGES, (1 + SPLITS) * FILTER_BYTES, Config::KEEP_FILTERS, FilterRefiner::NEEDED> filter_ring{
-      shared + Config::FILTER_RING, shared + Config::FILTER_BARRIERS};
+  const u32 smem = ptx::shared_address(ptx::shared_memory());
+  Pipeline<Config::PIXEL_STAGES, COPIES * PIXEL_BYTES, false, PixelTransform::NEEDED> pixel_pipeline{
+      smem, smem + Config::PIXEL_BARRIERS};
+  Pipeline<Config::FILTER_STAGES, COPIES * FILTER_BYTES, Config::KEEP_FILTERS, FilterTransform::NEEDED> filter_pipeline{
+      smem + Config::FILTER_OFFSET, smem + Config::FILTER_BARRIERS};
 
   DEVICE void run() {
-    ptx::launch_dependents();
+    Pdl<Config>::launch_dependents();
     // The shuffle tells the compiler that a warp agrees on its role, which keeps descriptors in uniform registers.
     const u32 warp = ptx::shuffle(threadIdx.x / 32, 0);
-    if (warp == CONSUMER_WARPS) set_up(pixel_ring, params.x_map, params.x_prefetch);
-    if (warp == CONSUMER_WARPS + 1) set_up(filter_ring, params.f_map, params.f_prefetch);
+    if (warp == CONSUMER_WARPS) set_up(pixel_pipeline, params.x_map, params.x_prefetch);
+    if (warp == CONSUMER_WARPS + 1) set_up(filter_pipeline, params.f_map, params.f_prefetch);
     if constexpr (Config::TMA_STORE) {
       if (warp == 0 && ptx::elect_one()) Store::set_up(params);
     }
-    ptx::sync_block();  // the rings' barriers are ready
+    ptx::sync_block();  // the mbarriers are initialised
 
     if (warp < CONSUMER_WARPS) {
       consume({warp / 4, warp % 4, threadIdx.x % 32});
     } else {
-      if ((PixelRefiner::NEEDED || FilterRefiner::NEEDED) && warp >= CONSUMER_WARPS + 2) {
-        if (warp == CONSUMER_WARPS + 2) refine<PixelRefiner, !Config::PERSISTENT>(pixel_ring, 1);
-        else refine<FilterRefiner, !Config::PERSISTENT || Config::KEEP_FILTERS>(filter_ring, SLAB_STEPS);
+      if ((PixelTransform::NEEDED || FilterTransform::NEEDED) && warp >= CONSUMER_WARPS + 2) {
+        if (warp == CONSUMER_WARPS + 2) transform<PixelTransform, ONE_TILE>(pixel_pipeline, 1);
+        else transform<FilterTransform, ONE_FILTER_TILE>(filter_pipeline, K_TILES_PER_LOAD);
       } else if (ptx::elect_one()) {
         if (warp == CONSUMER_WARPS) produce_pixels();
         else produce_filters();
       }
-      Store::accompany();
+      Store::producer_tail();
     }
   }
 
  private:
-  template <class AnyRing>
-  static DEVICE void set_up(const AnyRing& ring, const TensorMap& map, const Span& span) {
+  // With KEEP_FILTERS, the host sizes the grid so that all of a block's tiles have the same filters.
+  static constexpr bool ONE_TILE = !Config::PERSISTENT, ONE_FILTER_TILE = ONE_TILE || Config::KEEP_FILTERS;
+
+  template <class AnyPipeline>
+  static DEVICE void set_up(const AnyPipeline& pipeline, const TensorMap& map, const Span& span) {
     if (!ptx::elect_one()) return;
     ptx::prefetch_map(map);
-    ring.initialise(TEAM_THREADS / 32);
-    prefetch_share(span);
-  }
-
-  // Visits every STRIDE-th of this block's tiles, from the `first`. The first is located while earlier grids still run.
-  template <int STRIDE, bool ONLY_ONE, bool WAITS = true, class Visit>
-  DEVICE void each_tile(int first, Visit visit) const {
-    int index = blockIdx.x + first * gridDim.x;
-    Work tile = Work::at(params, index);
-    tile.pin();
-    if constexpr (WAITS) ptx::wait_for_earlier_grids();
-    if constexpr (ONLY_ONE) {
-      visit(tile, index);
-    } else {
-      for (; index < params.tiles; index += STRIDE * gridDim.x, tile = Work::at(params, index)) visit(tile, index);
-    }
+    pipeline.initialise(CONSUMER_THREADS / 32);
+    prefetch_block_part(span);
   }
 
   DEVICE void produce_pixels() {
-    each_tile<1, !Config::PERSISTENT>(0, [&](const Work& tile, int) {
-      const Slabs slabs = tile.slabs(params);
+    each_scheduled_tile<Config, Tile, 1, ONE_TILE>(params, 0, [&](const Tile& tile, int) {
+      const LoadRange loads = tile.loads(params);
 #pragma unroll 1
-      for (int slab = slabs.begin; slab < slabs.end; ++slab, pixel_ring.advance()) {
-        pixel_ring.claim(Pixels::SLAB_BYTES);
-        tile.load_pixels(params, pixel_ring.data(), pixel_ring.full(), slab);
+      for (int load = loads.begin; load < loads.end; ++load, pixel_pipeline.advance()) {
+        pixel_pipeline.producer_acquire(Pixels::LOAD_BYTES);
+        tile.load_pixels(params, pixel_pipeline.data(), pixel_pipeline.full(), load);
       }
     });
   }
 
-  // With KEEP_FILTERS the ring holds every step, and the grid is sized so that a block's filters never change.
-  // Filters that no launch writes fill the ring while earlier grids still run.
   DEVICE void produce_filters() {
-    each_tile<1, !Config::PERSISTENT || Config::KEEP_FILTERS, !Config::FIXED_WEIGHT>(0, [&](const Work& tile, int) {
-      const Slabs slabs = tile.slabs(params);
+    each_scheduled_tile<Config, Tile, 1, ONE_FILTER_TILE, !Config::FIXED_WEIGHT>(params, 0, [&](const Tile& tile, int) {
+      const LoadRange loads = tile.loads(params);
 #pragma unroll 1
-      for (int step = slabs.begin * SLAB_STEPS; step < slabs.end * SLAB_STEPS; ++step, filter_ring.advance()) {
-        filter_ring.claim(FILTER_BYTES);
-        tile.load_filters(params, filter_ring.data(), filter_ring.full(), step);
+      for (int k = loads.begin * K_TILES_PER_LOAD; k < loads.end * K_TILES_PER_LOAD; ++k, filter_pipeline.advance()) {
+        filter_pipeline.producer_acquire(FILTER_BYTES);
+        tile.load_filters(params, filter_pipeline.data(), filter_pipeline.full(), k);
       }
     });
   }
 
-  template <class AnyRefiner, bool ONLY_ONE, class AnyRing>
-  DEVICE void refine(AnyRing& ring, int stages_per_slab) {
-    if constexpr (AnyRefiner::NEEDED) {
-      each_tile<1, ONLY_ONE, false>(0, [&](const Work& tile, int) {
-        const Slabs slabs = tile.slabs(params);
+  template <class Transform, bool ONLY_ONE, class AnyPipeline>
+  DEVICE void transform(AnyPipeline& pipeline, int stages_per_load) {
+    if constexpr (Transform::NEEDED) {
+      each_scheduled_tile<Config, Tile, 1, ONLY_ONE, false>(params, 0, [&](const Tile& tile, int) {
+        const LoadRange loads = tile.loads(params);
 #pragma unroll 1
-        for (int i = slabs.begin * stages_per_slab; i < slabs.end * stages_per_slab; ++i, ring.advance())
-          ring.refine(AnyRefiner{});
+        for (int i = loads.begin * stages_per_load; i < loads.end * stages_per_load; ++i, pipeline.advance()) {
+          pipeline.transform(Transform{});
+        }
       });
     }
   }
 
-  DEVICE void consume(const Seat<Config> seat) {
-    Store store{params, seat};
-    const int team = TEAMS > 1 ? seat.team() : 0;
-    if (team == 1) skip_tile(blockIdx.x);
-    each_tile<TEAMS, !Config::PERSISTENT>(team, [&](const Work& tile, int index) {
-      Sums sums;
-      const Slabs slabs = tile.slabs(params);
+  DEVICE void consume(const Coords coords) {
+    Store store{params, coords};
+    const int consumer = CONSUMERS > 1 ? coords.consumer() : 0;
+    if (consumer == 1) skip_tile(blockIdx.x);
+    each_scheduled_tile<Config, Tile, CONSUMERS, ONE_TILE>(params, consumer, [&](const Tile& tile, int index) {
+      Accumulators acc;
+      const LoadRange loads = tile.loads(params);
       store.prepare(tile);
-      // A barrier's parity tells only two laps apart, so a team stays off the rings until the other is through.
-      if (TEAMS > 1 && index != int(blockIdx.x)) ptx::barrier_sync(TURN_BARRIER + team, 2 * TEAM_THREADS);
-      start_multiplying(seat, sums, slabs);
-      const bool hands_over = TEAMS > 1 && index + int(gridDim.x) < params.tiles;
-      if (hands_over) ptx::barrier_arrive(TURN_BARRIER + 1 - team, 2 * TEAM_THREADS);
-      finish_multiplying(sums, slabs);
-      if constexpr (TEAMS > 1) skip_tile(index + gridDim.x);
-      store.store(tile, sums);
+      // A phase bit tells only two passes apart, so a consumer stays off the pipelines until the other has issued all
+      // its wgmmas.
+      if (CONSUMERS > 1 && index != int(blockIdx.x)) ptx::barrier_sync(ORDER_BARRIER + consumer, 2 * CONSUMER_THREADS);
+      mma(coords, acc, loads);
+      const bool other_has_tile = CONSUMERS > 1 && index + int(gridDim.x) < params.tiles;
+      if (other_has_tile) ptx::barrier_arrive(ORDER_BARRIER + 1 - consumer, 2 * CONSUMER_THREADS);
+      mma_tail(acc, loads);
+      if constexpr (CONSUMERS > 1) skip_tile(index + gridDim.x);
+      store.store(tile, acc);
     });
-    store.drain();
+    store.consumer_tail();
   }
 
+  // Moves this thread's positions in the pipelines past a tile that the other consumer computes.
   DEVICE void skip_tile(int index) {
-    const int slabs = Work::at(params, index).slabs(params).end;
-    pixel_ring.skip(slabs);
-    filter_ring.skip(slabs * SLAB_STEPS);
+    const int loads = Tile::at(params, index).loads(params).end;
+    pixel_pipeline.skip(loads);
+    filter_pipeline.skip(loads * K_TILES_PER_LOAD);
   }
 
-  DEVICE void start_multiplying(const Seat<Config> seat, Sums& sums, const Slabs& slabs) {
-    if constexpr (Config::PHASED || Config::PROMOTES || PTXAS_NEEDS_ZEROED_ACCUMULATORS)
-      each_sum([&](int band, int i) { sums[band][i] = 0; });
-    if constexpr (Work::SKIPPED) {
-      multiply_slabs<0>(seat, sums, slabs.begin, slabs.begin, lesser(slabs.end, slabs.overlapping));
-      multiply_slabs<Work::SKIPPED>(seat, sums, slabs.begin, greater(slabs.begin, slabs.overlapping), slabs.end);
+  DEVICE void mma(const Coords coords, Accumulators& acc, const LoadRange& loads) {
+    if constexpr (Config::PHASED || Config::PROMOTES || PTXAS_NEEDS_ZEROED_ACCUMULATORS) {
+      each_accumulator([&](int atom, int i) { acc[atom][i] = 0; });
+    }
+    if constexpr (Tile::SKIPPED_K_BLOCKS > 0) {
+      mma_loads<0>(coords, acc, loads.begin, loads.begin, math::min(loads.end, loads.overlapping));
+      mma_loads<Tile::SKIPPED_K_BLOCKS>(coords, acc, loads.begin, math::max(loads.begin, loads.overlapping), loads.end);
     } else {
-      multiply_slabs<0>(seat, sums, slabs.begin, slabs.begin, slabs.end);
+      mma_loads<0>(coords, acc, loads.begin, loads.begin, loads.end);
     }
   }
 
-  // Keeps one step in flight: each step is issued before the one ahead of it is awaited and its stages released.
+  // Keeps one k-tile in flight: each is issued before the previous one is waited for and its stages are released.
   //
-  // Tensor cores round a sum toward zero, and keep only 13 bits of one of float8 products. Where that would show, they
-  // sum each step alone, and ordinary additions promote it to the total while another warpgroup multiplies.
-  template <int FIRST_SLICE>
-  DEVICE void multiply_slabs(const Seat<Config> seat, Sums& sums, int first_slab, int begin, int end) {
+  // Tensor cores round their accumulator toward zero, and keep only 13 bits of it for float8. Where that would show,
+  // each k-tile starts from zero and is promoted by ordinary additions, while another warpgroup uses the tensor cores.
+  template <int FIRST_K_BLOCK>
+  DEVICE void mma_loads(const Coords coords, Accumulators& acc, int first_load, int begin, int end) {
 #pragma unroll 1
-    for (int slab = begin; slab < end; ++slab, pixel_ring.advance()) {
-      pixel_ring.await();
-#pragma unroll(SLAB_STEPS <= 9 && !Config::PROMOTES ? SLAB_STEPS : 1)
-      for (int step = 0; step < SLAB_STEPS; ++step, filter_ring.advance()) {
+    for (int load = begin; load < end; ++load, pixel_pipeline.advance()) {
+      pixel_pipeline.consumer_wait();
+#pragma unroll(K_TILES_PER_LOAD <= 9 && !Config::PROMOTES ? K_TILES_PER_LOAD : 1)
+      for (int k_tile = 0; k_tile < K_TILES_PER_LOAD; ++k_tile, filter_pipeline.advance()) {
         if constexpr (Config::PROMOTES) {
-          Sums part;
-          issue_step<FIRST_SLICE>(seat, part, step, false);
+          Accumulators partial;
+          issue_k_tile<FIRST_K_BLOCK>(coords, partial, k_tile, false);
           ptx::wgmma_wait<0>();
-          filter_ring.release();
-          if (step == SLAB_STEPS - 1) pixel_ring.release();
-          each_sum([&](int band, int i) { ptx::pin_register(part[band][i]); });
-          each_sum([&](int band, int i) { sums[band][i] += part[band][i]; });
+          filter_pipeline.consumer_release();
+          if (k_tile == K_TILES_PER_LOAD - 1) pixel_pipeline.consumer_release();
+          each_accumulator([&](int atom, int i) { ptx::pin_register(partial[atom][i]); });
+          each_accumulator([&](int atom, int i) { acc[atom][i] += partial[atom][i]; });
         } else {
-          const bool continues = slab > first_slab || step > 0;
-          issue_step<FIRST_SLICE>(seat, sums, step, continues);
+          const bool accumulates = load > first_load || k_tile > 0;
+          issue_k_tile<FIRST_K_BLOCK>(coords, acc, k_tile, accumulates);
           ptx::wgmma_wait<1>();
-          if (continues) filter_ring.release_previous();
-          if (continues && step == 0) pixel_ring.release_previous();
+          if (accumulates) filter_pipeline.consumer_release_previous();
+          if (accumulates && k_tile == 0) pixel_pipeline.consumer_release_previous();
         }
       }
     }
   }
 
-  template <int FIRST_SLICE>
-  DEVICE void issue_step(const Seat<Config> seat, Sums& sums, int step, bool continues) const {
-    const u64 pixels = Pixels::descriptor(pixel_ring.data(), seat.part(), step);
-    const u64 filters = matrix_descriptor<Config>(filter_ring.data() + seat.band_filter(0) * Config::ROW_BYTES);
-    filter_ring.await();
+  template <int FIRST_K_BLOCK>
+  DEVICE void issue_k_tile(const Coords coords, Accumulators& acc, int k_tile, bool accumulates) const {
+    const u64 pixels = matrix_descriptor<Config>(Pixels::operand(pixel_pipeline.data(), coords.part_m(), k_tile));
+    const u64 filters = matrix_descriptor<Config>(
+        {filter_pipeline.data() + coords.atom_filter(0) * Config::ROW_BYTES, 8 * Config::ROW_BYTES});
+    filter_pipeline.consumer_wait();
     ptx::wgmma_fence();
-    if constexpr (SPLITS) {  // the small products go first, and lose nothing to the large
-      issue_slices<FIRST_SLICE>(sums, filters + (FILTER_BYTES >> 4), pixels, continues);
-      issue_slices<FIRST_SLICE>(sums, filters, pixels + (Config::SLAB_PITCH >> 4), true);
+    if constexpr (TF32X3) {  // the two small products come first, so that they lose no bits to the large one
+      issue_k_blocks<FIRST_K_BLOCK>(acc, filters + (FILTER_BYTES >> 4), pixels, accumulates);
+      issue_k_blocks<FIRST_K_BLOCK>(acc, filters, pixels + (PIXEL_BYTES >> 4), true);
     }
-    issue_slices<FIRST_SLICE>(sums, filters, pixels, continues || SPLITS);
+    issue_k_blocks<FIRST_K_BLOCK>(acc, filters, pixels, accumulates || TF32X3);
     ptx::wgmma_commit();
   }
 
-  template <int FIRST_SLICE>
-  static DEVICE void issue_slices(Sums& sums, u64 filters, u64 pixels, bool continues) {
-    constexpr bool TURNS_FILTERS = Config::FILTERS_TURNED && !WIDE, TURNS_PIXELS = Pixels::TURNED && !WIDE;
-    // A slice is 32 bytes of each row, or 16 turned rows.
-    constexpr int FILTER_SLICE = (TURNS_FILTERS ? 16 * Config::ROW_BYTES : 32) >> 4;
-    constexpr int PIXEL_SLICE = (TURNS_PIXELS ? 16 * Config::ROW_BYTES : 32) >> 4;
+  template <int FIRST_K_BLOCK>
+  static DEVICE void issue_k_blocks(Accumulators& acc, u64 filters, u64 pixels, bool accumulates) {
+    // A Tf32Transform has already transposed float32.
+    constexpr bool TRANS_A = Config::FILTERS_TRANSPOSED && !FLOAT32, TRANS_B = Pixels::TRANSPOSED && !FLOAT32;
+    // A k-block is 32 bytes of every row, or 16 rows of a transposed operand.
+    constexpr int FILTER_STEP = (TRANS_A ? 16 * Config::ROW_BYTES : 32) >> 4;
+    constexpr int PIXEL_STEP = (TRANS_B ? 16 * Config::ROW_BYTES : 32) >> 4;
 #pragma unroll
-    for (int slice = FIRST_SLICE; slice < Work::SLICES; ++slice) {
+    for (int k_block = FIRST_K_BLOCK; k_block < Tile::K_BLOCKS; ++k_block) {
 #pragma unroll
-      for (int band = 0; band < Seat<Config>::BANDS; ++band) {
-        ptx::wgmma<typename Config::Weight, typename Config::Element, Config::WARPGROUP_M, TURNS_FILTERS, TURNS_PIXELS>(
-            sums[band], filters + band * (64 * Config::ROW_BYTES >> 4) + slice * FILTER_SLICE,
-            pixels + slice * PIXEL_SLICE, continues || slice > FIRST_SLICE);
+      for (int atom = 0; atom < Coords::ATOMS; ++atom) {
+        ptx::wgmma<typename Config::Weight, typename Config::Element, Config::WARPGROUP_M, TRANS_A, TRANS_B>(
+            acc[atom], filters + atom * (64 * Config::ROW_BYTES >> 4) + k_block * FILTER_STEP,
+            pixels + k_block * PIXEL_STEP, accumulates || k_block > FIRST_K_BLOCK);
       }
     }
   }
 
-  DEVICE void finish_multiplying(Sums& sums, const Slabs& slabs) const {
+  // Waits for the last k-tile, and releases its stages.
+  DEVICE void mma_tail(Accumulators& acc, const LoadRange& loads) const {
     if constexpr (!Config::PROMOTES) {
       ptx::wgmma_wait<0>();
-      if (!Config::PHASED || slabs.begin < slabs.end) {  // a phase may have no taps
-        filter_ring.release_previous();
-        pixel_ring.release_previous();
+      if (!Config::PHASED || loads.begin < loads.end) {  // a phase may have no taps
+        filter_pipeline.consumer_release_previous();
+        pixel_pipeline.consumer_release_previous();
       }
-      each_sum([&](int band, int i) { ptx::pin_register(sums[band][i]); });
+      each_accumulator([&](int atom, int i) { ptx::pin_register(acc[atom][i]); });
     }
   }
 
   template <class Visit>
-  static DEVICE void each_sum(Visit visit) {
+  static DEVICE void each_accumulator(Visit visit) {
 #pragma unroll
-    for (int band = 0; band < Seat<Config>::BANDS; ++band) {
+    for (int atom = 0; atom < Coords::ATOMS; ++atom) {
 #pragma unroll
-      for (int i = 0; i < Config::WARPGROUP_M / 2; ++i) visit(band, i);
+      for (int i = 0; i < Config::WARPGROUP_M / 2; ++i) visit(atom, i);
     }
   }
 };
-
-template <class Config, class Epilogue>
-DEVICE void kernel_main(const typename Config::Params& params) {
-  WarpSpecialisedGemm<Config, Epilogue>{params}.run();
-}

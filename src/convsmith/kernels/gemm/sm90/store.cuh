@@ -1,284 +1,309 @@
 // The two ways from wgmma's accumulators to the result.
 //
-// wgmma computes the transposed tile, 64 filters by WARPGROUP_M pixels to an instruction. In each such band a thread
-// holds filters `lane / 4` and 8 above, of its warp's 16, at pixels `2 * (lane % 4)` and 1 above, of every 8.
+// One wgmma computes an atom of 64 filters by WARPGROUP_M pixels. Each warp has 16 of those filters. A thread holds
+// filters `lane / 4` and `lane / 4 + 8` of its warp's, at pixels `2 * (lane % 4)` and the next one of every 8.
+//
+// Config:
+//   WARPGROUP_N: the filters that one warpgroup computes, 64 or 128.
+//   TMA_STORE: whether TMA stores the subtiles. If not, the threads do.
+//   STORE_OFFSET, STORE_BUFFERS, SUBTILE_BYTES: where the subtile buffers begin, a warpgroup's number, and their size.
+//   STORE_ROWS: the pixels in one box of the result's tensor map.
+//   Residual: the Operand that TMA loads into the subtile buffers. Its INDEX is negative if there is none.
+//   RESIDUAL_BARRIERS: where its mbarriers begin, one for each warpgroup.
+//   STAGING_PITCH: the accumulators from one pixel to the next, as a StagedStore writes them to shared memory.
+//   LOADS_IN_FLIGHT: how many of those a thread has registers to read back at a time.
+// Params:
+//   y_map, residual_map: the tensor maps of the result and of the residual.
+//
+// Both stores have this interface:
+//     void prepare(const Tile&);            before the mainloop, which hides its loads
+//     void store(const Tile&, const Accumulators&);
+//     void consumer_tail();                 after the last tile
+//     static void producer_tail();          by the other warps, before they exit
 #include "epilogue/epilogue.cuh"
-#include "gemm/sm90/wgrad.cuh"
+#include "gemm/tma/load.cuh"
 
-// A consumer thread's place in its tile.
+// A consumer thread's position in the block's tile.
 template <class Config>
-struct Seat {
-  static constexpr int BANDS = Config::WARPGROUP_N / 64;
+struct ConsumerCoords {
+  static constexpr int ATOMS = Config::WARPGROUP_N / 64;
   static constexpr int PARTS_N = Config::TILE_N / Config::WARPGROUP_N, PARTS_M = Config::TILE_M / Config::WARPGROUP_M;
-  static constexpr int TEAM_THREADS = 128 * PARTS_N * PARTS_M;
-  using Sums = typename Config::Sum[BANDS][Config::WARPGROUP_M / 2];
+  static constexpr int CONSUMER_THREADS = 128 * PARTS_N * PARTS_M;
+  using Accumulators = typename Config::Accumulator[ATOMS][Config::WARPGROUP_M / 2];
   u32 warpgroup, warp, lane;
 
-  DEVICE int team() const { return warpgroup / (PARTS_N * PARTS_M); }
-  DEVICE int part() const { return warpgroup / PARTS_N % PARTS_M; }
-  DEVICE int band_filter(int band) const { return warpgroup % PARTS_N * Config::WARPGROUP_N + band * 64; }
-  DEVICE int filter(int band, int half) const { return band_filter(band) + warp * 16 + half * 8 + lane / 4; }
+  DEVICE int consumer() const { return warpgroup / (PARTS_N * PARTS_M); }
+  DEVICE int part_m() const { return warpgroup / PARTS_N % PARTS_M; }
+  DEVICE int atom_filter(int atom) const { return warpgroup % PARTS_N * Config::WARPGROUP_N + atom * 64; }
+  DEVICE int filter(int atom, int half) const { return atom_filter(atom) + warp * 16 + half * 8 + lane / 4; }
 };
 
-// Named barriers; 0 is the whole block's.
-enum NamedBarrier : int { STORE_BARRIER = 1, TURN_BARRIER = 5 };
+// The first ids of the named barriers. Id 0 belongs to __syncthreads.
+enum NamedBarrier : int { STORE_BARRIER = 1, ORDER_BARRIER = 5 };
 
-// Applies the epilogue in registers, and lays pieces of 64 filters by SIDE pixels in swizzled buffers, in rows that
-// follow the result's contiguous axis. TMA takes them from there if it can, and clips the edges; the warpgroup is then
-// free for its next tile as soon as the last piece is in shared memory. Otherwise the threads copy the rows out
-// themselves.
+// Applies the epilogue in registers, and writes subtiles of 64 filters by SUBTILE_M pixels to swizzled buffers in
+// shared memory, whose rows follow the result's contiguous axis. If it can, TMA stores them from there and clips the
+// edges; the warpgroup is then free for its next tile as soon as the last subtile is in shared memory. Otherwise the
+// threads copy the rows out themselves.
 //
-// One operand may vary by pixel, as a residual does. Each piece then has a buffer of its own, into which TMA brings
-// that operand during the multiplication; a warp reads its part and lays the results over it.
-template <class Config, class Epilogue>
-struct PieceStore {
+// One epilogue operand may vary by pixel, as a residual does. Each subtile then has a buffer of its own, into which TMA
+// loads that operand during the mainloop. A warp reads its part of it, and overwrites that with the results.
+template <class Config, class Epilogue, class Tile>
+struct SubtileStore {
   using Result = typename Config::Result;
-  using Sum = typename Config::Sum;
+  using Accumulator = typename Config::Accumulator;
+  using Coords = ConsumerCoords<Config>;
   using Out = Output<Config, Epilogue, 1>;
   static constexpr int SIZE = sizeof(Result), SIDE = SIZE == 4 ? 32 : 64;
-  // A row of 64 results that is longer than a swizzle spans goes on in a second box.
-  static constexpr int ROW_BYTES = lesser(64 * SIZE, 128), COLUMNS = ROW_BYTES / SIZE;
-  static constexpr int BANDS = Seat<Config>::BANDS, BUFFERS = Config::STORE_BUFFERS;
-  static constexpr int PIECE = lesser(SIDE, Config::WARPGROUP_M), PIECES = ceil_div(Config::WARPGROUP_M, PIECE);
+  // If 64 results are longer than the widest swizzle, a row continues in a second box.
+  static constexpr int ROW_BYTES = math::min(64 * SIZE, 128), COLUMNS = ROW_BYTES / SIZE;
+  static constexpr int ATOMS = Coords::ATOMS, BUFFERS = Config::STORE_BUFFERS;
+  static constexpr int SUBTILE_M = math::min(SIDE, Config::WARPGROUP_M);
+  static constexpr int SUBTILES = ceil_div(Config::WARPGROUP_M, SUBTILE_M);  // in an atom
   static constexpr bool HAS_RESIDUAL = Config::Residual::INDEX >= 0;
-  static_assert(!HAS_RESIDUAL || (Config::TMA_STORE && BUFFERS == BANDS * PIECES), "each piece needs its buffer");
+  static_assert(!HAS_RESIDUAL || (Config::TMA_STORE && BUFFERS == ATOMS * SUBTILES), "each subtile needs a buffer");
   const typename Config::Params& params;
-  const Seat<Config> seat;
-  u32 buffer = 0, residual_lap = 0;
-  typename Out::Filters filters[BANDS][2];
+  const Coords coords;
+  u32 buffer = 0, residual_phase_bit = 0;
+  typename Out::Channels channels[ATOMS][2];
 
-  // For the TMA store: by one thread, ahead of a barrier of the whole block.
+  // With TMA_STORE, one thread calls this before a barrier of the whole block.
   static DEVICE void set_up(const typename Config::Params& params) {
     ptx::prefetch_map(params.y_map);
     if constexpr (HAS_RESIDUAL) {
       ptx::prefetch_map(params.residual_map);
-      for (int warpgroup = 0; warpgroup < Config::THREADS / 128; ++warpgroup) ptx::mbarrier_init(landed(warpgroup), 1);
+      for (int warpgroup = 0; warpgroup < Config::THREADS / 128; ++warpgroup) {
+        ptx::mbarrier_init(residual_barrier(warpgroup), 1);
+      }
       ptx::fence_async_proxy();
     }
   }
 
-  // Called before the multiplication, which hides these loads.
-  DEVICE void prepare(const Tile<Config>& tile) {
+  DEVICE void prepare(const Tile& tile) {
 #pragma unroll
-    for (int i = 0; i < 2 * BANDS; ++i) {
-      filters[i / 2][i % 2] = Out::filters(params, tile.group, tile.first_filter + seat.filter(i / 2, i % 2));
+    for (int i = 0; i < 2 * ATOMS; ++i) {
+      channels[i / 2][i % 2] = Out::channels(params, tile.group, tile.first_filter + coords.filter(i / 2, i % 2));
     }
     if constexpr (HAS_RESIDUAL) {
-      if (seat.warp == 0 && has_band(tile, 0) && ptx::elect_one()) fetch_residual(tile);
+      if (coords.warp == 0 && has_atom(tile, 0) && ptx::elect_one()) load_residual(tile);
     }
   }
 
-  DEVICE void store(const Tile<Config>& tile, const typename Seat<Config>::Sums& sums) {
+  DEVICE void store(const Tile& tile, const typename Coords::Accumulators& acc) {
     if constexpr (HAS_RESIDUAL) {
-      if (!has_band(tile, 0)) return;
-      ptx::mbarrier_wait(landed(seat.warpgroup), residual_lap);
-      residual_lap ^= 1;
+      if (!has_atom(tile, 0)) return;
+      ptx::mbarrier_wait(residual_barrier(coords.warpgroup), residual_phase_bit);
+      residual_phase_bit ^= 1;
       buffer = 0;
     }
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      const int filter = tile.first_filter + seat.band_filter(band);
-      if (!has_band(tile, band)) break;
+    for (int atom = 0; atom < ATOMS; ++atom) {
+      const int filter = tile.first_filter + coords.atom_filter(atom);
+      if (!has_atom(tile, atom)) break;
 #pragma unroll
-      for (int first = 0; first < Config::WARPGROUP_M; first += PIECE) {
-        const int rows = lesser(PIECE, Config::WARPGROUP_M - first);
-        char* const piece = buffer_at(buffer);
+      for (int first = 0; first < Config::WARPGROUP_M; first += SUBTILE_M) {
+        const int rows = math::min(SUBTILE_M, Config::WARPGROUP_M - first);
+        char* const subtile = buffer_at(buffer);
         buffer = buffer + 1 < BUFFERS ? buffer + 1 : 0;
 #pragma unroll
-        for (int row = 0; row < rows; row += 16) lay(piece, row, band, sums[band] + (first + row) / 2);
-        const int first_row = seat.part() * Config::WARPGROUP_M + first;
-        if constexpr (Config::TMA_STORE) hand_to_tma(tile, piece, filter, first_row, rows);
-        else if constexpr (Config::Y_BY_PIXEL) copy_filter_rows(tile, piece, filter, first_row, rows);
-        else copy_pixel_rows(tile, piece, filter, first_row, rows);
+        for (int row = 0; row < rows; row += 16) write_16x16(subtile, row, atom, acc[atom] + (first + row) / 2);
+        const int first_row = coords.part_m() * Config::WARPGROUP_M + first;
+        if constexpr (Config::TMA_STORE) store_by_tma(tile, subtile, filter, first_row, rows);
+        else if constexpr (Config::Y_BY_PIXEL) copy_filter_rows(tile, subtile, filter, first_row, rows);
+        else copy_pixel_rows(tile, subtile, filter, first_row, rows);
       }
     }
   }
 
-  // Shared memory must outlive TMA's reads.
-  DEVICE void drain() const {
-    if (Config::TMA_STORE && seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<0>();
+  // Shared memory must outlive TMA's reads of it.
+  DEVICE void consumer_tail() const {
+    if (Config::TMA_STORE && coords.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<0>();
   }
-  static DEVICE void accompany() {}
+  static DEVICE void producer_tail() {}
 
  private:
-  static DEVICE u32 cell(u32 row, u32 element) {
-    const u32 box = SIZE == 4 ? element / COLUMNS * (PIECE * ROW_BYTES) : 0,
-              column = SIZE == 4 ? element % COLUMNS : element;
+  // The offset of an element in a buffer, in bytes.
+  static DEVICE u32 swizzled(u32 row, u32 element) {
+    const u32 box = SIZE == 4 ? element / COLUMNS * (SUBTILE_M * ROW_BYTES) : 0;
+    const u32 column = SIZE == 4 ? element % COLUMNS : element;
     return box + row * ROW_BYTES + (column * SIZE ^ row % 8 / (128 / ROW_BYTES) * 16);
   }
-  static DEVICE u32 landed(u32 warpgroup) {
+  static DEVICE u32 residual_barrier(u32 warpgroup) {
     return ptx::shared_address(ptx::shared_memory()) + Config::RESIDUAL_BARRIERS + 8 * warpgroup;
   }
   DEVICE char* buffer_at(u32 index) const {
-    return ptx::shared_memory() + Config::STORE_BUFFER + (seat.warpgroup * BUFFERS + index) * Config::PIECE_BYTES;
+    return ptx::shared_memory() + Config::STORE_OFFSET + (coords.warpgroup * BUFFERS + index) * Config::SUBTILE_BYTES;
   }
-  DEVICE bool has_band(const Tile<Config>& tile, int band) const {
-    return Config::K % Config::TILE_N == 0 || tile.first_filter + seat.band_filter(band) < Config::K;
+  DEVICE bool has_atom(const Tile& tile, int atom) const {
+    return Config::K % Config::TILE_N == 0 || tile.first_filter + coords.atom_filter(atom) < Config::K;
   }
 
-  DEVICE void fetch_residual(const Tile<Config>& tile) const {
-    const int bands = BANDS > 1 && has_band(tile, 1) ? 2 : 1;
-    ptx::tma_store_wait<0>();  // the last tile has left the buffers
-    ptx::mbarrier_arrive_expecting(landed(seat.warpgroup), bands * Config::WARPGROUP_M * 64 * SIZE);
-    for (int band = 0; band < bands; ++band) {
-      const int filter = tile.group * Config::K + tile.first_filter + seat.band_filter(band);
+  DEVICE void load_residual(const Tile& tile) const {
+    const int atoms = ATOMS > 1 && has_atom(tile, 1) ? 2 : 1;
+    ptx::tma_store_wait<0>();  // the previous tile has left the buffers
+    ptx::mbarrier_arrive_expecting(residual_barrier(coords.warpgroup), atoms * Config::WARPGROUP_M * 64 * SIZE);
+    for (int atom = 0; atom < atoms; ++atom) {
+      const int filter = tile.group * Config::K + tile.first_filter + coords.atom_filter(atom);
 #pragma unroll
       for (int row = 0; row < Config::WARPGROUP_M; row += Config::STORE_ROWS) {
-        const Box at = tile.pixels.box(params, filter, seat.part() * Config::WARPGROUP_M + row);
-        const u32 piece = ptx::shared_address(buffer_at(band * PIECES + row / PIECE));
+        const BoxCoord at = tile.pixels.box(params, filter, coords.part_m() * Config::WARPGROUP_M + row);
+        const u32 subtile = ptx::shared_address(buffer_at(atom * SUBTILES + row / SUBTILE_M));
 #pragma unroll
         for (int column = 0; column < 64; column += COLUMNS) {
-          ptx::tma_load(piece + cell(row % PIECE, column), params.residual_map, landed(seat.warpgroup), at.c + column,
-                        at.w, at.h, at.n);
+          ptx::tma_load(subtile + swizzled(row % SUBTILE_M, column), params.residual_map,
+                        residual_barrier(coords.warpgroup), at.c + column, at.w, at.h, at.n);
         }
       }
     }
   }
 
-  // Writes 16 pixels of the warp's 16 filters.
-  DEVICE void lay(char* piece, int first, int band, const Sum* sums) const {
-    if constexpr (SIZE == 2) lay_pairs(piece, first, band, sums);
-    else lay_singly(piece, first, band, sums);
+  // Writes the warp's 16 filters at 16 pixels, from pixel `first` of the subtile on.
+  DEVICE void write_16x16(char* subtile, int first, int atom, const Accumulator* acc) const {
+    if constexpr (SIZE == 2) write_pairs(subtile, first, atom, acc);
+    else write_elements(subtile, first, atom, acc);
   }
 
   template <class Residuals>
-  DEVICE auto finished(int band, int half, Sum sum, const Residuals& residuals, int which) const {
-    auto operands = filters[band][half].operands[0];
-    if constexpr (HAS_RESIDUAL) operands.take(typename Config::Residual{}, residuals, which);
-    return Epilogue::apply(sum, operands, params.numbers);
+  DEVICE auto apply_epilogue(int atom, int half, Accumulator acc, const Residuals& residuals, int index) const {
+    auto operands = channels[atom][half].operands[0];
+    if constexpr (HAS_RESIDUAL) operands.set(typename Config::Residual{}, residuals, index);
+    return Epilogue::apply(acc, operands, params.scalars);
   }
 
-  // The matrix instructions move only 16-bit values. These accesses at least share no bank, in a pixel's row.
-  DEVICE void lay_singly(char* piece, int first, int band, const Sum* sums) const {
-    const auto place = [&](int i) {
-      const u32 pixel = seat.lane % 4 * 2 + i % 2, filter = 16 * seat.warp + seat.lane / 4 + i / 2 % 2 * 8;
-      if constexpr (Config::Y_BY_PIXEL) return piece + cell(filter, first + i / 4 * 8 + pixel);
-      else return piece + (first + i / 4 * 8) * ROW_BYTES + cell(pixel, filter);
+  // stmatrix moves only 16-bit values. For a channels-last result, these scalar accesses have no bank conflicts.
+  DEVICE void write_elements(char* subtile, int first, int atom, const Accumulator* acc) const {
+    const auto address = [&](int i) {
+      const u32 pixel = coords.lane % 4 * 2 + i % 2, filter = 16 * coords.warp + coords.lane / 4 + i / 2 % 2 * 8;
+      if constexpr (Config::Y_BY_PIXEL) return subtile + swizzled(filter, first + i / 4 * 8 + pixel);
+      else return subtile + (first + i / 4 * 8) * ROW_BYTES + swizzled(pixel, filter);
     };
-    Pack<typename Config::Residual::Element, 1> residuals[8];
+    Vec<typename Config::Residual::Element, 1> residuals[8];
     if constexpr (HAS_RESIDUAL) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) residuals[i] = residuals[i].load(place(i));
+      for (int i = 0; i < 8; ++i) residuals[i] = residuals[i].load(address(i));
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const auto value = finished(band, i / 2 % 2, sums[i], residuals[i], 0);
-      Out::template narrowed<1>(&value).store(place(i));
+      const auto value = apply_epilogue(atom, i / 2 % 2, acc[i], residuals[i], 0);
+      Out::template downcast<1>(&value).store(address(i));
     }
   }
 
-  DEVICE void lay_pairs(char* piece, int first, int band, const Sum* sums) const {
-    const u32 own_row = ptx::shared_address(piece) + first * ROW_BYTES +
-                        cell(seat.lane / 16 * 8 + seat.lane % 8, 16 * seat.warp + (seat.lane & 8));
+  DEVICE void write_pairs(char* subtile, int first, int atom, const Accumulator* acc) const {
+    const u32 own_row = ptx::shared_address(subtile) + first * ROW_BYTES +
+                        swizzled(coords.lane / 16 * 8 + coords.lane % 8, 16 * coords.warp + (coords.lane & 8));
     u32 pairs[4];
     if constexpr (HAS_RESIDUAL) ptx::ldmatrix_x4_transposed(pairs, own_row);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Pack<typename Config::Residual::Element, 2> residuals{{HAS_RESIDUAL ? pairs[i] : 0}};
+      const Vec<typename Config::Residual::Element, 2> residuals{{HAS_RESIDUAL ? pairs[i] : 0}};
       typename Out::Value values[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) values[j] = finished(band, i % 2, sums[2 * i + j], residuals, j);
-      pairs[i] = Out::template narrowed<2>(values).words[0];
+      for (int j = 0; j < 2; ++j) values[j] = apply_epilogue(atom, i % 2, acc[2 * i + j], residuals, j);
+      pairs[i] = Out::template downcast<2>(values).words[0];
     }
     if constexpr (Config::Y_BY_PIXEL) {
-      char* const rows = piece + seat.warp * 16 * ROW_BYTES;
+      char* const rows = subtile + coords.warp * 16 * ROW_BYTES;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const u32 place = cell(seat.lane / 4, first + i / 2 * 8 + seat.lane % 4 * 2) + i % 2 * 8 * ROW_BYTES;
-        *reinterpret_cast<u32*>(rows + place) = pairs[i];
+        const u32 offset = swizzled(coords.lane / 4, first + i / 2 * 8 + coords.lane % 4 * 2) + i % 2 * 8 * ROW_BYTES;
+        *reinterpret_cast<u32*>(rows + offset) = pairs[i];
       }
     } else {
       ptx::stmatrix_x4_transposed(own_row, pairs);
     }
   }
 
-  DEVICE void hand_to_tma(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
+  DEVICE void store_by_tma(const Tile& tile, const char* subtile, int filter, int first, int rows) const {
     ptx::fence_async_proxy();
     // One barrier says both that this buffer is written and that TMA has read the next one.
     if constexpr (!HAS_RESIDUAL) {
-      if (seat.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
+      if (coords.warp == 0 && ptx::elect_one()) ptx::tma_store_wait<BUFFERS - 2>();
     }
-    ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);
-    if (seat.warp == 0 && ptx::elect_one()) {
+    ptx::barrier_sync(STORE_BARRIER + coords.warpgroup, 128);
+    if (coords.warp == 0 && ptx::elect_one()) {
 #pragma unroll
       for (int row = 0; row < rows; row += Config::STORE_ROWS) {
-        const Box at = tile.pixels.box(params, tile.group * Config::K + filter, first + row);
+        const BoxCoord at = tile.pixels.box(params, tile.group * Config::K + filter, first + row);
 #pragma unroll
         for (int column = 0; column < 64; column += COLUMNS) {
-          ptx::tma_store(ptx::shared_address(piece) + cell(row, column), params.y_map, at.c + column, at.w, at.h, at.n);
+          ptx::tma_store(ptx::shared_address(subtile) + swizzled(row, column), params.y_map, at.c + column, at.w, at.h,
+                         at.n);
         }
       }
       ptx::tma_store_commit();
     }
   }
 
-  // A row is a pixel, and holds filters from all four warps.
-  DEVICE void copy_pixel_rows(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
-    constexpr u32 WIDTH = lesser(Config::Y_VECTOR, 8), LANES = lesser(32u, 64 / WIDTH), ROW_STEP = 128 / LANES;
-    const u32 thread = seat.warp * 32 + seat.lane, column = thread % LANES * WIDTH;
+  // For a channels-last result. A row of the buffer is a pixel, and holds filters from all four warps.
+  DEVICE void copy_pixel_rows(const Tile& tile, const char* subtile, int filter, int first, int rows) const {
+    constexpr u32 WIDTH = math::min(Config::Y_VECTOR, 8), LANES = math::min(32u, 64 / WIDTH), ROW_STEP = 128 / LANES;
+    const u32 thread = coords.warp * 32 + coords.lane, column = thread % LANES * WIDTH;
     Result* const y = static_cast<Result*>(params.y.data) + tile.group * Config::K + filter + column;
-    ptx::barrier_sync(STORE_BARRIER + seat.warpgroup, 128);  // this buffer is written, and the next one read
+    ptx::barrier_sync(STORE_BARRIER + coords.warpgroup, 128);  // this buffer is written, and the next one is read
 #pragma unroll 4
     for (int pass = 0; pass < rows / ROW_STEP; ++pass) {
       const int row = pass * ROW_STEP + thread / LANES;
-      const bool holds = tile.pixels.holds(params, first + row);
-      Result* const run = y + tile.pixels.pixel(params, holds ? first + row : 0).offset_in(params.y);
+      const bool valid = tile.pixels.has_row(params, first + row);
+      Result* const run = y + tile.pixels.pixel(params, valid ? first + row : 0).offset_in(params.y);
 #pragma unroll
       for (int at = 0; at < 64; at += LANES * WIDTH) {
-        const auto pack = Pack<Result, WIDTH>::load(piece + cell(row, column + at));
-        if (holds && filter + column + at < Config::K) pack.store(run + at);
+        const auto vec = Vec<Result, WIDTH>::load(subtile + swizzled(row, column + at));
+        if (valid && filter + column + at < Config::K) vec.store(run + at);
       }
     }
   }
 
-  // A row is a filter, so each warp copies the 16 that it wrote.
-  DEVICE void copy_filter_rows(const Tile<Config>& tile, const char* piece, int filter, int first, int rows) const {
+  // For an NCHW result. A row of the buffer is a filter, so each warp copies the 16 rows that it wrote.
+  DEVICE void copy_filter_rows(const Tile& tile, const char* subtile, int filter, int first, int rows) const {
     using Offset = typename Config::Offset;
-    constexpr u32 WIDTH = Config::Y_PIXEL_VECTOR, LANES = lesser(32u, SIDE / WIDTH), ROW_STEP = 32 / LANES;
-    const int own = seat.warp * 16 + seat.lane / LANES;
-    ptx::sync_warp();  // this buffer is written, and the next one read
+    constexpr u32 WIDTH = Config::Y_PIXEL_VECTOR, LANES = math::min(32u, SIDE / WIDTH), ROW_STEP = 32 / LANES;
+    const int own = coords.warp * 16 + coords.lane / LANES;
+    ptx::sync_warp();  // this buffer is written, and the next one is read
 #pragma unroll
     for (int at = 0; at < rows; at += LANES * WIDTH) {
-      const int column = at + seat.lane % LANES * WIDTH;
-      if (column >= rows || !tile.pixels.holds(params, first + column)) continue;
+      const int column = at + coords.lane % LANES * WIDTH;
+      if (column >= rows || !tile.pixels.has_row(params, first + column)) continue;
       Result* const y =
           static_cast<Result*>(params.y.data) + tile.pixels.pixel(params, first + column).offset_in(params.y);
 #pragma unroll 4
       for (int pass = 0; pass < 16 / ROW_STEP; ++pass) {
         const int row = own + pass * ROW_STEP;
-        const auto pack = Pack<Result, WIDTH>::load(piece + cell(row, column));
+        const auto vec = Vec<Result, WIDTH>::load(subtile + swizzled(row, column));
         if (Config::K % 64 == 0 || filter + row < Config::K) {
-          pack.store(y + Offset(tile.group * Config::K + filter + row) * Offset(params.y.c));
+          vec.store(y + Offset(tile.group * Config::K + filter + row) * Offset(params.y.c));
         }
       }
     }
   }
 };
 
-// Lays the sums over the spent rings, a pixel to a row, and sends them through the general output map. With
-// split-K, each block of the cluster takes some rows and adds all the blocks' sums, in rank order. One tile to a block.
-template <class Config, class Epilogue>
+// Writes the raw accumulators over the pipeline stages, with one pixel in each row, and runs the general epilogue from
+// there. So a block can compute only one tile. With split-K, each block of the cluster takes some of the rows, and adds
+// the accumulators of all blocks through distributed shared memory, in rank order.
+template <class Config, class Epilogue, class Tile>
 struct StagedStore {
-  static constexpr int SPLIT_K = Config::SPLIT_K, THREADS = Seat<Config>::TEAM_THREADS;
+  using Accumulator = typename Config::Accumulator;
+  using Coords = ConsumerCoords<Config>;
+  static constexpr int SPLIT_K = Config::SPLIT_K, THREADS = Coords::CONSUMER_THREADS;
   // Longer runs take fewer instructions, but a small tile needs short ones to give every thread some.
   static constexpr int RUN = Config::TILE_M * Config::TILE_N >= 16 * THREADS * SPLIT_K ? 8 : 4;
   static constexpr int COLUMNS = Config::TILE_N / RUN, ROW_STEP = THREADS / COLUMNS;
   static constexpr int ROWS_PER_PASS = ROW_STEP * SPLIT_K, PASSES = ceil_div(Config::TILE_M, ROWS_PER_PASS);
   // The passes whose loads are in flight together.
-  static constexpr int BATCH = lesser(PASSES, ceil_div(Config::SUMS_IN_FLIGHT / RUN, SPLIT_K));
-  using Sum = typename Config::Sum;
+  static constexpr int BATCH = math::min(PASSES, ceil_div(Config::LOADS_IN_FLIGHT / RUN, SPLIT_K));
   using Out = Output<Config, Epilogue, RUN>;
   const typename Config::Params& params;
-  const Seat<Config> seat;
-  typename Out::Filters filters;
+  const Coords coords;
+  typename Out::Channels channels;
 
-  DEVICE void prepare(const Tile<Config>& tile) {
-    filters = Out::filters(params, tile.group, tile.first_filter + own_filter());
+  DEVICE void prepare(const Tile& tile) {
+    channels = Out::channels(params, tile.group, tile.first_filter + own_filter());
   }
 
-  DEVICE void store(const Tile<Config>& tile, const typename Seat<Config>::Sums& sums) const {
-    ptx::barrier_sync(STORE_BARRIER, THREADS);  // no warp still multiplies from the rings
-    spread(sums);
+  DEVICE void store(const Tile& tile, const typename Coords::Accumulators& acc) const {
+    ptx::barrier_sync(STORE_BARRIER, THREADS);  // no warp still multiplies from the pipeline stages
+    write_staged(acc);
     if constexpr (SPLIT_K > 1) {
       ptx::cluster_arrive();
       ptx::cluster_wait();
@@ -289,25 +314,25 @@ struct StagedStore {
 #pragma unroll 1
     for (int pass = 0; pass < PASSES; pass += BATCH) {
       const auto row = [&](int i) -> int { return ((pass + i) * SPLIT_K + own_rank()) * ROW_STEP + own_row(); };
-      const auto exists = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.holds(params, row(i)); };
+      const auto valid = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.has_row(params, row(i)); };
       typename Out::Value values[BATCH][RUN];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const int safe_row = exists(i) ? row(i) : 0;  // no branch, so that the loads overlap
-        Sum totals[RUN];
-        collect(safe_row, exists(i), totals);
-        Out::finish(params, tile.pixels.pixel(params, safe_row), filters, totals, values[i]);
+        const int clamped_row = valid(i) ? row(i) : 0;  // no branch, so that the loads overlap
+        Accumulator reduced[RUN];
+        reduce_splits(clamped_row, valid(i), reduced);
+        Out::apply(params, tile.pixels.pixel(params, clamped_row), channels, reduced, values[i]);
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        if (exists(i)) Out::write(params, tile.pixels.pixel(params, row(i)).offset_in(params.y), filters, values[i]);
+        if (valid(i)) Out::store(params, tile.pixels.pixel(params, row(i)).offset_in(params.y), channels, values[i]);
       }
     }
   }
 
-  // No block may leave while another reads its shared memory. A relaxed arrival does not wait for loads in flight, but
-  // there is none: a remote value is loaded only if it is stored, and each store was issued with its value in hand.
-  static DEVICE void drain() {
+  // No block may exit while another reads its shared memory. A relaxed arrival does not wait for loads in flight, but
+  // there is none: a remote value is loaded only if it is stored, and a store is issued only once its value has come.
+  static DEVICE void consumer_tail() {
     if constexpr (SPLIT_K > 1) {
       ptx::sync_warp();
       ptx::cluster_arrive_relaxed();
@@ -315,45 +340,48 @@ struct StagedStore {
     }
   }
 
-  // The cluster barrier counts the producer warps too.
-  static DEVICE void accompany() {
-    drain();
-    drain();
+  // The cluster barrier counts every warp, so the producers must pass it as often as the consumers do.
+  static DEVICE void producer_tail() {
+    consumer_tail();
+    consumer_tail();
   }
 
  private:
   static DEVICE u32 own_rank() { return Config::WGRAD ? blockIdx.y % SPLIT_K : blockIdx.y; }
-  // Neighbouring threads follow the result's contiguous axis.
+  // Consecutive threads follow the result's contiguous axis.
   static DEVICE u32 own_row() { return Config::Y_BY_PIXEL ? threadIdx.x % ROW_STEP : threadIdx.x / COLUMNS; }
   static DEVICE u32 own_filter() { return (Config::Y_BY_PIXEL ? threadIdx.x / ROW_STEP : threadIdx.x % COLUMNS) * RUN; }
 
-  static DEVICE Sum* cell(int row, int filter) {
-    return reinterpret_cast<Sum*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
+  static DEVICE Accumulator* staged(int row, int filter) {
+    return reinterpret_cast<Accumulator*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
   }
 
-  DEVICE void spread(const typename Seat<Config>::Sums& sums) const {
-    Sum* const corner = cell(seat.part() * Config::WARPGROUP_M + seat.lane % 4 * 2, seat.filter(0, 0));
+  DEVICE void write_staged(const typename Coords::Accumulators& acc) const {
+    const int first_row = coords.part_m() * Config::WARPGROUP_M + coords.lane % 4 * 2;
+    Accumulator* const corner = staged(first_row, coords.filter(0, 0));
 #pragma unroll
-    for (int band = 0; band < Seat<Config>::BANDS; ++band) {
+    for (int atom = 0; atom < Coords::ATOMS; ++atom) {
 #pragma unroll
       for (int i = 0; i < Config::WARPGROUP_M / 2; ++i) {
-        corner[(i / 4 * 8 + i % 2) * Config::STAGING_PITCH + band * 64 + i / 2 % 2 * 8] = sums[band][i];
+        corner[(i / 4 * 8 + i % 2) * Config::STAGING_PITCH + atom * 64 + i / 2 % 2 * 8] = acc[atom][i];
       }
     }
   }
 
-  DEVICE void collect(int row, bool wanted, Sum (&total)[RUN]) const {
+  DEVICE void reduce_splits(int row, bool valid, Accumulator (&reduced)[RUN]) const {
 #pragma unroll
     for (int first = 0; first < RUN; first += 4) {
-      const Sum* const piece = cell(row, own_filter() + first);
-      [[maybe_unused]] const bool stored = wanted && Out::exists(filters, first);
+      const Accumulator* const own = staged(row, own_filter() + first);
+      [[maybe_unused]] const bool stored = valid && Out::valid(channels, first);
 #pragma unroll
       for (int rank = 0; rank < SPLIT_K; ++rank) {
-        Pack<Sum, 4> share{};
-        if constexpr (SPLIT_K > 1) ptx::load_from_rank(share.words, ptx::shared_address(piece), rank, stored);
-        else share = share.load(piece);
+        Vec<Accumulator, 4> partial{};
+        if constexpr (SPLIT_K > 1) ptx::load_from_rank(partial.words, ptx::shared_address(own), rank, stored);
+        else partial = partial.load(own);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) total[first + i] = rank ? total[first + i] + share.words[i] : share.words[i];
+        for (int i = 0; i < 4; ++i) {
+          reduced[first + i] = rank > 0 ? reduced[first + i] + partial.words[i] : partial.words[i];
+        }
       }
     }
   }

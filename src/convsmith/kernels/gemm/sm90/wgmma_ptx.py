@@ -3,13 +3,15 @@
 from convsmith.spec.dtype import DType
 
 
-def wgmma_wrapper(a: DType, b: DType, width: int, a_turned: bool, b_turned: bool) -> str:
-    """The specialisation of ptx::wgmma for these types and this width. Only 16-bit operands can be turned."""
+def wgmma_wrapper(a: DType, b: DType, width: int, a_transposed: bool, b_transposed: bool) -> str:
+    """The specialisation of ptx::wgmma for these types and this width. Only 16-bit operands can be transposed."""
     count, size = width // 2, a.size_bytes
-    sum_type, constraint = ("i32", "r") if a.is_integer else ("f32", "f")
-    turned = "0, 0" if size != 2 else f"{int(a_turned)}, {int(b_turned)}"
-    types = ".".join({"i32": "s32", "i8": "s8"}.get(name, name) for name in (sum_type, *map(_factor_name, (a, b))))
-    immediates = "" if a.is_integer else ", 1, 1" + f", {turned}" * (size == 2)
+    accumulator_type, constraint = ("i32", "r") if a.is_integer else ("f32", "f")
+    transposed = "0, 0" if size != 2 else f"{int(a_transposed)}, {int(b_transposed)}"
+    types = ".".join(
+        {"i32": "s32", "i8": "s8"}.get(name, name) for name in (accumulator_type, *map(_factor_name, (a, b)))
+    )
+    immediates = "" if a.is_integer else f", 1, 1, {transposed}" if size == 2 else ", 1, 1"
 
     def wrapped(items: list[str], separator: str) -> str:
         return separator.join(", ".join(items[i : i + 8]) for i in range(0, count, 8))
@@ -17,8 +19,8 @@ def wgmma_wrapper(a: DType, b: DType, width: int, a_turned: bool, b_turned: bool
     registers = wrapped([f"%{i}" for i in range(count)], ', "\n      "')
     operands = wrapped([f'"+{constraint}"(d[{i}])' for i in range(count)], ",\n        ")
     return f"""template <>
-DEVICE void ptx::wgmma<{a.cuda_name}, {b.cuda_name}, {width}, {turned}, {sum_type}>(
-    {sum_type} (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+DEVICE void ptx::wgmma<{a.cuda_name}, {b.cuda_name}, {width}, {transposed}, {accumulator_type}>(
+    {accumulator_type} (&d)[{count}], u64 a, u64 b, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "
       "wgmma.mma_async.sync.aligned.m64n{width}k{32 // size}.{types} {{"

@@ -1,4 +1,4 @@
-"""Has each formula that reads dequantised values read their codes instead, so that the floats are never stored."""
+"""Fuses dequantisation into each formula that reads its result, so that the floats are never stored."""
 
 from collections import defaultdict
 
@@ -6,14 +6,14 @@ from convsmith.graph.ir import Compute, Convolve, Graph
 from convsmith.graph.passes.merging import merge, operands_of
 
 
-def inline_decoders(graph: Graph) -> None:
+def fuse_dequantisers(graph: Graph) -> None:
     for node in graph.nodes:
         for value in operands_of(node) if isinstance(node.op, Compute | Convolve) else ():
             feeder = value.producer
             if (
                 feeder
                 and isinstance(feeder.op, Compute)
-                and feeder.op.decodes
+                and feeder.op.dequantises
                 and isinstance(node.op, Compute | Convolve)
             ):
                 merge(node, feeder, node.op, defaultdict(set))

@@ -17,7 +17,7 @@ def fold(node: Node) -> NDArray[Any] | None:
     if not result.size:
         return np.empty(result.shape, result.dtype.numpy)
     if isinstance(op, Resample) and not node.inputs[0].size:
-        return np.broadcast_to(elementwise.narrowed(op.start, result.dtype), result.shape)
+        return np.broadcast_to(elementwise.downcast(op.start, result.dtype), result.shape)
     if len(arrays) < len(node.inputs) or isinstance(op, Convolve):
         return None
     # A broadcast constant takes no room, but what is computed from it may; that is then left to the device.
@@ -27,7 +27,7 @@ def fold(node: Node) -> NDArray[Any] | None:
 
     if isinstance(op, Compute):
         values = elementwise.evaluate(
-            op.formula.expression, arrays, op.formula.numbers, op.sum_type, op.space, op.axes
+            op.formula.expression, arrays, op.formula.scalars, op.compute_type, op.space, op.axes
         )[-1]
     elif isinstance(op, Resample):
         rest = iter(arrays[1:])
@@ -35,9 +35,9 @@ def fold(node: Node) -> NDArray[Any] | None:
             (axis, next(rest), next(rest) if op.combine == "sum" else None, window)
             for axis, window in zip(op.axes, op.windows, strict=False)
         ]
-        values = elementwise.resample(arrays[0], tables, op.combine, op.start, op.sum_type)
+        values = elementwise.resample(arrays[0], tables, op.combine, op.start, op.compute_type)
     elif isinstance(op, Concat):
         values = np.concatenate(arrays, op.axis)
     else:
         return op.of(arrays[0])
-    return np.broadcast_to(elementwise.narrowed(values, result.dtype), result.shape)
+    return np.broadcast_to(elementwise.downcast(values, result.dtype), result.shape)
