@@ -84,7 +84,7 @@ def test_precision():
     names = run("docs/precision.md", model=classifier(), example=example, batches=[example])
     assert 0 < names["y"].mean() < 100
     assert "int8" in str(names["engine"].explain())
-    assert (names["sums"].dtype, names["y"].dtype) == (np.int32, np.uint8)
+    assert (names["exact"].dtype, names["y"].dtype) == (np.int32, np.uint8)
 
 
 def test_tuning_and_the_emulator():
