@@ -5,6 +5,7 @@ from convsmith.engine.engine import Engine, load
 from convsmith.errors import CompileError, DeviceError, Error, InvalidProblem, ModelError, Unsupported
 from convsmith.execute.report import Report
 from convsmith.frontends.compiler import compile
+from convsmith.ops.attention import scaled_dot_product_attention
 from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.functions import (
     abs,
@@ -90,6 +91,7 @@ __all__ = [
     "relu",
     "relu6",
     "round",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from convsmith.cpu import elementwise
+from convsmith.cpu.attention import attend
 from convsmith.cpu.conv import convolve
 from convsmith.cpu.filter import filter_planes
 from convsmith.cpu.gradients import convolve_transposed, weight_gradient
@@ -39,6 +40,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
     "pointwise": _compute,
     "reduce": _compute,
     "resample": _resample,
+    "attention": attend,
 }
 
 

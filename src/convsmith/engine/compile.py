@@ -18,6 +18,7 @@ from convsmith.graph.model import Model
 from convsmith.graph.passes import passes
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
+from convsmith.spec.attention import AttentionProblem
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.problem import Problem
@@ -96,8 +97,8 @@ def _output_specs(
 
 
 def _sample(work: Lowered) -> Sample:
-    """A convolution's reference makes its own weights. Any other step is tuned on its real constants."""
-    if isinstance(work.problem, ConvProblem):
+    """The reference of a convolution or an attention makes its own data. Any other step takes its real constants."""
+    if isinstance(work.problem, ConvProblem | AttentionProblem):
         return Sample(work.scalars)
     whole = ((index, place.buffer.data) for index, place in enumerate(work.places) if not place.offset_bytes)
     return Sample(work.scalars, {index: data.ravel("K") for index, data in whole if data is not None and data.size})

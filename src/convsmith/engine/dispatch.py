@@ -1,7 +1,7 @@
 """Carries a call of an engine from its arrays to a build, and makes its results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,10 @@ _MAX_READY = 256
 
 
 def on_the_host(array: Any, name: str, chosen_stream: int | None = None) -> Any:
-    """A NumPy copy of any library's array, as it is after the work on the stream that a call would use."""
+    """A NumPy copy of any library's array, as it is after the work on the stream that a call would use.
+
+    What is broadcast in the array stays so.
+    """
     library, held = library_of(array, name), list[Any]()
     if isinstance(library, Symbols):
         raise InvalidProblem(f"{name} is a symbol, but its values are needed")
@@ -37,7 +40,11 @@ def on_the_host(array: Any, name: str, chosen_stream: int | None = None) -> Any:
     stream = library.current_stream(array) if chosen_stream is None else chosen_stream
     signature, address = library.describe(array, stream, held)
     info = library.interpret(signature, name, ALL_TYPES)
-    return fetched(address, info.spec, None if info.gpu is None else gpu_at(info.gpu), stream)
+    stored = tuple(
+        size if stride else min(size, 1) for size, stride in zip(info.spec.shape, info.spec.strides, strict=True)
+    )
+    copy = fetched(address, replace(info.spec, shape=stored), None if info.gpu is None else gpu_at(info.gpu), stream)
+    return copy if stored == info.spec.shape else np.broadcast_to(copy, info.spec.shape)
 
 
 def info_of(array: Any, name: str) -> ArrayInfo:

@@ -26,7 +26,7 @@ def _megabytes(size_bytes: int) -> str:
 
 @dataclass(frozen=True)
 class StepReport:
-    kind: str  # "conv", "pointwise", "reduce", "resample", "concat" or "bridge"
+    kind: str  # "conv", "attention", "pointwise", "reduce", "resample", "concat" or "bridge"
     nodes: tuple[str, ...]  # of the model
     bridges: tuple[str, ...]  # the changes of type or layout that it makes, in words
     result: str

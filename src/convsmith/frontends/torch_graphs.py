@@ -10,12 +10,15 @@ import torch
 from torch.fx import Node
 
 from convsmith.errors import Error, Unsupported
+from convsmith.frontends.torch_attention import ATTENTION
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
 from convsmith.graph.views import order_of
 from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import OpOverload, schema_arguments
 from convsmith.spec.dtype import DType, dtype_name
 
+_TRANSLATIONS = TRANSLATIONS | ATTENTION
+_FILLS = ("empty", "full", "ones", "zeros")  # also as new_..., and as ..._like
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
 
 
@@ -27,7 +30,7 @@ def name_of(target: Any) -> str:
 
 
 def is_translated(target: Any) -> bool:
-    return name_of(target) in TRANSLATIONS
+    return name_of(target) in _TRANSLATIONS
 
 
 def is_check(node: Node) -> bool:
@@ -68,8 +71,10 @@ def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any
     """An operator that we lack needs no kernel if it reads only constants, as `arange` and `zeros_like` do."""
     target: Any = node.target
     shape_only = name_of(target).endswith("_like") or name_of(target).startswith("new_")
+    # A fill is evaluated for one element, and then broadcast.
+    is_fill = name_of(target).removeprefix("new_").removesuffix("_like") in _FILLS
     known = {
-        each: torch.empty(value_of(each).shape, dtype=each.meta["val"].dtype)
+        each: torch.empty(() if is_fill else value_of(each).shape, dtype=each.meta["val"].dtype)
         if shape_only
         else _as_tensor(scope, value_of(each))
         for each in node.all_input_nodes
@@ -79,9 +84,14 @@ def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any
     if target.namespace != "aten" or any(each is None for each in known.values()):
         return None
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+    if is_fill:
+        args = tuple([] if isinstance(each, list | tuple) else each for each in args)
+        kwargs = {name: each for name, each in kwargs.items() if name != "memory_format"}
     result = target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
     if name_of(target).startswith(("empty", "new_empty")):
         result = torch.zeros_like(result)
+    if is_fill:
+        return scope("Expand", scope.value(result), shape=scope.shape)
     return [scope.value(each) for each in result] if isinstance(result, list | tuple) else scope.value(result)
 
 
@@ -113,7 +123,7 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
         if is_translated(target := node.target):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
             rest = schema_arguments(target)[len(args) :]
-            results = TRANSLATIONS[name_of(target)](
+            results = _TRANSLATIONS[name_of(target)](
                 scope, *args, *(kwargs.get(each.name, each.default_value) for each in rest)
             )
         else:

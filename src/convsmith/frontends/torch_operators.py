@@ -108,6 +108,8 @@ TRANSLATIONS |= {
         _scaled(s, s("Softplus", scaled), 1 / beta),
     ),
     "_softmax": lambda s, x, dim, _: s("Softmax", x, axis=dim),
+    "_safe_softmax": lambda s, x, dim, _: s("Softmax", s.converted(x, s.dtype), axis=dim, zeroes=1),
+    "isnan": lambda s, x: s("IsNaN", x),
     "_log_softmax": lambda s, x, dim, _: s("LogSoftmax", x, axis=dim),
     "mm": _as("MatMul", 2),
     "bmm": _as("MatMul", 2),

@@ -1,12 +1,13 @@
 """Folds a node whose inputs are all known. It runs as each node is added, since shapes may depend on the result."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.cpu import elementwise
-from convsmith.graph.ir import Compute, Concat, Convolve, Node, Resample
+from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Node, Resample
 from convsmith.graph.views import Reshape
 
 MAX_FOLDED_BYTES = 1 << 31
@@ -18,11 +19,14 @@ def fold(node: Node) -> NDArray[Any] | None:
         return np.empty(result.shape, result.dtype.numpy)
     if isinstance(op, Resample) and not node.inputs[0].size:
         return np.broadcast_to(elementwise.downcast(op.start, result.dtype), result.shape)
-    if len(arrays) < len(node.inputs) or isinstance(op, Convolve):
+    if len(arrays) < len(node.inputs) or isinstance(op, Convolve | Attend):
         return None
     # A broadcast constant takes no room, but what is computed from it may; that is then left to the device.
     copies = isinstance(op, Compute | Resample | Concat) or (isinstance(op, Reshape) and 0 in arrays[0].strides)
-    if copies and arrays and max(value.size for value in (result, *node.inputs)) * 4 > MAX_FOLDED_BYTES:
+    sizes = [value.size for value in (result, *node.inputs)]
+    if isinstance(op, Compute) and not op.axes:  # which keeps what all its operands repeat
+        sizes = [math.prod(np.broadcast_shapes(*(elementwise.unbroadcast(array).shape for array in arrays)))]
+    if copies and arrays and max(sizes) * 4 > MAX_FOLDED_BYTES:
         return None
 
     if isinstance(op, Compute):

@@ -1,4 +1,4 @@
-"""The typed graph: values of known shape and type, made by four kinds of work and four kinds of view."""
+"""The typed graph: values of known shape and type, made by five kinds of work and four kinds of view."""
 
 import math
 from collections import defaultdict
@@ -91,6 +91,14 @@ class Resample:
     windows: tuple[Window | None, ...] = (None, None)  # of each axis, if its table holds only first taps
 
 
+class Attend(NamedTuple):
+    """Its inputs are the query, the key, the value, and perhaps a mask that broadcasts. See spec/attention.py."""
+
+    scale: float
+    causal: bool = False
+    zeroes_masked_rows: bool = True
+
+
 @dataclass(frozen=True)
 class Concat:
     axis: int
@@ -98,7 +106,7 @@ class Concat:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    op: Convolve | Compute | Resample | Concat | View
+    op: Convolve | Attend | Compute | Resample | Concat | View
     inputs: list[Value]
     result: Value
     origins: tuple[str, ...]  # the model's nodes that it does the work of
@@ -113,6 +121,11 @@ class Node:
     @property
     def results(self) -> tuple[Value, ...]:
         return (self.result, *self.further_results)
+
+    @property
+    def factors(self) -> int:
+        """How many of its inputs, from the first on, it multiplies as matrices. They all have one type."""
+        return 2 if isinstance(self.op, Convolve) else 3 if isinstance(self.op, Attend) else 0
 
     @property
     def multiplies_bytes(self) -> bool:

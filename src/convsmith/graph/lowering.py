@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample
+from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Graph, Node, Resample
 from convsmith.graph.passes.concats import parts_of, same_place
 from convsmith.graph.placement import Place, layout_name, place_of
-from convsmith.graph.problems import conv_problem, elementwise_problem, resample_problem
+from convsmith.graph.problems import attention_problem, conv_problem, elementwise_problem, resample_problem
 from convsmith.program.program import Label
 from convsmith.spec.dtype import working_type
 from convsmith.spec.elementwise import ElementwiseProblem
@@ -37,6 +37,8 @@ def _lowered(node: Node) -> Iterator[Lowered]:
     if isinstance(op, Convolve):
         places = (*sources[:2], *results, *sources[2:])
         yield Lowered(conv_problem(node), places, op.formula.scalars, label("conv")._replace(precision=op.precision))
+    elif isinstance(op, Attend):
+        yield Lowered(attention_problem(node, op), (*results, *sources), (), label("attention"))
     elif isinstance(op, Resample):
         yield Lowered(resample_problem(node, op), (*results, *sources), (op.start,), label("resample"))
     elif node.is_bridge:

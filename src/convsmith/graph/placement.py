@@ -66,6 +66,10 @@ def _with_its_views(value: Value, users: dict[Value, set[Node | None]]) -> Itera
         waiting += (user.result for user in users[value] if user and isinstance(user.op, View))
 
 
+def has_contiguous_rows(spec: TensorSpec) -> bool:
+    return spec.strides[-1] == 1 or spec.shape[-1] == 1
+
+
 def layout_name(spec: TensorSpec) -> str:
     """Such as "float16 NHWC"."""
     order = [axis for axis in order_of(spec.strides) if spec.shape[axis] > 1]

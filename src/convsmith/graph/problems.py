@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Protocol
 
-from convsmith.graph.ir import Compute, Convolve, Node, Resample, Value
+from convsmith.graph.ir import Attend, Compute, Convolve, Node, Resample, Value
 from convsmith.graph.placement import place_of
 from convsmith.graph.views import Shape
+from convsmith.spec.attention import AttentionProblem
 from convsmith.spec.conv import ConvProblem, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, Table
 from convsmith.spec.tensor import TensorSpec
@@ -46,6 +47,12 @@ def conv_problem(node: Node) -> FpropProblem:
         precision=op.precision,
         padding_value=op.padding_value,
     )
+
+
+def attention_problem(node: Node, op: Attend) -> AttentionProblem:
+    query, key, value, *masks = node.inputs
+    mask = _spec(masks[0], (*query.shape[:-1], key.shape[-2])) if masks else None
+    return AttentionProblem(_spec(node.result), _spec(query), _spec(key), _spec(value), mask, *op, in_network=True)
 
 
 def elementwise_problem(node: Node, op: Compute) -> ElementwiseProblem:

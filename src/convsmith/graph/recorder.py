@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import ModelError
 from convsmith.graph.model import MAX_OPERATIONS, Model, Operation, Port, lower
 from convsmith.graph.tensor import Builder, Tensor
@@ -29,9 +30,11 @@ class Recorder:
         return name
 
     def constant(self, data: NDArray[Any], name: str = "constant") -> str:
-        self.model.constants[name := self._fresh(name)] = data
-        self.tensors[name] = self._builder.constant(data)
-        return name
+        """Of a broadcast, only the distinct elements are stored."""
+        stored = unbroadcast(data).copy() if 0 < unbroadcast(data).size < data.size else data
+        self.model.constants[name := self._fresh(name)] = stored
+        self.tensors[name] = self._builder.constant(stored)
+        return name if stored is data else self.call("Expand", name, [name], shape=list(data.shape))
 
     def call(self, operator: str, name: str, inputs: Sequence[str | None], **attributes: Any) -> str:
         if len(self.model.operations) == MAX_OPERATIONS:

@@ -35,6 +35,10 @@ class Builder:
     quantised_copies: dict[tuple[Value, float, int, DType], Value] = field(
         default_factory=dict
     )  # by scale and zero point
+    # For graph/spelled_attention.py: the factors of each matrix product; and the input of each softmax along the last
+    # axis, with whether it zeroes a wholly masked row.
+    products: dict[Value, tuple[Value, Value]] = field(default_factory=dict)
+    softmaxes: dict[Value, tuple[Value, bool]] = field(default_factory=dict)
 
     def input(self, name: str, shape: Shape, dtype: DType) -> "Tensor":
         self.graph.inputs.append(Value(name, shape, dtype))

@@ -113,3 +113,8 @@ def replaced(values: Sequence[int], index: int, value: int) -> Shape:
 def order_of(strides: Sequence[float]) -> Shape:
     """The axes from the outermost in. One that repeats goes outside."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
+
+
+def row_order(strides: Sequence[int]) -> Shape:
+    """The same order, but with the last axis innermost."""
+    return (*order_of(strides[:-1]), len(strides) - 1)

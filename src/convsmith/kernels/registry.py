@@ -5,6 +5,8 @@ Listing one here makes it a candidate for every problem of that kind, and a subj
 
 from typing import Any
 
+from convsmith.kernels.attention.multistage.mainloop import MmaAttention, SimtAttention
+from convsmith.kernels.attention.sm90.mainloop import WgmmaAttention
 from convsmith.kernels.direct.banded.fprop import Banded
 from convsmith.kernels.direct.depthwise.fprop import Depthwise
 from convsmith.kernels.direct.depthwise.wgrad import DepthwiseWgrad
@@ -40,4 +42,5 @@ FAMILIES_BY_KIND = {
     "pointwise": _by_name(Pointwise()),
     "reduce": _by_name(Reduce()),
     "resample": _by_name(Resample()),
+    "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

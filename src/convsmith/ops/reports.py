@@ -8,6 +8,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import program_for
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
+from convsmith.ops.attention import report_attention, scaled_dot_product_attention
 from convsmith.ops.call_cache import forget_untuned
 from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, OPERATORS, TRANSPOSED, WEIGHT_GRADIENT, Settings
@@ -51,16 +52,18 @@ def measure(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
 
 def _report(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], timing: Timing) -> Report:
-    if not callable(operator) or not (operator in _CONVOLUTIONS or operator in RECIPES):
+    if not callable(operator) or operator not in {*_CONVOLUTIONS, *RECIPES, scaled_dot_product_attention}:
         raise InvalidProblem(
             f"the operator is a {type(operator).__name__}; "
-            "it must be a convolution such as cs.conv2d, or a filter of cs.ndimage"
+            "it must be a convolution such as cs.conv2d, cs.scaled_dot_product_attention, or a filter of cs.ndimage"
         )
     if operator in RECIPES:
         return report_filter(RECIPES[operator](*args, **kwargs), timing)
     bound = inspect.signature(operator).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
+    if operator is scaled_dot_product_attention:
+        return report_attention(given, timing)
     traced = IDENTITY if given["epilogue"] is None else trace(given["epilogue"])
 
     dims, kind, size = _CONVOLUTIONS[operator]

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from convsmith.program.address import Address, Moves
 from convsmith.program.sizes import Size, round_up
 from convsmith.program.tensor_map import TensorMap
@@ -102,6 +104,12 @@ def scalars(count: int, dtype: DType, first: int = 0) -> Field:
     length = max(count, 1)
     slots = ScalarSlots(0, dtype.numpy.char, range(first, first + count)) if count else None
     return Field(dtype.cuda_name, bytes(length * dtype.size_bytes), dtype.size_bytes, length, scalars=slots)
+
+
+def numbers(values: Sequence[float], dtype: DType) -> Field:
+    """An array of numbers that are the same at every call."""
+    with np.errstate(over="ignore"):
+        return Field(dtype.cuda_name, np.array(values, dtype.numpy).tobytes(), dtype.size_bytes, len(values))
 
 
 def mapped(tensor_map: TensorMap) -> Field:

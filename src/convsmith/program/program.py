@@ -23,7 +23,7 @@ class Constant(NamedTuple):
 class Label(NamedTuple):
     """What reports say of a network's step."""
 
-    kind: str = ""  # "conv", "pointwise", "reduce", "resample", "concat" or "bridge"
+    kind: str = ""  # "conv", "attention", "pointwise", "reduce", "resample", "concat" or "bridge"
     values: tuple[str, ...] = ()  # the name of each of its results
     nodes: tuple[str, ...] = ()  # of the model
     bridges: tuple[str, ...] = ()  # the changes of type or layout that it makes, in words

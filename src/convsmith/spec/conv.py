@@ -171,6 +171,10 @@ class ConvProblem:
     def has_work(self) -> bool:
         return self.pixels > 0
 
+    @property
+    def takes_pins(self) -> bool:
+        return True
+
     def subject(self) -> dict[str, Any]:
         axes = (self.height, self.width)
         optional = {

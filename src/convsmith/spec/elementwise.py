@@ -20,6 +20,7 @@ class _InNetwork:
 
     cold: tuple[int, ...] = ()
     has_work = True
+    takes_pins = False
 
     @property
     @abstractmethod

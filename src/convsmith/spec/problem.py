@@ -33,6 +33,10 @@ class Problem(Protocol):
     def has_work(self) -> bool:
         """False if it reduces over nothing, so that there is nothing to time."""
 
+    @property
+    def takes_pins(self) -> bool:
+        """Whether the `family` and `config` options apply. In a network they choose among convolution kernels only."""
+
     def subject(self) -> dict[str, Any]:
         """What identifies it in a saved tuning result, beside its kind and tensors.
 

@@ -10,7 +10,6 @@ from convsmith.kernels.family import Family
 from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.program.program import Program
 from convsmith.settings import Options, Pin
-from convsmith.spec.conv import ConvProblem
 from convsmith.spec.problem import Problem
 from convsmith.spec.target import Target
 
@@ -64,15 +63,14 @@ class Ranking:
 
 
 def options_for(problem: Problem, options: Options) -> Options:
-    """The `family` and `config` options choose among convolution kernels, and leave a network's other steps alone."""
-    return options if isinstance(problem, ConvProblem) else options._replace(family=None, config=())
+    return options if problem.takes_pins else options._replace(family=None, config=())
 
 
 def rank(problem: Problem, target: Target, options: Options) -> Ranking:
     families, options = FAMILIES_BY_KIND[problem.kind], options_for(problem, options)
     if options.family is not None and options.family not in FAMILIES:
         raise InvalidProblem(f"family is {options.family!r}; it must be one of {', '.join(map(repr, FAMILIES))}")
-    absent = [name for name in FAMILIES if name not in families] if isinstance(problem, ConvProblem) else []
+    absent = [name for name in FAMILIES if name not in families] if problem.takes_pins else []
     lack = "it does not run image filters" if problem.kind == "filter" else f"it has no {problem.kind} kernel"
     choices, rejected = [], dict.fromkeys(absent, lack)
     for name, family in families.items():

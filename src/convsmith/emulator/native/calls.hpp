@@ -56,8 +56,8 @@ unsigned emulated_to_tf32(unsigned bits);
 void emulated_ldmatrix(unsigned* registers, unsigned row, bool transposed);
 void emulated_stmatrix_transposed(unsigned row, const unsigned* registers);
 void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, EmulatedTypes types);
-void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, bool accumulate, EmulatedTypes types,
-                    bool a_transposed, bool b_transposed);
+void emulated_wgmma(void* d, int n, const unsigned* a_registers, unsigned long long a, unsigned long long b,
+                    bool accumulate, EmulatedTypes types, bool a_transposed, bool b_transposed);
 void emulated_wgmma_fence();
 void emulated_wgmma_commit();
 void emulated_wgmma_wait(int pending);

@@ -116,8 +116,9 @@ struct Accumulator {
 };
 
 struct Product {
-  float* accumulator;         // lane 0's registers
-  std::vector<u32> operands;  // addresses of 16-byte pieces
+  float* accumulator;                                 // lane 0's registers
+  std::vector<u32> operands;                          // addresses of 16-byte pieces
+  std::vector<std::pair<const u32*, u32>> registers;  // those that hold A, each with its value at the issue
 };
 
 struct Warp {

@@ -23,6 +23,13 @@ int sum_column(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + (i & 1); }
 
 constexpr int MAX_TERMS = 32;
 
+// A lane's words of A go down the rows first. Each is the `member`-th of 16 bytes along K.
+void unpack_a(const u32* words, int lane, int bytes, EmulatedType type, float (&a)[16][MAX_TERMS]) {
+  for (int i = 0; i < bytes / 8; ++i) {
+    unpack(words + i, 1, type, &a[lane / 4 + i % 2 * 8][(i / 2 * 16 + lane % 4 * 4) / size_of(type)], 1);
+  }
+}
+
 // sums[16][n] += a[16][k] * b[k][n]. Integer accumulators are held as float bits; one instruction's sum is exact.
 void multiply(float* __restrict sums, const float (&a)[16][MAX_TERMS], const float* __restrict b, int n, int k,
               bool integers) {
@@ -84,6 +91,7 @@ void read_transposed_rows(const Thread& thread, u64 bits, int row, EmulatedType 
 
 struct WgmmaArguments {
   float* d;
+  const u32* a_registers;
   u64 a, b;
   bool accumulate;
 };
@@ -103,6 +111,9 @@ Accumulator& claim_accumulator(Warp& warp, WgmmaArguments* const* lanes, int n) 
 }
 
 void retire(Warp& warp, const Product& product) {
+  for (const auto& [word, value] : product.registers) {
+    if (*word != value) fault(warp.lanes[0], "changes a register that a wgmma in flight reads");
+  }
   for (const u32 address : product.operands) let_go(warp.lanes[0], address, 16);
   Accumulator& accumulator = warp.accumulators[product.accumulator];
   if (--accumulator.in_flight) return;
@@ -160,7 +171,7 @@ void emulated_stmatrix_transposed(unsigned row, const unsigned* registers) {
   });
 }
 
-// A lane's word of either operand is the `member`-th of 16 bytes along K. A's words go down the rows first.
+// As with A, a lane's word of B is the `member`-th of 16 bytes along K.
 void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, EmulatedTypes types) {
   struct {
     float* d;
@@ -172,9 +183,9 @@ void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, Emul
     float left[16][MAX_TERMS], right[MAX_TERMS * 8], sums[16 * 8];
     for (int lane = 0; lane < WARP; ++lane) {
       const int group = lane / 4;
+      unpack_a(lanes[lane]->a, lane, bytes, types.a, left);
       for (int half = 0; half < bytes / 16; ++half) {
         const int term = (16 * half + lane % 4 * 4) / size;
-        for (int i = 0; i < 2; ++i) unpack(lanes[lane]->a + 2 * half + i, 1, types.a, &left[group + 8 * i][term], 1);
         unpack(lanes[lane]->b + half, 1, types.b, right + term * 8 + group, 8);
       }
       float values[4];
@@ -194,9 +205,10 @@ void emulated_mma(void* d, const unsigned* a, const unsigned* b, int bytes, Emul
 }
 
 // Each warp of the warpgroup does its own 16 rows, at its own pace: one warp's wait says nothing of the others.
-void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, bool accumulate, EmulatedTypes types,
-                    bool a_transposed, bool b_transposed) {
-  WgmmaArguments own{static_cast<float*>(d), a, b, accumulate};
+// A comes from `a_registers` if there are any, and otherwise from the descriptor `a`.
+void emulated_wgmma(void* d, int n, const unsigned* a_registers, unsigned long long a, unsigned long long b,
+                    bool accumulate, EmulatedTypes types, bool a_transposed, bool b_transposed) {
+  WgmmaArguments own{static_cast<float*>(d), a_registers, a, b, accumulate};
   warp_wide("wgmma", own, [=](Warp& warp, auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
       if (lanes[lane]->a != a || lanes[lane]->b != b || lanes[lane]->accumulate != accumulate) {
@@ -209,13 +221,22 @@ void emulated_wgmma(void* d, int n, unsigned long long a, unsigned long long b, 
 
     Product product{lanes[0]->d};
     const int terms = 32 / size_of(types.a);
-    float left[16][MAX_TERMS], by_term[MAX_TERMS * 16], right[MAX_TERMS * 256];
-    const int first_row = thread.index / WARP % 4 * 16;
-    for (int row = 0; row < 16; row += a_transposed ? 8 : 1) {
-      (a_transposed ? read_transposed_rows : read_operand_row)(thread, a, first_row + row, types.a, product,
-                                                               by_term + row, 16);
+    float left[16][MAX_TERMS], right[MAX_TERMS * 256];
+    if (a_registers) {
+      for (int lane = 0; lane < WARP; ++lane) {
+        const u32* const words = lanes[lane]->a_registers;
+        unpack_a(words, lane, 32, types.a, left);
+        for (int i = 0; i < 4; ++i) product.registers.emplace_back(words + i, words[i]);
+      }
+    } else {
+      float by_term[MAX_TERMS * 16];
+      const int first_row = thread.index / WARP % 4 * 16;
+      for (int row = 0; row < 16; row += a_transposed ? 8 : 1) {
+        (a_transposed ? read_transposed_rows : read_operand_row)(thread, a, first_row + row, types.a, product,
+                                                                 by_term + row, 16);
+      }
+      for (int i = 0; i < terms * 16; ++i) left[i % 16][i / 16] = by_term[i];
     }
-    for (int i = 0; i < terms * 16; ++i) left[i % 16][i / 16] = by_term[i];
     for (int column = 0; column < n; column += b_transposed ? 8 : 1) {
       (b_transposed ? read_transposed_rows : read_operand_row)(thread, b, column, types.b, product, right + column, n);
     }

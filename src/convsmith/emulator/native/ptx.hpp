@@ -192,6 +192,16 @@ void load_from_rank(T (&v)[4], u32 address, int rank, bool wanted) {
   if (wanted) emulated_load_from_rank(v, address, rank);
 }
 
+template <int COUNT>
+NEEDS(WGMMA)
+void lower_registers() {
+  static_assert(COUNT % 8 == 0 && COUNT >= 24 && COUNT <= 256, "setmaxnreg takes a multiple of 8 from 24 to 256");
+}
+template <int COUNT>
+NEEDS(WGMMA)
+void raise_registers() {
+  lower_registers<COUNT>();
+}
 NEEDS(WGMMA) void wgmma_fence() { emulated_wgmma_fence(); }
 NEEDS(WGMMA) void wgmma_commit() { emulated_wgmma_commit(); }
 template <int PENDING>
@@ -204,7 +214,13 @@ NEEDS(WGMMA)
 void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
   static_assert(sizeof(A) == 2 || !(A_TRANSPOSED || B_TRANSPOSED), "wgmma transposes only 16-bit operands");
-  emulated_wgmma(d, N, a, b, accumulate, TYPES<A, B, Accumulator>, A_TRANSPOSED, B_TRANSPOSED);
+  emulated_wgmma(d, N, nullptr, a, b, accumulate, TYPES<A, B, Accumulator>, A_TRANSPOSED, B_TRANSPOSED);
+}
+template <class T, int N>
+NEEDS(WGMMA)
+void wgmma_from_registers(f32 (&d)[N / 2], const u32 (&a)[4], u64 b) {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
+  emulated_wgmma(d, N, a, 0, b, true, TYPES<T, T, f32>, false, true);
 }
 
 #undef NEEDS

@@ -2,6 +2,7 @@
 
 from convsmith.graph.operators import (
     arithmetic,
+    attention,
     indexing,
     norms,
     pooling,
@@ -16,6 +17,7 @@ from convsmith.graph.operators.table import OPERATORS
 __all__ = [
     "OPERATORS",
     "arithmetic",
+    "attention",
     "indexing",
     "norms",
     "pooling",

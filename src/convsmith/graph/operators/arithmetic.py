@@ -78,6 +78,7 @@ _ONE_LINERS: dict[str, Callable[..., Tensor]] = {
     "Greater": lambda a, b: less(b, a),
     "LessOrEqual": lambda a, b: either(less(a, b), equal(a, b)),
     "GreaterOrEqual": lambda a, b: either(less(b, a), equal(a, b)),
+    "IsNaN": lambda x: equal(equal(x, x), 0),
     "Not": lambda x: equal(x, 0),
     "And": lambda a, b: a * b,
     "Or": either,

@@ -11,6 +11,7 @@ from convsmith.graph.operators.arithmetic import less
 from convsmith.graph.operators.pooling import check_table, grid
 from convsmith.graph.operators.table import chosen, listed, operator
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
+from convsmith.spec.dtype import DType
 
 _BORDERS = {"constant": "zeros", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -70,3 +71,12 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, mode: str = "
             tables.append(Taps(axis, wanted if border == "zeros" else stand_ins(wanted, x.shape[axis], border)[0]))
     fill = (listed(value) or [0])[0] or 0
     return resample(x, tables, "copy", fill, (border, sides) if border != "zeros" or fill == 0 else None)
+
+
+@operator("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, upper: int = 1) -> Tensor:
+    if x.rank < 2:
+        raise InvalidProblem(f"its input has shape {x.shape}; it needs at least two axes")
+    rows, columns = (x.builder.constant(np.arange(size), DType.int64) for size in x.shape[-2:])
+    offsets = columns - rows.reshape(x.shape[-2], 1) - (k.reshape() if k else 0)
+    return apply("where", less(-1, offsets) if upper else less(offsets, 1), x, x.builder.constant(0, x.dtype))

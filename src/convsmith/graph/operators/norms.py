@@ -118,17 +118,24 @@ def lp_norm(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
     return (x / apply("where", equal(norm, 0), 1, norm)).cast(x.dtype)
 
 
-def _softmax_parts(x: Tensor, axis: int, flattens: int) -> tuple[Tensor, Tensor]:
+def _softmax_parts(x: Tensor, axis: int, flattens: int, zeroes: int = 0) -> tuple[Tensor, Tensor]:
     """The input less its maximum, and the sum of the exponentials. Before opset 13 the axes from `axis` on are one."""
     axes = range(x.axis(axis), x.rank) if flattens else [axis]
     greatest = floating(x).reduce("maximum", axes)
-    return x - greatest, apply("exp", x - greatest).reduce("sum", axes)
+    if zeroes:
+        greatest = apply("where", equal(greatest, -np.inf), 0, greatest)
+    total = apply("exp", x - greatest).reduce("sum", axes)
+    return x - greatest, apply("where", equal(total, 0), 1, total) if zeroes else total
 
 
 @operator("Softmax")
-def softmax(x: Tensor, axis: int = -1, flattens: int = 0) -> Tensor:
-    shifted, total = _softmax_parts(x, axis, flattens)
-    return (apply("exp", shifted) * apply("divide", 1, total)).cast(x.dtype)
+def softmax(x: Tensor, axis: int = -1, flattens: int = 0, zeroes: int = 0) -> Tensor:
+    """`zeroes` is our own: a row that is all minus infinity gives zeros, and not NaN."""
+    shifted, total = _softmax_parts(x, axis, flattens, zeroes)
+    result = (apply("exp", shifted) * apply("divide", 1, total)).cast(x.dtype)
+    if x.rank > 1 and x.axis(axis) == x.rank - 1:
+        x.builder.softmaxes[result.value] = (x.value, bool(zeroes))
+    return result
 
 
 @operator("LogSoftmax")

@@ -8,6 +8,7 @@ from convsmith.graph.ir import Convolve
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
 from convsmith.graph.quantised import product
+from convsmith.graph.spelled_attention import recognised
 from convsmith.graph.tensor import Tensor, broadcast
 from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import checked_precision
@@ -96,6 +97,18 @@ def _rows_times(rows: Tensor, filters: Tensor, groups: int = 1) -> Tensor:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise InvalidProblem(f"shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
+    # Attention's keys and values vary from call to call. A constant second factor is a linear layer's weight.
+    if min(a.rank, b.rank) < 2 or a.dtype is not b.dtype or b.value.data is not None:
+        return stored_matmul(a, b)
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    left, right = (each.expand(*batch, 1, 1) for each in (a, b))
+    result = recognised(left, right) or stored_matmul(a, b)
+    a.builder.products[result.value] = (left.value, right.value)
+    return result
+
+
+def stored_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product as a convolution, even where it ends an attention."""
     batch, columns = broadcast(a.shape[:-2], b.shape[:-2]), b.shape[-1:] if b.rank > 1 else ()
     shape = (*batch, *a.shape[-2:-1], *columns)
     a, b = a.with_rank(max(a.rank, 2)), b if b.rank > 1 else b.reshape(b.shape[0], 1)

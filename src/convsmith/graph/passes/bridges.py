@@ -1,7 +1,7 @@
 """Fuses a bridge (a copy to another layout or type) into the node before it, if that costs less than both apart."""
 
-from convsmith.graph.ir import Convolve, Graph, Node, Value, behind_views
-from convsmith.graph.placement import layout_name, place_of, rehouse
+from convsmith.graph.ir import Attend, Convolve, Graph, Node, Value, behind_views
+from convsmith.graph.placement import has_contiguous_rows, layout_name, place_of, rehouse
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.tensor import TensorSpec
@@ -31,6 +31,7 @@ def _fused(bridge: Node, users: dict[Value, set[Node | None]], advisor: Advisor 
         if (
             not alone
             or rounds
+            or (isinstance(writer.op, Attend) and not has_contiguous_rows(after))
             or (apart and advisor and advisor.time_us(conv_problem(writer)) > _apart_us(apart, after, advisor))
         ):
             source.home = None

@@ -1,6 +1,6 @@
 """The rule for which values of a 16-bit network stay float32.
 
-Activations are stored in the network's type. Any other value stays float32, unless only convolutions read it:
+Activations are stored in the network's type. Any other value stays float32, unless it is only a factor of products:
 
 - A statistic: a reduction, a power or an exponential; a product that only reductions read; a value made from a
   32- or 64-bit integer, or with a number too small for the type; and whatever is computed from statistics alone.
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.cpu.elementwise import unbroadcast
-from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, Resample, Value
+from convsmith.graph.ir import Compute, Concat, Graph, Node, Resample, Value
 from convsmith.graph.views import View
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import LEAVES, OPERAND
@@ -29,7 +29,7 @@ def kept_in_float32(graph: Graph, dtype: DType) -> set[Value]:
     read_by_reductions, read_by_convolutions = _read_only_by(graph)
     statistics, holding_large = set[Value](), set[Value]()
     for node in graph.nodes:
-        if isinstance(node.op, Convolve) or node.result.dtype.is_integer or getattr(node.op, "rounds", False):
+        if node.factors or node.result.dtype.is_integer or getattr(node.op, "rounds", False):
             continue
         sources = [value for value in node.inputs if value.data is None and not value.dtype.is_integer]
         if _makes_a_statistic(node, dtype, read_by_reductions) or (sources and statistics.issuperset(sources)):
@@ -49,8 +49,8 @@ def _read_only_by(graph: Graph) -> tuple[set[Value], set[Value]]:
         return (isinstance(user.op, Compute) and bool(user.op.axes)) or user.result in by_reductions
 
     def multiplies(user: Node | None, value: Value) -> bool:
-        if user is not None and isinstance(user.op, Convolve):
-            return value not in user.inputs[2:]
+        if user is not None and user.factors:
+            return value not in user.inputs[user.factors :]
         return user is not None and user.only_selects and user.result in by_convolutions
 
     for value in (node.result for node in reversed(graph.nodes)):

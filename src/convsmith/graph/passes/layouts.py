@@ -1,15 +1,15 @@
 """Gives each result its strides, and adds a bridge wherever a reshape or a convolution needs other ones.
 
-A convolution writes channels-last, and everything else follows its main input.
+A convolution writes channels-last, attention has contiguous rows, and everything else follows its main input.
 """
 
 import math
 from collections.abc import Sequence
 
-from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value, bridge
-from convsmith.graph.placement import layout_name, place_of, try_place
+from convsmith.graph.ir import Attend, Convolve, Graph, Node, Resample, Value, bridge
+from convsmith.graph.placement import has_contiguous_rows, layout_name, place_of, try_place
 from convsmith.graph.problems import Advisor, conv_problem
-from convsmith.graph.views import Reshape, Shape, View, order_of
+from convsmith.graph.views import Reshape, Shape, View, order_of, row_order
 from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 
 _FEW_CHANNELS = 8  # below this, a convolution reads planes about as fast
@@ -21,6 +21,9 @@ def choose_layouts(graph: Graph, advisor: Advisor | None) -> None:
     turned: dict[Value, Value] = {}
     for node in graph.nodes:
         result = node.result
+        for index in range(node.factors) if isinstance(node.op, Attend) else ():
+            if not has_contiguous_rows(spec := place_of(node.inputs[index]).spec):
+                nodes.append(_bridged(node, index, dense_strides(spec.shape, row_order(spec.strides))))
         if not isinstance(node.op, View):
             if result.strides is None:
                 result.strides = dense_strides(result.shape, _order(node))
@@ -47,6 +50,8 @@ def _bridged(node: Node, index: int, strides: Shape) -> Node:
 
 def _order(node: Node) -> Shape | None:
     shape = node.result.shape
+    if isinstance(node.op, Attend):
+        return row_order(place_of(node.inputs[0]).spec.strides)
     if isinstance(node.op, Convolve) or (
         node.is_bridge and shape[1] >= _FEW_CHANNELS
     ):  # a convolution reads that bridge

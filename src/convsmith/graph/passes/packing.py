@@ -7,10 +7,12 @@ import numpy as np
 
 from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import InvalidProblem
-from convsmith.graph.ir import Compute, Convolve, Graph, Node, Value
+from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value
 from convsmith.graph.views import Permute, Shape
 from convsmith.spec.dtype import DType
-from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec, dense_strides
+
+_SEARCHED_FOR_REPEATS = 1 << 16  # elements
 
 
 def pack_constants(graph: Graph) -> None:
@@ -25,13 +27,13 @@ def _packed(place: tuple[Node, int]) -> Value:
     value = node.inputs[index]
     data: Any = value.data
     dtype, order = value.dtype, tuple(range(len(value.shape)))
-    is_factor = isinstance(node.op, Convolve) and index < 2
+    is_factor = index < node.factors
     if isinstance(node.op, Convolve):
         order = CHANNELS_LAST
-    if isinstance(node.op, Compute) or (isinstance(node.op, Convolve) and not is_factor):
-        data = unbroadcast(data)
-        if not dtype.is_integer and node.op.compute_type is not DType.float64:
-            dtype = DType.float32 if dtype is DType.float64 else dtype
+    if not is_factor and not (isinstance(node.op, Resample) and index):  # a table is read as a dense array
+        data = _without_repeats(data)
+    if isinstance(node.op, Compute | Convolve) and not is_factor and dtype is DType.float64:
+        dtype = dtype if node.op.compute_type is DType.float64 else DType.float32
     stored = _stored(data, dtype, order)
     if is_factor and dtype.size_bytes < data.itemsize and _overflows(stored, data, dtype):
         names = ", ".join(map(repr, node.origins))
@@ -39,7 +41,20 @@ def _packed(place: tuple[Node, int]) -> Value:
             f"the weight of {names} overflows {dtype}: it reaches {np.nanmax(np.abs(data)):.3g}; "
             "name the convolution in keep_float32, or use bfloat16"
         )
-    return Value(value.name, stored.shape, dtype, data=stored, strides=dense_strides(stored.shape, order))
+    if isinstance(node.op, Compute | Convolve):  # these broadcast their operands themselves
+        return Value(value.name, stored.shape, dtype, data=stored, strides=dense_strides(stored.shape, order))
+    strides = TensorSpec.dense(stored.shape, dtype).canonical().strides if stored.size < value.size else None
+    return Value(value.name, value.shape, dtype, data=stored, strides=strides or dense_strides(value.shape))
+
+
+def _without_repeats(data: Any) -> Any:
+    """With length one on each axis that repeats. An exporter may have written a large broadcast out in full."""
+    data = unbroadcast(data)
+    for axis in range(data.ndim) if data.size >= _SEARCHED_FOR_REPEATS else ():
+        bits = np.moveaxis(data.view(f"u{data.itemsize}"), axis, 0)
+        if (bits[-1] == bits[0]).all() and (bits == bits[0]).all():
+            data = data.take([0], axis)
+    return data
 
 
 def _stored(data: Any, dtype: DType, order: Shape) -> Any:

@@ -26,7 +26,8 @@ def choose_types(
         if isinstance(node.op, Convolve) and not node.multiplies_bytes:
             fitting = (each for each in (node.op.precision, precision) if PRECISIONS[each] is node.result.dtype)
             node.op = replace(node.op, precision=next(fitting, "full"))
-            for index, value in enumerate(node.inputs[:2]):
+        if not node.multiplies_bytes:
+            for index, value in enumerate(node.inputs[: node.factors]):
                 key = (value, node.result.dtype)
                 if value.data is not None:  # packing rounds it, after all else is folded into it
                     node.inputs[index] = replace(value, dtype=node.result.dtype)

@@ -23,6 +23,7 @@ DEVICE void barrier_arrive(int id, int threads) {
 // The compiler can neither compute `value` after this call nor use it before.
 DEVICE void pin_register(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 // The same address, but the compiler cannot see how it was computed.
 template <class T>
 DEVICE T* pinned(T* pointer) {
@@ -33,7 +34,7 @@ template <class T>
 DEVICE T* pinned_global(T* pointer) {
   const char* const bytes = pinned(reinterpret_cast<const char*>(pointer));  // NVRTC 13.0 fails on a one-byte struct
   __builtin_assume(__isGlobal(bytes));
-  return reinterpret_cast<T*>(bytes);
+  return reinterpret_cast<T*>(const_cast<char*>(bytes));
 }
 
 // ---- Arithmetic and conversions ----
@@ -411,6 +412,16 @@ DEVICE void load_from_rank(T (&values)[4], u32 address, int rank, bool wanted) {
 
 // ---- Warpgroup matrix instructions (sm_90a) ----
 
+// A whole warpgroup gives registers back to its block, or waits until it can take more.
+template <int COUNT>
+DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
@@ -422,5 +433,9 @@ DEVICE void wgmma_wait() {
 // gemm/sm90/wgmma_ptx.py prints each width. Operands are K-major; a 16-bit one may be transposed, and is then MN-major.
 template <class A, class B, int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class Accumulator>
 DEVICE void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate);
+
+// d += a * b on 16-bit floats. Each warp holds its 16 rows of `a` as it would for mma.sync, and `b` is transposed.
+template <class T, int N>
+DEVICE void wgmma_from_registers(f32 (&d)[N / 2], const u32 (&a)[4], u64 b);
 
 }  // namespace ptx

@@ -70,6 +70,16 @@ constexpr bool is_byte_integer = is_same_v<T, i8> || is_same_v<T, u8>;
 template <class T>
 constexpr bool is_integer = !is_storage_float<T> && !is_same_v<T, f32> && !is_same_v<T, f64>;
 
+template <class To, class From>
+DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  union {
+    From from;
+    To to;
+  } bits{from};
+  return bits.to;
+}
+
 // An integer that a generic lambda can use as a compile-time constant.
 template <int VALUE_>
 struct Constant {

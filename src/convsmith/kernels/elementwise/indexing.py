@@ -148,6 +148,10 @@ def launch(
     threads: int,
     types: Mapping[str, str] | None = None,
     epilogue: str = "",
+    name: str | None = None,
+    header: str | None = None,
+    blocks_per_sm: int = 1,
+    wrappers: str = "",
     **rest: Any,
 ) -> KernelSpec:
     """Threads count through the `walked` dimensions, and each covers those of its `tile` by itself."""
@@ -171,20 +175,22 @@ def launch(
     )
     if blocks > MAX_GRID_X or len(block.image) > MAX_BLOCK_BYTES:
         raise Unsupported(f"a result of {tensors[RESULT]} has too many elements or axes for one launch")
-    name, dependent = f"{family}_{tensors[RESULT].dtype.cuda_name}", pdl.constants(target)["PDL"]
+    name, dependent = name or f"{family}_{tensors[RESULT].dtype.cuda_name}", pdl.constants(target)["PDL"]
     source = assemble(
         name=name,
-        header=f"elementwise/{family}.cuh",
+        header=header or f"elementwise/{family}.cuh",
         types={
             "Compute": compute_type.cuda_name,
             "Count": "i64" if wide_counts else "int",
             "Offset": "i64" if wide_offsets else "int",
             **(types or {}),
         },
-        constants={"PDL": dependent, "ARRAYS": len(tensors), "RANK": len(walked), **constants},
+        constants={"PDL": dependent, "ARRAYS": len(walked[0].strides), "RANK": len(walked), **constants},
         parameters=block,
         threads=threads,
+        blocks_per_sm=blocks_per_sm,
         epilogue=epilogue,
+        wrappers=wrappers,
     )
     return KernelSpec(
         name, family, config._asdict(), source, block, (blocks, 1, 1), threads, dependent=dependent, **rest

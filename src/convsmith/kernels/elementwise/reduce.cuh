@@ -12,6 +12,7 @@
 // Params:
 //   rows, runs: the number of rows, and of the runs in one.
 //   identities: the initial value of each reduction.
+#include "core/shuffle.cuh"
 #include "elementwise/indexing.cuh"
 
 template <class Config, class Expression>
@@ -144,16 +145,6 @@ struct RowReduction {
         }
       }
     }
-  }
-
-  static DEVICE Compute shuffle_xor(Compute value, u32 distance) {
-    union {
-      Compute value;
-      int words[sizeof(Compute) / 4];
-    } bits{value};
-#pragma unroll
-    for (int& word : bits.words) word = ptx::shuffle(word, threadIdx.x % 32 ^ distance);
-    return bits.value;
   }
 };
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.elementwise import indexing
 from convsmith.kernels.elementwise.pointwise import Pointwise
@@ -15,7 +13,6 @@ from convsmith.kernels.elementwise.split_reduction import split_axis, split_up
 from convsmith.kernels.family import Family, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
-from convsmith.program.parameters import Field
 from convsmith.program.program import Program
 from convsmith.program.sizes import ceil_div
 from convsmith.spec.elementwise import ElementwiseProblem, identity
@@ -189,12 +186,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
             counts={"rows": rows.count, "runs": rows.runs},
             parameters={
                 "scalars": fields.scalars(expression.scalar_count, compute_type),
-                "identities": Field(
-                    compute_type.cuda_name,
-                    np.array(identities, compute_type.numpy).tobytes(),
-                    compute_type.size_bytes,
-                    len(identities),
-                ),
+                "identities": fields.numbers(identities, compute_type),
             },
             constants={
                 "ROW_RANK": len(rows.kept),

@@ -33,11 +33,11 @@ def call_of(operator: str, size: Any, like: Any, stride: Any, padding: Any, dila
     groups, mode, flip, precision, dtype, options = kinds
     sides = ((padding[0], padding[1]), (padding[2], padding[3]))
     layer = Layer(2, tuple(stride), sides, tuple(dilation), groups, mode, "NCHW", flip, precision)
-    return Call(layer, _options_of(options), operator, dtype, tuple(size), tuple(like), is_kept=False)
+    return Call(layer, options_of(options), operator, dtype, tuple(size), tuple(like), is_kept=False)
 
 
 @lru_cache(maxsize=64)
-def _options_of(text: str) -> Options:
+def options_of(text: str) -> Options:
     options = Options(*json.loads(text))
     return options._replace(config=tuple((field, value) for field, value in options.config))
 

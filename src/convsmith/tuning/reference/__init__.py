@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from convsmith.spec.problem import Problem
 from convsmith.spec.transposed import has_border
 from convsmith.tuning.reference.agreement import Agreement
+from convsmith.tuning.reference.attention import AttentionReference
 from convsmith.tuning.reference.conv import ConvReference
 from convsmith.tuning.reference.filter import FilterReference
 from convsmith.tuning.reference.gradients import BorderReference, WgradReference
@@ -35,6 +36,7 @@ _INDEPENDENT: dict[str, Callable[[Any, Sequence[float]], Reference]] = {
     "dgrad": lambda problem, scalars: (BorderReference if has_border(problem) else ConvReference)(problem, scalars),
     "wgrad": WgradReference,
     "filter": FilterReference,
+    "attention": AttentionReference,
 }
 
 

@@ -10,7 +10,7 @@ from convsmith.cpu.elementwise import evaluate, nearest
 from convsmith.cpu.windows import window_indices
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, WEIGHT, ConvProblem, FpropProblem
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.tuning.reference.sampling import PERIOD, offsets_in, random_pattern, sample_indices
+from convsmith.tuning.reference.sampling import Bounded, offsets_in, random_pattern, sample_indices
 
 # What tensor cores may add to a sum's error, by precision or type, relative to the sum of the terms' magnitudes.
 SHORTCUT_ERRORS = {"tf32": 2.0**-10, "half": 2.0**-8, "float8_e4m3fn": 2.0**-10}
@@ -25,14 +25,11 @@ def sum_error(problem: ConvProblem, length: float) -> float:
     )
 
 
-class ConvReference:
-    """Each tensor's memory repeats its entry of `patterns` from its lowest address on, so the host need not hold it."""
-
-    is_independent = True
+class ConvReference(Bounded):
     _PIXELS, _MOST_FILTERS = 96, 40
 
     def __init__(self, problem: ConvProblem, scalars: Sequence[float]) -> None:
-        self._problem = problem
+        self._problem, self._tensors = problem, problem.tensors
         random = np.random.default_rng(0)
         # Sums of floats come to about one. An integer sum's scale, if it has one, keeps most results from saturating.
         scales = {INPUT: 1, WEIGHT: self._length**-0.5}
@@ -51,21 +48,6 @@ class ConvReference:
     def _length(self) -> int:
         """Of a sum."""
         return self._problem.gemm_k
-
-    def mismatch(self, values: NDArray[Any]) -> str | None:
-        """The first of the outputs at `offsets` that is wrong, in words."""
-        got = values.astype(np.float64).reshape(self._low.shape)
-        wrong = np.argwhere(~((self._low <= got) & (got <= self._high)) & ~np.isnan(self._low))
-        if not len(wrong):
-            return None
-        at = tuple(wrong[0])
-        site = [int(index[at]) for index in self._sites]
-        return f"output {site} is {got[at]:.6g}, not within {self._low[at]:.6g} to {self._high[at]:.6g}"
-
-    def _values(self, buffer: int, *indices: Any) -> NDArray[Any]:
-        tensor = self._problem.tensors[buffer]
-        values: NDArray[Any] = self.patterns[buffer][(offsets_in(tensor, *indices) - tensor.reach[0]) % PERIOD]
-        return values.astype(np.float64)
 
     def _limits(self, scalars: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The least and the most that each sampled output may be."""

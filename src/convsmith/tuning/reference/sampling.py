@@ -1,5 +1,6 @@
 """Random tensors of any size, which repeat a short pattern so that the host need not hold them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,3 +29,32 @@ def random_pattern(dtype: DType, scale: float, random: np.random.Generator) -> N
 
 def offsets_in(tensor: TensorSpec, *indices: Any) -> NDArray[Any]:
     return np.asarray(sum(index * stride for index, stride in zip(indices, tensor.strides, strict=True)), np.int64)
+
+
+class Bounded:
+    """A reference that knows the least and the most that each sampled output may be.
+
+    Each tensor's memory repeats its entry of `patterns` from its lowest address on.
+    """
+
+    is_independent = True
+    patterns: Sequence[NDArray[Any]]
+    _tensors: Sequence[TensorSpec]
+    _sites: Sequence[NDArray[Any]]  # the samples' indices along each axis of the result
+    _low: NDArray[Any]  # NaN where an output is not judged
+    _high: NDArray[Any]
+
+    def mismatch(self, values: NDArray[Any]) -> str | None:
+        """The first of the outputs at `offsets` that is wrong, in words."""
+        got = values.astype(np.float64).reshape(self._low.shape)
+        wrong = np.argwhere(~((self._low <= got) & (got <= self._high)) & ~np.isnan(self._low))
+        if not len(wrong):
+            return None
+        at = tuple(wrong[0])
+        site = [int(index[at]) for index in self._sites]
+        return f"output {site} is {got[at]:.6g}, not within {self._low[at]:.6g} to {self._high[at]:.6g}"
+
+    def _values(self, buffer: int, *indices: Any) -> NDArray[Any]:
+        tensor = self._tensors[buffer]
+        values: NDArray[Any] = self.patterns[buffer][(offsets_in(tensor, *indices) - tensor.reach[0]) % PERIOD]
+        return values.astype(np.float64)

@@ -37,28 +37,11 @@
 #include "gemm/tile_scheduler.cuh"
 #include "gemm/tma/pipeline.cuh"
 
-// A tile's first wgmma ignores its accumulators, so they need no initial value. The ptxas of CUDA 12.8 takes such an
-// undefined register for a write in the middle of the pipeline, and then serialises every wgmma (its warning C7515).
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
-constexpr bool PTXAS_NEEDS_ZEROED_ACCUMULATORS = true;
-#else
-constexpr bool PTXAS_NEEDS_ZEROED_ACCUMULATORS = false;
-#endif
-
 // The loads of pixels that make up one block's part of a tile's reduction. From `overlapping` on, their first
 // SKIPPED_K_BLOCKS repeat earlier channels.
 struct LoadRange {
   int begin, overlapping, end;
 };
-
-// wgmma's shared-memory matrix descriptor. It counts addresses in units of 16 bytes.
-template <class Config>
-DEVICE u64 matrix_descriptor(SmemOperand operand) {
-  constexpr u64 SWIZZLE = Config::ROW_BYTES == 128 ? 1 : Config::ROW_BYTES == 64 ? 2 : 3;
-  const u64 descriptor = SWIZZLE << 62 | u64(operand.stride_bytes >> 4) << 32 | operand.leading_bytes >> 4 << 16 |
-                         (operand.address & 0x3ffff) >> 4;
-  return descriptor + (operand.shift_bytes >> 4);
-}
 
 template <class Config, class Epilogue, class Tile>
 struct WarpSpecialisedGemm {
@@ -231,8 +214,9 @@ struct WarpSpecialisedGemm {
 
   template <int FIRST_K_BLOCK>
   DEVICE void issue_k_tile(const Coords coords, Accumulators& acc, int k_tile, bool accumulates) const {
-    const u64 pixels = matrix_descriptor<Config>(Pixels::operand(pixel_pipeline.data(), coords.part_m(), k_tile));
-    const u64 filters = matrix_descriptor<Config>(
+    const u64 pixels =
+        matrix_descriptor<Config::ROW_BYTES>(Pixels::operand(pixel_pipeline.data(), coords.part_m(), k_tile));
+    const u64 filters = matrix_descriptor<Config::ROW_BYTES>(
         {filter_pipeline.data() + coords.atom_filter(0) * Config::ROW_BYTES, 8 * Config::ROW_BYTES});
     filter_pipeline.consumer_wait();
     ptx::wgmma_fence();

@@ -12,12 +12,7 @@ def wgmma_wrapper(a: DType, b: DType, width: int, a_transposed: bool, b_transpos
         {"i32": "s32", "i8": "s8"}.get(name, name) for name in (accumulator_type, *map(_factor_name, (a, b)))
     )
     immediates = "" if a.is_integer else f", 1, 1, {transposed}" if size == 2 else ", 1, 1"
-
-    def wrapped(items: list[str], separator: str) -> str:
-        return separator.join(", ".join(items[i : i + 8]) for i in range(0, count, 8))
-
-    registers = wrapped([f"%{i}" for i in range(count)], ', "\n      "')
-    operands = wrapped([f'"+{constraint}"(d[{i}])' for i in range(count)], ",\n        ")
+    registers, operands = _accumulators(count, constraint)
     return f"""template <>
 DEVICE void ptx::wgmma<{a.cuda_name}, {b.cuda_name}, {width}, {transposed}, {accumulator_type}>(
     {accumulator_type} (&d)[{count}], u64 a, u64 b, bool accumulate) {{
@@ -29,6 +24,32 @@ DEVICE void ptx::wgmma<{a.cuda_name}, {b.cuda_name}, {width}, {transposed}, {acc
       : "l"(a), "l"(b), "r"(int(accumulate)));
 }}
 """
+
+
+def wgmma_from_registers_wrapper(dtype: DType, width: int) -> str:
+    """The specialisation of ptx::wgmma_from_registers for this type and width."""
+    count, name = width // 2, dtype.cuda_name
+    registers, operands = _accumulators(count, "f")
+    a = ", ".join(f"%{count + i}" for i in range(4))
+    return f"""template <>
+DEVICE void ptx::wgmma_from_registers<{name}, {width}>(f32 (&d)[{count}], const u32 (&a)[4], u64 b) {{
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{name}.{name} {{"
+      "{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 1;"
+      : {operands}
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}
+"""
+
+
+def _accumulators(count: int, constraint: str) -> tuple[str, str]:
+    """Their list in the instruction, and their list among its operands."""
+
+    def wrapped(items: list[str], separator: str) -> str:
+        return separator.join(", ".join(items[i : i + 8]) for i in range(0, count, 8))
+
+    registers = wrapped([f"%{i}" for i in range(count)], ', "\n      "')
+    return registers, wrapped([f'"+{constraint}"(d[{i}])' for i in range(count)], ",\n        ")
 
 
 def _factor_name(dtype: DType) -> str:

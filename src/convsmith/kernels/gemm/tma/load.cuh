@@ -22,21 +22,13 @@
 //     Pixel pixel(params, int row) const;
 //     BoxCoord box(params, int channel, int row) const;       only where TMA can store the result
 #include "core/conv_coords.cuh"
+#include "gemm/sm90/descriptor.cuh"
 
 enum class Load { im2col, patch, planar };
 
 // The coordinates of a box in the tensor map of the result, or of an epilogue operand that is shaped like it.
 struct BoxCoord {
   int c, w, h, n;
-};
-
-// Where an MMA operand lies in shared memory. The swizzle follows the absolute address, so the first row may be any row
-// of a stage.
-struct SmemOperand {
-  u32 address;
-  u32 stride_bytes;        // from one group of 8 rows to the next
-  u32 leading_bytes = 16;  // for a transposed operand: from one box to the next
-  int shift_bytes = 0;     // is added to the address, and kept apart from it because it is often a constant
 };
 
 template <class Config>

@@ -1,0 +1,1 @@
+"""Attention for every GPU, with mma.sync or with plain multiply-adds."""

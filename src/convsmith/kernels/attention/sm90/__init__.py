@@ -1,0 +1,1 @@
+"""Attention on Hopper, with TMA and wgmma."""
