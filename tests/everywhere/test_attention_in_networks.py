@@ -45,7 +45,7 @@ def in_windows(q, k, v, x):
 
 def with_repeated_keys(q, k, v, x):
     k, v = (each[:, :2, None].expand(-1, -1, 2, -1, -1).reshape(q.shape) for each in (k, v))
-    return (q @ k.mT / 3).softmax(-1) @ v
+    return (q @ k.transpose(2, 3) / 3).softmax(-1) @ v
 
 
 def filled(fill, hidden):

@@ -57,6 +57,57 @@ CASES = {
         {"w": W3, "k": 9 + noise(8, 1, 1)},
         "conv",
     ),
+    "the same activation twice": (
+        "drop_repeats",
+        f"a = Tanh(x) b = Tanh(x) c = Conv{SAME}(a, w) d = Conv{SAME}(b, v) y = Mul(c, d)",
+        {"w": W3, "v": W3},
+        "pointwise conv conv",
+    ),
+    "projections of one input": (
+        "merge_projections",
+        "a = Conv(x, w, k) b = Conv(x, v) c = Conv(x, u, h) "
+        "p = MaxPool<kernel_shape = [2, 2]>(a) q = MaxPool<kernel_shape = [2, 2]>(b) "
+        "r = MaxPool<kernel_shape = [2, 2]>(c) y = Sum(p, q, r)",
+        {"w": W1, "v": W1, "u": W1, "k": CHANNELS, "h": CHANNELS},
+        "conv resample resample resample pointwise",
+    ),
+    "nearest upsampling": (
+        "fold_upsampling",
+        f'u = Resize<mode = "nearest">(x, , scales) c = Conv{SAME}(u, w, b) y = Relu(c)',
+        {"scales": np.float32([1, 1, 2, 2]), "w": W3, "b": CHANNELS},
+        "conv",
+    ),
+    "uneven upsampling, in groups": (
+        "fold_upsampling",
+        'u = Resize<mode = "nearest">(x, , scales) y = Conv<pads = [0, 3, 2, 1], group = 2>(u, w)',
+        {"scales": np.float32([1, 1, 3, 1]), "w": (6, 4, 2, 5)},
+        "conv",
+    ),
+    "upsampling by a fraction": (
+        None,
+        f'u = Resize<mode = "nearest">(x, , scales) y = Conv{SAME}(u, w)',
+        {"scales": np.float32([1, 1, 2.5, 2]), "w": W3},
+        "resample conv",
+    ),
+    "a residual before its leaky ReLU": (
+        "activate_residuals",
+        f"c = Conv{SAME}(x, w) a = LeakyRelu<alpha = 0.1>(c) d = Conv{SAME}(a, v) y = Add(d, c)",
+        {"w": W3, "v": W3},
+        "conv conv",
+    ),
+    "a residual that a layer multiplies": (
+        None,
+        f"c = Conv{SAME}(x, w) a = LeakyRelu<alpha = 0.1>(c) d = Conv{SAME}(a, v) e = Conv{SAME}(c, v) y = Add(d, e)",
+        {"w": W3, "v": W3},
+        "conv pointwise conv conv",
+    ),
+    "a group norm as exporters spell it": (
+        None,
+        "c = Conv(x, w) r = Reshape(c, groups) n = InstanceNormalization(r, ones, zeros) s = Shape(c) "
+        "b = Reshape(n, s) m = Mul(b, g) a = Add(m, h) y = Conv(a, w)",
+        {"w": W1, "groups": [0, 2, -1], "ones": (2,), "zeros": (2,), "g": BY_CHANNEL, "h": BY_CHANNEL},
+        "conv reduce conv",
+    ),
     "residual and gate": (
         "fuse_epilogues",
         f"p = GlobalAveragePool(x) c = Conv{SAME}(x, w) s = Sigmoid(c) a = Mul(c, s) g = Mul(a, p) y = Add(g, x)",

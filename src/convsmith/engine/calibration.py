@@ -116,7 +116,11 @@ def calibrated(network: Network, types: Types, route: Route, calibration: Any) -
         )
 
     programs = ProgramCache(
-        network, Types(keep_float32=types.keep_float32), route if route.gpu else Route("cpu"), Options()
+        network,
+        Types(keep_float32=types.keep_float32),
+        route if route.gpu else Route("cpu"),
+        Options(),
+        calibrates=True,
     )
     caller, histograms = Caller(programs, network.inputs, network.outputs), dict[str, _Histogram]()
 

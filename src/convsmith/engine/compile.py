@@ -32,9 +32,11 @@ def compile_network(
     request: Request,
     planner: EnginePlanner | None,
     tune: Callable[[Mapping[Problem, Sample]], None],
+    calibrates: bool = False,
 ) -> tuple[Build, Contents]:
     """Also returns the bytes of the program's constants. With no planner, the program is for the CPU."""
-    graph, outputs = _optimised(model, types, request, planner)
+    restructures = not calibrates and types.dtype not in EIGHT_BIT
+    graph, outputs = _optimised(model, types, request, planner, restructures)
     work = lowered(graph)
     tune({each.problem: _sample(each) for each in work})
 
@@ -64,7 +66,7 @@ def compile_network(
 
 
 def _optimised(
-    model: Model, types: Types, request: Request, planner: EnginePlanner | None
+    model: Model, types: Types, request: Request, planner: EnginePlanner | None, restructures: bool
 ) -> tuple[Graph, list[TensorSpec]]:
     """The graph after its passes, and how its outputs lie."""
     specs = dict(zip((port.name for port in model.inputs), request.inputs, strict=True))
@@ -77,7 +79,7 @@ def _optimised(
         value.dtype, value.strides, value.alignment_bytes = spec.dtype, spec.strides, spec.alignment_bytes
     named = [(port.name, spec) for port, spec in zip(model.outputs, outputs, strict=True)]
     ranges = {name: (low, high) for name, low, high in types.ranges}
-    for rewrite in passes(types.dtype, types.kept(model), named, planner, types.precision, ranges):
+    for rewrite in passes(types.dtype, types.kept(model), named, planner, types.precision, ranges, restructures):
         rewrite(graph)
     return graph, outputs
 

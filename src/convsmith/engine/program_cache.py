@@ -33,10 +33,14 @@ class ProgramCache:
         bundle: KernelBundle | None = None,
         may_compile: bool = True,
         saved: Mapping[Request, Saved | None] | None = None,
+        calibrates: bool = False,
     ) -> None:
-        """`saved` has the requests of an engine's file, and their programs if the file holds them."""
+        """`saved` has the requests of an engine's file, and their programs if the file holds them.
+
+        A network that `calibrates` stores the same values as an 8-bit one would.
+        """
         self.network, self.types, self.route, self.bundle = network, types, route, bundle
-        self.options, self.may_compile = options, may_compile
+        self.options, self.may_compile, self._calibrates = options, may_compile, calibrates
         self.requests = dict[Request, Build | None].fromkeys(saved or ())  # None until a saved one is needed
         self.latest: Build | None = None
         self.planner: EnginePlanner | None = None
@@ -95,7 +99,7 @@ class ProgramCache:
                 self.planner.tune(self.route.gpu, untuned)
 
         model = self.network.model_for([spec.shape for spec in request.inputs])
-        return compile_network(model, self.types, request, self.planner, tune)
+        return compile_network(model, self.types, request, self.planner, tune, self._calibrates)
 
     def _forget(self, request: Request) -> None:
         del self.requests[request]

@@ -161,6 +161,18 @@ def behind_views(value: Value) -> list[Value]:
     return chain
 
 
+def readers(value: Value, users: dict[Value, set[Node | None]], invertible_only: bool = False) -> list[Node | None]:
+    """The nodes that work on the value or on a view of it. None stands for the caller."""
+    found, waiting = list[Node | None](), [value]
+    while waiting:
+        for user in users[waiting.pop()]:
+            if user and isinstance(user.op, Invertible if invertible_only else View):
+                waiting.append(user.result)
+            elif user not in found:
+                found.append(user)
+    return found
+
+
 def undoing(chain: Sequence[Value]) -> tuple[Invertible, ...]:
     """The views that lead from the first of such a chain back to the last."""
     nodes = (value.producer for value in chain[:-1])

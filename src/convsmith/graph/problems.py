@@ -1,5 +1,6 @@
 """States a node as a problem, from where its values lie."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from convsmith.graph.views import Shape
 from convsmith.spec.attention import AttentionProblem
 from convsmith.spec.conv import ConvProblem, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, Table
-from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 
 
 class Advisor(Protocol):
@@ -28,21 +29,30 @@ def _spec(value: Value, shape: Shape | None = None) -> TensorSpec:
     return replace(place_of(value).spec.canonical(), shape=shape or value.shape)
 
 
-def conv_problem(node: Node) -> FpropProblem:
+def _as_channels_last(value: Value, shape: Shape | None = None) -> TensorSpec:
+    return replace(TensorSpec.dense(value.shape, value.dtype, CHANNELS_LAST).canonical(), shape=shape or value.shape)
+
+
+def channels_last_problem(node: Node) -> FpropProblem:
+    """What a convolution will most likely be, for a pass that runs before the layouts are chosen."""
+    return conv_problem(node, _as_channels_last)
+
+
+def conv_problem(node: Node, spec_of: Callable[..., TensorSpec] = _spec) -> FpropProblem:
     op, (x, weight, *operands) = node.op, node.inputs
     assert isinstance(op, Convolve)
     return FpropProblem(
-        _spec(x),
-        _spec(node.result),
+        spec_of(x),
+        spec_of(node.result),
         op.height,
         op.width,
         op.groups,
         op.padding_mode,
-        weight=_spec(weight),
+        weight=spec_of(weight),
         flip=op.transposed,
         transposed=op.transposed,
         epilogue=op.formula.expression,
-        operands=tuple(_spec(operand, node.result.shape) for operand in operands),
+        operands=tuple(spec_of(operand, node.result.shape) for operand in operands),
         fixed_weight=weight.data is not None,
         precision=op.precision,
         padding_value=op.padding_value,

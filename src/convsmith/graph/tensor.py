@@ -112,7 +112,12 @@ class Tensor:
         shape = tuple(self.value.size // max(rest, 1) if size == -1 else size for size in sizes)
         if sizes.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != self.value.size:
             raise InvalidProblem(f"shape {self.shape} cannot be reshaped to {sizes}")
-        return self if shape == self.shape else self._view(Reshape(shape))
+        if shape == self.shape:
+            return self
+        # The shape in between may be one that the layout cannot give, though it can give this one.
+        node = self.value.producer
+        skips = node and isinstance(node.op, Reshape) and self.value not in self.builder.quant_params
+        return (Tensor(self.builder, node.inputs[0]) if node and skips else self)._view(Reshape(shape))
 
     def permute(self, *axes: int) -> "Tensor":
         if len(order := self.axes(axes)) != self.rank:

@@ -9,6 +9,7 @@ from convsmith.graph.operators.arithmetic import equal, floating, magnitude
 from convsmith.graph.operators.pooling import grid
 from convsmith.graph.operators.table import chosen, operator
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
+from convsmith.graph.views import Reshape
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -97,8 +98,22 @@ def group_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, epsilon: float = 1e-5) -> Tensor:
-    y = _standardised(x, range(2, x.rank), epsilon)[0]
-    return _affine(y, scale and _by_channel(scale, x), bias and _by_channel(bias, x), x)
+    grouped = _in_groups(x)
+    y = _standardised(grouped, range(2, grouped.rank), epsilon)[0]
+    y = _affine(y, scale and _by_channel(scale, grouped), bias and _by_channel(bias, grouped), grouped)
+    return y.reshape(*x.shape)
+
+
+def _in_groups(x: Tensor) -> Tensor:
+    """Exporters spell a group norm as an instance norm of N x groups x the rest, which no channels-last tensor can be.
+
+    This gives the channels of a group and the pixels their own axes again.
+    """
+    node = x.value.producer
+    if not (node and isinstance(node.op, Reshape) and x.rank == 3 and len(shape := node.inputs[0].shape) > 2):
+        return x
+    is_grouped = shape[0] == x.shape[0] and shape[1] % x.shape[1] == 0
+    return x.reshape(*x.shape[:2], shape[1] // x.shape[1], *shape[2:]) if is_grouped else x
 
 
 @operator("LRN")

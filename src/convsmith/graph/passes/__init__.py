@@ -15,12 +15,16 @@ from convsmith.graph.passes.hoisting import hoist_arithmetic
 from convsmith.graph.passes.layouts import choose_layouts
 from convsmith.graph.passes.packing import pack_constants
 from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
+from convsmith.graph.passes.projections import merge_projections
 from convsmith.graph.passes.quantising import Ranges, quantise_layers
+from convsmith.graph.passes.repeats import drop_repeats
+from convsmith.graph.passes.residuals import activate_residuals
 from convsmith.graph.passes.scales import fold_scales
 from convsmith.graph.passes.shortcuts import merge_shortcuts
 from convsmith.graph.passes.siblings import fuse_siblings
 from convsmith.graph.passes.small_filters import rescale_small_filters
 from convsmith.graph.passes.types import choose_types
+from convsmith.graph.passes.upsampling import fold_upsampling
 from convsmith.graph.problems import Advisor
 from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.tensor import TensorSpec
@@ -33,14 +37,26 @@ def passes(
     advisor: Advisor | None,
     precision: str = "full",
     ranges: Ranges | None = None,
+    restructures: bool = True,
 ) -> list[Callable[[Graph], None]]:
-    """Types, quantising, rescaling, packing and layouts are needed; the rest only gain speed."""
+    """Types, quantising, rescaling, packing and layouts are needed; the rest only gain speed.
+
+    Unless it `restructures`, every stored value is one that calibration can find a range for.
+    """
     quantising: list[Callable[[Graph], None]] = []
     if dtype and dtype in EIGHT_BIT:  # what it leaves in float keeps the model's types
         quantise = partial(quantise_layers, dtype=dtype, ranges=ranges or {}, kept=kept)
         dtype, quantising = None, [quantise, fuse_dequantisers, fuse_epilogues, fuse_chains]
     # Reductions are fused last, so that they take no arithmetic that a convolution's epilogue could do for free.
     pointwise_chains = partial(fuse_chains, with_reductions=False)
+    restructuring: list[Callable[[Graph], None]] = [
+        drop_repeats,
+        hoist_arithmetic,
+        fuse_epilogues,
+        activate_residuals,
+        merge_projections,
+        partial(fold_upsampling, advisor=advisor),
+    ]
     return [
         fold_pads,
         rejoin_splits,
@@ -57,6 +73,7 @@ def passes(
         merge_shortcuts,
         fold_batch_norms,  # the two biases of a merged shortcut
         *quantising,
+        *(restructuring if restructures else ()),
         fold_scales,
         rescale_small_filters,
         pack_constants,

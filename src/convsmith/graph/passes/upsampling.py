@@ -1,0 +1,71 @@
+"""Turns a nearest upsampling and the convolution after it into one transposed convolution of the small image.
+
+Repeating each pixel f times is the same as spreading the pixels f apart and filtering with f ones. That filter is
+folded into the weight. A 3x3 filter after a 2x upsampling becomes four phases of 2x2 taps, which is 4/9 of the work.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from convsmith.graph.ir import Convolve, Graph, Node, Resample
+from convsmith.graph.problems import Advisor, channels_last_problem
+
+
+def fold_upsampling(graph: Graph, advisor: Advisor | None) -> None:
+    users = graph.users()
+    for node in graph.nodes:
+        if not isinstance(op := node.op, Convolve) or (upsampling := node.inputs[0].producer) is None:
+            continue
+        is_plain = not op.transposed and op.padding_mode == "zeros" and not node.multiplies_bytes
+        is_dense = all(axis.stride == axis.dilation == 1 for axis in (op.height, op.width))
+        is_alone = users[upsampling.result] == {node} and upsampling.result not in node.inputs[1:]
+        if is_plain and is_dense and is_alone and node.inputs[1].data is not None and (factors := _factors(upsampling)):
+            _fold(node, op, upsampling, factors, advisor)
+    graph.prune()
+
+
+def _factors(node: Node) -> dict[int, int]:
+    """By axis, if the node only repeats each pixel."""
+    op, source = node.op, node.inputs[0]
+    if not isinstance(op, Resample) or op.combine != "copy" or any(op.windows) or source.dtype is not node.result.dtype:
+        return {}
+    factors = {axis: node.result.shape[axis] // source.shape[axis] for axis in op.axes if axis > 1}
+    repeats = (
+        table.data is not None
+        and np.array_equal(table.data.ravel(), np.arange(source.shape[axis]).repeat(factors[axis]))
+        for axis, table in zip(op.axes, node.inputs[1:], strict=True)
+    )
+    return factors if len(factors) == len(op.axes) and all(repeats) else {}
+
+
+def _fold(node: Node, op: Convolve, upsampling: Node, factors: dict[int, int], advisor: Advisor | None) -> None:
+    axes, (large, old_weight, *operands) = {2: op.height, 3: op.width}, node.inputs
+    weight: Any = old_weight.data
+    for index, factor in factors.items():
+        axis, more = axes[index], factor - 1
+        axes[index] = replace(
+            axis,
+            size=axis.size // factor,
+            taps=axis.taps + more,
+            before=axis.before + more,
+            after=axis.after + more,
+            input_dilation=factor,
+        )
+        sides = ([(shift, more - shift) if each == index else (0, 0) for each in range(4)] for shift in range(factor))
+        weight = sum(np.pad(weight.astype(op.compute_type.numpy, copy=False), each) for each in sides)
+    if min(axis.size for index, axis in axes.items() if index in factors) < 2 or not np.isfinite(weight).all():
+        return
+
+    apart = channels_last_problem(node)
+    node.op = replace(op, height=axes[2], width=axes[3], transposed=True)
+    reversed_taps = replace(old_weight, shape=weight.shape, data=weight[:, :, ::-1, ::-1])
+    node.inputs = [upsampling.inputs[0], reversed_taps, *operands]
+    copied_bytes = (large.size + node.inputs[0].size) * large.dtype.size_bytes
+    if advisor and advisor.time_us(channels_last_problem(node)) > advisor.time_us(apart) + advisor.copy_us(
+        copied_bytes
+    ):
+        node.op, node.inputs = op, [large, old_weight, *operands]
+    else:
+        node.origins = tuple(dict.fromkeys(upsampling.origins + node.origins))
