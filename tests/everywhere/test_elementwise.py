@@ -72,7 +72,7 @@ def test_a_large_channels_last_group_norm_is_split_and_reads_whole_pixels(place)
     with place.options():
         engine = cs.compile(module, given)
     np.testing.assert_allclose(engine(given).cpu(), module(x), atol=1e-5)
-    assert len(engine.explain().launches) == 5
+    assert len(engine.explain().launches) == 3
     assert "ACROSS = true" in engine.explain().launches[0].source
 
 

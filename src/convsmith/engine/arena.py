@@ -69,7 +69,7 @@ def _replaceable(
         or result.spec.size != result.buffer.size
     ):
         return None
-    if len(step.problem.written) > 1:
+    if len(step.problem.written) > 1 and step.label.kind != "conv":  # whose further results a later launch writes
         return None
     first = FIRST_OPERAND if step.label.kind == "conv" else 1
     for operand in step.places[first:]:

@@ -12,6 +12,7 @@ from convsmith.engine.constants import Contents, as_constants
 from convsmith.engine.network import Types
 from convsmith.engine.planner import EnginePlanner
 from convsmith.errors import InvalidProblem
+from convsmith.graph.fusion import fused
 from convsmith.graph.ir import Graph
 from convsmith.graph.lowering import Lowered, lowered
 from convsmith.graph.model import Model
@@ -38,6 +39,8 @@ def compile_network(
     restructures = not calibrates and types.dtype not in EIGHT_BIT
     graph, outputs = _optimised(model, types, request, planner, restructures)
     work = lowered(graph)
+    if planner and restructures and not (planner.options.family or planner.options.config):
+        work = fused(work, graph.outputs, planner)
     tune({each.problem: _sample(each) for each in work})
 
     ports = {value: Address(index) for index, value in enumerate(graph.inputs + graph.outputs)}

@@ -8,15 +8,17 @@ from convsmith.graph.ir import Attend, Compute, Convolve, Node, Resample, Value
 from convsmith.graph.placement import place_of
 from convsmith.graph.views import Shape
 from convsmith.spec.attention import AttentionProblem
-from convsmith.spec.conv import ConvProblem, FpropProblem
+from convsmith.spec.conv import FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, Table
+from convsmith.spec.problem import Problem
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 
 
 class Advisor(Protocol):
     """What the passes ask about a GPU."""
 
-    def time_us(self, problem: ConvProblem) -> float: ...
+    def time_us(self, problem: Problem) -> float:
+        """Raises Unsupported if no kernel family can run the problem."""
 
     def copies_input(self, problem: FpropProblem) -> bool:
         """Whether the best plan begins by copying the input to channels-last, and nothing else."""

@@ -20,6 +20,7 @@ from convsmith.kernels.family import AnyConvFamily, Family
 from convsmith.kernels.gemm.multistage.mma import Mma
 from convsmith.kernels.gemm.multistage.simt import Simt
 from convsmith.kernels.gemm.sm90.fprop import Wgmma
+from convsmith.kernels.gemm.sm90.fused import WgmmaFused
 from convsmith.kernels.gemm.sm90.wgrad import WgmmaWgrad
 from convsmith.kernels.transforms.dgrad import FoldedPadding, PhaseLaunches
 from convsmith.kernels.transforms.operand_prep import OperandPrep
@@ -42,5 +43,6 @@ FAMILIES_BY_KIND = {
     "pointwise": _by_name(Pointwise()),
     "reduce": _by_name(Reduce()),
     "resample": _by_name(Resample()),
+    "fused": _by_name(WgmmaFused()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

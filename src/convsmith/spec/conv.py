@@ -125,7 +125,13 @@ class ConvProblem:
     open_sizes: object = None  # if sizes are expressions: a token that keeps caches from confusing it with their values
 
     def __hash__(self) -> int:
-        return hash((self.input.shape, self.output.shape, self.input.strides))  # the cost model asks very often
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """The cost model asks very often. It is of integers only, and so the same in every process."""
+        counts = (len(self.operands), len(self.epilogue.instructions))
+        return hash((self.input.shape, self.output.shape, self.input.strides, self.height, self.width, counts))
 
     @property
     def kind(self) -> str:

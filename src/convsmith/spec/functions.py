@@ -116,6 +116,7 @@ FUNCTIONS = {
     ),
     # Networks use the rest. A truth value is 0 or 1.
     "plus_zero": Function("{0} + {T}(0)", lambda x: x + 0),
+    "one": Function("(void({0}), {T}(1))", np.ones_like),
     "erf": Function("ptx::erf({0})", _erf),
     "expm1": Function("ptx::expm1({0})", np.expm1),
     "log1p": Function("ptx::log1p({0})", np.log1p),

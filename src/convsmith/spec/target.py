@@ -55,6 +55,9 @@ class Target:
     costs: str = "h100"  # the file in kernels/costs whose constants the cost models use
     jit_target: "Target | None" = None  # a newer GPU that runs this build, and whose SMs may hold more of its blocks
 
+    def __hash__(self) -> int:
+        return self.capability + self.sm_count  # the cost model asks very often
+
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"
@@ -98,7 +101,9 @@ class Target:
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks fit one SM; zero if none does."""
-        blocks = min(self.blocks_per_sm, self.threads_per_sm // threads)
+        warps_per_scheduler = REGISTERS_PER_SCHEDULER // (32 * max(registers, 1))
+        by_registers = 32 * SCHEDULERS_PER_SM * warps_per_scheduler // threads
+        blocks = min(self.blocks_per_sm, self.threads_per_sm // threads, by_registers)
         while blocks and (
             self.registers_for(blocks, threads) < registers or self.shared_bytes_for(blocks) < shared_bytes
         ):

@@ -67,6 +67,7 @@ def kernel(
     threads: int,
     blocks_per_sm: int = 1,
     wrappers: str = "",
+    functors: str = "",
     types: Mapping[str, str] | None = None,
     **launch: Any,
 ) -> KernelSpec:
@@ -80,7 +81,7 @@ def kernel(
         parameters=block,
         threads=threads,
         blocks_per_sm=blocks_per_sm,
-        epilogue=epilogue.functor(problem.epilogue_spec, problem.k),
+        epilogue=epilogue.functor(problem.epilogue_spec, problem.k) + functors,
         wrappers=wrappers,
     )
     return KernelSpec(name=name, source=source, parameters=block, threads=threads, **launch)

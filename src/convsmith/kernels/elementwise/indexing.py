@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from convsmith.errors import Unsupported
 from convsmith.kernels.codegen.conv_config import MAX_GRID_X
 from convsmith.kernels.codegen.expressions import statements
-from convsmith.kernels.codegen.source import Constants, assemble
+from convsmith.kernels.codegen.source import Code, Constants, assemble
 from convsmith.kernels.core import pdl
 from convsmith.kernels.costs import costs_of
 from convsmith.kernels.family import Family, Pins
@@ -60,6 +60,10 @@ def access_width(index: int, array: TensorSpec, run: Dimension, others: Iterable
         return 0 if run.strides[index] == 0 else 1
     aligned = max(array.alignment_bytes // array.dtype.size_bytes, 1)
     return math.gcd(aligned, run.size, *(other.strides[index] for other in others if other.size > 1))
+
+
+def bit_set(members: Iterable[int]) -> Code:
+    return Code(f"{sum(1 << member for member in members):#x}ull")
 
 
 def accessor(index: int, array: TensorSpec, width: int, transposed: bool = False) -> str:

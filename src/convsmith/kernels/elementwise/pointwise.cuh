@@ -7,6 +7,8 @@
 //
 // Config:
 //   ROWS: the runs of one thread.
+//   SHARED_BY_ROWS: bit i says that array i is the same in all those runs, as a scale for each channel is. It is then
+//     loaded once, and what depends only on such arrays is computed once.
 #include "elementwise/indexing.cuh"
 
 template <class Config, class Expression>
@@ -32,7 +34,8 @@ DEVICE void kernel_main(const typename Config::Params& params) {
     } else {
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
-        load_run<RUN, Compute>(array, point.in(params, array) + i * across[A], along[A],
+        const int row = Config::SHARED_BY_ROWS >> A & 1 ? 0 : i;
+        load_run<RUN, Compute>(array, point.in(params, array) + row * across[A], along[A],
                                [&](int j, Compute value) { operands[i][j][A - Expression::RESULTS] = value; });
       }
     }

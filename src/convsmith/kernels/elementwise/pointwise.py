@@ -12,6 +12,7 @@ from convsmith.spec.elementwise import RESULT, ElementwiseProblem
 from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS = 64
+_ENOUGH_THREADS = 1 << 16  # to fill a GPU
 _WRITTEN_BYTES = 64  # that consecutive threads of a transposing copy store, before the next go along the source
 
 
@@ -27,6 +28,23 @@ class _Tile(NamedTuple):
         return math.prod(dimension.size for dimension in self.walked)
 
 
+def _rows_that_share(problem: ElementwiseProblem, run: Dimension, rest: Dimension, outer: Dimension) -> int:
+    """How many adjacent runs along the outer dimension a thread takes, so that they share its broadcast operands."""
+    operands = range(len(problem.results), len(problem.tensors))
+    shared = sum(bool(run.strides[index]) and not outer.strides[index] for index in operands)
+    if not shared or run.size * rest.size * problem.results[0].dtype.size_bytes < _WRITTEN_BYTES:
+        return 1
+    threads, words = problem.results[0].size // run.size, run.size * problem.compute_type.size_bytes // 4
+    fitting = (
+        count
+        for count in (4, 2)
+        if outer.size % count == 0
+        and threads >= count * _ENOUGH_THREADS
+        and (count * (len(operands) - shared) + shared) * words <= _MAX_HELD_WORDS
+    )
+    return next(fitting, 1)
+
+
 def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
     tensors, shape, main, result = problem.tensors, problem.space, problem.main, problem.results[0].dtype
     inner, *outer = indexing.dimensions(shape, [t.strides for t in tensors], range(len(shape)), RESULT)
@@ -34,6 +52,8 @@ def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
     if crossing is None:
         run, rest = inner.cut(indexing.run_along(inner, longest, result, tensors[main].dtype))
         rows, walked = Dimension(1, (0,) * len(tensors)), [rest, *outer]
+        if outer and (count := _rows_that_share(problem, run, rest, outer[0])) > 1:
+            rows, walked[1] = outer[0].cut(count)
     else:
         run, rest = inner.cut(indexing.run_along(inner, longest, result))
         count, words = indexing.run_along(crossing, longest, tensors[main].dtype), problem.compute_type.size_bytes // 4
@@ -72,7 +92,11 @@ class Pointwise(Streaming[ElementwiseProblem]):
             tile=[run, rows],
             counts={"tiles": tile.threads},
             parameters={"scalars": fields.scalars(problem.expression.scalar_count, problem.compute_type)},
-            constants={"RUN": run.size, "ROWS": rows.size},
+            constants={
+                "RUN": run.size,
+                "ROWS": rows.size,
+                "SHARED_BY_ROWS": indexing.bit_set(i for i, stride in enumerate(rows.strides) if not stride),
+            },
             blocks=ceil_div(tile.threads, config.threads),
             threads=config.threads,
             epilogue=indexing.functor(problem, accessors),

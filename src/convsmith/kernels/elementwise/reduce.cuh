@@ -1,16 +1,20 @@
 // The reduce family: an expression with reductions along rows, such as a mean, a softmax or a whole layer norm.
 //
-// The threads of a row pass over it once for each reduction, and once more if the results have its full length. A short
-// row stays in their registers, so that memory is read once. Partial results are combined in a fixed order.
+// The threads of a row pass over it once for each batch of independent reductions, and once more if the results have
+// its full length. A short row stays in their registers, so that memory is read once. Partial results are combined in a
+// fixed order.
 //
 // Config:
 //   LANES: the threads that reduce one row.
 //   ROW_RANK: how many of the RANK dimensions count through the rows. The others lie along a row.
 //   ACROSS: whether a thread's run goes across RUN rows, because the main operand is contiguous that way.
 //   HELD_RUNS: the runs that a thread keeps in registers, or 0 if the row is too long and is read again in each pass.
-//   KEEPS_SHAPE: whether the results have the full length of a row. If not, they have one value for each row.
+//   KEEPS_SHAPE: whether the results have runs along a row. If not, they have one value for each row.
+//   BATCH_STARTS: bit i says that reduction i begins a new pass, as it needs the result of one in the pass before.
+//   ROW_CONSTANTS: bit i says that array i is the same all along a row.
 // Params:
 //   rows, runs: the number of rows, and of the runs in one.
+//   stored_runs: how many of a row's runs the results have. They may lack its outermost dimensions.
 //   identities: the initial value of each reduction.
 #include "core/shuffle.cuh"
 #include "elementwise/indexing.cuh"
@@ -42,7 +46,9 @@ struct RowReduction {
     if (row >= params.rows) return;
 
     if constexpr (Config::KEEPS_SHAPE) {
-      each_run([&](Count at, const Run& operands) { store<RUN>(point(at), operands); });
+      each_run([&](Count at, const Run& operands) {
+        if (at < params.stored_runs) store<RUN>(point(at), operands);
+      });
     } else if (lane == 0) {
       if constexpr (HELD == 0) load(0, held[0]);  // for the operands that are the same all along the row
       store<ROWS>(start, held[0]);
@@ -57,7 +63,8 @@ struct RowReduction {
   DEVICE void load(Count at, Run& operands) const {
     Expression::each_operand([&](auto array) {
       constexpr int A = decltype(array)::INDEX;
-      load_run<RUN, Compute>(array, point(at).in(params, array), params.tile_strides[A],
+      load_run<RUN, Compute>(array, (Config::ROW_CONSTANTS >> A & 1 ? start : point(at)).in(params, array),
+                             params.tile_strides[A],
                              [&](int j, Compute value) { operands[j][A - Expression::RESULTS] = value; });
     });
   }
@@ -93,26 +100,37 @@ struct RowReduction {
     }
   }
 
-  // Computes reduction INDEX and all later ones, in order.
-  template <int INDEX>
+  static DEVICE constexpr int batch_end(int index) {
+    return index + 1 < Expression::REDUCTIONS && !(Config::BATCH_STARTS >> (index + 1) & 1) ? batch_end(index + 1)
+                                                                                            : index + 1;
+  }
+
+  // Computes the batch of reductions that begins at FIRST, and then all later ones.
+  template <int FIRST>
   DEVICE void reduce_from() {
-    constexpr Constant<INDEX> reduction;
-    Compute partials[RUN];
+    constexpr int END = batch_end(FIRST);
+    Compute partials[END - FIRST][RUN];
 #pragma unroll
-    for (Compute& partial : partials) partial = params.identities[INDEX];
+    for (int i = 0; i < (END - FIRST) * RUN; ++i) partials[i / RUN][i % RUN] = params.identities[FIRST + i / RUN];
     each_run([&](Count, const Run& operands) {
+      unrolled<END, FIRST>([&](auto reduction) {
+        auto& own = partials[decltype(reduction)::VALUE - FIRST];
 #pragma unroll
-      for (int j = 0; j < RUN; ++j) {
-        const Compute value = Expression::apply(reduction, operands[j], reduced[j % ROWS], params.scalars);
-        partials[j] = Expression::combine(reduction, partials[j], value);
-      }
+        for (int j = 0; j < RUN; ++j) {
+          const Compute value = Expression::apply(reduction, operands[j], reduced[j % ROWS], params.scalars);
+          own[j] = Expression::combine(reduction, own[j], value);
+        }
+      });
     });
+    unrolled<END, FIRST>([&](auto reduction) {
+      auto& own = partials[decltype(reduction)::VALUE - FIRST];
 #pragma unroll
-    for (int j = ROWS; j < RUN; ++j) partials[0] = Expression::combine(reduction, partials[0], partials[j]);
-    all_reduce(reduction, partials);
+      for (int j = ROWS; j < RUN; ++j) own[0] = Expression::combine(reduction, own[0], own[j]);
+      all_reduce(reduction, own);
 #pragma unroll
-    for (int j = 0; j < ROWS; ++j) reduced[j][INDEX] = partials[j];
-    if constexpr (INDEX + 1 < Expression::REDUCTIONS) reduce_from<INDEX + 1>();
+      for (int j = 0; j < ROWS; ++j) reduced[j][decltype(reduction)::VALUE] = own[j];
+    });
+    if constexpr (END < Expression::REDUCTIONS) reduce_from<END>();
   }
 
   // Leaves the row's result in all its lanes: first by a butterfly within each warp, and then through shared memory, of

@@ -1,7 +1,7 @@
 """The host side of reduce.cuh. A block reduces whole rows, unless there are too few of those to fill the GPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,18 +9,19 @@ from typing import NamedTuple
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.elementwise import indexing
 from convsmith.kernels.elementwise.pointwise import Pointwise
-from convsmith.kernels.elementwise.split_reduction import split_axis, split_up
+from convsmith.kernels.elementwise.split_reduction import Part, Split, split_axis, split_up
 from convsmith.kernels.family import Family, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.program import Program
 from convsmith.program.sizes import ceil_div
 from convsmith.spec.elementwise import ElementwiseProblem, identity
+from convsmith.spec.expression import Expression
 from convsmith.spec.functions import REDUCTIONS
 from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _MAX_BATCH = 32, 4
 _LOADS_IN_FLIGHT = 4  # reduce.cuh unrolls its loop so often
 _SPLITS, _LEAST_SLICE = (2, 4, 8, 16, 32, 64, 128, 256, 512), 32  # the second counts a row's elements
 _POINTWISE = Pointwise()
@@ -29,6 +30,20 @@ _POINTWISE = Pointwise()
 class ReduceConfig(NamedTuple):
     split: int  # each row is cut into about so many slices, which further launches combine
     lanes: int  # the threads that share a row; with a split, each launch takes its usual number
+
+
+def _batch_starts(expression: Expression) -> list[int]:
+    """The positions, among the reductions, at which a pass over the row begins."""
+    needs: list[frozenset[int]] = expression.fold(
+        lambda *_: frozenset(),
+        lambda index, name, inputs: frozenset([index] if name in REDUCTIONS else []).union(*inputs),
+    )
+    starts, reductions = [0], expression.reductions
+    for position, index in enumerate(reductions):
+        batch = reductions[starts[-1] : position]
+        if len(batch) == _MAX_BATCH or not needs[index].isdisjoint(batch):
+            starts.append(position)
+    return starts
 
 
 class _Rows:
@@ -49,7 +64,11 @@ class _Rows:
         run_length = self.run.size * cut[0].size if abs(self.run.strides[main]) == 1 else 1
         self.overfetch = 1 + _SECTOR_BYTES / (run_length * tensors[main].dtype.size_bytes)
 
-        self.keeps_shape = problem.results[0].shape == shape
+        stored = math.prod(problem.results[0].shape[axis] for axis in problem.axes)
+        self.keeps_shape = stored > 1 or problem.results[0].shape == shape
+        self.stored_runs = stored if self.across else ceil_div(stored, self.run.size)
+        self.batch_starts = _batch_starts(problem.expression)
+        self.row_constants = [i for i, each in enumerate(strides) if not any(each[axis] for axis in problem.axes)]
         run_bytes = self.run.size * len(problem.operands) * problem.compute_type.size_bytes
         # How many runs a thread can hold in registers. Results of full length need registers too.
         self.held = min(_MAX_HELD_WORDS * 4 // run_bytes, _MAX_HELD_RUNS // 2 if self.keeps_shape else _MAX_HELD_RUNS)
@@ -88,7 +107,7 @@ def _launch_us(problem: ElementwiseProblem, target: Target) -> float:
         return indexing.streaming_us(problem.traffic_bytes, target)
     costs, rows = costs_of(target, "elementwise", indexing.Costs), _rows_of(problem)
     lanes = rows.usual_lanes(target)
-    passes = 1 if rows.held_runs(lanes) else len(problem.expression.reductions) + (1 if rows.keeps_shape else 0)
+    passes = 1 if rows.held_runs(lanes) else len(rows.batch_starts) + (1 if rows.keeps_shape else 0)
     read_again = (passes - 1) * problem.tensors[problem.main].distinct_bytes
     blocks_on_sm = ceil_div(rows.blocks(lanes), target.sm_count)
     loading = (
@@ -102,6 +121,10 @@ def _launch_us(problem: ElementwiseProblem, target: Target) -> float:
     waiting = waves * passes * ceil_div(rows.runs, lanes * _LOADS_IN_FLIGHT) * costs.load_latency
     memory_us = (problem.traffic_bytes + costs.l2 * read_again) / (target.rates.memory_gb_per_s * 1e3)
     return costs.launch_us + soft_max(4, memory_us, max(loading, waiting) / (target.rates.clock_ghz * 1e3))
+
+
+def parts_us(parts: Iterable[Part], target: Target) -> float:
+    return sum(_launch_us(part.problem, target) for part in parts)
 
 
 class Reduce(Family[ElementwiseProblem, ReduceConfig]):
@@ -129,7 +152,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
     def estimate(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> float:
         if config.split == 1:
             return _launch_us(problem, target)
-        return sum(_launch_us(step.problem, target) for step in split_up(problem, config.split).parts)
+        return parts_us(split_up(problem, config.split).parts, target)
 
     def approach(self, config: ReduceConfig) -> object:
         return config.split > 1
@@ -137,19 +160,21 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
     def build(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> Program:
         if config.split == 1:
             return Program.of(problem, [self._launch(problem, target, config)])
-        parts, workspace_bytes = split_up(problem, config.split)
-        launches = []
-        for part in parts:
-            if part.problem.axes:
-                launch = self._launch(
-                    part.problem, target, config._replace(lanes=_rows_of(part.problem).usual_lanes(target))
-                )
+        split = split_up(problem, config.split)
+        launches = (
+            replace(each, family=self.name, config=config._asdict()) for each in self.launches_of(split, target)
+        )
+        return Program.of(problem, launches, split.workspace_bytes)
+
+    def launches_of(self, split: Split, target: Target) -> Iterator[KernelSpec]:
+        """Each part takes its usual config."""
+        for problem, addresses, scalar_indices in split.parts:
+            if problem.axes:
+                launch = self._launch(problem, target, ReduceConfig(1, _rows_of(problem).usual_lanes(target)))
             else:
-                usual = next(_POINTWISE.proposals(part.problem, target, Pins()))
-                (launch,) = _POINTWISE.build(part.problem, target, usual).launches
-            launch = launch.relocated(dict(enumerate(part.addresses)), part.scalar_indices)
-            launches.append(replace(launch, family=self.name, config=config._asdict()))
-        return Program.of(problem, launches, workspace_bytes)
+                usual = next(_POINTWISE.proposals(problem, target, Pins()))
+                (launch,) = _POINTWISE.build(problem, target, usual).launches
+            yield launch.relocated(dict(enumerate(addresses)), scalar_indices)
 
     def _launch(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> KernelSpec:
         rows, lanes, compute_type, expression = (
@@ -183,7 +208,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
             target,
             walked=walked,
             tile=[rows.run],
-            counts={"rows": rows.count, "runs": rows.runs},
+            counts={"rows": rows.count, "runs": rows.runs, "stored_runs": rows.stored_runs},
             parameters={
                 "scalars": fields.scalars(expression.scalar_count, compute_type),
                 "identities": fields.numbers(identities, compute_type),
@@ -195,6 +220,8 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
                 "LANES": lanes,
                 "HELD_RUNS": rows.held_runs(lanes),
                 "KEEPS_SHAPE": rows.keeps_shape,
+                "BATCH_STARTS": indexing.bit_set(rows.batch_starts),
+                "ROW_CONSTANTS": indexing.bit_set(rows.row_constants),
             },
             blocks=rows.blocks(lanes),
             threads=threads,

@@ -1,8 +1,10 @@
 """Restates a reduction of few, long rows as several that fill the GPU. It is split-K for reductions.
 
 Each row is cut into slices along one axis. One launch writes every slice's partial results to the workspace, and a
-second combines them in a fixed order. A reduction that depends on another, as a variance does on a mean, takes one more
-pair of launches. Results of full length take a last, pointwise launch.
+second combines them in a fixed order. Results of full length take a last, pointwise launch. A variance is gathered
+together with its mean, as moments.py describes. Any other reduction that depends on another takes two more launches.
+
+A convolution's epilogue may write the partial results in place of the first launch.
 """
 
 import math
@@ -11,15 +13,20 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from convsmith.kernels.elementwise import moments
+from convsmith.kernels.elementwise.moments import Moments
 from convsmith.program.address import Address
 from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.formulas import Formula, Writer
-from convsmith.spec.functions import REDUCTIONS
 from convsmith.spec.tensor import TensorSpec
 
 _VECTOR = 8  # a slice of a contiguous axis is a multiple of this, so that every slice is as aligned as the first
 _ALIGNMENT_BYTES, _LINE_BYTES = 256, 128
+# If a row has more partial results than the first, a launch of its own merges up to the second many slices into one.
+_MANY_PARTIALS, _MOST_MERGED = 4096, 128
+# What a slice keeps: ("total", a reduction), or (a field of Moments, the instruction whose moments they are).
+Partial = tuple[str, int]
 
 
 class Part(NamedTuple):
@@ -33,6 +40,7 @@ class Part(NamedTuple):
 class Split(NamedTuple):
     parts: list[Part]
     workspace_bytes: int
+    gathered: Mapping[Partial, Address]  # where another kernel must have written these, before the first part runs
 
 
 class _View(NamedTuple):
@@ -52,6 +60,11 @@ class _View(NamedTuple):
 
     def broadcast(self, shape: tuple[int, ...]) -> "_View":
         return self._replace(spec=replace(self.spec.canonical(), shape=shape))
+
+    def first_along(self, axes: Sequence[int], shape: tuple[int, ...]) -> "_View":
+        """The first element along these axes, broadcast to the shape."""
+        strides = tuple(0 if axis in axes else stride for axis, stride in enumerate(self.spec.canonical().strides))
+        return self._replace(spec=replace(self.spec, shape=shape, strides=strides))
 
 
 def split_axis(problem: ElementwiseProblem) -> int:
@@ -78,48 +91,77 @@ def _slice_length(size: int, split: int, unit: int) -> int:
     return next((length for length in near if length % math.gcd(unit, size) == 0), wanted)
 
 
-def _rounds(problem: ElementwiseProblem) -> list[list[int]]:
-    """The reductions, in sets that each depend only on those of earlier sets."""
-    depths: list[int] = problem.expression.fold(
-        lambda *_: 0, lambda _, name, inputs: max(inputs) + (1 if name in REDUCTIONS else 0)
-    )
-    reductions = problem.expression.reductions
-    return [
-        [index for index in reductions if depths[index] == depth] for depth in sorted({depths[i] for i in reductions})
-    ]
-
-
 class _Splitter:
-    def __init__(self, problem: ElementwiseProblem, split: int) -> None:
-        self.problem, self.axis, self.parts, self.workspace_bytes = problem, split_axis(problem), list[Part](), 0
-        size, is_contiguous = problem.space[self.axis], problem.tensors[problem.main].strides[self.axis] == 1
-        self.length = _slice_length(size, split, _VECTOR if is_contiguous else 1)
-        self.slices, self.deferred = ceil_div(size, self.length), _deferred_axes(problem, self.axis)
+    """`axis` counts the slices. They keep the `deferred` axes, and have reduced the others."""
+
+    def __init__(self, problem: ElementwiseProblem, axis: int, deferred: tuple[int, ...]) -> None:
+        self.problem, self.axis, self.deferred = problem, axis, deferred
+        self.parts, self.workspace_bytes = list[Part](), 0
         views = [_View(tensor, Address(index)) for index, tensor in enumerate(problem.tensors)]
         self.results, self.operands = views[: len(problem.results)], views[len(problem.results) :]
         self.finished: dict[int, _View] = {}  # by the reduction's instruction
+        self.centred, self.depths = moments.centred_squares(problem), moments.depths(problem)
 
-    def run(self) -> Split:
-        problem, rounds = self.problem, _rounds(self.problem)
-        keeps_shape = problem.results[0].shape == problem.space
-        for reductions in rounds:
-            partials = {reduction: self._allocate(self.slices, self.deferred) for reduction in reductions}
-            self._reduce_slices(partials)
-            if reductions is rounds[-1] and not keeps_shape:
-                self._combine(partials, problem.expression.results, self.results)
-            else:
-                finished = {reduction: self._allocate(1) for reduction in reductions}
-                self._combine(partials, reductions, list(finished.values()))
-                self.finished |= finished
-        if keeps_shape:
-            known = {reduction: view.broadcast(problem.space) for reduction, view in self.finished.items()}
-            self._add(problem.expression.results, self.results, (), self.operands, known)
-        return Split(self.parts, self.workspace_bytes)
+    def rounds(self) -> list[list[int]]:
+        """The reductions, in sets whose partial results each depend only on the finished ones of earlier sets."""
+        depths = {
+            index: 1 if index in self.centred else self.depths[index] for index in self.problem.expression.reductions
+        }
+        return [[index for index in depths if depths[index] == depth] for depth in sorted(set(depths.values()))]
 
-    def _allocate(self, slices: int, kept: Sequence[int] = ()) -> _View:
+    def partials_of(self, reduction: int) -> list[Partial]:
+        if reduction in self.centred:
+            return [(field, self.centred[reduction][0]) for field in Moments._fields]
+        name, (x,) = self.problem.expression.instructions[reduction]
+        has_moments = name == "total_sum" and any(x == each for each, _ in self.centred.values())
+        return [("sum", x) if has_moments else ("total", reduction)]
+
+    def allocate_partials(self, reductions: Sequence[int], slices: int) -> dict[Partial, _View]:
+        needed = dict.fromkeys(each for reduction in reductions for each in self.partials_of(reduction))
+        return {each: self._allocate(slices) for each in needed}
+
+    def finish(self, reductions: Sequence[int], partials: Mapping[Partial, _View]) -> None:
+        """Combines one round's partial results. After the last round, it also writes the problem's results."""
+        problem, is_last = self.problem, list(reductions) == self.rounds()[-1]
+        partials = self._merged(reductions, partials)
+        if is_last and problem.results[0].shape != problem.space:
+            self._combine(reductions, partials, problem.expression.results, self.results)
+            return
+        # These keep the deferred axes too, so that a later launch can load them in vectors as it does the operand.
+        finished = {reduction: self._allocate(1) for reduction in reductions}
+        self._combine(reductions, partials, reductions, list(finished.values()))
+        self.finished |= finished
+        if is_last:
+            writer = Writer[_View]()
+            known = {index: writer.operand(view.broadcast(problem.space)) for index, view in self.finished.items()}
+            written = self._inlined(writer, self.operands, known)
+            self._add(writer, [written[index] for index in problem.expression.results], self.results, ())
+
+    def reduce_slices(self, partials: Mapping[Partial, _View], first: int, count: int, length: int, start: int) -> None:
+        """Adds the launch for `count` slices of this length, from slice `first` and from element `start` on."""
+        problem, axis, writer = self.problem, self.axis, Writer[_View]()
+        axes = tuple(a + 1 if a >= axis else a for a in problem.axes if a not in self.deferred)
+
+        def cut(view: _View) -> _View:
+            return view.broadcast(problem.space).sliced(axis, start, start + count * length).cut(axis, length)
+
+        operands = list(map(cut, self.operands))
+        known = {index: writer.operand(cut(view)) for index, view in self.finished.items()}
+        written = self._inlined(writer, operands, known)
+        pivots = self._inlined(writer, [view.first_along(axes, view.spec.shape) for view in operands], known)
+        values = [
+            written[index]
+            if kind == "total"
+            else getattr(moments.of_slice(writer, written[index], pivots[index]), kind)
+            for kind, index in partials
+        ]
+        results = [view.sliced(axis, first, first + count).cut(axis, 1) for view in partials.values()]
+        self._add(writer, values, results, axes)
+
+    def _allocate(self, slices: int) -> _View:
         """A value for each row and slice. The rows lie as those of the main operand do, with the slices outermost."""
         problem = self.problem
-        shape = [1 if axis in problem.axes and axis not in kept else size for axis, size in enumerate(problem.space)]
+        shape = [1 if a in problem.axes and a not in self.deferred else size for a, size in enumerate(problem.space)]
         shape[self.axis], strides = slices, problem.tensors[problem.main].strides
         order = sorted(range(len(shape)), key=lambda axis: (axis != self.axis, -abs(strides[axis])))
         view = _View(
@@ -129,59 +171,95 @@ class _Splitter:
         self.workspace_bytes += round_up(view.spec.span_bytes, _ALIGNMENT_BYTES)
         return view
 
-    def _reduce_slices(self, partials: Mapping[int, _View]) -> None:
-        problem, axis, size = self.problem, self.axis, self.problem.space[self.axis]
-        axes, whole = (
-            tuple(a + 1 if a >= axis else a for a in problem.axes if a not in self.deferred),
-            size // self.length,
-        )
-        for first, count, length in ((0, whole, self.length), (whole, self.slices - whole, size % self.length)):
-            if count:
+    def _merged(self, reductions: Sequence[int], partials: Mapping[Partial, _View]) -> Mapping[Partial, _View]:
+        """The partial results of fewer slices, if the few blocks that combine them would otherwise be slow."""
+        axis, shape = self.axis, next(iter(partials.values())).spec.shape
+        factor = max(each for each in range(1, _MOST_MERGED + 1) if shape[axis] % each == 0)
+        if math.prod(shape[a] for a in self.problem.axes) <= _MANY_PARTIALS or factor == 1:
+            return partials
+        writer, fewer = Writer[_View](), self.allocate_partials(reductions, shape[axis] // factor)
+        read = {each: writer.operand(view.cut(axis, factor)) for each, view in partials.items()}
+        values = [
+            self._total(writer, read, index)
+            if kind == "total"
+            else getattr(moments.merged(writer, _moments_among(read, index)), kind)
+            for kind, index in fewer
+        ]
+        self._add(writer, values, [view.cut(axis, 1) for view in fewer.values()], (axis + 1,))
+        return fewer
 
-                def cut(
-                    view: _View, start: int = first * self.length, count: int = count, length: int = length
-                ) -> _View:
-                    return view.broadcast(problem.space).sliced(axis, start, start + count * length).cut(axis, length)
-
-                results = [view.sliced(axis, first, first + count).cut(axis, 1) for view in partials.values()]
-                known = {reduction: cut(view) for reduction, view in self.finished.items()}
-                self._add(list(partials), results, axes, list(map(cut, self.operands)), known)
-
-    def _combine(self, partials: Mapping[int, _View], values: Sequence[int], results: Sequence[_View]) -> None:
-        """What follows a reduction is the same all along a row, so it may read operands at the row's first element."""
-        shape = next(iter(partials.values())).spec.shape
-        operands = self.operands
-        for axis in self.problem.axes:
-            operands = [view.sliced(axis, 0, 1) for view in operands]
-        known = {reduction: view.broadcast(shape) for reduction, view in self.finished.items()}
-        self._add(
-            values, results, (self.axis, *self.deferred), [view.broadcast(shape) for view in operands], known, partials
-        )
-
-    def _add(
+    def _combine(
         self,
+        reductions: Sequence[int],
+        partials: Mapping[Partial, _View],
         values: Sequence[int],
         results: Sequence[_View],
-        axes: tuple[int, ...],
-        operands: Sequence[_View],
-        known: Mapping[int, _View],
-        partials: Mapping[int, _View] | None = None,
     ) -> None:
-        """Adds a part that computes these instructions. It reads the `known` reductions, and reduces the `partials`."""
-        expression, writer = self.problem.expression, Writer[_View]()
-        given = {reduction: writer.operand(view) for reduction, view in known.items()}
-        for reduction, view in (partials or {}).items():
-            given[reduction] = writer.step(expression.instructions[reduction].name, writer.operand(view))
-        # Each scalar stands for its own slot, so the part's formula lists the slots that it needs.
+        """What follows a reduction is the same all along a row, so it may read operands at the row's first element."""
+        writer, shape = Writer[_View](), next(iter(partials.values())).spec.shape
+        operands = [view.first_along(self.problem.axes, shape) for view in self.operands]
+        read = {each: writer.operand(view) for each, view in partials.items()}
+        known = {index: writer.operand(view.broadcast(shape)) for index, view in self.finished.items()}
+        known |= {index: self._total(writer, read, index) for index in reductions if index not in self.centred}
+        centres = self._inlined(writer, operands, known)
+        for index in (index for index in reductions if index in self.centred):
+            x, centre = self.centred[index]
+            known[index] = moments.squares_about(writer, _moments_among(read, x), centres[centre])
+        written = self._inlined(writer, operands, known)
+        self._add(writer, [written[index] for index in values], results, (self.axis, *self.deferred))
+
+    def _total(self, writer: Writer[_View], read: Mapping[Partial, int], reduction: int) -> int:
+        """A reduction of its own partial results."""
+        (partial,) = self.partials_of(reduction)
+        return writer.step(self.problem.expression.instructions[reduction].name, read[partial])
+
+    def _inlined(self, writer: Writer[_View], operands: Sequence[_View], known: Mapping[int, int]) -> list[int]:
+        """Each scalar stands for its own slot, so a part's formula lists the slots that it needs."""
+        expression = self.problem.expression
         slots = Formula(expression, tuple(range(expression.scalar_count)))
-        written = writer.inline_all(slots, list(map(writer.operand, operands)), given)
-        formula, read = writer.finish(*(written[index] for index in values))
+        return writer.inline_all(slots, list(map(writer.operand, operands)), known)
+
+    def _add(
+        self, writer: Writer[_View], values: Sequence[int], results: Sequence[_View], axes: tuple[int, ...]
+    ) -> None:
+        formula, read = writer.finish(*values)
         specs = (tuple(view.spec for view in views) for views in (results, read))
         problem = ElementwiseProblem(next(specs), next(specs), formula.expression, self.problem.compute_type, axes)
         addresses = tuple(view.address for view in (*results, *read))
         self.parts.append(Part(problem, addresses, tuple(map(int, formula.scalars))))
 
 
+def _moments_among(read: Mapping[Partial, int], x: int) -> Moments:
+    return Moments(*(read[field, x] for field in Moments._fields))
+
+
 @lru_cache(maxsize=64)
 def split_up(problem: ElementwiseProblem, split: int) -> Split:
-    return _Splitter(problem, split).run()
+    axis = split_axis(problem)
+    splitter, size = _Splitter(problem, axis, _deferred_axes(problem, axis)), problem.space[axis]
+    length = _slice_length(size, split, _VECTOR if problem.tensors[problem.main].strides[axis] == 1 else 1)
+    whole, rest = divmod(size, length)
+    for reductions in splitter.rounds():
+        partials = splitter.allocate_partials(reductions, ceil_div(size, length))
+        splitter.reduce_slices(partials, 0, whole, length, 0)
+        if rest:
+            splitter.reduce_slices(partials, whole, 1, rest, whole * length)
+        splitter.finish(reductions, partials)
+    return Split(splitter.parts, splitter.workspace_bytes, {})
+
+
+def needed_partials(problem: ElementwiseProblem) -> list[Partial] | None:
+    """What each slice must keep; or None if one pass over the operands cannot give all the reductions."""
+    splitter = _Splitter(problem, split_axis(problem), ())
+    first, *later = splitter.rounds()
+    return None if later else list(splitter.allocate_partials(first, 1))
+
+
+@lru_cache(maxsize=256)
+def after_gathering(problem: ElementwiseProblem, pixel_axes: tuple[int, ...], slices: int) -> Split:
+    """The rest of a reduction, once another kernel has reduced the pixel axes to so many slices."""
+    splitter = _Splitter(problem, pixel_axes[0], tuple(axis for axis in problem.axes if axis not in pixel_axes))
+    (reductions,) = splitter.rounds()
+    partials = splitter.allocate_partials(reductions, slices)
+    splitter.finish(reductions, partials)
+    return Split(splitter.parts, splitter.workspace_bytes, {each: view.address for each, view in partials.items()})

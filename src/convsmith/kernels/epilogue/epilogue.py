@@ -77,10 +77,10 @@ def _stored(spec: EpilogueSpec) -> tuple[Expression, int]:
     return spec.expression, last
 
 
-def functor(spec: EpilogueSpec, filters: int) -> str:
+def functor(spec: EpilogueSpec, filters: int, name: str = "Epilogue") -> str:
     count, (expression, last), integers = len(spec.operands), _stored(spec), spec.integer_instructions
     visits = "".join(f"    visit({operand_type(spec, index, filters)}{{}});\n" for index in range(count))
-    return f"""struct Epilogue {{
+    return f"""struct {name} {{
   using Compute = Config::Compute;
   using Value = {"i32" if last in integers else "Compute"};
   static constexpr int OPERANDS = {count};

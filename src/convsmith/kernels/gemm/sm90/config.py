@@ -1,6 +1,7 @@
 """The configs of the wgmma family, and the traits that follow from one: tiles, pipeline stages and shared memory."""
 
 import math
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from convsmith.kernels.codegen.conv_config import has_fill, needs_wide_counts, pixel_operands
@@ -45,6 +46,7 @@ def is_memory_bound(problem: ConvProblem) -> bool:
     return work / problem.traffic_bytes < _MEMORY_BOUND_FLOPS_PER_BYTE
 
 
+@cache
 def most_accumulators(registers: int, promotes: bool = False) -> int:
     """From ptxas's reports: a consumer needs 40 registers beside its accumulators, or more if registers are scarce."""
     held = next(most for least, most in _MAX_ACCUMULATORS_BY_REGISTERS if registers >= least)
@@ -62,6 +64,7 @@ class LoadTraits(NamedTuple):
     promotes: bool  # whether each k-tile is accumulated apart, and then added in float32
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(cls, problem: ConvProblem, planar: bool = False) -> "LoadTraits":
         size, tile_k, is_wgrad = (
             problem.input.dtype.size_bytes,
@@ -121,6 +124,22 @@ class WgmmaConfig(NamedTuple):
     keep_filters: bool  # load a block's filters once, for all its tiles
     prefetch: str  # what is prefetched into L2 before the PDL wait: "none", "filters" or "both"
     relayout: str = "none"
+
+
+class Fusion(NamedTuple):
+    """What a prologue and statistics add to a consumer's work, in instructions for each element."""
+
+    prologue_instructions: int = 0
+    prologue_operands: int = 0
+    statistics_instructions: int = 0
+
+    @property
+    def registers(self) -> int:
+        """A prologue holds 4 channels of each operand, and a batch of rows, while the accumulators are live."""
+        return 16 + 4 * self.prologue_operands if self.prologue_instructions else 0
+
+
+NO_FUSION = Fusion()
 
 
 class FpropTraits:

@@ -7,7 +7,15 @@ from typing import NamedTuple
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.epilogue.epilogue import pixel_vector
-from convsmith.kernels.gemm.sm90.config import FpropTraits, WgmmaConfig, WgmmaWgradConfig, WgradTraits, wgrad_pitch
+from convsmith.kernels.gemm.sm90.config import (
+    NO_FUSION,
+    FpropTraits,
+    Fusion,
+    WgmmaConfig,
+    WgmmaWgradConfig,
+    WgradTraits,
+    wgrad_pitch,
+)
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
 from convsmith.program.sizes import ceil_div
@@ -76,6 +84,16 @@ class ClusterCosts(NamedTuple):
     phased_l2: float
 
 
+class FusionCosts(NamedTuple):
+    """In clocks."""
+
+    prologue_issue: float  # of one instruction, when each scheduler has a single warp to issue from
+    prologue_latency: float  # of a k-tile's loads of operands, its fence and its barrier
+    prologue_serial: float  # the share of a prologue's time that does not overlap with the rest of a k-tile
+    statistics_issue: float  # of one instruction
+    statistics_latency: float  # of an atom's shuffles and stores
+
+
 def usable_sms(target: Target, cluster: int) -> int:
     sms, gpc = target.sm_count, costs_of(target, "clusters", ClusterCosts).sms_per_gpc
     return sms if cluster <= 2 else (sms // gpc) * (gpc // cluster) * cluster * 15 // 16 or sms
@@ -107,7 +125,9 @@ def _store_clocks(problem: ConvProblem, costs: FpropCosts, config: WgmmaConfig, 
     return clocks
 
 
-def estimate_fprop(problem: ConvProblem, target: Target, config: WgmmaConfig, traits: FpropTraits) -> float:
+def estimate_fprop(
+    problem: ConvProblem, target: Target, config: WgmmaConfig, traits: FpropTraits, fusion: Fusion = NO_FUSION
+) -> float:
     costs, split_k, loads = costs_of(target, "wgmma", FpropCosts), config.split_k, traits.loads
     sms = usable_sms(target, split_k)
     tiles_on_sm = ceil_div(traits.tiles * split_k, sms)
@@ -154,12 +174,24 @@ def estimate_fprop(problem: ConvProblem, target: Target, config: WgmmaConfig, tr
         costs.load_latency / in_flight / blocks_on_sm if k_tiles * tiles_on_sm > in_flight + 1 else 0,
         (costs.k_tile_latency + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
     )
+    if fusion.prologue_instructions:
+        more = costs_of(target, "wgmma_fusion", FusionCosts)
+        issue = fusion.prologue_instructions * config.tile_m * loads.tile_k / 128
+        warpgroups = traits.warpgroups // traits.consumers
+        rewriting = max(issue, (more.prologue_issue * issue / warpgroups + more.prologue_latency) / blocks_on_sm)
+        k_tile = more.prologue_serial * rewriting + soft_max(
+            costs.k_tile_sharpness, k_tile, (1 - more.prologue_serial) * rewriting
+        )
     mainloop = k_tiles * k_tile
 
     storing = accumulators * _store_clocks(problem, costs, config, traits)
     epilogue = costs.tile_latency + storing
     if traits.residual is not None:  # its load is issued when the tile begins
         epilogue += storing + (max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0)
+    if fusion.statistics_instructions:
+        more = costs_of(target, "wgmma_fusion", FusionCosts)
+        epilogue += more.statistics_issue * fusion.statistics_instructions * accumulators
+        epilogue += more.statistics_latency * traits.warpgroup_n / 64
     if split_k > 1:
         reading = costs.remote_per_accumulator * (config.tile_m * config.tile_n / 128)
         epilogue += costs.cluster_latency_per_part * traits.parts_m

@@ -1,20 +1,30 @@
 """fprop and dgrad on Hopper: the host side of fprop.cuh."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from itertools import product
 
 from convsmith.kernels.codegen import conv_config
-from convsmith.kernels.codegen.source import Code
+from convsmith.kernels.codegen.source import Code, Constants
 from convsmith.kernels.core import pdl, warp_mma
 from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.gemm.sm90 import config as sm90
 from convsmith.kernels.gemm.sm90 import cost
-from convsmith.kernels.gemm.sm90.config import MAX_CLUSTER, PREFETCHES, SCHEDULES, FpropTraits, WgmmaConfig
+from convsmith.kernels.gemm.sm90.config import (
+    MAX_CLUSTER,
+    NO_FUSION,
+    PREFETCHES,
+    SCHEDULES,
+    FpropTraits,
+    Fusion,
+    WgmmaConfig,
+)
 from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_wrapper
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import Field
 from convsmith.program.program import Program
 from convsmith.program.sizes import ceil_div
 from convsmith.program.tensor_map import TensorMap
@@ -27,7 +37,7 @@ _SHAPES = (
     *(("halve_n", 128), ("halve_n", 256), ("halve_m", 64), ("halve_m", 128)),
 )
 
-_traits = lru_cache(maxsize=8192)(FpropTraits)
+traits_of = lru_cache(maxsize=8192)(FpropTraits)
 
 
 @lru_cache(maxsize=16)
@@ -135,7 +145,9 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
     def approach(self, config: WgmmaConfig) -> object:
         return config.load
 
-    def why_config_unsupported(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> str | None:
+    def why_config_unsupported(
+        self, problem: FpropProblem, target: Target, config: WgmmaConfig, fusion: Fusion = NO_FUSION
+    ) -> str | None:
         named: dict[str, Collection[str]] = {
             "schedule": SCHEDULES,
             "load": _unsupported_loads(problem),
@@ -161,12 +173,14 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             return "a block's filters change with its phase, which rules out keep_filters"
 
         accumulators = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
-        traits = _traits(problem, target, config)
-        registers = target.registers_for(config.blocks_per_sm, traits.threads)
+        loads = sm90.LoadTraits.of(problem, config.load == "planar")  # the other traits take longer to work out
+        registers = target.registers_for(config.blocks_per_sm, 128 * consumers * parts_m * parts_n + loads.threads)
+        if accumulators + fusion.registers > (most := sm90.most_accumulators(registers, loads.promotes)):
+            return "the tile does not fit the registers"
+        traits = traits_of(problem, target, config)
         # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
-        if (config.store == "threads" or traits.residual is not None) and not traits.loads.promotes:
-            accumulators += 8
-        if accumulators > sm90.most_accumulators(registers, traits.loads.promotes):
+        needs_more = (config.store == "threads" or traits.residual is not None) and not loads.promotes
+        if needs_more and accumulators + fusion.registers + 8 > most:
             return "the tile does not fit the registers"
         if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(traits.pixel_loads, MAX_CLUSTER)}"
@@ -177,10 +191,23 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         return _input_map(problem, config, traits).why_unsupported() if traits.patch else None
 
     def estimate(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> float:
-        return cost.estimate_fprop(problem, target, config, _traits(problem, target, config))
+        return cost.estimate_fprop(problem, target, config, traits_of(problem, target, config))
 
     def build(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> Program:
-        traits, transposed = _traits(problem, target, config), conv_maps.has_transposed_filters(problem)
+        return Program.of(problem, [self.launch(problem, target, config, "fprop", {}, {})])
+
+    def launch(
+        self,
+        problem: FpropProblem,
+        target: Target,
+        config: WgmmaConfig,
+        kernel: str,
+        more_constants: Constants,
+        more_parameters: Mapping[str, Field],
+        functors: str = "",
+    ) -> KernelSpec:
+        """`kernel` names the header, which is that of plain fprop or one that extends it."""
+        traits, transposed = traits_of(problem, target, config), conv_maps.has_transposed_filters(problem)
         prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
             "x_map": fields.mapped(_input_map(problem, config, traits)),
@@ -201,19 +228,21 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         if traits.patch:
             parameters["patches_down"] = fields.divisor(traits.patches_down)
         precision, tile = warp_mma.precision(problem, by_warpgroups=True), config.tile_m * config.tile_n
+        suffix = "" if kernel == "fprop" else f"_{kernel}"
         residual = (
             "Operand<-1, Result, 1, true, false>"
             if traits.residual is None
             else epilogue.operand_type(problem.epilogue_spec, traits.residual, problem.k)
         )
-        launch = conv_config.kernel(
+        return conv_config.kernel(
             problem,
             name=conv_config.kernel_name(
-                self.name, problem, precision, f"{config.tile_m}x{config.tile_n}_{config.load}"
+                self.name, problem, precision, f"{config.tile_m}x{config.tile_n}_{config.load}{suffix}"
             ),
             precision=precision,
             types={"Residual": residual},
-            header="gemm/sm90/fprop.cuh",
+            header=f"gemm/sm90/{kernel}.cuh",
+            functors=functors,
             constants={
                 "TILE_M": config.tile_m,
                 "TILE_N": config.tile_n,
@@ -242,8 +271,9 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "PIXEL_BARRIERS": traits.pixel_barriers,
                 "FILTER_BARRIERS": traits.filter_barriers,
                 "RESIDUAL_BARRIERS": traits.residual_barriers,
+                **more_constants,
             },
-            parameters=parameters,
+            parameters={**parameters, **more_parameters},
             threads=traits.threads,
             blocks_per_sm=config.blocks_per_sm,
             wrappers=wgmma_wrapper(
@@ -258,4 +288,3 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             dependent=True,
             early_reads=(WEIGHT,) if problem.fixed_weight else (),
         )
-        return Program.of(problem, (launch,))

@@ -22,7 +22,7 @@
 //   FILTER_OFFSET: where the filter stages begin in shared memory. The pixel stages come first.
 //   PIXEL_BARRIERS, FILTER_BARRIERS: where each pipeline's mbarriers begin.
 //
-// A Tile says what is loaded, and so which direction this is. fprop.cuh and wgrad.cuh each define one:
+// A Tile says what is loaded, and so which direction this is. fprop_tile.cuh and wgrad.cuh each define one:
 //     using Pixels;                         see tma/load.cuh
 //     static constexpr int K_BLOCKS;        the wgmma instructions along a k-tile
 //     static constexpr int SKIPPED_K_BLOCKS;
@@ -43,14 +43,25 @@ struct LoadRange {
   int begin, overlapping, end;
 };
 
-template <class Config, class Epilogue, class Tile>
+// In place of a StagePrologue, which prologue.cuh defines.
+template <class Config>
+struct NoPrologue {
+  const typename Config::Params& params;
+
+  template <class Tile>
+  DEVICE void prepare(const Tile&, int) {}
+  DEVICE void apply(u32, int) {}
+};
+
+template <class Config, class Epilogue, class Tile, class Prologue = NoPrologue<Config>,
+          class Statistics = NoStatistics>
 struct WarpSpecialisedGemm {
   using Params = typename Config::Params;
   using Pixels = typename Tile::Pixels;
   using Coords = ConsumerCoords<Config>;
   using Accumulators = typename Coords::Accumulators;
-  using Store =
-      conditional_t<Config::PERSISTENT, SubtileStore<Config, Epilogue, Tile>, StagedStore<Config, Epilogue, Tile>>;
+  using Store = conditional_t<Config::PERSISTENT, SubtileStore<Config, Epilogue, Tile, Statistics>,
+                              StagedStore<Config, Epilogue, Tile>>;
   static constexpr int CONSUMERS = Config::CONSUMERS, CONSUMER_THREADS = Coords::CONSUMER_THREADS;
   static constexpr int CONSUMER_WARPS = CONSUMERS * CONSUMER_THREADS / 32;  // the producer warps follow these
   static constexpr int PIXEL_BYTES = Config::PIXEL_STAGE_BYTES, FILTER_BYTES = Config::TILE_N * Config::ROW_BYTES;
@@ -153,7 +164,7 @@ struct WarpSpecialisedGemm {
       // A phase bit tells only two passes apart, so a consumer stays off the pipelines until the other has issued all
       // its wgmmas.
       if (CONSUMERS > 1 && index != int(blockIdx.x)) ptx::barrier_sync(ORDER_BARRIER + consumer, 2 * CONSUMER_THREADS);
-      mma(coords, acc, loads);
+      mma(coords, tile, acc, loads);
       const bool other_has_tile = CONSUMERS > 1 && index + int(gridDim.x) < params.tiles;
       if (other_has_tile) ptx::barrier_arrive(ORDER_BARRIER + 1 - consumer, 2 * CONSUMER_THREADS);
       mma_tail(acc, loads);
@@ -170,15 +181,16 @@ struct WarpSpecialisedGemm {
     filter_pipeline.skip(loads * K_TILES_PER_LOAD);
   }
 
-  DEVICE void mma(const Coords coords, Accumulators& acc, const LoadRange& loads) {
+  DEVICE void mma(const Coords coords, const Tile& tile, Accumulators& acc, const LoadRange& loads) {
     if constexpr (Config::PHASED || Config::PROMOTES || PTXAS_NEEDS_ZEROED_ACCUMULATORS) {
       each_accumulator([&](int atom, int i) { acc[atom][i] = 0; });
     }
     if constexpr (Tile::SKIPPED_K_BLOCKS > 0) {
-      mma_loads<0>(coords, acc, loads.begin, loads.begin, math::min(loads.end, loads.overlapping));
-      mma_loads<Tile::SKIPPED_K_BLOCKS>(coords, acc, loads.begin, math::max(loads.begin, loads.overlapping), loads.end);
+      mma_loads<0>(coords, tile, acc, loads.begin, loads.begin, math::min(loads.end, loads.overlapping));
+      mma_loads<Tile::SKIPPED_K_BLOCKS>(coords, tile, acc, loads.begin, math::max(loads.begin, loads.overlapping),
+                                        loads.end);
     } else {
-      mma_loads<0>(coords, acc, loads.begin, loads.begin, loads.end);
+      mma_loads<0>(coords, tile, acc, loads.begin, loads.begin, loads.end);
     }
   }
 
@@ -187,10 +199,13 @@ struct WarpSpecialisedGemm {
   // Tensor cores round their accumulator toward zero, and keep only 13 bits of it for float8. Where that would show,
   // each k-tile starts from zero and is promoted by ordinary additions, while another warpgroup uses the tensor cores.
   template <int FIRST_K_BLOCK>
-  DEVICE void mma_loads(const Coords coords, Accumulators& acc, int first_load, int begin, int end) {
+  DEVICE void mma_loads(const Coords coords, const Tile& tile, Accumulators& acc, int first_load, int begin, int end) {
 #pragma unroll 1
     for (int load = begin; load < end; ++load, pixel_pipeline.advance()) {
+      Prologue prologue{params};
+      prologue.prepare(tile, load);
       pixel_pipeline.consumer_wait();
+      prologue.apply(pixel_pipeline.data(), CONSUMERS > 1 ? coords.consumer() : 0);
 #pragma unroll(K_TILES_PER_LOAD <= 9 && !Config::PROMOTES ? K_TILES_PER_LOAD : 1)
       for (int k_tile = 0; k_tile < K_TILES_PER_LOAD; ++k_tile, filter_pipeline.advance()) {
         if constexpr (Config::PROMOTES) {

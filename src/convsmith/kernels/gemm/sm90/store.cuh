@@ -39,7 +39,17 @@ struct ConsumerCoords {
 };
 
 // The first ids of the named barriers. Id 0 belongs to __syncthreads.
-enum NamedBarrier : int { STORE_BARRIER = 1, ORDER_BARRIER = 5 };
+enum NamedBarrier : int { STORE_BARRIER = 1, ORDER_BARRIER = 5, PROLOGUE_BARRIER = 7 };
+
+// In place of a SliceStatistics, which statistics.cuh defines.
+struct NoStatistics {
+  template <class... Any>
+  DEVICE NoStatistics(const Any&...) {}
+  template <class... Any>
+  DEVICE void add(const Any&...) {}
+  template <class... Any>
+  DEVICE void write(const Any&...) const {}
+};
 
 // Applies the epilogue in registers, and writes subtiles of 64 filters by SUBTILE_M pixels to swizzled buffers in
 // shared memory, whose rows follow the result's contiguous axis. If it can, TMA stores them from there and clips the
@@ -48,7 +58,7 @@ enum NamedBarrier : int { STORE_BARRIER = 1, ORDER_BARRIER = 5 };
 //
 // One epilogue operand may vary by pixel, as a residual does. Each subtile then has a buffer of its own, into which TMA
 // loads that operand during the mainloop. A warp reads its part of it, and overwrites that with the results.
-template <class Config, class Epilogue, class Tile>
+template <class Config, class Epilogue, class Tile, class Statistics>
 struct SubtileStore {
   using Result = typename Config::Result;
   using Accumulator = typename Config::Accumulator;
@@ -100,18 +110,24 @@ struct SubtileStore {
     for (int atom = 0; atom < ATOMS; ++atom) {
       const int filter = tile.first_filter + coords.atom_filter(atom);
       if (!has_atom(tile, atom)) break;
+      Statistics statistics(params, tile, coords);
 #pragma unroll
       for (int first = 0; first < Config::WARPGROUP_M; first += SUBTILE_M) {
         const int rows = math::min(SUBTILE_M, Config::WARPGROUP_M - first);
         char* const subtile = buffer_at(buffer);
         buffer = buffer + 1 < BUFFERS ? buffer + 1 : 0;
 #pragma unroll
-        for (int row = 0; row < rows; row += 16) write_16x16(subtile, row, atom, acc[atom] + (first + row) / 2);
+        for (int row = 0; row < rows; row += 16) {
+          const Accumulator* const own = acc[atom] + (first + row) / 2;
+          if constexpr (SIZE == 2) write_pairs(subtile, row, atom, own, statistics, (first + row) / 8);
+          else write_elements(subtile, row, atom, own);
+        }
         const int first_row = coords.part_m() * Config::WARPGROUP_M + first;
         if constexpr (Config::TMA_STORE) store_by_tma(tile, subtile, filter, first_row, rows);
         else if constexpr (Config::Y_BY_PIXEL) copy_filter_rows(tile, subtile, filter, first_row, rows);
         else copy_pixel_rows(tile, subtile, filter, first_row, rows);
       }
+      statistics.write(params, tile, coords, atom);
     }
   }
 
@@ -157,12 +173,6 @@ struct SubtileStore {
     }
   }
 
-  // Writes the warp's 16 filters at 16 pixels, from pixel `first` of the subtile on.
-  DEVICE void write_16x16(char* subtile, int first, int atom, const Accumulator* acc) const {
-    if constexpr (SIZE == 2) write_pairs(subtile, first, atom, acc);
-    else write_elements(subtile, first, atom, acc);
-  }
-
   template <class Residuals>
   DEVICE auto apply_epilogue(int atom, int half, Accumulator acc, const Residuals& residuals, int index) const {
     auto operands = channels[atom][half].operands[0];
@@ -170,6 +180,8 @@ struct SubtileStore {
     return Epilogue::apply(acc, operands, params.scalars);
   }
 
+  // This and write_pairs write the warp's 16 filters at 16 pixels, from pixel `first` of the subtile on.
+  //
   // stmatrix moves only 16-bit values. For a channels-last result, these scalar accesses have no bank conflicts.
   DEVICE void write_elements(char* subtile, int first, int atom, const Accumulator* acc) const {
     const auto address = [&](int i) {
@@ -189,7 +201,8 @@ struct SubtileStore {
     }
   }
 
-  DEVICE void write_pairs(char* subtile, int first, int atom, const Accumulator* acc) const {
+  DEVICE void write_pairs(char* subtile, int first, int atom, const Accumulator* acc, Statistics& statistics,
+                          int first_group) const {
     const u32 own_row = ptx::shared_address(subtile) + first * ROW_BYTES +
                         swizzled(coords.lane / 16 * 8 + coords.lane % 8, 16 * coords.warp + (coords.lane & 8));
     u32 pairs[4];
@@ -200,7 +213,9 @@ struct SubtileStore {
       typename Out::Value values[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) values[j] = apply_epilogue(atom, i % 2, acc[2 * i + j], residuals, j);
-      pairs[i] = Out::template downcast<2>(values).words[0];
+      const auto results = Out::template downcast<2>(values);
+      statistics.add(first_group + i / 2, i % 2, results);
+      pairs[i] = results.words[0];
     }
     if constexpr (Config::Y_BY_PIXEL) {
       char* const rows = subtile + coords.warp * 16 * ROW_BYTES;

@@ -1,0 +1,127 @@
+"""Fuses the steps on either side of a convolution into it, where the cost model says that this is faster.
+
+A scale, shift and activation, or a gate, becomes a prologue that is applied as the input is loaded. A reduction over
+the pixels, such as a norm's or a global pool's, has its sums gathered in the epilogue. This runs on the lowered steps,
+as it depends on how every tensor lies in memory.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from convsmith.errors import Unsupported
+from convsmith.graph.ir import Value
+from convsmith.graph.lowering import Lowered
+from convsmith.graph.placement import Place
+from convsmith.graph.problems import Advisor
+from convsmith.graph.views import Reshape, order_of
+from convsmith.spec.conv import INPUT, OUTPUT, FpropProblem
+from convsmith.spec.dtype import DType
+from convsmith.spec.elementwise import ElementwiseProblem
+from convsmith.spec.expression import ACCUMULATOR
+from convsmith.spec.formulas import Formula, Writer
+from convsmith.spec.fused import FusedProblem, Prologue
+from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+
+_LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
+_FROM_CHANNELS_LAST = (0, 3, 1, 2)
+
+
+def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    uses = Counter(place.buffer for step in steps for place in step.places)
+    written = {step.places[index].buffer for step in steps for index in step.problem.written}
+    kept: dict[int, Lowered] = {}
+    last_writers: dict[Value, int] = {}
+    for index, step in enumerate(steps):
+        if isinstance(step.problem, FpropProblem):
+            source = step.places[INPUT].buffer
+            before = last_writers.get(source, -1) if uses[source] == 2 and source not in outputs else -1
+            if before in kept and (
+                joint := _if_faster(_with_prologue(kept[before], step), kept[before], step, advisor)
+            ):
+                step = joint
+                del kept[before]
+        elif isinstance(step.problem, ElementwiseProblem) and step.problem.axes:
+            before = last_writers.get(step.places[step.problem.main].buffer, -1)
+            if before in kept and (
+                joint := _if_faster(_with_reduction(kept[before], step, written), kept[before], step, advisor)
+            ):
+                kept[before] = joint
+                last_writers |= {place.buffer: -1 for place in step.places[: len(step.problem.results)]}
+                continue
+        kept[index] = step
+        last_writers |= {step.places[each].buffer: index for each in step.problem.written}
+    return list(kept.values())
+
+
+def _if_faster(joint: Lowered | None, first: Lowered, second: Lowered, advisor: Advisor) -> Lowered | None:
+    if joint is None:
+        return None
+    try:
+        joint_us = advisor.time_us(joint.problem)
+    except Unsupported:
+        return None
+    if joint_us + _LEAST_GAIN_US > advisor.time_us(first.problem) + advisor.time_us(second.problem):
+        return None
+    nodes, bridges = (tuple(dict.fromkeys(a + b)) for a, b in zip(first.label[2:4], second.label[2:4], strict=True))
+    return replace(joint, label=joint.label._replace(nodes=nodes, bridges=bridges))
+
+
+def _is_all_of(view: Place, image: Place) -> bool:
+    """Whether both are the whole of one buffer, and the second is channels-last."""
+    is_dense = (
+        image.spec.canonical().strides
+        == TensorSpec.dense(image.spec.shape, image.spec.dtype, CHANNELS_LAST).canonical().strides
+    )
+    sizes = {
+        math.prod(n for n, stride in zip(p.spec.shape, p.spec.strides, strict=True) if stride > 0)
+        for p in (view, image)
+    }
+    return is_dense and view.buffer is image.buffer and sizes == {view.buffer.size}
+
+
+def _with_prologue(before: Lowered, conv: Lowered) -> Lowered | None:
+    pointwise, problem = before.problem, conv.problem
+    assert isinstance(problem, FpropProblem)
+    if before.label.kind != "pointwise" or not isinstance(pointwise, ElementwiseProblem) or len(pointwise.results) > 1:
+        return None
+    if pointwise.compute_type is not DType.float32 or not _is_all_of(before.places[0], conv.places[INPUT]):
+        return None
+
+    # Each of the pointwise step's tensors, on the axes of the convolution's input.
+    order, image = order_of(pointwise.results[0].strides), problem.input.permuted(CHANNELS_LAST)
+    specs = []
+    for tensor in (each.permuted(order) for each in pointwise.tensors):
+        if (moved := Reshape(image.shape).move(tensor.shape, tensor.strides)) is None:
+            return None
+        specs.append(replace(tensor, shape=image.shape, strides=moved[1]).permuted(_FROM_CHANNELS_LAST))
+    specs, main, writer = [each.canonical() for each in specs], pointwise.main, Writer[int]()
+    read = [writer.step(ACCUMULATOR) if index == main else writer.operand(index) for index in range(1, len(specs))]
+    formula, operands = writer.finish(writer.inline(Formula(pointwise.expression, before.scalars), read))
+    if specs[main].dtype is not problem.input.dtype or any(any(specs[index].strides[2:]) for index in operands):
+        return None
+
+    prologue = Prologue(formula.expression, tuple(specs[index] for index in operands))
+    places = [before.places[index]._replace(spec=specs[index]) for index in (main, *operands)]
+    return Lowered(
+        FusedProblem(replace(problem, input=specs[main]), prologue),
+        (places[0], *conv.places[INPUT + 1 :], *places[1:]),
+        conv.scalars + formula.scalars,
+        conv.label,
+    )
+
+
+def _with_reduction(conv: Lowered, after: Lowered, written: Collection[Value]) -> Lowered | None:
+    """The reduction then runs where the convolution does, so its other operands must be there from the start."""
+    problem = FusedProblem(conv.problem) if isinstance(conv.problem, FpropProblem) else conv.problem
+    reduction = after.problem
+    assert isinstance(reduction, ElementwiseProblem)
+    if not isinstance(problem, FusedProblem) or problem.reduction:
+        return None
+    others = [place for index, place in enumerate(after.places) if index != reduction.main]
+    is_ready = all(place.buffer not in written for place in others[len(reduction.results) :])
+    if not is_ready or not _is_all_of(after.places[reduction.main], conv.places[OUTPUT]):
+        return None
+    label = conv.label._replace(values=conv.label.values + after.label.values)
+    return Lowered(replace(problem, reduction=reduction), (*conv.places, *others), conv.scalars + after.scalars, label)

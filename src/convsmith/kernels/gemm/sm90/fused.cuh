@@ -1,0 +1,17 @@
+// fprop on Hopper with a prologue, with statistics in its epilogue, or with both.
+//
+// Config:
+//   HAS_PROLOGUE: whether the host has generated a Prologue.
+#include "gemm/sm90/fprop_tile.cuh"
+#include "gemm/sm90/prologue.cuh"
+#include "gemm/sm90/statistics.cuh"
+
+struct Prologue;
+
+template <class Config, class Epilogue>
+DEVICE void kernel_main(const typename Config::Params& params) {
+  using Rewrite = conditional_t<Config::HAS_PROLOGUE, StagePrologue<Config, Prologue>, NoPrologue<Config>>;
+  using Statistics =
+      conditional_t<Config::GATHERS_SUM || Config::GATHERS_SQUARES, SliceStatistics<Config>, NoStatistics>;
+  WarpSpecialisedGemm<Config, Epilogue, FpropTile<Config>, Rewrite, Statistics>{params}.run();
+}

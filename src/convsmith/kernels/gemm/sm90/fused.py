@@ -1,0 +1,170 @@
+"""The host side of fused.cuh, prologue.cuh and statistics.cuh. Its configs are those of plain fprop."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from convsmith.kernels.elementwise.reduce import Reduce, parts_us
+from convsmith.kernels.elementwise.split_reduction import Partial, Split, after_gathering, needed_partials
+from convsmith.kernels.epilogue import epilogue
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.gemm.sm90 import cost
+from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
+from convsmith.kernels.gemm.sm90.fprop import Wgmma, traits_of
+from convsmith.program import parameters as fields
+from convsmith.program.address import Address
+from convsmith.program.program import Program
+from convsmith.program.sizes import ceil_div
+from convsmith.spec.conv import FpropProblem
+from convsmith.spec.dtype import DType
+from convsmith.spec.epilogue import EpilogueSpec
+from convsmith.spec.expression import LEAVES, OPERAND
+from convsmith.spec.fused import FusedProblem
+from convsmith.spec.target import Target
+
+_PLAIN, _REDUCE = Wgmma(), Reduce()
+_HALVES = (DType.float16, DType.bfloat16)
+# The instructions that a function takes, where that is more than two.
+_INSTRUCTIONS = dict.fromkeys(("sigmoid", "silu", "hardswish", "hardsigmoid"), 6) | {"gelu": 10, "gelu_tanh": 10}
+_CHEAP = ("add", "subtract", "multiply", "negative", "minimum", "maximum", "abs", "relu", "relu6", "leaky_relu")
+_SLOW_FUNCTION = 24
+
+
+class _Gathering(NamedTuple):
+    pixel_axes: tuple[int, ...]  # of the reduction
+    arrays: dict[Partial, str]  # the parameter of statistics.cuh that receives each partial result
+
+
+@lru_cache(maxsize=256)
+def _gathering(problem: FusedProblem) -> _Gathering | str | None:
+    """What the epilogue must gather, or why it cannot. None if there is no reduction."""
+    if (reduction := problem.reduction) is None:
+        return None
+    result, operand = problem.conv.output, reduction.tensors[reduction.main]
+    if result.dtype not in _HALVES or reduction.compute_type is not DType.float32 or problem.conv.phased:
+        return "statistics need a result of 16 bits, and no phases"
+    pixel, image, pixel_axes = result.shape[1], result.size // result.shape[0], []
+    for axis, (size, stride) in enumerate(zip(operand.shape, operand.strides, strict=True)):
+        if size == 1 or 0 < stride * size <= pixel or (stride >= image and axis not in reduction.axes):
+            continue
+        if stride < pixel or stride * size > image or axis not in reduction.axes:
+            return "the reduction must run over all the pixels of each image"
+        pixel_axes.append(axis)
+
+    steps, x = reduction.expression.instructions, (OPERAND, (reduction.main - len(reduction.results),))
+    arrays, partials = {}, needed_partials(reduction)
+    for kind, index in partials or ():
+        name, inputs = steps[index]
+        if kind != "total" and steps[index] == x:
+            arrays[kind, index] = {"terms": "slice_terms", "sum": "slice_sums", "deviations": "slice_squares"}[kind]
+        elif kind == "total" and name == "total_sum":
+            name, factors = term = steps[inputs[0]]
+            if term == x or (name == "multiply" and all(steps[each] == x for each in factors)):
+                arrays[kind, index] = "slice_sums" if term == x else "slice_squares"
+    if not pixel_axes or not partials or len(set(arrays.values())) < len(partials):
+        return "the epilogue gathers only the sum of the results, and that of their squares or of their deviations"
+    return _Gathering(tuple(pixel_axes), arrays)
+
+
+@lru_cache(maxsize=256)
+def _fusion(problem: FusedProblem) -> Fusion:
+    """Two conversions come with a prologue's functions."""
+    gathering, prologue = _gathering(problem), problem.prologue
+    names = [step.name for step in prologue.expression.instructions if step.name not in LEAVES] if prologue else []
+    instructions = 2 + sum(1 if name in _CHEAP else _INSTRUCTIONS.get(name, _SLOW_FUNCTION) for name in names)
+    return Fusion(
+        instructions if prologue else 0,
+        len(problem.prologue_operands),
+        1 + len(gathering.arrays) if isinstance(gathering, _Gathering) else 0,
+    )
+
+
+def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits) -> int:
+    """Of one image."""
+    if traits.patch:
+        return traits.patches_down * traits.patches_across * traits.parts_m
+    if (images := conv.output.shape[0]) == 1:
+        return ceil_div(conv.pixels, config.tile_m) * traits.parts_m
+    return conv.pixels // images // traits.warpgroup_m
+
+
+def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split | None:
+    """The launches of the reduction that follow the convolution."""
+    if not (problem.reduction and isinstance(gathering := _gathering(problem), _Gathering)):
+        return None
+    slices = _slices(problem.conv, config, traits_of(problem.conv, target, config))
+    return after_gathering(problem.reduction, gathering.pixel_axes, slices)
+
+
+class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
+    name = "wgmma"
+    config_type = WgmmaConfig
+
+    def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
+        conv = problem.conv
+        if conv.input.dtype not in _HALVES or conv.groups > 1:
+            return "it fuses into layers of 16-bit floats with one group"
+        if problem.prologue and conv.padded:
+            return "a prologue would change the padding"
+        return gathering if isinstance(gathering := _gathering(problem), str) else _PLAIN.why_unsupported(conv, target)
+
+    def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
+        """A patch lies in one image, which statistics need, so it is worth considering even for a 1x1 filter."""
+        for load in pins.among("load", ("im2col",) if problem.prologue else ("im2col", "patch")):
+            fixed = {"load": load} | ({"split_k": 1} if problem.reduction else {})
+            yield from _PLAIN.proposals(problem.conv, target, Pins(fixed | pins))
+
+    def why_config_unsupported(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> str | None:
+        conv = problem.conv
+        if config.load not in (("im2col",) if problem.prologue else ("im2col", "patch")):
+            return "a prologue needs the im2col load, and statistics need that or a patch"
+        if problem.reduction and config.store == "staged":
+            return "the staged store gathers no statistics"
+        if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
+            return reason
+        images, part = conv.output.shape[0], traits_of(conv, target, config).warpgroup_m
+        straddles = config.load == "im2col" and images > 1 and conv.pixels // images % part
+        return "a warpgroup's pixels would not all be of one image" if problem.reduction and straddles else None
+
+    def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
+        return _PLAIN.variants(config)
+
+    def approach(self, config: WgmmaConfig) -> object:
+        return _PLAIN.approach(config)
+
+    def estimate(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> float:
+        conv, rest = problem.conv, _rest(problem, target, config)
+        own_us = cost.estimate_fprop(conv, target, config, traits_of(conv, target, config), _fusion(problem))
+        return own_us + (parts_us(rest.parts, target) if rest else 0)
+
+    def build(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> Program:
+        conv, rest, gathering = problem.conv, _rest(problem, target, config), _gathering(problem)
+        traits, workspace = traits_of(conv, target, config), len(problem.tensors)
+        parameters = {"scalars": fields.scalars(problem.conv_scalar_count, DType.float32)}
+        functor = ""
+        if prologue := problem.prologue:
+            strides = [operand.strides for operand in prologue.operands]
+            parameters["prologue_operands"] = fields.views(len(conv.tensors), strides)
+            spec = EpilogueSpec(conv.input, prologue.operands, prologue.expression, DType.float32)
+            functor = epilogue.functor(spec, conv.c, "Prologue")
+        if rest and isinstance(gathering, _Gathering):
+            parameters["slices"] = fields.divisor(_slices(conv, config, traits))
+            for partial, name in gathering.arrays.items():
+                parameters[name] = fields.view(workspace, offset_bytes=rest.gathered[partial].offset_bytes)
+        tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
+        constants = {
+            "HAS_PROLOGUE": prologue is not None,
+            "FIRST_PROLOGUE_SCALAR": conv.epilogue.scalar_count,
+            "GATHERS_SUM": "slice_sums" in parameters,
+            "GATHERS_SQUARES": "slice_squares" in parameters,
+            "GATHERS_MOMENTS": "slice_terms" in parameters,
+            "WHOLE_TILES": rest is not None and tiled_pixels == conv.pixels,
+        }
+        launches = [_PLAIN.launch(conv, target, config, "fused", constants, parameters, functor)]
+        if rest and problem.reduction:
+            moves = dict(enumerate(map(Address, (*problem.reduction_indices, workspace))))
+            scalars = range(
+                problem.conv_scalar_count, problem.conv_scalar_count + problem.reduction.expression.scalar_count
+            )
+            launches += [launch.relocated(moves, scalars) for launch in _REDUCE.launches_of(rest, target)]
+        return Program.of(problem, launches, rest.workspace_bytes if rest else 0)

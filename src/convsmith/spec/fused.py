@@ -1,0 +1,94 @@
+"""A convolution together with the arithmetic before it, the reduction after it, or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from convsmith.spec.conv import OUTPUT, FpropProblem
+from convsmith.spec.elementwise import ElementwiseProblem
+from convsmith.spec.expression import Expression
+from convsmith.spec.tensor import TensorSpec
+
+
+class Prologue(NamedTuple):
+    """What is done to the input as it is loaded. The expression's accumulator stands for an element of the input."""
+
+    expression: Expression
+    operands: tuple[TensorSpec, ...]  # broadcast to the input; they vary only by image and channel
+
+
+@dataclass(frozen=True)
+class FusedProblem:
+    """The tensors and the scalars of the three parts follow each other: convolution, prologue, reduction.
+
+    The reduction's main operand is a view of the convolution's result, and so is not listed again.
+    """
+
+    conv: FpropProblem
+    prologue: Prologue | None = None
+    reduction: ElementwiseProblem | None = None
+
+    kind = "fused"
+    has_work = True
+    takes_pins = False
+
+    def __hash__(self) -> int:
+        return hash(self.conv)
+
+    def __str__(self) -> str:
+        return ", then ".join(
+            ["a prologue"] * bool(self.prologue) + list(map(str, filter(None, (self.conv, self.reduction))))
+        )
+
+    @property
+    def prologue_operands(self) -> tuple[TensorSpec, ...]:
+        return self.prologue.operands if self.prologue else ()
+
+    @property
+    def conv_scalar_count(self) -> int:
+        """Those of the epilogue and of the prologue."""
+        return self.conv.epilogue.scalar_count + (self.prologue.expression.scalar_count if self.prologue else 0)
+
+    @cached_property
+    def reduction_indices(self) -> list[int]:
+        """Where each of the reduction's tensors is among this problem's."""
+        if self.reduction is None:
+            return []
+        first, main = len(self.conv.tensors) + len(self.prologue_operands), self.reduction.main
+        return [OUTPUT if i == main else first + i - (i > main) for i in range(len(self.reduction.tensors))]
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        pairs = zip(self.reduction.tensors if self.reduction else (), self.reduction_indices, strict=True)
+        return (*self.conv.tensors, *self.prologue_operands, *(tensor for tensor, index in pairs if index != OUTPUT))
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return (OUTPUT, *self.reduction_indices[: len(self.reduction.results) if self.reduction else 0])
+
+    @property
+    def cold(self) -> tuple[int, ...]:
+        return self.conv.cold
+
+    @property
+    def traffic_bytes(self) -> int:
+        return sum(tensor.distinct_bytes for tensor in self.tensors)
+
+    def subject(self) -> dict[str, Any]:
+        reduction = self.reduction and self.reduction.subject() | {
+            "strides": self.reduction.tensors[self.reduction.main].strides
+        }
+        return self.conv.subject() | {
+            "prologue": self.prologue and self.prologue.expression.as_lists(),
+            "reduction": reduction,
+        }
+
+    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
+        count, reduction = len(self.conv.tensors), self.reduction
+        operands = tuple(tensors[count : count + len(self.prologue_operands)])
+        if reduction:
+            pairs = zip(reduction.tensors, self.reduction_indices, strict=True)
+            reduction = reduction.with_tensors([own if index == OUTPUT else tensors[index] for own, index in pairs])
+        prologue = self.prologue and self.prologue._replace(operands=operands)
+        return replace(self, conv=self.conv.with_tensors(tensors[:count]), prologue=prologue, reduction=reduction)
