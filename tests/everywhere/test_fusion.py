@@ -114,8 +114,23 @@ def test_random_case_with_a_random_config(place, seed, monkeypatch):
     )
 
 
-def with_a_large_mean(x, conv, layer):
-    return functional.group_norm(conv(x) if layer else x, 4)
+@on([*EMULATORS[::2], GPUS[0], GPUS[-1]])
+@pytest.mark.parametrize(
+    ("channels", "hidden", "dtype"), [(1152, 48, "float16"), (30, 7, "bfloat16"), (96, 4, "float32")]
+)
+def test_the_two_layers_of_a_gate_are_one_launch(place, channels, hidden, dtype, monkeypatch):
+    def gate(x, squeeze, excite):
+        return (excite(functional.leaky_relu(squeeze(x.mean((2, 3), keepdim=True)), 0.2)) * 3).tanh()
+
+    monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
+    torch.manual_seed(0)
+    module = Function(gate, nn.Conv2d(channels, hidden, 1), nn.Conv2d(hidden, channels, 1)).requires_grad_(False)
+    x = torch.randn(3, channels, 2, 2)
+    with place.options(tune="estimate"):
+        engine = cs.compile(module, x.numpy(), dtype=dtype)
+        got = engine(x.numpy())
+    np.testing.assert_allclose(got, module(x), atol={"float16": 3e-3, "bfloat16": 3e-2, "float32": 1e-5}[dtype])
+    assert [launch.family for launch in engine.explain().launches] == ["reduce", "gate"]
 
 
 @hopper
@@ -124,7 +139,7 @@ def test_statistics_in_the_epilogue_bear_a_mean_of_a_thousand_deviations(place):
     """The layer only adds its bias, so that the values that it stores are known exactly."""
     conv, x = nn.Conv2d(16, 16, 1).requires_grad_(False), torch.randn(2, 16, 40, 37).round()
     conv.weight.copy_(torch.eye(16)[..., None, None]), conv.bias.fill_(1000)
-    module = Function(partial(with_a_large_mean, layer=True), conv)
+    module = Function(lambda x, conv: functional.group_norm(conv(x), 4), conv)
     got, report = run(place, module, x)
     assert "GATHERS_MOMENTS = true" in report.launches[0].source
     torch.testing.assert_close(got, functional.group_norm(x.double(), 4), atol=1e-4, rtol=1e-3)

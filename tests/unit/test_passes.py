@@ -71,6 +71,12 @@ CASES = {
         {"w": W1, "v": W1, "u": W1, "k": CHANNELS, "h": CHANNELS},
         "conv resample resample resample pointwise",
     ),
+    "divisions by two and by three": (
+        "simplify_divisions",
+        "t = Tanh(x) h = Div(t, two) s = Sin(h) y = Div(s, three)",
+        {"two": np.float32(2), "three": np.float32(3)},
+        "pointwise",
+    ),
     "nearest upsampling": (
         "fold_upsampling",
         f'u = Resize<mode = "nearest">(x, , scales) c = Conv{SAME}(u, w, b) y = Relu(c)',

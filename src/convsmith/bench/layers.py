@@ -4,14 +4,15 @@ import csv
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from convsmith.errors import InvalidProblem
 from convsmith.ops.conv import conv2d
 from convsmith.ops.gradients import conv2d_input, conv2d_weight
 from convsmith.runtime.text_files import decoded
 
-FOLDER = Path(__file__).with_name("workloads")
+FOLDER, ATTENTION_SUITE = Path(__file__).with_name("workloads"), "attention"
+Row = TypeVar("Row", "Layer", "AttentionLayer")
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,33 @@ class Layer:
         return self.n * (self.c * pixels_read + self.k * p * q) + self.k * self.r * self.s * self.c // self.groups
 
 
+@dataclass(frozen=True)
+class AttentionLayer:
+    name: str
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    width: int
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.batch * self.heads * self.queries * self.keys * self.width
+
+    @property
+    def elements(self) -> int:
+        """Of the three operands and the result."""
+        return 2 * self.batch * self.heads * (self.queries + self.keys) * self.width
+
+
 def keywords(precision: str, scale: Any, dtype: Any) -> dict[str, Any]:
     """Of a layer's call. An 8-bit layer has a scale for each filter, and a result of its own type."""
     return {"precision": precision} if scale is None else {"epilogue": lambda y: y * scale, "out_dtype": dtype}
 
 
 def suite_names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.csv"))
+    """Of the suites of convolutions."""
+    return sorted(path.stem for path in FOLDER.glob("*.csv") if path.stem != ATTENTION_SUITE)
 
 
 def read_suite(name: str) -> list[Layer]:
@@ -87,7 +108,15 @@ def read_suite(name: str) -> list[Layer]:
     path = FOLDER / f"{name}.csv" if name in suite_names() else Path(name)
     if not path.is_file():
         raise InvalidProblem(f"suite is {name!r}; it must be a CSV file, or one of {', '.join(suite_names())}")
-    columns = [field.name for field in fields(Layer)]
+    return _read(path, Layer)
+
+
+def attention_suite() -> list[AttentionLayer]:
+    return _read(FOLDER / f"{ATTENTION_SUITE}.csv", AttentionLayer)
+
+
+def _read(path: Path, kind: type[Row]) -> list[Row]:
+    columns = [field.name for field in fields(kind)]
     lines = decoded(path.read_bytes()).splitlines()
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(" \t,;") and line[0] != "#"]
     if len(filled) < 2:
@@ -100,7 +129,7 @@ def read_suite(name: str) -> list[Layer]:
             f"line {filled[0][0]} of {path} must be a header that names each of {', '.join(unclear)} once"
         )
     return [
-        _layer(dict(zip(header, row, strict=False)), columns, f"line {number} of {path}", any(row[len(header) :]))
+        _layer(kind, dict(zip(header, row, strict=False)), columns, f"line {number} of {path}", any(row[len(header) :]))
         for (number, _), row in zip(filled[1:], rows[1:], strict=True)
     ]
 
@@ -109,14 +138,14 @@ def _whole(text: str) -> int:
     return int(re.split("[.,]", text)[0])
 
 
-def _layer(cells: dict[str, str], columns: list[str], place: str, overlong: bool) -> Layer:
+def _layer(kind: type[Row], cells: dict[str, str], columns: list[str], place: str, overlong: bool) -> Row:
     if overlong:
         raise InvalidProblem(f"{place} has more cells than the header")
     for column in columns[1:]:
         text, least = cells.get(column, ""), 0 if column.startswith("pad") else 1
         if not re.fullmatch(r"[0-9]{1,18}([.,]00?)?", text) or _whole(text) < least:
             raise InvalidProblem(f"{place} has {text!r} for {column}; it must be a whole number, at least {least}")
-    layer = Layer(cells.get("name", ""), *(_whole(cells[column]) for column in columns[1:]))
-    if min(layer.outputs) < 1:
+    layer = kind(cells.get("name", ""), *(_whole(cells[column]) for column in columns[1:]))
+    if isinstance(layer, Layer) and min(layer.outputs) < 1:
         raise InvalidProblem(f"{place} has a filter that is larger than its padded image")
     return layer

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from convsmith.runtime.gpu import current_ordinal, gpu_at
 
-LAYERS, NETWORKS = "cudnn-h100.csv", "networks-h100.csv"
+LAYERS, ATTENTION, NETWORKS = "cudnn-h100.csv", "attention-h100.csv", "networks-h100.csv"
 _RECORDED_MODEL, _SLOW_RUN = "NVIDIA H100 80GB HBM3", 1.15
 
 

@@ -10,7 +10,8 @@ import typer
 
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
-from convsmith.bench.layers import read_suite, suite_names
+from convsmith.bench.layers import ATTENTION_SUITE, attention_suite, read_suite, suite_names
+from convsmith.bench.modern_networks import MODERN_NETWORKS
 from convsmith.cli.flags import TYPES_HELP, Direction, Precision, direction_named
 from convsmith.cli.output import Json, print_json, print_table
 from convsmith.runtime.gpu import current_ordinal, gpu_at
@@ -24,9 +25,11 @@ class _Network(NamedTuple):
     batch: int
 
 
-_NETWORKS, _TRAINING = "networks", "training"
+_NETWORKS, _MODERN, _TRAINING = "networks", "modern", "training"
 OWN_SUITES: dict[str, list[Any]] = {
     **FILTER_SUITES,
+    ATTENTION_SUITE: attention_suite(),
+    _MODERN: MODERN_NETWORKS,
     _NETWORKS: [_Network(f"{m}-b{n}", m, n) for m in ("resnet50", "mobilenet_v2", "convnext_tiny") for n in (1, 32)],
     _TRAINING: [_Network(f"{m}-b32", m, 32) for m in ("resnet50", "mobilenet_v2")],
 }
@@ -50,7 +53,7 @@ def bench(
         bool, typer.Option("--max-autotune", help="For networks: also time torch.compile in that mode, which is slow.")
     ] = False,
 ) -> None:
-    """Time layers against cuDNN, filters against NPP, networks and training against PyTorch. Needs it and a GPU."""
+    """Time layers against cuDNN, filters against NPP, and the rest against PyTorch. Needs that and a GPU."""
     element, layout = as_dtype(dtype, "--dtype", FACTOR_TYPES), layout.upper()
     if checked_precision(precision, [element]) != "full" and (
         host or variants or OWN_SUITES.keys() & set(suites or ())
@@ -67,17 +70,23 @@ def bench(
         name: _matching(OWN_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
     }
     if (host or variants) and chosen.keys() & OWN_SUITES:
-        raise cs.InvalidProblem("--host and --variants are for suites of layers, not of image filters or networks")
+        raise cs.InvalidProblem(
+            "--host and --variants are for suites of layers, not of image filters, attention or networks"
+        )
     if max_autotune and (_NETWORKS not in chosen or dtype != "float16"):
         raise cs.InvalidProblem(f"--max-autotune is for the suite {_NETWORKS}, in float16")
-    network_types = ("float16",) if _TRAINING in chosen else ("float16", "int8")
-    if chosen.keys() & {_NETWORKS, _TRAINING} and (dtype not in network_types or layout != "NHWC"):
+    if ATTENTION_SUITE in chosen and element in EIGHT_BIT:
+        raise cs.InvalidProblem(f"--dtype is {dtype}; attention takes floats of 16 bits or more")
+    network_types = ("float16",) if chosen.keys() & {_MODERN, _TRAINING} else ("float16", "int8")
+    if chosen.keys() & {_NETWORKS, _MODERN, _TRAINING} and (dtype not in network_types or layout != "NHWC"):
         raise cs.InvalidProblem("networks are timed in float16 and channels-last, or for inference with --dtype int8")
     with cs.options(device="cuda", tune=tune, arch=arch or current_options()[0].arch):
         versions = _versions()
+        from convsmith.bench.attention import compare_attention
         from convsmith.bench.compare import Mode, compare
         from convsmith.bench.compare_filters import compare_filter
         from convsmith.bench.host import first_call_s, warm_call_us
+        from convsmith.bench.modern import compare_modern
         from convsmith.bench.networks import compare_network
         from convsmith.bench.training import compare_training
 
@@ -100,6 +109,11 @@ def bench(
                         asdict(compare_network(n.model, n.batch, tune, dtype, max_autotune)) for n in its_layers
                     ]
                 }
+            elif suite == _MODERN:
+                results[suite] = {"networks": [asdict(compare_modern(network, tune)) for network in its_layers]}
+            elif suite == ATTENTION_SUITE:
+                rows = [asdict(compare_attention(layer, element, tune)) for layer in its_layers]
+                results[suite] = {"layers": rows, **_summary(rows)}
             elif suite == _TRAINING:
                 results[suite] = {
                     "steps": [asdict(row) for n in its_layers for row in compare_training(n.model, n.batch)]
@@ -115,9 +129,10 @@ def bench(
                 results[suite] = {"layers": rows, **_summary(rows)}
             if not json:
                 mode = "float32" if suite in FILTER_SUITES else f"{dtype} {layout} {direction}".removesuffix(" fprop")
+                mode = dtype if suite == ATTENTION_SUITE else mode
                 mode += "" if precision == "full" else f", precision {precision}"
                 print(f"\n{suite}, {mode}, on {versions['gpu']}; times in us\n")
-                printers = {_NETWORKS: _print_networks, _TRAINING: _print_training}
+                printers = {_NETWORKS: _print_networks, _MODERN: _print_networks, _TRAINING: _print_training}
                 (_print_host if host else printers.get(suite, _print_device))(results[suite])
     if json:
         print_json(
@@ -156,7 +171,8 @@ def _versions() -> dict[str, Any]:
 
 def _peers(row: dict[str, Any]) -> dict[str, str]:
     """The column and the name of each. The speed-up is against the first."""
-    return {"cudnn_us": "cuDNN"} if "cudnn_us" in row else {"npp_us": "NPP", "cupy_us": "CuPy"}
+    names = {"cudnn_us": "cuDNN", "pytorch_us": "PyTorch", "npp_us": "NPP", "cupy_us": "CuPy"}
+    return {column: name for column, name in names.items() if column in row}
 
 
 def _speedup(row: dict[str, Any]) -> Any:

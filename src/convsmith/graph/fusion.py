@@ -1,8 +1,8 @@
 """Fuses the steps on either side of a convolution into it, where the cost model says that this is faster.
 
 A scale, shift and activation, or a gate, becomes a prologue that is applied as the input is loaded. A reduction over
-the pixels, such as a norm's or a global pool's, has its sums gathered in the epilogue. This runs on the lowered steps,
-as it depends on how every tensor lies in memory.
+the pixels, such as a norm's or a global pool's, has its sums gathered in the epilogue. The two small layers of a gate
+become one launch. This runs on the lowered steps, as it depends on how every tensor lies in memory.
 """
 
 import math
@@ -16,12 +16,12 @@ from convsmith.graph.lowering import Lowered
 from convsmith.graph.placement import Place
 from convsmith.graph.problems import Advisor
 from convsmith.graph.views import Reshape, order_of
-from convsmith.spec.conv import INPUT, OUTPUT, FpropProblem
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Formula, Writer
-from convsmith.spec.fused import FusedProblem, Prologue
+from convsmith.spec.fused import FusedProblem, GateProblem, Prologue
 from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
 
 _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
@@ -37,9 +37,7 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
         if isinstance(step.problem, FpropProblem):
             source = step.places[INPUT].buffer
             before = last_writers.get(source, -1) if uses[source] == 2 and source not in outputs else -1
-            if before in kept and (
-                joint := _if_faster(_with_prologue(kept[before], step), kept[before], step, advisor)
-            ):
+            if before in kept and (joint := _if_faster(_joined(kept[before], step), kept[before], step, advisor)):
                 step = joint
                 del kept[before]
         elif isinstance(step.problem, ElementwiseProblem) and step.problem.axes:
@@ -81,12 +79,29 @@ def _is_all_of(view: Place, image: Place) -> bool:
     return is_dense and view.buffer is image.buffer and sizes == {view.buffer.size}
 
 
+def _joined(before: Lowered, conv: Lowered) -> Lowered | None:
+    """A convolution, with the step that makes its input for it alone."""
+    first, second = before.problem, conv.problem
+    if not (isinstance(first, FpropProblem) and isinstance(second, FpropProblem)):
+        return _with_prologue(before, conv)
+    are_linear = all(
+        each.groups == 1 and not each.padded and each.input.shape[2:] == each.weight.shape[2:] == (1, 1)
+        for each in (first, second)
+    )
+    if not are_linear or first.output != second.input or first.input.dtype is not second.input.dtype:
+        return None
+    places = (before.places[INPUT], *conv.places[WEIGHT:], before.places[WEIGHT], *before.places[FIRST_OPERAND:])
+    return Lowered(GateProblem(first, second), places, conv.scalars + before.scalars, conv.label)
+
+
 def _with_prologue(before: Lowered, conv: Lowered) -> Lowered | None:
     pointwise, problem = before.problem, conv.problem
     assert isinstance(problem, FpropProblem)
     if before.label.kind != "pointwise" or not isinstance(pointwise, ElementwiseProblem) or len(pointwise.results) > 1:
         return None
     if pointwise.compute_type is not DType.float32 or not _is_all_of(before.places[0], conv.places[INPUT]):
+        return None
+    if problem.pixels == problem.output.shape[0]:  # an operand could then lie where the result is written
         return None
 
     # Each of the pointwise step's tensors, on the axes of the convolution's input.

@@ -17,6 +17,7 @@ from convsmith.kernels.elementwise.pointwise import Pointwise
 from convsmith.kernels.elementwise.reduce import Reduce
 from convsmith.kernels.elementwise.resample import Resample
 from convsmith.kernels.family import AnyConvFamily, Family
+from convsmith.kernels.gate.gate import Gate
 from convsmith.kernels.gemm.multistage.mma import Mma
 from convsmith.kernels.gemm.multistage.simt import Simt
 from convsmith.kernels.gemm.sm90.fprop import Wgmma
@@ -44,5 +45,6 @@ FAMILIES_BY_KIND = {
     "reduce": _by_name(Reduce()),
     "resample": _by_name(Resample()),
     "fused": _by_name(WgmmaFused()),
+    "gate": _by_name(Gate()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

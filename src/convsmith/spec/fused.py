@@ -1,11 +1,11 @@
-"""A convolution together with the arithmetic before it, the reduction after it, or both."""
+"""The problems that stand for several steps of a network. Only GPUs run them; the CPU runs the steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from convsmith.spec.conv import OUTPUT, FpropProblem
+from convsmith.spec.conv import OUTPUT, WEIGHT, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
@@ -20,9 +20,10 @@ class Prologue(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedProblem:
-    """The tensors and the scalars of the three parts follow each other: convolution, prologue, reduction.
+    """A convolution together with the arithmetic before it, the reduction after it, or both.
 
-    The reduction's main operand is a view of the convolution's result, and so is not listed again.
+    The tensors and the scalars of the parts follow each other: convolution, prologue, reduction. The reduction's
+    main operand is a view of the convolution's result, and so is not listed again.
     """
 
     conv: FpropProblem
@@ -92,3 +93,42 @@ class FusedProblem:
             reduction = reduction.with_tensors([own if index == OUTPUT else tensors[index] for own, index in pairs])
         prologue = self.prologue and self.prologue._replace(operands=operands)
         return replace(self, conv=self.conv.with_tensors(tensors[:count]), prologue=prologue, reduction=reduction)
+
+
+@dataclass(frozen=True)
+class GateProblem:
+    """Two linear layers in a row, on one vector for each image, as in a squeeze-and-excitation gate.
+
+    Its tensors and scalars are the second layer's, but with the first's input; and then the rest of the first's.
+    """
+
+    first: FpropProblem
+    second: FpropProblem
+
+    kind = "gate"
+    written = (OUTPUT,)
+    has_work = True
+    takes_pins = False
+
+    def __str__(self) -> str:
+        return f"a gate of {self.first.c}, {self.first.k} and {self.second.k} channels for {self.first.pixels} images"
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return (self.first.input, *self.second.tensors[WEIGHT:], self.first.weight, *self.first.operands)
+
+    @property
+    def cold(self) -> tuple[int, ...]:
+        return (WEIGHT, len(self.second.tensors))
+
+    @property
+    def traffic_bytes(self) -> int:
+        return sum(tensor.distinct_bytes for tensor in self.tensors)
+
+    def subject(self) -> dict[str, Any]:
+        return {"first": self.first.subject(), "second": self.second.subject()}
+
+    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
+        count = len(self.second.tensors)
+        first = self.first.with_tensors([tensors[0], tensors[count], self.first.output, *tensors[count + 1 :]])
+        return replace(self, first=first, second=self.second.with_tensors([self.second.input, *tensors[WEIGHT:count]]))

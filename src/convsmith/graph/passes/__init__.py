@@ -10,6 +10,7 @@ from convsmith.graph.passes.bridges import fuse_bridges
 from convsmith.graph.passes.chains import fuse_chains
 from convsmith.graph.passes.concats import place_concats, rejoin_splits
 from convsmith.graph.passes.dequantisers import fuse_dequantisers
+from convsmith.graph.passes.divisions import simplify_divisions
 from convsmith.graph.passes.epilogues import fuse_epilogues
 from convsmith.graph.passes.hoisting import hoist_arithmetic
 from convsmith.graph.passes.layouts import choose_layouts
@@ -53,6 +54,7 @@ def passes(
         drop_repeats,
         hoist_arithmetic,
         fuse_epilogues,
+        simplify_divisions,
         activate_residuals,
         merge_projections,
         partial(fold_upsampling, advisor=advisor),

@@ -1,0 +1,1 @@
+"""The two small linear layers of a squeeze-and-excitation gate, in one launch."""
