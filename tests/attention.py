@@ -99,7 +99,9 @@ def report_of(case, place, **options):
 
 def attended(place, arrays, options=None, **keywords):
     with place.options(**options or {}):
-        return place.get(cs.scaled_dot_product_attention(*map(place.put, arrays), **keywords))
+        result = cs.scaled_dot_product_attention(*map(place.put, arrays), **keywords)
+    # A query with negative strides is no PyTorch tensor on a GPU, and so neither is its result.
+    return place.get(torch.from_dlpack(result) if isinstance(result, cs.Array) else result)
 
 
 def check(case, place, seed=0, **options):

@@ -30,7 +30,7 @@ from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 from convsmith.tuning.select import rank
 
 GPU = TARGETS["sm_90"]
-TUNED_RUNS = [name for name in RUNS if RUNS[name][1] and name not in ("training", "host")]
+TUNED_RUNS = [name for name in RUNS if RUNS[name][1] and name not in ("training", "host", "modern")]
 _DEFAULTS = {"dtype": "float16", "precision": "full", "layout": "NHWC", "direction": "fprop", "arch": GPU.arch}
 
 
@@ -38,6 +38,7 @@ def flags_of(run: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("suites", nargs="+")
     parser.add_argument("--layers", default="")
+    parser.add_argument("--tune")
     parser.add_argument("--variants", action="store_true")
     for name, default in _DEFAULTS.items():
         parser.add_argument(f"--{name}", default=default)

@@ -5,11 +5,11 @@ from typing import Any
 
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
-from convsmith.bench.layers import keywords, read_suite
+from convsmith.bench.layers import ATTENTION_SUITE, attention_suite, keywords, read_suite
 from convsmith.program.program import Program
 from convsmith.runtime import binaries
-from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import EIGHT_BIT, DType
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import TARGETS, Target
 from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
 
@@ -17,10 +17,11 @@ Source = tuple[str, str]  # a kernel's text, and the architecture that NVRTC bui
 
 
 def cases(suite: str) -> dict[str, Any]:
-    return {case.name: case for case in FILTER_SUITES.get(suite) or read_suite(suite)}
+    listed = attention_suite() if suite == ATTENTION_SUITE else FILTER_SUITES.get(suite) or read_suite(suite)
+    return {case.name: case for case in listed}
 
 
-def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[ConvProblem, list[float]]:
+def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[Problem, list[float]]:
     """With its scalars. A label has a suite, a layer, a dtype such as float32+tf32, a layout and a direction."""
     case = cases(label["suite"])[label["layer"]]
     dtype, _, precision = label["dtype"].partition("+")
@@ -28,6 +29,10 @@ def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[ConvProb
         image, output = (cs.symbol((case.height, case.width), dtype, (case.pitch, 1)) for _ in range(2))
         function, weights = case.call()
         call, named = [function, image, *weights], {"output": output, "mode": "nearest"}
+    elif label["suite"] == ATTENTION_SUITE:
+        shapes = ((case.batch, case.heads, tokens, case.width) for tokens in (case.queries, case.keys, case.keys))
+        operands = (cs.symbol(shape, dtype, dense_strides(shape, (0, 2, 1, 3))) for shape in shapes)
+        call, named = [cs.scaled_dot_product_attention, *operands], {}
     else:
         order = CHANNELS_LAST if label["layout"] == "NHWC" else None
         operands = (cs.symbol(s, dtype, dense_strides(s, order)) for s in case.operand_shapes(label["direction"]))

@@ -21,6 +21,7 @@ PARTS: dict[str, dict[str, Callable[[Results], str]]] = {
     "README.md": {
         "networks": tables.headline_networks,
         "notes": tables.headline_notes,
+        "attention": tables.headline_attention,
         "layers": partial(tables.headlines, chosen=tables.HEADLINES),
         "across types": partial(tables.headlines, chosen=tables.ACROSS_TYPES),
     },
@@ -31,6 +32,7 @@ PARTS: dict[str, dict[str, Callable[[Results], str]]] = {
         "call costs": tables.call_costs,
         "gradients": partial(tables.summary, runs=GRADIENTS),
         "training": tables.training,
+        "attention": tables.attention,
         "filters": tables.filters,
     },
     "docs/precision.md": {

@@ -21,6 +21,8 @@ RUNS = {
     "sm_75": ("float16, built for sm_75", "resnet50-b32 --arch sm_75"),
     "filters": ("", "filters separable other-filters"),
     "networks": ("", "networks"),
+    "attention": ("", "attention --tune quick"),
+    "modern": ("", "modern --tune estimate"),
     **{name: ("", f"resnet50-b32 awkward depthwise others other-narrow --direction {name}") for name in GRADIENTS},
     **{name: ("", f"resnet50-b32 {flags}") for name, flags in (TF32 | EIGHT_BIT).items()},
     "int8-network": ("", "networks --dtype int8 --layers resnet50-b32"),

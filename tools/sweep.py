@@ -2,7 +2,7 @@
 
 python tools/sweep.py OUT.jsonl COUNT:SUITE:DTYPE:ARCH:LAYOUT:DIRECTION[:LAYERS]...
 
-DTYPE may be followed by a precision, as in float32+tf32.
+DTYPE may be followed by a precision, as in float32+tf32. For the suite attention, DIRECTION is attention too.
 """
 
 import json
@@ -21,7 +21,7 @@ from problems import Source, cases, problem_of, sources_of, target_on
 from convsmith.runtime import binaries
 from convsmith.runtime.gpu import gpu_at
 from convsmith.settings import Options
-from convsmith.spec.conv import ConvProblem
+from convsmith.spec.problem import Problem
 from convsmith.spec.target import Target
 from convsmith.tuning.measure import Sample
 from convsmith.tuning.select import Choice, rank
@@ -32,7 +32,7 @@ _RIVAL = 1.6  # another family's best estimate may be this far behind, and still
 
 class Entry(NamedTuple):
     label: dict[str, str]
-    problem: ConvProblem
+    problem: Problem
     scalars: list[float]
     target: Target
     choices: list[Choice]

@@ -128,6 +128,30 @@ def filters(results: Results) -> str:
     return table("Image and taps, NPP, CuPy, convsmith, Untuned, Floor, Against NPP, Back to back", lines)
 
 
+def _over_pytorch(rows: Rows) -> list[float]:
+    return [row["pytorch_us"] / row["convsmith_us"] for row in rows]
+
+
+def attention(results: Results) -> str:
+    rows, lines = results["attention"]["attention"], []
+    for row, alone in zip(rows, apart(rows), strict=True):
+        times = [f"{alone[column]:.1f}" for column in ("pytorch_us", "convsmith_us", "floor_us")]
+        lines.append([row["layer"], *times, *(f"{ratio:.2f}x" for ratio in _over_pytorch([alone, row]))])
+    means = (f"**{mean(each, 'pytorch_us', 'convsmith_us'):.2f}x**" for each in (apart(rows), rows))
+    return table(
+        "Shape, PyTorch, convsmith, Floor, Speed-up, Back to back", [*lines, ["**Geometric mean**", "", "", "", *means]]
+    )
+
+
+def headline_attention(results: Results) -> str:
+    rows = apart(results["attention"]["attention"])
+    return (
+        f"Attention runs at **{mean(rows, 'pytorch_us', 'convsmith_us'):.2f}x** the speed of PyTorch's fastest kernel, "
+        f"by the geometric mean over {len(rows)} shapes with the\ncalls apart. The worst of them is at "
+        f"{min(_over_pytorch(rows)):.2f}x."
+    )
+
+
 def networks(results: Results) -> str:
     rows, lines = results["networks"]["networks"], []
     peers = list(dict.fromkeys(peer for row in rows for peer in row["peers_us"]))

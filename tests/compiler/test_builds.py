@@ -37,6 +37,8 @@ def assert_sound(launch, target):
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", compiled.log)) == {"0"}, launch.config
     assert "warning" not in compiled.log
     assert "Performance Loss" not in compiled.log  # ptxas has serialised the wgmma instructions
+    if re.search("CONSUMER_REGISTERS = [1-9]", launch.source):  # with fewer, setmaxnreg would wait for ever
+        assert f"Used {target.registers_for(1, launch.threads)} registers" in compiled.log
 
 
 def layers_for(arch, family):
@@ -135,6 +137,40 @@ def test_a_networks_kernels_build_within_the_limits(arch):
     assert {launch.family for launch in launches} >= {"pointwise", "reduce", "resample"}
     for launch in launches:
         assert_sound(launch, TARGETS[arch])
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "width", "masked"),
+    [
+        *((arch, "float16", 64, False) for arch in TARGETS),
+        *((arch, "bfloat16", 512, True) for arch in ARCHS),
+        ("sm_75", "float32", 512, False),
+        ("sm_90", "float16", 128, True),
+    ],
+)
+def test_attention_builds_within_the_limits(arch, dtype, width, masked):
+    x, mask = cs.symbol((8, 8, 1500, width), dtype), cs.symbol((1500, 1500), "bool") if masked else None
+    with cs.options(arch=arch):
+        (launch,) = cs.explain(cs.scaled_dot_product_attention, x, x, x, mask, is_causal=masked).launches
+    assert_sound(launch, TARGETS[arch])
+
+
+def test_fused_kernels_build_within_the_limits():
+    dense, wide, squeeze, excite = (
+        np.ones(shape, np.float32) for shape in ((128, 128, 3, 3), (128, 128, 1, 1), (8, 128, 1, 1), (128, 8, 1, 1))
+    )
+
+    def layers(x):
+        y = cs.silu(cs.group_norm(cs.conv2d(x, dense, padding=1), 32))
+        y = cs.conv2d(y, dense, padding=1)
+        return cs.conv2d(y * cs.sigmoid(cs.conv2d(cs.relu(cs.conv2d(y.mean([2, 3], True), squeeze)), excite)), wide)
+
+    with cs.options(arch="sm_90"):
+        launches = cs.compile(layers, cs.symbol((8, 128, 128, 128), "float32"), dtype="float16").explain().launches
+    assert sum(launch.name.endswith("_fused") for launch in launches) == 3
+    assert "gate" in {launch.family for launch in launches}
+    for launch in launches:
+        assert_sound(launch, TARGETS["sm_90"])
 
 
 @pytest.mark.parametrize("length", [2**31 + 5, 2**33])

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import convsmith as cs
 from convsmith.spec.target import TARGETS
@@ -153,3 +154,42 @@ def test_tuning_checks_and_saves_a_choice(place):
     case = replace(CASES["padding mask"], queries=500)
     check(case, place, tune="quick")
     assert report_of(case, place).basis == "saved"
+
+
+def _zeros(*shapes, dtype="float32"):
+    return [np.zeros(shape, dtype) for shape in shapes]
+
+
+_X = np.zeros((2, 4, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "keywords", "error", "cause"),
+    [
+        (_zeros((8,), (4, 8), (4, 8)), {}, cs.InvalidProblem, "tokens and a width"),
+        (_zeros((4, 8), (4, 6), (4, 8)), {}, cs.InvalidProblem, "same width"),
+        (_zeros((4, 8), (4, 8), (5, 8)), {}, cs.InvalidProblem, "as many values as keys"),
+        (_zeros((4, 3, 8), (2, 3, 8), (2, 3, 8)), {}, cs.InvalidProblem, "enable_gqa=True"),
+        (_zeros((4, 3, 8), (3, 3, 8), (3, 3, 8)), {"enable_gqa": True}, cs.InvalidProblem, "a multiple"),
+        (_zeros((6, 3, 8), (2, 3, 8), (3, 3, 8)), {"enable_gqa": True}, cs.Unsupported, "multiple of the other"),
+        (_zeros(*[(4, 520)] * 3), {}, cs.Unsupported, "the limit in float32 is 512"),
+        (_zeros(*[(4, 8)] * 3, dtype="int32"), {}, cs.InvalidProblem, "types int32"),
+        ([_X, _X, _X.astype("float16")], {}, cs.InvalidProblem, "the same one"),
+        ([_X, _X, _X, np.zeros((3, 4), bool)], {}, cs.InvalidProblem, "attn_mask has shape"),
+        ([_X, _X, _X, np.zeros((4, 4), "int64")], {}, cs.InvalidProblem, "attn_mask has type"),
+        ([_X] * 3, {"dropout_p": 0.1}, cs.Unsupported, "for inference"),
+        ([_X] * 3, {"scale": float("nan")}, cs.InvalidProblem, "finite number"),
+        ([_X] * 3, {"is_causal": "no"}, cs.InvalidProblem, "True or False"),
+        ([torch.zeros(4, 8, requires_grad=True)] * 3, {}, cs.Unsupported, "for inference"),
+    ],
+)
+def test_a_refusal_names_its_cause(arrays, keywords, error, cause):
+    with pytest.raises(error, match=cause):
+        cs.scaled_dot_product_attention(*arrays, **keywords)
+
+
+def test_the_result_lies_as_the_queries_do_and_follows_autocast():
+    x = torch.randn(2, 5, 3, 8).transpose(1, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = cs.scaled_dot_product_attention(x, x, x)
+    assert (result.stride(), result.dtype) == (x.stride(), torch.bfloat16)

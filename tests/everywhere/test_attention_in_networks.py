@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import convsmith as cs
 from convsmith.frontends.torch_attention import ATTENTION
+from convsmith.frontends.torch_backend import backend
 from tests.aten_samples import Call, translated
 from tests.networks import Attention, Function
 from tests.places import CPU, EMULATORS, GPUS, on
@@ -102,6 +103,13 @@ def test_each_spelling_is_one_step(place, name):
     assert [kind for kind in kinds if kind not in making_the_mask] == ["conv", "attention", "conv"]
 
 
+@pytest.mark.parametrize("name", ["shifted windows", "scaled scores", "batched products", "a causal fill"])
+def test_a_float16_module_spells_it_with_more_casts(name):
+    with cs.options(arch="sm_90"):
+        engine = cs.compile(layer(SPELLINGS[name]).half(), cs.symbol((BATCH, TOKENS, CHANNELS), "float16"))
+    assert [step.kind for step in engine.explain().steps] == ["conv", "attention", "conv"]
+
+
 @on([EMULATORS[-1], GPUS[0]])
 @pytest.mark.parametrize("name", ["shifted windows", "a finite fill"])
 def test_in_float16(place, name):
@@ -182,7 +190,7 @@ def test_pytorchs_modules(place, name, caplog):
     torch.compiler.reset()
     x = x.to(next(module.parameters()))
     with torch.no_grad(), caplog.at_level(logging.INFO, "convsmith"):
-        got = torch.compile(module, backend="convsmith")(x)
+        got = torch.compile(module, backend=backend)(x)
         torch.testing.assert_close(got, module(x), atol=1e-2, rtol=1e-2)
     assert "leaves to PyTorch" not in caplog.text
     assert " attention " in caplog.text
@@ -193,7 +201,7 @@ def test_pytorchs_modules(place, name, caplog):
 def test_torch_compile_leaves_training_to_pytorch(place, function):
     x = torch.randn(2, 2, 9, 8, device=place.device, requires_grad=True)
     torch.compiler.reset()
-    compiled = torch.compile(lambda x: function(x, 2 * x, x, is_causal=True), backend="convsmith", fullgraph=True)
+    compiled = torch.compile(lambda x: function(x, 2 * x, x, is_causal=True), backend=backend, fullgraph=True)
     wanted = sdpa(x, 2 * x, x, is_causal=True)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (compiled(x), wanted)))
     with torch.no_grad():

@@ -49,7 +49,9 @@ def test_a_pretrained_vision_transformer(place):
     from transformers import ViTForImageClassification
 
     model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    assert attention_steps(place, Function(lambda x, own: own(x).logits, model), torch.from_numpy(crops(1, 0)[:1])) == 12
+    assert (
+        attention_steps(place, Function(lambda x, own: own(x).logits, model), torch.from_numpy(crops(1, 0)[:1])) == 12
+    )
 
 
 @anywhere

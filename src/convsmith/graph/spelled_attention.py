@@ -75,7 +75,12 @@ def _before_reshape(tensor: Tensor) -> Tensor | None:
 
 
 def _before_scaling(tensor: Tensor) -> tuple[Tensor, float] | None:
+    """A front end scales a 16-bit tensor in float32, and then casts it back."""
     name, arguments = _last_function(tensor)
+    if name == "cast" and isinstance(wider := arguments[0], Tensor):
+        name, arguments = _last_function(wider)
+        if not any(isinstance(each, Tensor) and each.dtype is tensor.dtype for each in arguments):
+            return None
     if name not in ("multiply", "divide") or tensor.dtype not in FLOATS:
         return None
     source, number = arguments[::-1] if name == "multiply" and isinstance(arguments[0], float) else arguments

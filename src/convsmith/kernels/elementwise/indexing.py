@@ -96,14 +96,21 @@ def functor(problem: ElementwiseProblem, accessors: Sequence[str]) -> str:
 
 class Costs(NamedTuple):
     launch_us: float
-    l2: float  # the time of bytes that are read again, relative to memory's
+    l2: float  # the time of bytes that are in L2, relative to memory's
     load_latency: float  # in clocks, of each batch of loads in a thread's loop
+    reduction_latency: float  # in clocks, of combining the lanes' partial results
     bytes_per_clock: float  # into one SM
+
+
+def memory_us(moved_bytes: float, target: Target) -> float:
+    """In a network, the previous launch has left as much in L2 as fits."""
+    saved_bytes = (1 - costs_of(target, "elementwise", Costs).l2) * min(moved_bytes, target.l2_bytes)
+    return (moved_bytes - saved_bytes) / (target.rates.memory_gb_per_s * 1e3)
 
 
 def streaming_us(moved_bytes: float, target: Target) -> float:
     """The time of a launch that fills the GPU, and is bound by memory."""
-    return costs_of(target, "elementwise", Costs).launch_us + moved_bytes / (target.rates.memory_gb_per_s * 1e3)
+    return costs_of(target, "elementwise", Costs).launch_us + memory_us(moved_bytes, target)
 
 
 class StreamingConfig(NamedTuple):

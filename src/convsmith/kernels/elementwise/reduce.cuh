@@ -9,6 +9,7 @@
 //   ROW_RANK: how many of the RANK dimensions count through the rows. The others lie along a row.
 //   ACROSS: whether a thread's run goes across RUN rows, because the main operand is contiguous that way.
 //   HELD_RUNS: the runs that a thread keeps in registers, or 0 if the row is too long and is read again in each pass.
+//   RUNS_IN_FLIGHT: how many runs of such a row a thread loads at a time.
 //   KEEPS_SHAPE: whether the results have runs along a row. If not, they have one value for each row.
 //   BATCH_STARTS: bit i says that reduction i begins a new pass, as it needs the result of one in the pass before.
 //   ROW_CONSTANTS: bit i says that array i is the same all along a row.
@@ -46,7 +47,7 @@ struct RowReduction {
     if (row >= params.rows) return;
 
     if constexpr (Config::KEEPS_SHAPE) {
-      each_run([&](Count at, const Run& operands) {
+      each_run<math::min(Config::RUNS_IN_FLIGHT, 2)>([&](Count at, const Run& operands) {
         if (at < params.stored_runs) store<RUN>(point(at), operands);
       });
     } else if (lane == 0) {
@@ -83,7 +84,7 @@ struct RowReduction {
     });
   }
 
-  template <class Visit>
+  template <int IN_FLIGHT, class Visit>
   DEVICE void each_run(Visit visit) const {
     if constexpr (HELD > 0) {
 #pragma unroll
@@ -91,13 +92,23 @@ struct RowReduction {
         if (Count(lane + i * LANES) < params.runs) visit(lane + i * LANES, held[i]);
       }
     } else {
-#pragma unroll 4
-      for (Count at = lane; at < params.runs; at += LANES) {
-        Run operands;
-        load(at, operands);
-        visit(at, operands);
-      }
+      stream_runs<IN_FLIGHT>(lane, visit);
     }
+  }
+
+  // Loads COUNT runs before it visits any, so that the loads overlap. An unrolled loop would test the bound between
+  // them.
+  template <int COUNT, class Visit>
+  DEVICE void stream_runs(Count at, Visit visit) const {
+#pragma unroll 1
+    for (; at + Count((COUNT - 1) * LANES) < params.runs; at += COUNT * LANES) {
+      Run operands[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) load(at + i * LANES, operands[i]);
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) visit(at + i * LANES, operands[i]);
+    }
+    if constexpr (COUNT > 1) stream_runs<COUNT / 2>(at, visit);
   }
 
   static DEVICE constexpr int batch_end(int index) {
@@ -112,7 +123,7 @@ struct RowReduction {
     Compute partials[END - FIRST][RUN];
 #pragma unroll
     for (int i = 0; i < (END - FIRST) * RUN; ++i) partials[i / RUN][i % RUN] = params.identities[FIRST + i / RUN];
-    each_run([&](Count, const Run& operands) {
+    each_run<Config::RUNS_IN_FLIGHT>([&](Count, const Run& operands) {
       unrolled<END, FIRST>([&](auto reduction) {
         auto& own = partials[decltype(reduction)::VALUE - FIRST];
 #pragma unroll

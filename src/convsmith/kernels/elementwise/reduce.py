@@ -22,7 +22,8 @@ from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
 _SECTOR_BYTES, _MAX_BATCH = 32, 4
-_LOADS_IN_FLIGHT = 4  # reduce.cuh unrolls its loop so often
+_MOST_IN_FLIGHT = 4
+_RESIDENT_THREADS = 1024  # on an SM, at the registers that such a kernel usually takes
 _SPLITS, _LEAST_SLICE = (2, 4, 8, 16, 32, 64, 128, 256, 512), 32  # the second counts a row's elements
 _POINTWISE = Pointwise()
 
@@ -72,6 +73,7 @@ class _Rows:
         run_bytes = self.run.size * len(problem.operands) * problem.compute_type.size_bytes
         # How many runs a thread can hold in registers. Results of full length need registers too.
         self.held = min(_MAX_HELD_WORDS * 4 // run_bytes, _MAX_HELD_RUNS // 2 if self.keeps_shape else _MAX_HELD_RUNS)
+        self.in_flight = next((count for count in (_MOST_IN_FLIGHT, 2) if count <= self.held), 1)
         # How many neighbouring threads must read together to fill two sectors.
         self.together = min(2 * _SECTOR_BYTES // (self.run.size * tensors[main].dtype.size_bytes), 32)
         self.most_lanes = 256 // self.together if self.across else _MAX_THREADS
@@ -101,12 +103,12 @@ class _Rows:
 _rows_of = lru_cache(maxsize=256)(_Rows)
 
 
-def _launch_us(problem: ElementwiseProblem, target: Target) -> float:
+def _launch_us(problem: ElementwiseProblem, target: Target, lanes: int | None = None) -> float:
     """One launch is bound by memory, by what its busiest SM can load, or by the latency of a thread's loop."""
     if not problem.axes:
         return indexing.streaming_us(problem.traffic_bytes, target)
     costs, rows = costs_of(target, "elementwise", indexing.Costs), _rows_of(problem)
-    lanes = rows.usual_lanes(target)
+    lanes = lanes or rows.usual_lanes(target)
     passes = 1 if rows.held_runs(lanes) else len(rows.batch_starts) + (1 if rows.keeps_shape else 0)
     read_again = (passes - 1) * problem.tensors[problem.main].distinct_bytes
     blocks_on_sm = ceil_div(rows.blocks(lanes), target.sm_count)
@@ -117,9 +119,10 @@ def _launch_us(problem: ElementwiseProblem, target: Target) -> float:
         / rows.blocks(lanes)
         / costs.bytes_per_clock
     )
-    waves = ceil_div(blocks_on_sm * rows.threads(lanes), target.threads_per_sm)
-    waiting = waves * passes * ceil_div(rows.runs, lanes * _LOADS_IN_FLIGHT) * costs.load_latency
-    memory_us = (problem.traffic_bytes + costs.l2 * read_again) / (target.rates.memory_gb_per_s * 1e3)
+    waves = ceil_div(blocks_on_sm * rows.threads(lanes), _RESIDENT_THREADS)
+    batches = 1 if rows.held_runs(lanes) else passes * ceil_div(rows.runs, lanes * rows.in_flight)
+    waiting = waves * (batches * costs.load_latency + len(problem.expression.reductions) * costs.reduction_latency)
+    memory_us = indexing.memory_us(problem.traffic_bytes + read_again, target)
     return costs.launch_us + soft_max(4, memory_us, max(loading, waiting) / (target.rates.clock_ghz * 1e3))
 
 
@@ -219,6 +222,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
                 "ACROSS": rows.across,
                 "LANES": lanes,
                 "HELD_RUNS": rows.held_runs(lanes),
+                "RUNS_IN_FLIGHT": rows.in_flight,
                 "KEEPS_SHAPE": rows.keeps_shape,
                 "BATCH_STARTS": indexing.bit_set(rows.batch_starts),
                 "ROW_CONSTANTS": indexing.bit_set(rows.row_constants),

@@ -88,10 +88,12 @@ class FusionCosts(NamedTuple):
     """In clocks."""
 
     prologue_issue: float  # of one instruction, when each scheduler has a single warp to issue from
+    prologue_throughput: float  # the same, however many warps it has
     prologue_latency: float  # of a k-tile's loads of operands, its fence and its barrier
     prologue_serial: float  # the share of a prologue's time that does not overlap with the rest of a k-tile
     statistics_issue: float  # of one instruction
     statistics_latency: float  # of an atom's shuffles and stores
+    statistics_serial: float  # the share of those two that no other tile's work can hide
 
 
 def usable_sms(target: Target, cluster: int) -> int:
@@ -178,7 +180,10 @@ def estimate_fprop(
         more = costs_of(target, "wgmma_fusion", FusionCosts)
         issue = fusion.prologue_instructions * config.tile_m * loads.tile_k / 128
         warpgroups = traits.warpgroups // traits.consumers
-        rewriting = max(issue, (more.prologue_issue * issue / warpgroups + more.prologue_latency) / blocks_on_sm)
+        rewriting = max(
+            more.prologue_throughput * issue,
+            (more.prologue_issue * issue / warpgroups + more.prologue_latency) / blocks_on_sm,
+        )
         k_tile = more.prologue_serial * rewriting + soft_max(
             costs.k_tile_sharpness, k_tile, (1 - more.prologue_serial) * rewriting
         )
@@ -190,8 +195,10 @@ def estimate_fprop(
         epilogue += storing + (max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0)
     if fusion.statistics_instructions:
         more = costs_of(target, "wgmma_fusion", FusionCosts)
-        epilogue += more.statistics_issue * fusion.statistics_instructions * accumulators
-        epilogue += more.statistics_latency * traits.warpgroup_n / 64
+        gathering = more.statistics_issue * fusion.statistics_instructions * accumulators
+        gathering += more.statistics_latency * traits.warpgroup_n / 64
+        mainloop += more.statistics_serial * gathering * traits.warpgroups / traits.consumers
+        epilogue += (1 - more.statistics_serial) * gathering
     if split_k > 1:
         reading = costs.remote_per_accumulator * (config.tile_m * config.tile_n / 128)
         epilogue += costs.cluster_latency_per_part * traits.parts_m

@@ -27,7 +27,7 @@ _HALVES = (DType.float16, DType.bfloat16)
 # The instructions that a function takes, where that is more than two.
 _INSTRUCTIONS = dict.fromkeys(("sigmoid", "silu", "hardswish", "hardsigmoid"), 6) | {"gelu": 10, "gelu_tanh": 10}
 _CHEAP = ("add", "subtract", "multiply", "negative", "minimum", "maximum", "abs", "relu", "relu6", "leaky_relu")
-_SLOW_FUNCTION = 24
+_SLOW_FUNCTION, _PROLOGUE_RUN_BYTES = 24, 8
 
 
 class _Gathering(NamedTuple):
@@ -72,9 +72,12 @@ def _fusion(problem: FusedProblem) -> Fusion:
     gathering, prologue = _gathering(problem), problem.prologue
     names = [step.name for step in prologue.expression.instructions if step.name not in LEAVES] if prologue else []
     instructions = 2 + sum(1 if name in _CHEAP else _INSTRUCTIONS.get(name, _SLOW_FUNCTION) for name in names)
+    by_image = sum(
+        map(epilogue.varies_by_pixel, problem.prologue_operands)
+    )  # each takes a selection, and is held twice
     return Fusion(
-        instructions if prologue else 0,
-        len(problem.prologue_operands),
+        instructions + by_image if prologue else 0,
+        len(problem.prologue_operands) + by_image,
         1 + len(gathering.arrays) if isinstance(gathering, _Gathering) else 0,
     )
 
@@ -122,8 +125,12 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             return "the staged store gathers no statistics"
         if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
             return reason
-        images, part = conv.output.shape[0], traits_of(conv, target, config).warpgroup_m
-        straddles = config.load == "im2col" and images > 1 and conv.pixels // images % part
+        images, traits = conv.output.shape[0], traits_of(conv, target, config)
+        threads = 128 * traits.warpgroups // traits.consumers
+        rows = ceil_div(config.tile_m * traits.loads.row_bytes, _PROLOGUE_RUN_BYTES * threads)
+        if rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
+            return "a thread's rows would be of more than two images"
+        straddles = config.load == "im2col" and images > 1 and conv.pixels // images % traits.warpgroup_m
         return "a warpgroup's pixels would not all be of one image" if problem.reduction and straddles else None
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
