@@ -34,6 +34,7 @@ _REACHED_BY = {
     r"_?native_batch_norm.*": "_?(native_)?batch_norm(_legit)?",
     r"_(softmax|log_softmax|adaptive_avg_pool\dd)": r"\1(\..*)?",
     "native_group_norm": "(native_)?group_norm",
+    "_safe_softmax": "torch.ops.aten._safe_softmax.default",
     "_prelu_kernel": "prelu",
     "_to_copy": "to|bfloat16|bool|byte|char|double|float|half|int|long|short",
     "alias": "alias_copy",

@@ -114,6 +114,21 @@ def test_random_case_with_a_random_config(place, seed, monkeypatch):
     )
 
 
+@hopper
+@pytest.mark.usefixtures("always_fused")
+def test_a_fused_engine_is_saved_and_checked_like_any_other(place, tmp_path):
+    def forward(x, conv):
+        return functional.group_norm(conv(PROLOGUES["gate"](x)), 4)
+
+    x = np.random.default_rng(0).standard_normal((2, 8, 8, 64)).astype("float16").transpose(0, 3, 1, 2)
+    with place.options(tune="estimate"):
+        engine = cs.compile(Function(forward, nn.Conv2d(64, 128, 1)).half(), x)
+        assert engine.explain().launches[0].name.endswith("_fused")
+        engine.save(tmp_path / "fused")
+        np.testing.assert_array_equal(cs.load(tmp_path / "fused", rebuild=False)(x), engine(x))
+        assert engine.check(x).ok
+
+
 @on([*EMULATORS[::2], GPUS[0], GPUS[-1]])
 @pytest.mark.parametrize(
     ("channels", "hidden", "dtype"), [(1152, 48, "float16"), (30, 7, "bfloat16"), (96, 4, "float32")]

@@ -1,6 +1,7 @@
 """Walks a functional ATen graph, node by node."""
 
 import operator
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import OpOverload, schema_arguments
 from convsmith.spec.dtype import DType, dtype_name
 
-_TRANSLATIONS = TRANSLATIONS | ATTENTION
+_TRANSLATIONS = ChainMap(TRANSLATIONS, ATTENTION)  # not a copy, since other modules register theirs later
 _FILLS = ("empty", "full", "ones", "zeros")  # also as new_..., and as ..._like
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
 

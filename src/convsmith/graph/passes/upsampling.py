@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from convsmith.errors import Unsupported
 from convsmith.graph.ir import Convolve, Graph, Node, Resample
 from convsmith.graph.problems import Advisor, channels_last_problem
+from convsmith.spec.conv import FpropProblem
 
 
 def fold_upsampling(graph: Graph, advisor: Advisor | None) -> None:
@@ -63,9 +65,14 @@ def _fold(node: Node, op: Convolve, upsampling: Node, factors: dict[int, int], a
     reversed_taps = replace(old_weight, shape=weight.shape, data=weight[:, :, ::-1, ::-1])
     node.inputs = [upsampling.inputs[0], reversed_taps, *operands]
     copied_bytes = (large.size + node.inputs[0].size) * large.dtype.size_bytes
-    if advisor and advisor.time_us(channels_last_problem(node)) > advisor.time_us(apart) + advisor.copy_us(
-        copied_bytes
-    ):
+    if advisor and not _is_faster(advisor, channels_last_problem(node), apart, copied_bytes):
         node.op, node.inputs = op, [large, old_weight, *operands]
     else:
         node.origins = tuple(dict.fromkeys(upsampling.origins + node.origins))
+
+
+def _is_faster(advisor: Advisor, folded: FpropProblem, apart: FpropProblem, copied_bytes: int) -> bool:
+    try:
+        return advisor.time_us(folded) <= advisor.time_us(apart) + advisor.copy_us(copied_bytes)
+    except Unsupported:  # as when the user has pinned a family that takes no transposed layer
+        return False

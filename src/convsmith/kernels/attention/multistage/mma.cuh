@@ -1,4 +1,7 @@
 // The mma family of attention: both products on tensor cores through mma.sync, for float16 and bfloat16.
+//
+// Config:
+//   MMA_BYTES: the bytes along the reduction in one instruction. It is 16 on Turing, and 32 later.
 #include "attention/multistage/mainloop.cuh"
 
 template <class Config>

@@ -2,7 +2,7 @@
 //
 // The consumer does this itself, while its previous k-tile is still on the tensor cores. A thread takes 4 channels of
 // some consecutive rows. The function's operands are the same for all of those, unless a new image begins among them,
-// which happens once at most. // The convolution has no padding, so every row that matters is a pixel of the input.
+// which happens once at most. The convolution has no padding, so every row that matters is a pixel of the input.
 //
 // Config:
 //   FIRST_PROLOGUE_SCALAR: where the function's scalars begin, after those of the epilogue.
