@@ -38,7 +38,7 @@ _REACHED_BY = {
     "_prelu_kernel": "prelu",
     "_to_copy": "to|bfloat16|bool|byte|char|double|float|half|int|long|short",
     "alias": "alias_copy",
-    "convolution": r"conv(_transpose)?[12]d",
+    "convolution": r"conv(_transpose)?[123]d",
     "copy": "pad.circular|fill",
     "index": "__getitem__",
     "linalg_vector_norm": "linalg.vector_norm|normalize",

@@ -71,6 +71,32 @@ GRADIENT_CASES = {
     "many pixels": Case((3, 64, 20, 23), (64, 1, 1), epilogue="residual", out_dtype="float32"),
 }
 
+ALL, NCDHW = ((1, 1),) * 3, NCHW
+VOLUME_CASES = {
+    "3x3x3": Case((2, 72, 4, 5, 11), (72, 3, 3, 3), padding=ALL, bias=True, epilogue="residual"),
+    "causal": Case(
+        (1, 16, 3, 9, 10), (24, 3, 3, 3), padding=((2, 0), *ONE), epilogue="broadcast", styles=("slice",) * 3
+    ),
+    "causal and replicated": Case((2, 32, 3, 7, 9), (16, 3, 3, 3), padding=((2, 0), *ONE), padding_mode="replicate"),
+    "reflected": Case(
+        (1, 16, 3, 18, 9), (16, 3, 3, 5), padding=(*ONE, (2, 2)), padding_mode="reflect", dtype="bfloat16"
+    ),
+    "strided": Case((2, 16, 7, 6, 9), (32, 3, 3, 3), (2, 2, 2), ALL, flip=True, epilogue="relu"),
+    "dilated along the depth": Case((1, 8, 9, 4, 9), (8, 2, 2, 1), (1, 1, 2), ((3, 1), (0, 1), (0, 0)), (3, 1, 1)),
+    "too long for im2col": Case((1, 8, 40, 3, 4), (8, 2, 2, 2), dilation=(35, 1, 1)),
+    "volumes first": Case((2, 16, 3, 4, 8), (24, 3, 3, 3), padding=ALL, bias=True, styles=NCDHW),
+    "one channel": Case((1, 1, 6, 7, 20), (16, 3, 3, 3), padding=ALL, bias=True),
+    "video stem": Case((2, 3, 4, 10, 18), (16, 3, 7, 7), (1, 2, 2), ((1, 1), (3, 3), (3, 3))),
+    "three filters": Case((1, 32, 4, 5, 17), (3, 3, 3, 3), padding=((0, 0), *ONE)),
+    "depthwise": Case((2, 18, 5, 7, 8), (18, 3, 3, 3), padding=ALL, groups=18, bias=True),
+    "depthwise, 7x7x7": Case((1, 8, 5, 6, 8), (8, 7, 7, 7), padding=((3, 3),) * 3, groups=8, dtype="float32"),
+    "1x3x3": Case((2, 16, 3, 5, 9), (24, 1, 3, 3), padding=((0, 0), *ONE), epilogue="residual"),
+    "1x3x3 that cannot fold": Case((2, 16, 3, 5, 8), (24, 1, 3, 3), padding=((0, 0), *ONE), styles=NCDHW),
+    "3x1x1": Case((2, 24, 6, 4, 5), (16, 3, 1, 1), (2, 1, 1), ((1, 1), (0, 0), (0, 0)), bias=True),
+    "tubelets": Case((1, 3, 4, 16, 16), (16, 2, 8, 8), (2, 8, 8)),
+    "patches that are cut": Case((20, 3, 2, 6, 4), (24, 2, 6, 4), (2, 6, 4), bias=True, styles=NCDHW),
+}
+
 
 @cache
 def _problem(case):
@@ -80,7 +106,7 @@ def _problem(case):
 def accepts(family, case, arch):
     """As the family's `configs`, but one sound config is enough."""
     problem, target = _problem(case), TARGETS[arch or "sm_90"]
-    kernels = FAMILIES_BY_KIND[case.direction].get(family)
+    kernels = FAMILIES_BY_KIND[problem.kind].get(family)
     if kernels is None or kernels.why_unsupported(problem, target):
         return False
     return any(
@@ -130,6 +156,25 @@ def _draw(chance, wide_depthwise=False):
     return replace(case, dtype="float16") if dtype == "bfloat16" and "reversed" in case.styles else case
 
 
+def _with_depth(case, chance):
+    """The image shrinks, to keep the emulator's work about the same."""
+    pick = chance.choice
+    taps, dilation = pick((1, 2, 3, 3)), pick((1, 1, 2))
+    if chance.random() < 0.15:
+        case = replace(case, w=(case.w[0], 1, 1), stride=(), padding=())
+    extents = [(t - 1) * d for t, d in zip((taps, *case.w[1:]), (dilation, *case.dilation), strict=True)]
+    sides = [extents[0] + chance.randint(1, 5), min(case.x[2], extents[1] + 6), min(case.x[3], extents[2] + 18)]
+    padding = tuple(chance.randint(0, min(sides[0] - 1, taps)) for _ in range(2))
+    return replace(
+        case,
+        x=(min(case.x[0], 2), case.x[1], *sides),
+        w=(case.w[0], taps, *case.w[1:]),
+        stride=(pick((1, 1, 2, 3)), *case.stride),
+        padding=(padding, *case.padding),
+        dilation=(dilation, *case.dilation),
+    )
+
+
 def _in_another_precision(case, chance):
     modes = [("float32", "tf32"), ("float32", "tf32x3"), ("float16", "half")]
     modes += [("int8", "full"), ("uint8", "full"), (FLOAT8, "full")] * (case.direction != "wgrad")
@@ -141,12 +186,13 @@ def _in_another_precision(case, chance):
     return replace(case, styles=tuple("odd" if unnamed and s == "reversed" else s for s in case.styles))
 
 
-def random_case(seed, family=None, arch=None, direction="fprop", plain=None):
+def random_case(seed, family=None, arch=None, direction="fprop", plain=None, dims=2):
     """Unless `plain` says, every other pair of seeds takes an 8-bit type or a lower precision."""
     chance = random.Random(f"{seed} {family} {arch}")
     plain = seed // 2 % 2 == 0 if plain is None else plain
     while True:
         case = replace(_draw(chance, family == "banded"), direction=direction)
+        case = _with_depth(case, chance) if dims == 3 else case
         case = case if plain or family == "filter" else _in_another_precision(case, chance)
         if family is None or accepts(family, case, arch):
             return case
@@ -163,7 +209,7 @@ def problem_of(run):
 def random_config(run, family, seed):
     """Settles one choice at a time, in random order, so that a rare value is as likely as a common one."""
     chance, (problem, target, _) = random.Random(seed), problem_of(run)
-    configs = [config._asdict() for config in FAMILIES_BY_KIND[problem.direction][family].configs(problem, target, {})]
+    configs = [config._asdict() for config in FAMILIES_BY_KIND[problem.kind][family].configs(problem, target, {})]
     for field in chance.sample(list(configs[0]), len(configs[0])):
         value = chance.choice(sorted({config[field] for config in configs}))
         configs = [config for config in configs if config[field] == value]

@@ -42,11 +42,11 @@ EPILOGUES = {
 
 @dataclass(frozen=True)
 class Case:
-    x: tuple  # N, C, H, W
-    w: tuple  # K, R, S
-    stride: tuple = (1, 1)
-    padding: tuple = ((0, 0), (0, 0))
-    dilation: tuple = (1, 1)
+    x: tuple  # N, C, H, W; or N, C, D, H, W
+    w: tuple  # K, R, S; or K, T, R, S
+    stride: tuple = ()  # this and the next two default to PyTorch's
+    padding: tuple = ()
+    dilation: tuple = ()
     groups: int = 1
     padding_mode: str = "zeros"
     flip: bool = False
@@ -59,6 +59,14 @@ class Case:
     precision: str = "full"
     weight_dtype: str | None = None
     direction: str = "fprop"  # the fields above describe the forward convolution, and the styles go by role
+
+    def __post_init__(self):
+        for name, default in (("stride", 1), ("padding", (0, 0)), ("dilation", 1)):
+            object.__setattr__(self, name, getattr(self, name) or (default,) * self.dims)
+
+    @property
+    def dims(self):
+        return len(self.x) - 2
 
     @property
     def y(self):
@@ -95,18 +103,20 @@ def rounded(values, dtype):
 
 def embed(values, dtype, style, filler):
     """A flat buffer of `filler`, and a view of it that holds the values."""
-    n, c, h, w = values.shape
-    shape = {"slice": (n, c + 16, h, w), "pitched": (n, c, h + 1, w + 3), "odd": (n, 2 * c + 1, h, w + 1)}.get(
-        style, values.shape
-    )
+    n, c, *sides = values.shape
+    shape = {
+        "slice": (n, c + 16, *sides),
+        "pitched": (n, c, *(side + 1 for side in sides[:-1]), sides[-1] + 3),
+        "odd": (n, 2 * c + 1, *sides[:-1], sides[-1] + 1),
+    }.get(style, values.shape)
     if "int" in dtype:
         filler, values = np.nan_to_num(filler, nan=101), np.nan_to_num(values, nan=103)
     buffer = np.full(np.prod(shape) + 2 * GUARD + 1, filler, numpy_type(dtype))
     body = buffer[GUARD + (style == "odd") :][: np.prod(shape)]
-    whole = body.reshape(shape) if style == "nchw" else body.reshape(n, *shape[2:], shape[1]).transpose(0, 3, 1, 2)
+    whole = body.reshape(shape) if style == "nchw" else np.moveaxis(body.reshape(n, *shape[2:], shape[1]), -1, 1)
     channels = {"slice": slice(8, c + 8), "odd": slice(1, None, 2)}.get(style, slice(None))
-    view = whole[:, channels, :h, :w]
-    view = view[:, :, ::-1, ::-1] if style == "reversed" else view
+    view = whole[:, channels, *map(slice, sides)]
+    view = np.flip(view, tuple(range(2, view.ndim))) if style == "reversed" else view
     view[...] = values
     return buffer, view
 
@@ -122,20 +132,18 @@ class Run:
         a = self._array("a", first, case.styles[0], case.dtype)
         b = self._array("b", second, case.styles[1], case.weight_dtype or case.dtype, max(terms, 1) ** -0.5)
         biased = case.bias and case.direction == "fprop"
-        bias = (
-            self._array("bias", (1, case.w[0], 1, 1), "nchw", "int32" if "int" in case.dtype else case.dtype)[
-                0, :, 0, 0
-            ]
-            if biased
-            else None
-        )
+        bias_shape, bias_type = (1, case.w[0], *[1] * case.dims), "int32" if "int" in case.dtype else case.dtype
+        bias = self._array("bias", bias_shape, "nchw", bias_type)[0, :, *[0] * case.dims] if biased else None
         shapes, function, _, _ = EPILOGUES[case.epilogue]
         # An integer convolution's residual is like its result, and its scales are floats.
         own, scales = (case.result_dtype, "float32") if "int" in case.dtype else (case.dtype, case.dtype)
         operands = [
             self._array(
                 index,
-                [size if letter != "1" else 1 for size, letter in zip(result, shape, strict=True)],
+                [
+                    size if letter != "1" else 1
+                    for size, letter in zip(result, shape + shape[-1] * (case.dims - 2), strict=True)
+                ],
                 case.styles[2],
                 own if shape == "nkpq" else scales,
                 2.0**-10 if "int" in case.dtype else 1,
@@ -144,11 +152,12 @@ class Run:
         ]
         buffer, self.result = embed(np.full(result, np.nan), case.result_dtype, case.styles[2], 72)
         self.out = place.mirror(buffer)
-        self.operator, *given = {
-            "fprop": (cs.conv2d, a, b, bias),
-            "dgrad": (cs.conv2d_input, result, b, a),
-            "wgrad": (cs.conv2d_weight, a, result, b),
+        suffix, *given = {
+            "fprop": ("", a, b, bias),
+            "dgrad": ("_input", result, b, a),
+            "wgrad": ("_weight", a, result, b),
         }[case.direction]
+        self.operator = getattr(cs, f"conv{case.dims}d{suffix}")
         self.arguments = (*given, case.stride, case.padding, case.dilation, case.groups)
         self.keywords = {
             "padding_mode": case.padding_mode,
@@ -217,5 +226,6 @@ class Run:
 
     def _forward(self, x, w, bias=None):
         case = self.case
-        x = functional.pad(x, (*case.padding[1], *case.padding[0]), case.padding_mode.replace("zeros", "constant"))
-        return torch.conv2d(x, w.flip(2, 3) if case.flip else w, bias, case.stride, 0, case.dilation, case.groups)
+        x = functional.pad(x, sum(reversed(case.padding), ()), case.padding_mode.replace("zeros", "constant"))
+        w = w.flip(tuple(range(2, w.ndim))) if case.flip else w
+        return getattr(torch, f"conv{case.dims}d")(x, w, bias, case.stride, 0, case.dilation, case.groups)

@@ -26,7 +26,7 @@ from convsmith.runtime import binaries
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
 from convsmith.spec.target import TARGETS, Target
-from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+from convsmith.spec.tensor import channels_last, dense_strides
 from convsmith.tuning.select import rank
 
 GPU = TARGETS["sm_90"]
@@ -68,7 +68,7 @@ def network_sources(name: str, batch: int, dtype: str) -> set[Source]:
 
     model = enliven(import_torchvision().models.get_model(name), torch.randn(4, 3, SIDE, SIDE))
     shape = (batch, 3, SIDE, SIDE)
-    images = cs.symbol(shape, "float16", dense_strides(shape, CHANNELS_LAST))
+    images = cs.symbol(shape, "float16", dense_strides(shape, channels_last(4)))
     samples = None if dtype == "float16" else [torch.randn(shape).half()]
     with (
         mock.patch.object(Planner, "alone", autospec=True, side_effect=Planner.alone) as alone,

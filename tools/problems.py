@@ -11,7 +11,7 @@ from convsmith.runtime import binaries
 from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.problem import Problem
 from convsmith.spec.target import TARGETS, Target
-from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+from convsmith.spec.tensor import channels_last, dense_strides
 
 Source = tuple[str, str]  # a kernel's text, and the architecture that NVRTC builds it for
 
@@ -34,7 +34,7 @@ def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[Problem,
         operands = (cs.symbol(shape, dtype, dense_strides(shape, (0, 2, 1, 3))) for shape in shapes)
         call, named = [cs.scaled_dot_product_attention, *operands], {}
     else:
-        order = CHANNELS_LAST if label["layout"] == "NHWC" else None
+        order = channels_last(4) if label["layout"] == "NHWC" else None
         operands = (cs.symbol(s, dtype, dense_strides(s, order)) for s in case.operand_shapes(label["direction"]))
         scale = cs.symbol((case.k, 1, 1), "float32") if DType[dtype] in EIGHT_BIT else None
         call, named = list(case.call(label["direction"], *operands)), keywords(precision or "full", scale, dtype)

@@ -6,7 +6,7 @@ from convsmith.errors import CompileError, DeviceError, Error, InvalidProblem, M
 from convsmith.execute.report import Report
 from convsmith.frontends.compiler import compile
 from convsmith.ops.attention import scaled_dot_product_attention
-from convsmith.ops.conv import conv1d, conv2d
+from convsmith.ops.conv import conv1d, conv2d, conv3d
 from convsmith.ops.functions import (
     abs,
     clip,
@@ -27,10 +27,21 @@ from convsmith.ops.functions import (
     sqrt,
     tanh,
 )
-from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
+from convsmith.ops.gradients import (
+    conv1d_input,
+    conv1d_weight,
+    conv2d_input,
+    conv2d_weight,
+    conv3d_input,
+    conv3d_weight,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from convsmith.ops.layers import (
     adaptive_avg_pool2d,
     avg_pool2d,
+    avg_pool3d,
     batch_norm,
     concat,
     group_norm,
@@ -38,6 +49,7 @@ from convsmith.ops.layers import (
     layer_norm,
     linear,
     max_pool2d,
+    max_pool3d,
     pad,
     softmax,
 )
@@ -59,16 +71,23 @@ __all__ = [
     "abs",
     "adaptive_avg_pool2d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "clip",
     "compile",
     "concat",
     "conv1d",
+    "conv1d_input",
+    "conv1d_weight",
     "conv2d",
     "conv2d_input",
     "conv2d_weight",
+    "conv3d",
+    "conv3d_input",
+    "conv3d_weight",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "elu",
     "exp",
     "explain",
@@ -82,6 +101,7 @@ __all__ = [
     "linear",
     "load",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "minimum",
     "mish",

@@ -4,11 +4,19 @@ Installing convsmith registers that name. From a source tree, importing this mod
 """
 
 from convsmith.frontends.torch_backend import backend
-from convsmith.frontends.torch_layers import Conv2d, ConvTranspose2d, convert
+from convsmith.frontends.torch_layers import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    convert,
+)
 from convsmith.ops.autograd.operators import teach_the_flop_counter
 from convsmith.runtime.torch_private import register_backend
 
-__all__ = ["Conv2d", "ConvTranspose2d", "backend", "convert"]
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "backend", "convert"]
 
 teach_the_flop_counter()
 register_backend(backend, "convsmith")

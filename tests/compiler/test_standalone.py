@@ -35,7 +35,7 @@ def test_the_expressions_give_what_a_build_for_other_sizes_would(name):
     problem, target, built = any_size_kernels(name)
     for kernel in built:
         for batch, rows, columns, sm_count in ((2, 2, 3, 132), (5, 30, 201, 7), (300, 9, 17, 1)):
-            resized = replace(problem, height=kernels._with_outputs(problem.height, rows))
+            resized = replace(problem, axes=(kernels._with_outputs(problem.height, rows), problem.width))
             other = kernels._example(resized, kernel.demands, batch, columns, kernel.name == "general")
             sizes = {"batch": batch, "height": other.height.size, "width": other.width.size, "sm_count": sm_count}
             for array, tensor in zip(kernels.ARRAYS, other.tensors, strict=False):

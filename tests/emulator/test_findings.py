@@ -42,7 +42,7 @@ KERNELS = {
         if (t == 0) ptx::mbarrier_init(barrier, 1);
         ptx::sync_block();
         if (t == 0) { ptx::mbarrier_arrive_expecting(barrier, 512);
-                      ptx::tma_load(shared, params.map, barrier, 0, 0, 0, 0); }
+                      ptx::tma_load(shared, params.map, barrier, {0, 0, 0, 0}); }
         ptx::mbarrier_wait(barrier, 0);
         const int i = 127 - t; y[t] = tile[i ^ i / 32 * 4];""",
     "wgmma": """

@@ -355,7 +355,7 @@ class Driver:
     def cuTensorMapEncodeIm2col(
         self, data_type, rank, address, sizes, strides, lower, upper, channels, pixels, steps, _, swizzle, __, ___
     ):
-        walk = Im2col(tuple(lower), tuple(upper), tuple(map(int, steps[1:3])))
+        walk = Im2col(tuple(lower), tuple(upper), tuple(map(int, steps[1:-1])))
         return self._encode(data_type, rank, address, sizes, strides, (channels, pixels), walk, swizzle)
 
     def cuTensorMapReplaceAddress(self, tensor_map, address):

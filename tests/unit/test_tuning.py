@@ -142,7 +142,7 @@ def test_results_saved_before_a_config_gained_a_field_are_still_used(cache):
         subject = result["subject"]
         x, w, y = (TensorSpec(tuple(t["shape"]), tuple(t["strides"]), DType[t["dtype"]]) for t in subject["tensors"])
         axes = zip(x.shape[2:], w.shape[2:], subject["stride"], subject["dilation"], subject["padding"], strict=True)
-        problem = FpropProblem(x, y, *(Axis(*sizes, *padding) for *sizes, padding in axes), weight=w)
+        problem = FpropProblem(x, y, tuple(Axis(*sizes, *padding) for *sizes, padding in axes), weight=w)
         gpu = replace(HOPPER, model=subject["gpu"])
         target = gpu if subject["arch"] == gpu.arch else TARGETS[subject["arch"]].carried_by(gpu)
         choice, _ = saved.look_up(problem, target, Options())

@@ -13,7 +13,7 @@ from convsmith.cpu.elementwise import evaluate, nearest
 from convsmith.cpu.windows import boxes, window_indices
 from convsmith.spec.conv import ConvProblem, FpropProblem
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.spec.tensor import CHANNELS_LAST
+from convsmith.spec.tensor import channels_last
 
 BLOCK_ELEMENTS = 1 << 19  # of a block's windows and accumulators together; a block has at least one pixel
 _own = threading.local()
@@ -61,21 +61,21 @@ def finish(
 
 def convolve(problem: FpropProblem, arrays: Sequence[NDArray[Any]], scalars: Sequence[float]) -> None:
     """`arrays` match `problem.tensors`."""
-    x, weight, y, *operands = (array.transpose(CHANNELS_LAST) for array in arrays)
+    x, weight, y, *operands = (array.transpose(channels_last(array.ndim)) for array in arrays)
     accumulator_type, groups, terms = _product_type(problem), problem.groups, problem.gemm_k
     if problem.flip:
-        weight = weight[:, ::-1, ::-1]
+        weight = np.flip(weight, tuple(range(1, weight.ndim - 1)))
     if problem.groups_along_channels:
-        weight = weight.reshape(*weight.shape[:3], groups, problem.c).transpose(3, 0, 1, 2, 4)
+        weight = by_group(weight, groups)
     filters = np.asarray(weight, accumulator_type.numpy, order="C").reshape(groups, problem.k, terms).transpose(0, 2, 1)
     apart = not any(np.may_share_memory(y, operand) for operand in operands)
 
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
-        for block in boxes(y.shape[:3], max(BLOCK_ELEMENTS // (groups * (terms + problem.k)), 1)):
+        for block in boxes(y.shape[:-1], max(BLOCK_ELEMENTS // (groups * (terms + problem.k)), 1)):
             rows, result = windows_of(problem, x, block), y[block]
             scratch = _scratch(rows.size + result.size, accumulator_type.numpy)
             if rows.dtype != accumulator_type.numpy or not rows.flags.c_contiguous or groups > 1:
-                grouped = rows.reshape(*rows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
+                grouped = by_group(rows, groups)
                 np.copyto(rows := scratch[: rows.size].reshape(grouped.shape), grouped)
             direct = apart and result.dtype == accumulator_type.numpy and result.flags.c_contiguous
             accumulators = result if direct else scratch[rows.size :].reshape(result.shape)
@@ -89,31 +89,41 @@ def convolve(problem: FpropProblem, arrays: Sequence[NDArray[Any]], scalars: Seq
             finish(problem, accumulators, [each[block] for each in operands], scalars, result)
 
 
+def by_group(array: NDArray[Any], groups: int) -> NDArray[Any]:
+    """Cuts the last axis, of channels, into groups, and makes those the first axis."""
+    return np.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0)
+
+
 def windows_of(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:
-    """N x P x Q x R x S x channels: a view of the input, or of a padded copy of what the block reads."""
-    axes, counts = (problem.height, problem.width), [cut.stop - cut.start for cut in block]
+    """Images x outputs x taps x channels: a view of the input, or of a padded copy of what the block reads."""
+    axes, counts = problem.axes, [cut.stop - cut.start for cut in block]
     firsts = [cut.start * axis.stride - axis.before for axis, cut in zip(axes, block[1:], strict=True)]
     spans = [(count - 1) * axis.stride + axis.extent for axis, count in zip(axes, counts[1:], strict=True)]
     inside = [slice(max(first, 0), max(first + span, 0)) for first, span in zip(firsts, spans, strict=True)]
-    patch = x[block[0], inside[0], inside[1]]
-    if list(patch.shape[1:3]) != spans or problem.input.strides[1] not in (0, 1):
+    patch = x[block[0], *inside]
+    if list(patch.shape[1:-1]) != spans or problem.input.strides[1] not in (0, 1):
         if problem.padding_mode != "zeros" or math.prod(spans) > math.prod(counts[1:]) * problem.taps:
             return _gathered(problem, x, block)
-        (top, left), (height, width) = (max(-first, 0) for first in firsts), patch.shape[1:3]
-        padded = np.full((counts[0], *spans, x.shape[3]), problem.padding_value, x.dtype)
-        padded[:, top : top + height, left : left + width] = patch
+        starts = [max(-first, 0) for first in firsts]
+        padded = np.full((counts[0], *spans, x.shape[-1]), problem.padding_value, x.dtype)
+        padded[:, *(slice(start, start + side) for start, side in zip(starts, patch.shape[1:], strict=False))] = patch
         patch = padded
-    image, row, column, channel = patch.strides
-    steps = (row * axes[0].stride, column * axes[1].stride, row * axes[0].dilation, column * axes[1].dilation)
-    return as_strided(patch, (*counts, axes[0].taps, axes[1].taps, x.shape[3]), (image, *steps, channel))
+    image, *sides, channel = patch.strides
+    to_window = [side * axis.stride for side, axis in zip(sides, axes, strict=True)]
+    to_tap = [side * axis.dilation for side, axis in zip(sides, axes, strict=True)]
+    shape = (*counts, *(axis.taps for axis in axes), x.shape[-1])
+    return as_strided(patch, shape, (image, *to_window, *to_tap, channel))
 
 
 def _gathered(problem: ConvProblem, x: NDArray[Any], block: tuple[slice, ...]) -> NDArray[Any]:
     """The same, for any border, and without room for what a wide stride or dilation skips."""
-    images, rows, columns = (np.arange(cut.start, cut.stop) for cut in block)
-    h, zero_h = window_indices(problem.height, rows, problem.padding_mode)
-    w, zero_w = window_indices(problem.width, columns, problem.padding_mode)
-    windows: NDArray[Any] = x[images[:, None, None, None, None], h[:, None, :, None], w[:, None, :]]
-    windows.transpose(1, 3, 0, 2, 4, 5)[zero_h] = problem.padding_value
-    windows.transpose(2, 4, 0, 1, 3, 5)[zero_w] = problem.padding_value
+    (images, *outputs), rank = (np.arange(cut.start, cut.stop) for cut in block), len(problem.axes)
+    indices, fills = [images.reshape(-1, *[1] * 2 * rank)], []
+    for place, (axis, own) in enumerate(zip(problem.axes, outputs, strict=True), 1):
+        read, filled = window_indices(axis, own, problem.padding_mode)
+        indices.append(np.expand_dims(read, [i for i in range(1 + 2 * rank) if i not in (place, place + rank)]))
+        fills.append(filled)
+    windows: NDArray[Any] = x[*indices]
+    for place, filled in enumerate(fills, 1):
+        np.moveaxis(windows, (place, place + rank), (0, 1))[filled] = problem.padding_value
     return windows

@@ -33,9 +33,9 @@ def _resample(problem: ResampleProblem, arrays: Arrays, scalars: Sequence[float]
 
 # By a problem's kind. Each takes the problem, an array for each of its tensors, and its scalars.
 IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
-    "fprop": convolve,
-    "dgrad": convolve_transposed,
-    "wgrad": weight_gradient,
+    **dict.fromkeys(("fprop", "fprop3d"), convolve),
+    **dict.fromkeys(("dgrad", "dgrad3d"), convolve_transposed),
+    **dict.fromkeys(("wgrad", "wgrad3d"), weight_gradient),
     "filter": filter_planes,
     "pointwise": _compute,
     "reduce": _compute,

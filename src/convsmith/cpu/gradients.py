@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.cpu.conv import BLOCK_ELEMENTS, convolve, finish, windows_of
+from convsmith.cpu.conv import BLOCK_ELEMENTS, by_group, convolve, finish, windows_of
 from convsmith.cpu.windows import boxes, stand_ins
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
-from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 from convsmith.spec.transposed import has_border, margins, phases_of, with_margins
 
 Arrays = Sequence[NDArray[Any]]
@@ -20,7 +20,7 @@ def _finish(problem: ConvProblem, accumulators: NDArray[Any], arrays: Arrays, sc
 
 
 def _view(array: NDArray[Any], spec: TensorSpec, offset_bytes: int) -> NDArray[Any]:
-    """`spec` slices the height and width of the array."""
+    """`spec` slices the sides of the array."""
     first = np.lib.stride_tricks.as_strided(array, (2,), (offset_bytes,))[1:]
     return np.lib.stride_tricks.as_strided(first, spec.shape, [stride * array.itemsize for stride in spec.strides])
 
@@ -41,7 +41,7 @@ def _folded_sums(problem: FpropProblem, arrays: Arrays) -> NDArray[Any]:
     whole = with_margins(problem)
     accumulators = _view(np.empty(whole.output.size, whole.accumulator_type.numpy), whole.output, 0)
     convolve_transposed(whole, [arrays[INPUT], arrays[WEIGHT], accumulators], ())
-    for axis, (before, after) in zip((2, 3), margins(problem), strict=True):
+    for axis, (before, after) in enumerate(margins(problem), 2):
         size, lines = problem.output.shape[axis], np.moveaxis(accumulators, axis, 0)
         outside = np.r_[-before:0, size : size + after]
         with np.errstate(all="ignore"):
@@ -52,15 +52,14 @@ def _folded_sums(problem: FpropProblem, arrays: Arrays) -> NDArray[Any]:
 
 
 def weight_gradient(problem: WgradProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
-    x, gradient = (array.transpose(CHANNELS_LAST) for array in arrays[:OUTPUT])
-    groups, dtype, (filters, _, r, s) = problem.groups, problem.accumulator_type.numpy, problem.output.shape
+    x, gradient = (array.transpose(channels_last(array.ndim)) for array in arrays[:OUTPUT])
+    groups, dtype, (filters, _, *taps) = problem.groups, problem.accumulator_type.numpy, problem.output.shape
     accumulators = np.zeros((groups, problem.k, problem.gemm_k), dtype)
     room = max(max(BLOCK_ELEMENTS, accumulators.size) // (groups * (problem.gemm_k + problem.k)), 1)
     with np.errstate(all="ignore"):
-        for block in boxes(gradient.shape[:3], room) if problem.pixels else ():
-            windows = windows_of(problem, x, block)
-            rows = windows.reshape(*windows.shape[:5], groups, problem.c).transpose(5, 0, 1, 2, 3, 4, 6)
+        for block in boxes(gradient.shape[:-1], room) if problem.pixels else ():
+            rows = by_group(windows_of(problem, x, block), groups)
             columns = gradient[block].astype(dtype, order="C").reshape(-1, groups, problem.k).transpose(1, 2, 0)
             accumulators += columns @ rows.astype(dtype, order="C").reshape(groups, -1, problem.gemm_k)
-    accumulators = accumulators.reshape(filters, r, s, problem.c).transpose(0, 3, 1, 2)
-    _finish(problem, accumulators[..., ::-1, ::-1] if problem.flip else accumulators, arrays, scalars)
+    sums = np.moveaxis(accumulators.reshape(filters, *taps, problem.c), -1, 1)
+    _finish(problem, np.flip(sums, tuple(range(2, sums.ndim))) if problem.flip else sums, arrays, scalars)

@@ -164,10 +164,11 @@ def encoded_map(recipe: TensorMap, address: int) -> bytes:
     """As the Map of native/copies.cpp."""
     if address % 16:
         raise DeviceError(f"a tensor map's address {address:#x} is not a multiple of 16")
-    walk = recipe.im2col or Im2col((0, 0), (0, 0), (1, 1))
-    shape = (*recipe.sizes, *recipe.strides_bytes, *(*recipe.box, 1, 1)[:4], *walk.lower, *walk.upper, *walk.steps)
+    walk = recipe.im2col or Im2col((), (), ())
+    lists = ((recipe.sizes, 5), (recipe.strides_bytes, 4), (recipe.box, 5), (walk.lower, 3), (walk.upper, 3))
+    shape = [entry for given, room in (*lists, (walk.steps, 3)) for entry in (*given, *[1] * (room - len(given)))]
     manner = (recipe.element_bytes, recipe.im2col is not None, recipe.row_bytes, recipe.rounds_to_tf32)
-    return struct.pack("Q7q14i", address, *shape, *manner)
+    return struct.pack("Q9q14h5h", address, *shape, len(recipe.sizes), *manner)
 
 
 def run(entry: int, geometry: Geometry, parameters: bytes | bytearray, buffers: list[Buffer]) -> str:

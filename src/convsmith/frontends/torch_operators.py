@@ -7,6 +7,7 @@ from typing import Any
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution
+from convsmith.ops.layout import plain_layout
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Trace, Traced
 from convsmith.spec.dtype import DType
@@ -212,9 +213,11 @@ def _our_own(operator: str) -> Translation:
     """A converted layer, or a call of convsmith's in the model."""
 
     def translation(s: Scope, first: Traced, second: Traced, bias: Any, size: Any, _: Any, *rest: Any) -> Traced:
-        stride, (top, bottom, left, right), dilation, groups, mode, flip, precision, dtype, _ = rest
-        steps = (tuple(stride), ((top, bottom), (left, right)), tuple(dilation))
-        settings = Settings(2, *steps, groups, mode, "NCHW", flip, precision, dtype, operator, tuple(size))
+        stride, sides, dilation, groups, mode, flip, precision, dtype, _ = rest
+        dims, steps = len(stride), (tuple(stride), tuple(zip(sides[::2], sides[1::2], strict=True)), tuple(dilation))
+        settings = Settings(
+            dims, *steps, groups, mode, plain_layout(dims), flip, precision, dtype, operator, tuple(size)
+        )
         return record_convolution(s, settings, first, second, bias, None)
 
     return translation

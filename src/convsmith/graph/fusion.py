@@ -22,10 +22,9 @@ from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Formula, Writer
 from convsmith.spec.fused import FusedProblem, GateProblem, Prologue
-from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
 _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
-_FROM_CHANNELS_LAST = (0, 3, 1, 2)
 
 
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
@@ -70,7 +69,9 @@ def _is_all_of(view: Place, image: Place) -> bool:
     """Whether both are the whole of one buffer, and the second is channels-last."""
     is_dense = (
         image.spec.canonical().strides
-        == TensorSpec.dense(image.spec.shape, image.spec.dtype, CHANNELS_LAST).canonical().strides
+        == TensorSpec.dense(image.spec.shape, image.spec.dtype, channels_last(len(image.spec.shape)))
+        .canonical()
+        .strides
     )
     sizes = {
         math.prod(n for n, stride in zip(p.spec.shape, p.spec.strides, strict=True) if stride > 0)
@@ -105,12 +106,15 @@ def _with_prologue(before: Lowered, conv: Lowered) -> Lowered | None:
         return None
 
     # Each of the pointwise step's tensors, on the axes of the convolution's input.
-    order, image = order_of(pointwise.results[0].strides), problem.input.permuted(CHANNELS_LAST)
+    last = channels_last(len(problem.input.shape))
+    order, image = order_of(pointwise.results[0].strides), problem.input.permuted(last)
     specs = []
     for tensor in (each.permuted(order) for each in pointwise.tensors):
         if (moved := Reshape(image.shape).move(tensor.shape, tensor.strides)) is None:
             return None
-        specs.append(replace(tensor, shape=image.shape, strides=moved[1]).permuted(_FROM_CHANNELS_LAST))
+        specs.append(
+            replace(tensor, shape=image.shape, strides=moved[1]).permuted([last.index(axis) for axis in sorted(last)])
+        )
     specs, main, writer = [each.canonical() for each in specs], pointwise.main, Writer[int]()
     read = [writer.step(ACCUMULATOR) if index == main else writer.operand(index) for index in range(1, len(specs))]
     formula, operands = writer.finish(writer.inline(Formula(pointwise.expression, before.scalars), read))

@@ -56,8 +56,7 @@ class QuantParams(NamedTuple):
 class Convolve:
     """Its inputs are the image, the weight, and the formula's operands. The formula computes in `compute_type`."""
 
-    height: Axis
-    width: Axis
+    axes: tuple[Axis, ...]  # the height and the width, after the depth if there is one
     groups: int
     compute_type: DType = DType.float32
     padding_mode: str = "zeros"
@@ -65,6 +64,10 @@ class Convolve:
     transposed: bool = False  # its taps are reversed, and its inputs may be dilated
     precision: str = "full"
     padding_value: int = 0
+
+    def along(self, axis: int) -> Shape:
+        """The shape in which a vector broadcasts along this axis of the result, or of the weight."""
+        return tuple(-1 if each == axis else 1 for each in range(2 + len(self.axes)))
 
 
 @dataclass(frozen=True)

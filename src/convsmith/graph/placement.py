@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convsmith.graph.ir import Home, Node, Value, behind_views, undoing
 from convsmith.graph.views import Strided, View, order_of
-from convsmith.spec.tensor import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
 
 class Place(NamedTuple):
@@ -73,8 +73,8 @@ def has_contiguous_rows(spec: TensorSpec) -> bool:
 def layout_name(spec: TensorSpec) -> str:
     """Such as "float16 NHWC"."""
     order = [axis for axis in order_of(spec.strides) if spec.shape[axis] > 1]
-    if len(spec.shape) == len(CHANNELS_LAST):
-        for name, axes in (("NCHW", CHANNELS_FIRST), ("NHWC", CHANNELS_LAST)):
-            if order == [axis for axis in axes if axis in order]:
-                return f"{spec.dtype} {name}"
+    letters = {4: "NCHW", 5: "NCDHW"}.get(len(spec.shape), "")
+    for axes in (range(len(letters)), channels_last(len(letters))) if letters else ():
+        if order == [axis for axis in axes if axis in order]:
+            return f"{spec.dtype} {''.join(letters[axis] for axis in axes)}"
     return str(spec.dtype) if order == sorted(order) else f"{spec.dtype} in axis order {tuple(order)}"

@@ -11,7 +11,7 @@ from convsmith.spec.attention import AttentionProblem
 from convsmith.spec.conv import FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, Table
 from convsmith.spec.problem import Problem
-from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
 
 class Advisor(Protocol):
@@ -32,7 +32,8 @@ def _spec(value: Value, shape: Shape | None = None) -> TensorSpec:
 
 
 def _as_channels_last(value: Value, shape: Shape | None = None) -> TensorSpec:
-    return replace(TensorSpec.dense(value.shape, value.dtype, CHANNELS_LAST).canonical(), shape=shape or value.shape)
+    dense = TensorSpec.dense(value.shape, value.dtype, channels_last(len(value.shape)))
+    return replace(dense.canonical(), shape=shape or value.shape)
 
 
 def channels_last_problem(node: Node) -> FpropProblem:
@@ -46,8 +47,7 @@ def conv_problem(node: Node, spec_of: Callable[..., TensorSpec] = _spec) -> Fpro
     return FpropProblem(
         spec_of(x),
         spec_of(node.result),
-        op.height,
-        op.width,
+        op.axes,
         op.groups,
         op.padding_mode,
         weight=spec_of(weight),

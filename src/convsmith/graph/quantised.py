@@ -151,8 +151,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Ten
         return floats
     else:
         accumulators = convolve(q_values, filters, None, op)
-    y = accumulators * builder.constant((a.scale * scales).reshape(-1, 1, 1), DType.float32)
-    return (y if bias is None else y + bias.reshape(-1, 1, 1)).cast(x.dtype)
+    y = accumulators * builder.constant((a.scale * scales).reshape(op.along(1)), DType.float32)
+    return (y if bias is None else y + bias.reshape(*op.along(1))).cast(x.dtype)
 
 
 def centred_product(
@@ -167,7 +167,9 @@ def centred_product(
             accumulators = convolve(x, filters, None, op) - convolve(level, filters, None, op)
         else:
             filter_sums = (
-                (filters.reduce("sum", (1, 2, 3)) * -int(number)).reshape(-1).cast(DType.int32) if number else None
+                (filters.reduce("sum", range(1, filters.rank)) * -int(number)).reshape(-1).cast(DType.int32)
+                if number
+                else None
             )
             accumulators = convolve(x, filters, filter_sums, replace(op, padding_value=int(number or 0)))
         return accumulators if dtype.is_integer else accumulators.cast(dtype, wide=True)
@@ -175,8 +177,8 @@ def centred_product(
     if weight_zero is None or _number(weight_zero) == 0:
         return with_filters(weight)
     if weight.value.data is not None and weight_zero.value.data is not None:
-        centred = weight.value.data.astype(np.int16) - weight_zero.value.data.reshape(-1, 1, 1, 1)
+        centred = weight.value.data.astype(np.int16) - weight_zero.value.data.reshape(op.along(0))
         if centred.min(initial=0) >= -128 and centred.max(initial=0) <= 127:
             return with_filters(builder.constant(centred, DType.int8))
     ones = builder.constant(1, DType.int8).expand(1 if op.groups == 1 else weight.shape[0], *weight.shape[1:])
-    return with_filters(weight) - with_filters(ones) * weight_zero.reshape(-1, 1, 1).cast(dtype)
+    return with_filters(weight) - with_filters(ones) * weight_zero.reshape(*op.along(1)).cast(dtype)

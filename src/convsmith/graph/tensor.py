@@ -280,7 +280,7 @@ def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, 
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Tensor:
-    """N x C x H x W by K x C/groups x R x S. 8-bit factors give their accumulators, in int32 or float32."""
+    """Both have their channels first. 8-bit factors give their accumulators, in int32 or float32."""
     filters, groups, integers = weight.shape[0], op.groups, (DType.int8, DType.uint8)
     if x.dtype.is_integer and x.dtype not in integers:
         raise Unsupported(f"its input has type {x.dtype}; convolutions and matrix products take floats, int8 or uint8")
@@ -290,9 +290,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, op: Convolve) -> Te
         raise InvalidProblem(f"a weight of shape {weight.shape} in {groups} groups does not fit an input of {x.shape}")
     if bias is not None and bias.shape != (filters,):
         raise InvalidProblem(f"its bias has shape {bias.shape}; it must be ({filters},)")
-    shape = (x.shape[0], filters, op.height.outputs, op.width.outputs)
+    shape = (x.shape[0], filters, *(axis.outputs for axis in op.axes))
     dtype = DType.int32 if x.dtype.is_integer else DType.float32 if x.dtype in EIGHT_BIT else x.dtype
-    biases = [] if bias is None else [bias.reshape(1, filters, 1, 1)]
+    biases = [] if bias is None else [bias.reshape(1, filters, *[1] * len(op.axes))]
     if not x.value.size:
         return sum(biases, x.builder.constant(0, dtype).expand(*shape))
     wide = x.dtype is DType.float8_e4m3fn

@@ -24,6 +24,7 @@ from convsmith.kernels.gemm.sm90.fprop import Wgmma
 from convsmith.kernels.gemm.sm90.fused import WgmmaFused
 from convsmith.kernels.gemm.sm90.wgrad import WgmmaWgrad
 from convsmith.kernels.transforms.dgrad import FoldedPadding, PhaseLaunches
+from convsmith.kernels.transforms.fold_depth import FoldedDepth
 from convsmith.kernels.transforms.operand_prep import OperandPrep
 
 
@@ -34,12 +35,16 @@ def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
 _MULTISTAGE: list[AnyConvFamily] = [OperandPrep(Mma()), OperandPrep(Simt())]
 _GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE]
 _DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter()]
+_BY_DIRECTION: dict[str, list[AnyConvFamily]] = {
+    "fprop": [*_GEMMS, *_DIRECT],
+    "dgrad": [*map(FoldedPadding, (*_GEMMS, *map(PhaseLaunches, _DIRECT)))],
+    "wgrad": [OperandPrep(WgmmaWgrad()), *_MULTISTAGE, StemWgrad(), DepthwiseWgrad()],
+}
 
-FAMILIES = _by_name(*_GEMMS, *_DIRECT)  # those that the `family` option may name
+FAMILIES = _by_name(*_BY_DIRECTION["fprop"])  # those that the `family` option may name
 FAMILIES_BY_KIND = {
-    "fprop": FAMILIES,
-    "dgrad": _by_name(*map(FoldedPadding, (*_GEMMS, *map(PhaseLaunches, _DIRECT)))),
-    "wgrad": _by_name(OperandPrep(WgmmaWgrad()), *_MULTISTAGE, StemWgrad(), DepthwiseWgrad()),
+    **{direction: _by_name(*families) for direction, families in _BY_DIRECTION.items()},
+    **{f"{direction}3d": _by_name(*map(FoldedDepth, families)) for direction, families in _BY_DIRECTION.items()},
     "filter": _by_name(FAMILIES["filter"]),
     "pointwise": _by_name(Pointwise()),
     "reduce": _by_name(Reduce()),

@@ -57,7 +57,7 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], expression: Expressi
     problem = make(
         frame.first.canonical(),
         layout.to_problem(result).canonical(),
-        *frame.axes,
+        frame.axes,
         frame.groups,
         settings.padding_mode,
         bool(settings.flip),
@@ -77,15 +77,13 @@ def state(settings: Settings, arrays: dict[str, ArrayInfo], expression: Expressi
 
 def _as_dgrad(given: FpropProblem) -> FpropProblem:
     """`given` has the right arrays, but the forward convolution's axes and weight."""
-    weight, groups, axes = given.weight.permuted((1, 0, 2, 3)), given.groups, (given.height, given.width)
+    weight, groups = given.weight.transposed(), given.groups
     if groups > 1 and weight.shape[0] == 1:  # with one filter to a group, the groups can still follow the filters
         shape, step = (groups, given.c, *weight.shape[2:]), weight.strides[1]
         weight = replace(weight, shape=shape, strides=(given.c * step, *weight.strides[1:])).canonical()
-    height, width = (axis.transposed(size) for axis, size in zip(axes, given.input.shape[2:], strict=True))
+    axes = tuple(axis.transposed(size) for axis, size in zip(given.axes, given.input.shape[2:], strict=True))
     mode = given.padding_mode if given.padded else "zeros"
-    return replace(
-        given, weight=weight, height=height, width=width, padding_mode=mode, flip=not given.flip, transposed=True
-    )
+    return replace(given, weight=weight, axes=axes, padding_mode=mode, flip=not given.flip, transposed=True)
 
 
 def _result_type(specs: dict[str, TensorSpec], operator: Operator, settings: Settings) -> DType:
@@ -120,7 +118,7 @@ def checked_out(out: ArrayInfo, new: TensorSpec, out_dtype: Any, name: str = "ou
 def _bias(bias: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     if bias.shape != (shape[1],):
         raise InvalidProblem(f"bias has shape {bias.shape}; it must be ({shape[1]},), one value for each filter")
-    return replace(bias, shape=shape, strides=(0, bias.strides[0], 0, 0))
+    return replace(bias, shape=shape, strides=(0, bias.strides[0], *[0] * (len(shape) - 2)))
 
 
 def broadcast(name: str, spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:

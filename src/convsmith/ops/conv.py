@@ -76,3 +76,29 @@ def conv1d(
     """
     settings = (1, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
     return convolve(settings, input, weight, bias, epilogue, out)
+
+
+def conv3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str = "NCDHW",
+    flip: bool = False,
+    epilogue: str | Callable[[Any], Any] | None = None,
+    precision: str = "full",
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """3-D convolution, as `torch.nn.functional.conv3d`: `conv2d` with a depth before the height.
+
+    Uneven padding is ((front, back), (top, bottom), (left, right)), so a causal layer needs no padded copy. The layout
+    is "NCDHW", or "NDHWC" with K x T x R x S x C weights.
+    """
+    settings = (3, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
+    return convolve(settings, input, weight, bias, epilogue, out)

@@ -37,7 +37,7 @@ class Frame(NamedTuple):
     second: TensorSpec
     shape: tuple[int, ...]
     layouts: tuple[Layout, Layout, Layout]  # of the two, and of the result
-    axes: tuple[Axis, Axis]
+    axes: tuple[Axis, ...]
     groups: int
 
 
@@ -49,10 +49,10 @@ def _layouts(settings: Settings, specs: Specs, image: str, weight: str) -> tuple
     layout = Layout.named(settings.layout, settings.dims)
     rank, shape = len(layout.axes), specs[image].shape
     if len(shape) not in (rank, rank - 1):
-        needed = f"{layout.letters('NCHW')}, or {layout.unbatched().letters('NCHW')} for one image"
+        needed = f"{layout.letters('NCDHW')}, or {layout.unbatched().letters('NCDHW')} for one image"
         raise InvalidProblem(f"{_told(specs, image)}; it must be {needed}")
     if len(specs[weight].shape) != rank:
-        letters = "CKRS" if settings.operator == TRANSPOSED else "KCRS"
+        letters = "CKTRS" if settings.operator == TRANSPOSED else "KCTRS"
         raise InvalidProblem(f"{_told(specs, weight)}; it must be {layout.letters(letters)}")
     own = layout if len(shape) == rank else layout.unbatched()
     if 0 in own.to_problem(specs[image]).shape[1:]:

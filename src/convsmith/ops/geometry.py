@@ -1,4 +1,4 @@
-"""Checks a convolution's stride, dilation and padding, and resolves them into a height and a width axis."""
+"""Checks a convolution's stride, dilation and padding, and resolves them into the axes of a problem."""
 
 import operator
 from collections.abc import Sequence
@@ -6,11 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.spec.conv import PADDING_MODES, Axis
+from convsmith.spec.conv import NO_AXIS, PADDING_MODES, Axis
 
 INTEGER_LIMIT = 2**30
-_NAMES = {1: ("length",), 2: ("height", "width")}
-_PADDING_FORMS = {1: "an int, ((left, right),)", 2: "an int, (h, w), ((top, bottom), (left, right))"}
+_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+_PADDING_FORMS = {
+    1: "an int, ((left, right),)",
+    2: "an int, (h, w), ((top, bottom), (left, right))",
+    3: "an int, (d, h, w), ((front, back), (top, bottom), (left, right))",
+}
 
 
 def whole_number(value: Any, least: int) -> int | None:
@@ -53,7 +57,7 @@ def _padded(axes: list[Axis], padding: Any) -> list[Axis]:
 
 def resolve_axes(
     sizes: Sequence[int], taps: Sequence[int], stride: Any, padding: Any, dilation: Any, padding_mode: Any
-) -> tuple[Axis, Axis]:
+) -> tuple[Axis, ...]:
     """A 1-D convolution gets a height of one."""
     dims = len(sizes)
     if padding_mode not in PADDING_MODES:
@@ -76,7 +80,7 @@ def resolve_axes(
             )
         if axis.extent >= 2 * INTEGER_LIMIT:
             raise InvalidProblem(f"dilation is {dilation!r}; the filter must span less than 2^31 along the {name}")
-    return (axes[0] if dims == 2 else Axis(1, 1)), axes[-1]
+    return (NO_AXIS, *axes) if dims == 1 else tuple(axes)
 
 
 def resolve_transposed_axes(
@@ -87,7 +91,7 @@ def resolve_transposed_axes(
     output_padding: Any,
     dilation: Any,
     padding_mode: Any,
-) -> tuple[Axis, Axis]:
+) -> tuple[Axis, ...]:
     """The axes of the convolution that leads from a transposed one's result back to its input, of these sizes."""
     dims = len(sizes)
     steps = zip(taps, _steps("stride", stride, dims), _steps("dilation", dilation, dims), strict=True)

@@ -62,6 +62,29 @@ def conv_transpose1d(
     return convolve((*settings, TRANSPOSED, output_padding), input, weight, bias, epilogue, out)
 
 
+def conv_transpose3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    output_padding: Steps = 0,
+    groups: int = 1,
+    dilation: Steps = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str = "NCDHW",
+    flip: bool = False,
+    epilogue: str | Callable[[Any], Any] | None = None,
+    precision: str = "full",
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """3-D transposed convolution: `conv_transpose2d` with a depth before the height."""
+    settings = (3, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
+    return convolve((*settings, TRANSPOSED, output_padding), input, weight, bias, epilogue, out)
+
+
 def conv2d_input(
     input_size: Sequence[int],
     weight: Any,
@@ -113,6 +136,102 @@ def conv2d_weight(
     `out_dtype` and `out`, which apply to the gradient: `epilogue=lambda g: g + out` accumulates it.
     """
     settings = (2, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
+    return convolve(
+        (*settings, WEIGHT_GRADIENT, _shape("weight_size", weight_size)), input, grad_output, None, epilogue, out
+    )
+
+
+def conv1d_input(
+    input_size: Sequence[int],
+    weight: Any,
+    grad_output: Any,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str = "NCHW",
+    flip: bool = False,
+    epilogue: str | Callable[[Any], Any] | None = None,
+    precision: str = "full",
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of conv1d's input, as `torch.nn.grad.conv1d_input`. See `conv2d_input`."""
+    settings = (1, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
+    return convolve(
+        (*settings, INPUT_GRADIENT, _shape("input_size", input_size)), grad_output, weight, None, epilogue, out
+    )
+
+
+def conv1d_weight(
+    input: Any,
+    weight_size: Sequence[int],
+    grad_output: Any,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str = "NCHW",
+    flip: bool = False,
+    epilogue: str | Callable[[Any], Any] | None = None,
+    precision: str = "full",
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of conv1d's weight, as `torch.nn.grad.conv1d_weight`. See `conv2d_weight`."""
+    settings = (1, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
+    return convolve(
+        (*settings, WEIGHT_GRADIENT, _shape("weight_size", weight_size)), input, grad_output, None, epilogue, out
+    )
+
+
+def conv3d_input(
+    input_size: Sequence[int],
+    weight: Any,
+    grad_output: Any,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str = "NCDHW",
+    flip: bool = False,
+    epilogue: str | Callable[[Any], Any] | None = None,
+    precision: str = "full",
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of conv3d's input, as `torch.nn.grad.conv3d_input`. See `conv2d_input`."""
+    settings = (3, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
+    return convolve(
+        (*settings, INPUT_GRADIENT, _shape("input_size", input_size)), grad_output, weight, None, epilogue, out
+    )
+
+
+def conv3d_weight(
+    input: Any,
+    weight_size: Sequence[int],
+    grad_output: Any,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str = "NCDHW",
+    flip: bool = False,
+    epilogue: str | Callable[[Any], Any] | None = None,
+    precision: str = "full",
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of conv3d's weight, as `torch.nn.grad.conv3d_weight`. See `conv2d_weight`."""
+    settings = (3, stride, padding, dilation, groups, padding_mode, layout, flip, precision, out_dtype)
     return convolve(
         (*settings, WEIGHT_GRADIENT, _shape("weight_size", weight_size)), input, grad_output, None, epilogue, out
     )

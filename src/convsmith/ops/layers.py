@@ -1,4 +1,4 @@
-"""The layers of a traced function, with PyTorch's parameters and defaults. Images are N x C x H x W."""
+"""The layers of a traced function, with PyTorch's parameters and defaults. Images have their channels first."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,9 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
     """`epilogue` is a function or None."""
     direction, names, _ = OPERATORS[settings.operator]
     if direction == "wgrad":
-        raise Unsupported("a network has no conv2d_weight, since engines do not train; call it outside cs.compile")
+        raise Unsupported(
+            f"a network has no conv{settings.dims}d_weight, since engines do not train; call it outside cs.compile"
+        )
     given = dict(zip((*names, "bias"), (first, second, bias), strict=True))
     values = {name: trace.value(array) for name, array in given.items() if array is not None}
     statement = state(settings, {name: info_of(value, name) for name, value in values.items()}, Expression())
@@ -44,7 +46,7 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
     pads = [axis.before for axis in frame.axes] + [axis.after for axis in frame.axes]
     steps = {"strides": [axis.stride for axis in frame.axes], "dilations": [axis.dilation for axis in frame.axes]}
     if settings.flip:
-        weight = weight[..., ::-1, ::-1]
+        weight = weight[(..., *[slice(None, None, -1)] * len(frame.axes))]
     if direction == "dgrad":
         if problem.padding_mode != "zeros":
             raise Unsupported(
@@ -54,7 +56,7 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
         steps["output_padding"] = [axis.size - fitting_sizes(axis, size)[0] for axis, size in ends]
     elif problem.padding_mode != "zeros":
         mode = padding_of([], problem.padding_mode)["mode"]
-        x, pads = trace.call("Pad", label, x, pads=pads, axes=[2, 3], mode=mode), [0] * 4
+        x, pads = trace.call("Pad", label, x, pads=pads, axes=list(range(2, x.ndim)), mode=mode), [0] * len(pads)
     operator = "ConvTranspose" if direction == "dgrad" else "Conv"
     permission = {} if problem.precision == "full" else {"precision": problem.precision}
     y = trace.call(
@@ -85,6 +87,20 @@ def max_pool2d(
     )
 
 
+def max_pool3d(
+    input: Any,
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    ceil_mode: bool = False,
+) -> Traced:
+    """`max_pool2d` with a depth."""
+    return _record(
+        "max_pool3d", "MaxPool", input, **pool_attributes(3, kernel_size, stride, padding, dilation, ceil_mode)
+    )
+
+
 def avg_pool2d(
     input: Any,
     kernel_size: Steps,
@@ -95,15 +111,25 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Traced:
     """The mean of each window."""
-    windows = pool_attributes(2, kernel_size, stride, padding, 1, ceil_mode)
-    return _record(
-        "avg_pool2d",
-        "AveragePool",
-        input,
-        **windows,
-        count_include_pad=int(count_include_pad),
-        divisor=divisor_override,
-    )
+    return _average_pool(2, input, (kernel_size, stride, padding, 1, ceil_mode), count_include_pad, divisor_override)
+
+
+def avg_pool3d(
+    input: Any,
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Traced:
+    """`avg_pool2d` with a depth."""
+    return _average_pool(3, input, (kernel_size, stride, padding, 1, ceil_mode), count_include_pad, divisor_override)
+
+
+def _average_pool(dims: int, input: Any, window: tuple[Any, ...], counts_padding: bool, divisor: int | None) -> Traced:
+    attributes = {**pool_attributes(dims, *window), "count_include_pad": int(counts_padding), "divisor": divisor}
+    return _record(f"avg_pool{dims}d", "AveragePool", input, **attributes)
 
 
 def adaptive_avg_pool2d(input: Any, output_size: Steps) -> Traced:
@@ -164,7 +190,7 @@ def interpolate(
     *,
     antialias: bool = False,
 ) -> Traced:
-    """Resize by "nearest", "nearest-exact", "linear", "bilinear" or "bicubic"."""
+    """Resize by "nearest", "nearest-exact", "linear", "bilinear", "trilinear" or "bicubic"."""
     shape = trace_for("interpolate").value(input).shape[2:]
     if (size is None) == (scale_factor is None):
         raise InvalidProblem("interpolate needs either a size or a scale_factor")

@@ -1,14 +1,23 @@
-"""Maps between a caller's axes (any layout, 1-D or 2-D, batched or not) and a problem's N, C, H and W."""
+"""Maps between a caller's axes (any layout, batched or not) and a problem's: N, C, any D, H and W."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from convsmith.errors import InvalidProblem
-from convsmith.spec.tensor import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
-_LAYOUTS = {"NCHW": CHANNELS_FIRST, "NHWC": CHANNELS_LAST}
-_LAYOUTS_1D = _LAYOUTS | {"NCW": CHANNELS_FIRST, "NWC": CHANNELS_LAST}
-_BATCH, _CHANNEL, _HEIGHT, _WIDTH = CHANNELS_FIRST
+# For each number of dimensions: whether a layout's name puts the channels last.
+_NAMES = {
+    1: {"NCHW": False, "NHWC": True, "NCW": False, "NWC": True},
+    2: {"NCHW": False, "NHWC": True},
+    3: {"NCDHW": False, "NDHWC": True},
+}
+_BATCH, _CHANNEL, _HEIGHT, _WIDTH = range(4)
+
+
+def plain_layout(dims: int) -> str:
+    """The name of the layout that is PyTorch's."""
+    return next(iter(_NAMES[dims]))
 
 
 @dataclass(frozen=True)
@@ -19,23 +28,31 @@ class Layout:
 
     @classmethod
     def named(cls, name: Any, dims: int) -> "Layout":
-        known = _LAYOUTS if dims == 2 else _LAYOUTS_1D
-        if name not in known:
+        if name not in (known := _NAMES[dims]):
             raise InvalidProblem(f"layout is {name!r}; it must be one of {', '.join(map(repr, known))}")
-        return cls(tuple(axis for axis in known[name] if dims == 2 or axis != _HEIGHT))
+        rank = 2 + max(dims, 2)
+        order = channels_last(rank) if known[name] else range(rank)
+        return cls(tuple(axis for axis in order if dims > 1 or axis != _HEIGHT))
+
+    @property
+    def rank(self) -> int:
+        """Of the problem's tensors."""
+        return max(self.axes) + 1
 
     def unbatched(self) -> "Layout":
         return Layout(self.axes[1:])
 
     def letters(self, alphabet: str) -> str:
-        return " x ".join(alphabet[axis] for axis in self.axes)
+        """The alphabet has a letter for the depth, whether or not there is one."""
+        own = alphabet if self.rank == len(alphabet) else alphabet[:2] + alphabet[3:]
+        return " x ".join(own[axis] for axis in self.axes)
 
     def to_problem(self, spec: TensorSpec) -> TensorSpec:
         """An axis that the caller lacks gets length one, and the stride that a dense array would give it."""
         found = dict(zip(self.axes, zip(spec.shape, spec.strides, strict=True), strict=True))
         found.setdefault(_HEIGHT, (1, found[_WIDTH][0] * found[_WIDTH][1]))
         found.setdefault(_BATCH, (1, max(size * stride for size, stride in found.values())))
-        shape, strides = zip(*(found[axis] for axis in CHANNELS_FIRST), strict=True)
+        shape, strides = zip(*(found[axis] for axis in range(self.rank)), strict=True)
         return replace(spec, shape=shape, strides=strides)
 
     def to_caller(self, spec: TensorSpec) -> TensorSpec:
@@ -43,10 +60,11 @@ class Layout:
 
     def result_order(self, *operands: TensorSpec) -> tuple[int, ...]:
         """Channels-last if either operand is. Where sizes of one hide the order, the layout's name decides."""
-        if any(_lies_in(CHANNELS_LAST, operand) for operand in operands):
-            return CHANNELS_LAST
-        ambiguous = any(operand.shape[1:] == (1, 1, 1) for operand in operands)
-        return CHANNELS_LAST if ambiguous and self.axes[-1] == _CHANNEL else CHANNELS_FIRST
+        last = channels_last(self.rank)
+        if any(_lies_in(last, operand) for operand in operands):
+            return last
+        ambiguous = any(all(size == 1 for size in operand.shape[1:]) for operand in operands)
+        return last if ambiguous and self.axes[-1] == _CHANNEL else tuple(range(self.rank))
 
 
 def _lies_in(order: tuple[int, ...], spec: TensorSpec) -> bool:

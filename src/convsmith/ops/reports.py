@@ -8,13 +8,12 @@ from convsmith.errors import InvalidProblem
 from convsmith.execute.executable import program_for
 from convsmith.execute.report import Report, Timing, report
 from convsmith.execute.route import route
+from convsmith.ops import conv, gradients
 from convsmith.ops.attention import report_attention, scaled_dot_product_attention
 from convsmith.ops.call_cache import forget_untuned
-from convsmith.ops.conv import conv1d, conv2d
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, OPERATORS, TRANSPOSED, WEIGHT_GRADIENT, Settings
 from convsmith.ops.filters.call import report_filter
 from convsmith.ops.filters.public import RECIPES
-from convsmith.ops.gradients import conv2d_input, conv2d_weight, conv_transpose1d, conv_transpose2d
 from convsmith.ops.launch import array_names, examine
 from convsmith.ops.trace_epilogue import IDENTITY, trace
 from convsmith.runtime.arrays import library_of
@@ -22,12 +21,14 @@ from convsmith.settings import current_options
 
 # Each one's axes, its operator, and the argument that is its settings' size.
 _CONVOLUTIONS: dict[Callable[..., Any], tuple[int, str, str]] = {
-    conv1d: (1, CONVOLUTION, ""),
-    conv2d: (2, CONVOLUTION, ""),
-    conv_transpose1d: (1, TRANSPOSED, "output_padding"),
-    conv_transpose2d: (2, TRANSPOSED, "output_padding"),
-    conv2d_input: (2, INPUT_GRADIENT, "input_size"),
-    conv2d_weight: (2, WEIGHT_GRADIENT, "weight_size"),
+    getattr(module, name.format(dims)): (dims, operator, size)
+    for dims in (1, 2, 3)
+    for module, name, operator, size in (
+        (conv, "conv{}d", CONVOLUTION, ""),
+        (gradients, "conv_transpose{}d", TRANSPOSED, "output_padding"),
+        (gradients, "conv{}d_input", INPUT_GRADIENT, "input_size"),
+        (gradients, "conv{}d_weight", WEIGHT_GRADIENT, "weight_size"),
+    )
 }
 
 

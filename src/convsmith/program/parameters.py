@@ -73,7 +73,10 @@ def divisor(value: int) -> Field:
 
 
 def view(buffer: int, strides: Sequence[int] = (0, 0, 0, 0), offset_bytes: int = 0) -> Field:
-    return _of_integers("View", "qqqq", *strides, address=Address(buffer, offset_bytes))
+    """The strides are those of N x C x H x W, or of N x C x D x H x W."""
+    n, c, *depth, h, w = strides
+    cuda_type, address = "VolumeView" if depth else "View", Address(buffer, offset_bytes)
+    return _of_integers(cuda_type, "q" * len(strides), n, c, h, w, *depth, address=address)
 
 
 def pointer(buffer: int) -> Field:

@@ -10,28 +10,29 @@ SWIZZLES_BYTES = (32, 64, 128)
 # Drivers up to CUDA 13.1 set a bit in a map's second word that is unsafe for small tensors. CUTLASS clears it too.
 LAST_FAULTY_DRIVER, FAULTY_BIT = 13010, 1 << 21
 _SMALL_TENSOR_BYTES = 128 * 1024
+IM2COL_BITS = {2: 8, 3: 5}  # of each corner and each offset, by the number of axes that a window moves along
 
 
 @dataclass(frozen=True)
 class Im2col:
-    """Pairs go (width, height). The corners bound the positions of the window's first tap."""
+    """Each goes (width, height) or (width, height, depth). The corners bound the positions of a window's first tap."""
 
-    lower: tuple[int, int]
-    upper: tuple[int, int]
-    steps: tuple[int, int]
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A rank-4 map with zeros out of bounds, swizzled across its box's rows. Axes go from the innermost out.
+    """A map of rank 4 or 5 with zeros out of bounds, swizzled across its box's rows.
 
-    An im2col map's box is (channels, pixels).
+    Axes go from the innermost out. An im2col map's box is (channels, pixels).
     """
 
     address: Address
     element_bytes: int
     sizes: tuple[int, ...]
-    strides_bytes: tuple[int, ...]  # of the three outer axes
+    strides_bytes: tuple[int, ...]  # of all axes but the innermost
     box: tuple[int, ...]
     im2col: Im2col | None = None
     rounds_to_tf32: bool = False
@@ -51,7 +52,7 @@ class TensorMap:
         for size, stride in padded[1:]:
             strides.append(stride * element_bytes if size > 1 else round_up(below, 16))
             below = size * strides[-1]
-        full_box = tuple(box) if im2col else (*box, *[1] * (4 - len(box)))
+        full_box = tuple(box) if im2col else (*box, *[1] * (len(padded) - len(box)))
         return cls(Address(buffer), element_bytes, tuple(size for size, _ in padded), tuple(strides), full_box, im2col)
 
     @property
@@ -74,7 +75,7 @@ class TensorMap:
 
     @property
     def element_strides(self) -> tuple[int, ...]:
-        return (1, *(self.im2col.steps if self.im2col else (1, 1)), 1)
+        return (1, *self.im2col.steps, 1) if self.im2col else (1,) * len(self.sizes)
 
     def why_unsupported(self) -> str | None:
         """The first limit that this map breaks, if any."""
@@ -95,10 +96,11 @@ class TensorMap:
         lower, upper, steps = self.im2col.lower, self.im2col.upper, self.im2col.steps
         if not 1 <= self.box[1] <= 1024:
             return f"a column of {self.box[1]} pixels is not within 1 to 1024"
-        if not all(-128 <= corner <= 127 for corner in lower + upper):
-            return f"the window's corners {lower} and {upper} are not within -128 to 127"
+        limit = 2 ** (IM2COL_BITS[len(steps)] - 1)
+        if not all(-limit <= corner < limit for corner in lower + upper):
+            return f"the window's corners {lower} and {upper} are not within {-limit} to {limit - 1}"
         if not all(1 <= step <= 8 for step in steps):
             return f"the steps {steps} are not within 1 to 8"
-        if any(size + high - low < 1 for size, low, high in zip(self.sizes[1:3], lower, upper, strict=True)):
+        if any(size + high - low < 1 for size, low, high in zip(self.sizes[1:-1], lower, upper, strict=True)):
             return f"the corners {lower} and {upper} leave no position for the window"
         return None

@@ -19,7 +19,7 @@ def _encode(recipe: TensorMap, address: int) -> Any:
     types, walk = driver.api(), recipe.im2col
     data_type = getattr(types.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{recipe.element_type}")
     sizes, strides = ([*map(types.cuuint64_t, each)] for each in (recipe.sizes, recipe.strides_bytes))
-    tensor = (data_type, 4, address, sizes, strides)
+    tensor = (data_type, len(sizes), address, sizes, strides)
     manner = (
         [*map(types.cuuint32_t, recipe.element_strides)],
         types.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules.conv import _ConvNd as ConvLayer
 from torch.utils import _pytree as pytree
 
-__all__ = ["pytree"]
+__all__ = ["ConvLayer", "pytree"]
 
 # ---- Eager calls. A build without CUDA lacks the first three ----
 

@@ -1,6 +1,7 @@
 """A convolution, fully described: all that a kernel may be specialised on, and all that tuning depends on.
 
 The letters are those of cuDNN. The input is N x C x H x W, the weight K x C x R x S and the result N x K x P x Q.
+In three dimensions each has a depth before its height: D, T and Z. A 1-D convolution has a height of one.
 Here, as in the kernels, C and K count the channels of one group.
 
 The gradient of an input (dgrad) is stated as the convolution that it is: of the result's gradient, dilated by the
@@ -30,7 +31,7 @@ DIRECTIONS = ("fprop", "dgrad", "wgrad")
 
 @dataclass(frozen=True)
 class Axis:
-    """How the window moves along the height or the width. Negative padding crops.
+    """How the window moves along the depth, the height or the width. Negative padding crops.
 
     A transposed convolution has a stride of one, and its inputs lie `input_dilation` apart. Its outputs then fall into
     phases, by their remainder modulo that. Each phase is a plain sub-convolution with some of the taps.
@@ -100,17 +101,19 @@ class Axis:
         )
 
 
+NO_AXIS = Axis(1, 1)
+
+
 @dataclass(frozen=True)
 class ConvProblem:
-    """What the three directions share. Every tensor has rank 4, with its axes in the order above.
+    """What the three directions share. Every tensor has two axes more than `axes`, in the order above.
 
     The two factors are the input and a second tensor, which each subclass names. `output` is whatever it writes.
     """
 
     input: TensorSpec
     output: TensorSpec
-    height: Axis
-    width: Axis
+    axes: tuple[Axis, ...]  # the height and the width, after the depth if there is one
     groups: int = 1
     padding_mode: str = "zeros"
     flip: bool = False
@@ -131,11 +134,27 @@ class ConvProblem:
     def _hash(self) -> int:
         """The cost model asks very often. It is of integers only, and so the same in every process."""
         counts = (len(self.operands), len(self.epilogue.instructions))
-        return hash((self.input.shape, self.output.shape, self.input.strides, self.height, self.width, counts))
+        return hash((self.input.shape, self.output.shape, self.input.strides, self.axes, counts))
 
     @property
     def kind(self) -> str:
-        return self.direction
+        return f"{self.direction}3d" if self.has_depth else self.direction
+
+    @property
+    def has_depth(self) -> bool:
+        return len(self.axes) == 3
+
+    @property
+    def depth(self) -> Axis:
+        return self.axes[0] if self.has_depth else NO_AXIS
+
+    @property
+    def height(self) -> Axis:
+        return self.axes[-2]
+
+    @property
+    def width(self) -> Axis:
+        return self.axes[-1]
 
     @property
     @abstractmethod
@@ -182,7 +201,7 @@ class ConvProblem:
         return True
 
     def subject(self) -> dict[str, Any]:
-        axes = (self.height, self.width)
+        axes = self.axes
         optional = {
             "spread": self.phased and [axis.input_dilation for axis in axes],
             "fixed_weight": self.fixed_weight,
@@ -218,34 +237,34 @@ class ConvProblem:
         return self.input.shape[1] // self.groups
 
     @cached_property
-    def sub_convs(self) -> tuple[Axis, Axis]:
-        return self.height.sub_conv, self.width.sub_conv
+    def sub_convs(self) -> tuple[Axis, ...]:
+        return tuple(axis.sub_conv for axis in self.axes)
 
-    @property
+    @cached_property
     def phased(self) -> bool:
-        return self.height.input_dilation > 1 or self.width.input_dilation > 1
+        return any(axis.input_dilation > 1 for axis in self.axes)
 
     @cached_property
     def phases(self) -> int:
-        return self.height.phases * self.width.phases
+        return math.prod(axis.phases for axis in self.axes)
 
     @cached_property
     def taps(self) -> int:
         """The taps of the phase that has most."""
-        return self.sub_convs[0].taps * self.sub_convs[1].taps
+        return math.prod(axis.taps for axis in self.sub_convs)
 
     @cached_property
     def tap_fraction(self) -> float:
         """The average number of taps in a phase, as a fraction of `taps`."""
-        height, width = self.height, self.width
-        return (
-            height.taps * width.taps / (height.input_dilation * width.input_dilation * self.taps) if self.phased else 1
-        )
+        if not self.phased:
+            return 1
+        all_taps = math.prod(axis.taps for axis in self.axes)
+        return all_taps / (math.prod(axis.input_dilation for axis in self.axes) * self.taps)
 
     @cached_property
     def pixels(self) -> int:
         """The rows of the implicit GEMM, in each phase."""
-        return self.input.shape[0] * self.sub_convs[0].outputs * self.sub_convs[1].outputs
+        return math.prod((axis.outputs for axis in self.sub_convs), start=self.input.shape[0])
 
     @cached_property
     def gemm_k(self) -> int:
@@ -257,16 +276,21 @@ class ConvProblem:
         """For integers: the magnitude that no accumulator can pass."""
         return self.gemm_k * math.prod(max(map(abs, tensor.dtype.limits)) for tensor in (self.input, self.second))
 
-    @property
+    @cached_property
     def padded(self) -> bool:
-        return self.phased or any(axis.before or axis.after for axis in (self.height, self.width))
+        return self.phased or any(axis.before or axis.after for axis in self.axes)
+
+    @property
+    def folds_border(self) -> bool:
+        """Whether some window reads padding that stands for pixels of the image."""
+        return self.padded and self.padding_mode != "zeros"
 
     @cached_property
     def traffic_bytes(self) -> int:
         """What must cross device memory. A stride wider than the filter skips part of the input."""
         images, channels = self.input.shape[:2]
-        rows, columns = (min(axis.size, axis.outputs * axis.taps) for axis in (self.height, self.width))
-        read = images * channels * rows * columns * self.input.dtype.size_bytes
+        pixels = math.prod(min(axis.size, axis.outputs * axis.taps) for axis in self.axes)
+        read = images * channels * pixels * self.input.dtype.size_bytes
         return read + sum(tensor.distinct_bytes for tensor in self.tensors[SECOND:])
 
 
@@ -318,7 +342,7 @@ class FpropProblem(ConvProblem):
 
 @dataclass(frozen=True)
 class WgradProblem(ConvProblem):
-    """The gradient of a weight, K x C x R x S, from the input and the `gradient` of the forward result.
+    """The gradient of a weight, from the input and the `gradient` of the forward result.
 
     The axes, the letters and the counts are those of the forward convolution.
     """

@@ -10,7 +10,7 @@ from convsmith.spec.tensor import TensorSpec
 
 @dataclass(frozen=True)
 class EpilogueSpec:
-    """The result and the operands are N x K x P x Q."""
+    """The result and the operands are N x K x P x Q, or N x K x Z x P x Q."""
 
     result: TensorSpec
     operands: tuple[TensorSpec, ...]

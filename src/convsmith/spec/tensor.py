@@ -9,8 +9,11 @@ from itertools import pairwise
 from convsmith.spec.dtype import DType
 
 WIDEST_ACCESS_BYTES = 16
-CHANNELS_FIRST = (0, 1, 2, 3)
-CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    """The order of the axes in NHWC, or at rank 5 in NDHWC."""
+    return (0, *range(2, rank), 1)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -77,35 +80,56 @@ class TensorSpec:
         sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
         return math.prod(sizes) * self.dtype.size_bytes
 
+    # The members from here to `flattened` are for images: N x C x H x W, or N x C x D x H x W.
+
     @property
     def pixel_stride(self) -> int | None:
-        """For N x C x H x W: the distance from each pixel to the next, if it is the same across rows and images."""
-        axes = [(self.shape[axis], self.strides[axis]) for axis in (3, 2, 0) if self.shape[axis] > 1]
+        """The distance from each pixel to the next, if it is the same across rows, planes and images."""
+        inward = channels_last(len(self.shape))[:-1]
+        axes = [(self.shape[axis], self.strides[axis]) for axis in reversed(inward) if self.shape[axis] > 1]
         even = all(outer == size * inner for (size, inner), (_, outer) in pairwise(axes))
         return (axes[0][1] if axes else 0) if even else None
 
     @property
     def is_planar(self) -> bool:
-        """For N x C x H x W: whether a row's pixels lie closer together than a pixel's channels."""
-        return self.shape[1] == 1 or 0 < abs(self.strides[3] or self.strides[2]) < abs(self.strides[1])
+        """Whether a row's pixels lie closer together than a pixel's channels."""
+        step = self.strides[-1] or self.strides[-2] or self.strides[2]
+        return self.shape[1] == 1 or 0 < abs(step) < abs(self.strides[1])
 
     @property
     def has_dense_rows(self) -> bool:
-        """For N x C x H x W: whether a row is its pixels' channels, end to end."""
-        return self.strides[3] == self.shape[1] and (self.shape[1] == 1 or self.strides[1] == 1)
+        """Whether a row is its pixels' channels, end to end."""
+        return self.strides[-1] == self.shape[1] and (self.shape[1] == 1 or self.strides[1] == 1)
 
     def widened(self, pixels: int) -> "TensorSpec":
         """For dense rows: the same memory, with so many adjacent pixels taken as one."""
-        (n, c, h, w), strides = self.shape, self.strides
-        wide = replace(self, shape=(n, c * pixels, h, w // pixels), strides=(strides[0], 1, strides[2], c * pixels))
-        return wide.canonical()
+        n, c, *sides, w = self.shape
+        strides = (self.strides[0], 1, *self.strides[2:-1], c * pixels)
+        return replace(self, shape=(n, c * pixels, *sides, w // pixels), strides=strides).canonical()
 
     def flattened(self) -> "TensorSpec":
-        """For N x C x H x W: with each image as one row, if its rows follow each other evenly."""
-        (n, c, h, w), strides = self.shape, self.strides
-        if h == 1 or (w > 1 and strides[2] != w * strides[3]):
+        """With each plane as one row, and then each image, as far as their rows follow each other evenly."""
+        flat = self
+        for axis in range(len(self.shape) - 2, 1, -1):
+            if (joined := flat.joined(axis, -1)) is None:
+                break
+            flat = joined
+        return flat
+
+    def joined(self, outer: int, inner: int) -> "TensorSpec | None":
+        """With the `inner` axis running on through the `outer` one, which gets length one. None if no stride can."""
+        shape, strides = list(self.shape), list(self.strides)
+        if shape[outer] == 1:
             return self
-        return replace(self, shape=(n, c, 1, h * w), strides=(*strides[:2], 0, strides[3 if w > 1 else 2]))
+        if shape[inner] > 1 and strides[outer] != shape[inner] * strides[inner]:
+            return None
+        strides[inner], strides[outer] = strides[inner if shape[inner] > 1 else outer], 0
+        shape[inner], shape[outer] = shape[inner] * shape[outer], 1
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def transposed(self) -> "TensorSpec":
+        """With its first two axes swapped."""
+        return self.permuted((1, 0, *range(2, len(self.shape))))
 
     def permuted(self, axes: Sequence[int]) -> "TensorSpec":
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))

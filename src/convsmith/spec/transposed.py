@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple
 from convsmith.spec.conv import WEIGHT, Axis, ConvProblem, FpropProblem
 from convsmith.spec.expression import Expression
 from convsmith.spec.problem import ProblemT
-from convsmith.spec.tensor import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
 
 class Part(NamedTuple, Generic[ProblemT]):
@@ -28,20 +28,19 @@ def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, range, range]:
 
 def phases_of(problem: FpropProblem) -> Iterator[Part[FpropProblem]]:
     """Each writes its own pixels of the result. One that has no taps multiplies nothing, but still has its epilogue."""
-    along = [[_phase(axis, i, problem.flip) for i in range(axis.phases)] for axis in (problem.height, problem.width)]
-    for down, across in product(*along):
+    along = [[_phase(axis, i, problem.flip) for i in range(axis.phases)] for axis in problem.axes]
+    for phase in product(*along):
         tensors, offsets = list(problem.tensors), dict.fromkeys(range(WEIGHT, len(problem.tensors)), 0)
         for buffer in offsets:
-            for axis, (_, weights, outputs) in ((2, down), (3, across)):
+            for axis, (_, weights, outputs) in enumerate(phase, 2):
                 tensors[buffer], past = tensors[buffer].sliced(axis, weights if buffer == WEIGHT else outputs)
                 offsets[buffer] += past
-        yield Part(replace(problem.with_tensors(tensors), height=down[0], width=across[0]), offsets)
+        yield Part(replace(problem.with_tensors(tensors), axes=tuple(own for own, _, _ in phase)), offsets)
 
 
 def margins(problem: FpropProblem) -> list[tuple[int, int]]:
-    """For the height and the width: how far the windows reach into the result's padding, on either side."""
-    axes = (problem.height, problem.width)
-    return [(axis.extent - 1 - axis.before, max(axis.extent - 1 - axis.after, 0)) for axis in axes]
+    """For each axis: how far the windows reach into the result's padding, on either side."""
+    return [(axis.extent - 1 - axis.before, max(axis.extent - 1 - axis.after, 0)) for axis in problem.axes]
 
 
 def has_border(problem: ConvProblem) -> bool:
@@ -50,13 +49,11 @@ def has_border(problem: ConvProblem) -> bool:
 
 def with_margins(problem: FpropProblem) -> FpropProblem:
     """The problem that gives the raw accumulators over the result and its padding."""
-    height, width = (
+    axes = tuple(
         replace(axis, before=axis.before + before, after=axis.after + after)
-        for axis, (before, after) in zip((problem.height, problem.width), margins(problem), strict=True)
+        for axis, (before, after) in zip(problem.axes, margins(problem), strict=True)
     )
-    shape = (*problem.output.shape[:2], height.outputs, width.outputs)
-    sums = TensorSpec.dense(
-        shape, problem.accumulator_type, CHANNELS_FIRST if problem.output.is_planar else CHANNELS_LAST
-    )
-    plain = replace(problem, padding_mode="zeros", epilogue=Expression(), operands=())
-    return replace(plain, output=sums.canonical(), height=height, width=width)
+    shape = (*problem.output.shape[:2], *(axis.outputs for axis in axes))
+    order = None if problem.output.is_planar else channels_last(len(shape))
+    sums = TensorSpec.dense(shape, problem.accumulator_type, order).canonical()
+    return replace(problem, output=sums, axes=axes, padding_mode="zeros", epilogue=Expression(), operands=())

@@ -108,7 +108,7 @@ def _example(
         replace(operand, shape=y.shape, alignment_bytes=demand.alignment_bytes)
         for operand, demand in zip(problem.operands, demands[3:], strict=True)
     )
-    return replace(problem, input=x, weight=weight, output=y, operands=operands, height=height, width=width)
+    return replace(problem, input=x, weight=weight, output=y, operands=operands, axes=(height, width))
 
 
 def opened(problem: FpropProblem, demands: Sequence[Demand]) -> FpropProblem:
@@ -132,7 +132,7 @@ def opened(problem: FpropProblem, demands: Sequence[Demand]) -> FpropProblem:
         )
         tensors.append(replace(tensor, shape=shape, strides=tuple(strides)))
     tensors += (replace(operand, shape=shapes[-1]) for operand in problem.operands)
-    return replace(problem.with_tensors(tensors), height=height, width=width, open_sizes=object())
+    return replace(problem.with_tensors(tensors), axes=(height, width), open_sizes=object())
 
 
 def _flexible(name: str, problem: FpropProblem, target: Target, demands: tuple[Demand, ...], far_apart: bool) -> Kernel:

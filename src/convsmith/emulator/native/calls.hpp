@@ -41,9 +41,9 @@ void emulated_mbarrier_wait(unsigned barrier, unsigned parity);
 void emulated_cp_async(unsigned destination, const void* source, int bytes, bool inside);
 void emulated_cp_async_commit();
 void emulated_cp_async_wait(int pending);
-void emulated_tma_load(unsigned destination, const void* map, unsigned barrier, const int* at,
+void emulated_tma_load(unsigned destination, const void* map, unsigned barrier, int rank, const int* at,
                        const int* im2col_offsets);
-void emulated_tma_store(unsigned source, const void* map, const int* at);
+void emulated_tma_store(unsigned source, const void* map, int rank, const int* at);
 void emulated_tma_store_commit();
 void emulated_tma_store_wait(int pending);
 

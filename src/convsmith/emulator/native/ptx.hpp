@@ -161,19 +161,23 @@ NEEDS(TMA) bool elect_one() { return emulated_elect_one(); }
 NEEDS(TMA) void fence_async_proxy() { emulated_fence_async_proxy(); }
 NEEDS(TMA) void prefetch_map(const TensorMap&) {}
 NEEDS(L2_PREFETCH) void prefetch_to_l2(const void* source, u32 bytes) { emulated_prefetch(source, bytes); }
-NEEDS(TMA) void tma_load(u32 destination, const TensorMap& map, u32 barrier, int c0, int c1, int c2, int c3) {
-  const int at[] = {c0, c1, c2, c3};
-  emulated_tma_load(destination, &map, barrier, at, nullptr);
-}
+template <int RANK>
 NEEDS(TMA)
-void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 offset_w,
-                     u16 offset_h) {
-  const int at[] = {c, w, h, n}, offsets[] = {offset_w, offset_h};
-  emulated_tma_load(destination, &map, barrier, at, offsets);
+void tma_load(u32 destination, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
+  emulated_tma_load(destination, &map, barrier, RANK, at, nullptr);
 }
-NEEDS(TMA) void tma_store(u32 source, const TensorMap& map, int c0, int c1, int c2, int c3) {
-  const int at[] = {c0, c1, c2, c3};
-  emulated_tma_store(source, &map, at);
+template <int RANK>
+NEEDS(TMA)
+void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, const int (&at)[RANK],
+                     const u16 (&offsets)[RANK - 2]) {
+  int widened[RANK - 2];
+  for (int axis = 0; axis < RANK - 2; ++axis) widened[axis] = offsets[axis];
+  emulated_tma_load(destination, &map, barrier, RANK, at, widened);
+}
+template <int RANK>
+NEEDS(TMA)
+void tma_store(u32 source, const TensorMap& map, const int (&at)[RANK]) {
+  emulated_tma_store(source, &map, RANK, at);
 }
 NEEDS(TMA) void tma_store_commit() { emulated_tma_store_commit(); }
 template <int PENDING>

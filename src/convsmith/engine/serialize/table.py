@@ -197,7 +197,7 @@ class _Reader:
     def tensor_map(self) -> TensorMap:
         address, (element_bytes, rounds, rank) = self.address(), self.take(3)
         sizes, strides, box = self.values(rank), self.values(rank - 1), tuple(self.listed(self.word))
-        im2col = Im2col(*((self.word(), self.word()) for _ in range(3))) if self.word() else None
+        im2col = Im2col(*(tuple(self.take(rank - 2)) for _ in range(3))) if self.word() else None
         return TensorMap(address, element_bytes, sizes, strides, box, im2col, bool(rounds))
 
     def launch(self, blobs: Sequence[Blob]) -> tuple[Blob, KernelSpec]:

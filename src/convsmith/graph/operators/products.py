@@ -10,7 +10,7 @@ from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axe
 from convsmith.graph.quantised import product
 from convsmith.graph.spelled_attention import recognised
 from convsmith.graph.tensor import Tensor, broadcast
-from convsmith.spec.conv import Axis
+from convsmith.spec.conv import NO_AXIS, Axis
 from convsmith.spec.dtype import checked_precision
 
 
@@ -30,7 +30,9 @@ def conv(
     """`precision` is our own, and so are 8-bit factors."""
     check_ranks(x, weight, kernel_shape)
     axes = window_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    return in_two_axes(x, weight, convolution(axes, group, False, precision), lambda x, w, op: product(x, w, bias, op))
+    return with_a_height(
+        x, weight, convolution(axes, group, False, precision), lambda x, w, op: product(x, w, bias, op)
+    )
 
 
 @operator("ConvTranspose")
@@ -55,12 +57,12 @@ def conv_transpose(
     axes = transposed_axes(x.shape[2:], taps, strides, dilations, pads, auto_pad, output_padding, output_shape)
     grouped = weight.reshape(group, channels // group, filters, *taps).permute(0, 2, 1, *range(3, x.rank + 1))
     weight, op = grouped.reshape(group * filters, channels // group, *taps), convolution(axes, group, True, precision)
-    return in_two_axes(x, weight, op, lambda x, w, op: product(x, w, bias, op))
+    return with_a_height(x, weight, op, lambda x, w, op: product(x, w, bias, op))
 
 
 def check_ranks(x: Tensor, weight: Tensor, kernel_shape: Sizes) -> None:
-    if x.rank > 4:
-        raise Unsupported(f"its input has shape {x.shape}; convsmith has 1-D and 2-D convolution, not {x.rank - 2}-D")
+    if x.rank > 5:
+        raise Unsupported(f"its input has shape {x.shape}; convsmith has 1-D to 3-D convolution, not {x.rank - 2}-D")
     if x.rank < 3 or weight.rank != x.rank or tuple(kernel_shape or weight.shape[2:]) != weight.shape[2:]:
         raise InvalidProblem(
             f"its weight of shape {weight.shape} does not suit its kernel_shape or an input of {x.shape}"
@@ -68,14 +70,14 @@ def check_ranks(x: Tensor, weight: Tensor, kernel_shape: Sizes) -> None:
 
 
 def convolution(axes: list[Axis], groups: int, transposed: bool = False, precision: str = "full") -> Convolve:
-    height = axes[0] if len(axes) == 2 else Axis(1, 1)
-    return Convolve(height, axes[-1], groups, transposed=transposed, precision=checked_precision(precision))
+    own = (NO_AXIS, *axes) if len(axes) == 1 else tuple(axes)
+    return Convolve(own, groups, transposed=transposed, precision=checked_precision(precision))
 
 
-def in_two_axes(
+def with_a_height(
     x: Tensor, weight: Tensor, op: Convolve, multiply: Callable[[Tensor, Tensor, Convolve], Tensor]
 ) -> Tensor:
-    if x.rank == 4:
+    if x.rank > 3:
         return multiply(x, weight, op)
     x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
     y = multiply(x, weight, op)
@@ -89,7 +91,7 @@ def _rows_times(rows: Tensor, filters: Tensor, groups: int = 1) -> Tensor:
     if len(leading) == 2:
         h, w = w, h
     x = rows.reshape(n, h, w, rows.shape[-1]).permute(0, 3, 1, 2)
-    y = product(x, filters.reshape(*filters.shape, 1, 1), None, Convolve(Axis(h, 1), Axis(w, 1), groups))
+    y = product(x, filters.reshape(*filters.shape, 1, 1), None, Convolve((Axis(h, 1), Axis(w, 1)), groups))
     return y.permute(0, 2, 3, 1).reshape(*leading, filters.shape[0])
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.operators.arithmetic import floating, overflowing
-from convsmith.graph.operators.products import check_ranks, conv, convolution, in_two_axes, matmul
+from convsmith.graph.operators.products import check_ranks, conv, convolution, matmul, with_a_height
 from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, window_axes
 from convsmith.graph.quantised import centred_product, dequantised, quantised, quantiser
@@ -152,7 +152,7 @@ def conv_integer(
     _check_bytes((x, x_zero_point), (weight, w_zero_point))
     zeros = (x_zero_point and x_zero_point.reshape(), _aligned("w_zero_point", w_zero_point, weight, 0))
     op = convolution(window_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad), group)
-    return in_two_axes(x, weight, op, lambda x, w, op: centred_product(x, w, *zeros, op, DType.int32))
+    return with_a_height(x, weight, op, lambda x, w, op: centred_product(x, w, *zeros, op, DType.int32))
 
 
 @operator("MatMulInteger")

@@ -47,11 +47,11 @@ def _fold(node: Node, op: Convolve, weight: Any) -> None:
     writer, compute_type = Writer[Value](), op.compute_type
     start = writer.step(ACCUMULATOR)
     if shift.any():
-        bias = shift.astype(compute_type.numpy).reshape(1, filters, 1, 1)
+        bias = shift.astype(compute_type.numpy).reshape(op.along(1))
         start = writer.step("add", start, writer.operand(Value("bias", bias.shape, compute_type, data=bias)))
     read = [writer.operand(value) for value in node.inputs[2:]]
     formula, operands = writer.finish(writer.inline(op.formula, read, {last: start}))
     if (scale != 1).any():
-        scaled = weight.astype(compute_type.numpy, copy=False) * scale.astype(compute_type.numpy).reshape(-1, 1, 1, 1)
+        scaled = weight.astype(compute_type.numpy, copy=False) * scale.astype(compute_type.numpy).reshape(op.along(0))
         node.inputs[1] = replace(node.inputs[1], data=scaled)
     node.op, node.inputs[2:] = replace(op, formula=formula), operands

@@ -10,7 +10,7 @@ from convsmith.graph.ir import Attend, Convolve, Graph, Node, Resample, Value, b
 from convsmith.graph.placement import has_contiguous_rows, layout_name, place_of, try_place
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.graph.views import Reshape, Shape, View, order_of, row_order
-from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+from convsmith.spec.tensor import channels_last, dense_strides
 
 _FEW_CHANNELS = 8  # below this, a convolution reads planes about as fast
 
@@ -33,7 +33,7 @@ def choose_layouts(graph: Graph, advisor: Advisor | None) -> None:
         if isinstance(node.op, Convolve):
             x = node.inputs[0]
             if x not in turned and _wants_channels_last(node, advisor):
-                nodes.append(_bridged(node, 0, dense_strides(x.shape, CHANNELS_LAST)))
+                nodes.append(_bridged(node, 0, dense_strides(x.shape, channels_last(len(x.shape)))))
                 turned[x] = node.inputs[0]
             node.inputs[0] = turned.get(x, x)
             if _reads_planes(node):
@@ -55,7 +55,7 @@ def _order(node: Node) -> Shape | None:
     if isinstance(node.op, Convolve) or (
         node.is_bridge and shape[1] >= _FEW_CHANNELS
     ):  # a convolution reads that bridge
-        return CHANNELS_LAST
+        return channels_last(len(shape))
     sources = node.inputs[:1] if isinstance(node.op, Resample) else node.inputs
     specs = [(value.data is None, place_of(value).spec, value.producer is not None) for value in sources]
     _, main, _ = max(specs, key=lambda each: (each[0], each[1].distinct_bytes // each[1].dtype.size_bytes, each[2]))

@@ -10,7 +10,7 @@ from convsmith.errors import InvalidProblem
 from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value
 from convsmith.graph.views import Permute, Shape
 from convsmith.spec.dtype import DType
-from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec, dense_strides
+from convsmith.spec.tensor import TensorSpec, channels_last, dense_strides
 
 _SEARCHED_FOR_REPEATS = 1 << 16  # elements
 
@@ -29,7 +29,7 @@ def _packed(place: tuple[Node, int]) -> Value:
     dtype, order = value.dtype, tuple(range(len(value.shape)))
     is_factor = index < node.factors
     if isinstance(node.op, Convolve):
-        order = CHANNELS_LAST
+        order = channels_last(len(order))
     if not is_factor and not (isinstance(node.op, Resample) and index):  # a table is read as a dense array
         data = _without_repeats(data)
     if isinstance(node.op, Compute | Convolve) and not is_factor and dtype is DType.float64:

@@ -7,30 +7,35 @@ import numpy as np
 from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.spec.dtype import DType
-from convsmith.spec.tensor import CHANNELS_LAST, dense_strides
+from convsmith.spec.tensor import channels_last, dense_strides
 
 
 def fold_pads(graph: Graph) -> None:
     for node in graph.nodes:
-        pad = node.inputs[0].producer if node.inputs else None
-        if not (isinstance(node.op, Convolve) and pad and isinstance(pad.op, Resample) and pad.op.padding):
-            continue
-        (mode, sides), axes = pad.op.padding, {2: node.op.height, 3: node.op.width}
-        padded = any(axis.before or axis.after for axis in axes.values())
-        if node.op.transposed or not axes.keys() >= set(pad.op.axes) or (padded and mode != "zeros"):
-            continue
-        if mode == "zeros" and pad.op.start != node.op.padding_value:
-            continue
-        for index, (before, after) in zip(pad.op.axes, sides, strict=True):
-            old = axes[index]
-            axes[index] = replace(
-                old, size=old.size - before - after, before=old.before + before, after=old.after + after
-            )
-        # A kernel reflects or wraps once at most.
-        if mode in ("zeros", "replicate") or all(max(axis.before, axis.after) < axis.size for axis in axes.values()):
-            node.op = replace(node.op, height=axes[2], width=axes[3], padding_mode=mode)
-            node.inputs[0], node.origins = pad.inputs[0], tuple(dict.fromkeys(pad.origins + node.origins))
+        while isinstance(node.op, Convolve) and _folded(node, node.op):  # a node pads two axes at most
+            pass
     graph.prune()
+
+
+def _folded(node: Node, op: Convolve) -> bool:
+    pad = node.inputs[0].producer
+    if not (pad and isinstance(pad.op, Resample) and pad.op.padding):
+        return False
+    (mode, sides), axes = pad.op.padding, dict(enumerate(op.axes, 2))
+    padded = {index for index, axis in axes.items() if axis.before or axis.after}
+    if op.transposed or not axes.keys() >= set(pad.op.axes) or (padded and mode != op.padding_mode):
+        return False
+    if pad.op.start != op.padding_value if mode == "zeros" else not padded.isdisjoint(pad.op.axes):
+        return False
+    for index, (before, after) in zip(pad.op.axes, sides, strict=True):
+        old = axes[index]
+        axes[index] = replace(old, size=old.size - before - after, before=old.before + before, after=old.after + after)
+    # A kernel reflects or wraps once at most.
+    if mode not in ("zeros", "replicate") and any(max(axis.before, axis.after) >= axis.size for axis in axes.values()):
+        return False
+    node.op = replace(op, axes=tuple(axes.values()), padding_mode=mode)
+    node.inputs[0], node.origins = pad.inputs[0], tuple(dict.fromkeys(pad.origins + node.origins))
+    return True
 
 
 def spell_out_zero_points(graph: Graph, advisor: Advisor | None) -> None:
@@ -38,12 +43,18 @@ def spell_out_zero_points(graph: Graph, advisor: Advisor | None) -> None:
     nodes = []
     for node in graph.nodes:
         op = node.op
-        if advisor and isinstance(op, Convolve) and op.padding_value and op.padding_mode == "zeros":
-            (x, *rest), axes, inside = node.inputs, (op.height, op.width), conv_problem(node)
+        if (
+            advisor
+            and isinstance(op, Convolve)
+            and op.padding_value
+            and op.padding_mode == "zeros"
+            and len(op.axes) == 2
+        ):
+            (x, *rest), axes, inside = node.inputs, op.axes, conv_problem(node)
             shape = (*x.shape[:2], *(axis.padded for axis in axes))
-            padded = Value(f"{x.name} padded", shape, x.dtype, strides=dense_strides(shape, CHANNELS_LAST))
-            height, width = (replace(axis, size=axis.padded, before=0, after=0) for axis in axes)
-            node.op, node.inputs[0] = replace(op, height=height, width=width, padding_value=0), padded
+            padded = Value(f"{x.name} padded", shape, x.dtype, strides=dense_strides(shape, channels_last(len(shape))))
+            unpadded = tuple(replace(axis, size=axis.padded, before=0, after=0) for axis in axes)
+            node.op, node.inputs[0] = replace(op, axes=unpadded, padding_value=0), padded
             apart_us = advisor.copy_us(x.size + padded.size) + advisor.time_us(conv_problem(node))
             if inside.padded and apart_us < advisor.time_us(inside):
                 rows = [np.arange(-axis.before, axis.size + axis.after, dtype=np.int32)[:, None] for axis in axes]

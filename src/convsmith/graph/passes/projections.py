@@ -32,7 +32,7 @@ def merge_projections(graph: Graph) -> None:
 def _bias_of(node: Node, op: Convolve) -> Any:
     """For each filter; or None if the node is not a plain linear layer with constant weights."""
     filters, steps = node.result.shape[1], op.formula.expression.instructions
-    is_linear = op.groups == op.height.taps == op.width.taps == 1 and not op.transposed
+    is_linear = op.groups == 1 and all(axis.taps == 1 for axis in op.axes) and not op.transposed
     if not is_linear or node.multiplies_bytes or node.inputs[1].data is None or filters % _VECTOR:
         return None
     if len(steps) == 1:
@@ -55,7 +55,7 @@ def _merged(layers: list[Node]) -> list[Node]:
     compute_type, ends = ops[0].compute_type, list(accumulate(layer.result.shape[1] for layer in layers))
     weights: list[Any] = [layer.inputs[1].data for layer in layers]
     weight = np.concatenate(weights, dtype=compute_type.numpy)
-    bias = np.concatenate(list(map(_bias_of, layers, ops))).astype(compute_type.numpy).reshape(1, -1, 1, 1)
+    bias = np.concatenate(list(map(_bias_of, layers, ops))).astype(compute_type.numpy).reshape(ops[0].along(1))
     inputs = [
         first.inputs[0],
         replace(first.inputs[1], shape=weight.shape, data=weight),

@@ -189,12 +189,12 @@ class _Coder:
         x, weight, *operands = node.inputs
         data: Any = weight.data
         grouped = data.reshape(op.groups, -1, *weight.shape[1:])
-        by_channel = np.broadcast_to(self._scales[x][0], x.shape[1]).reshape(op.groups, 1, -1, 1, 1)
+        by_channel = np.broadcast_to(self._scales[x][0], x.shape[1]).reshape(op.groups, *op.along(1))
         scaled = (grouped * by_channel).reshape(weight.shape)
-        steps = np.abs(scaled).max(axis=(1, 2, 3), keepdims=True) / self._dtype.limits[1]
+        steps = np.abs(scaled).max(axis=tuple(range(1, scaled.ndim)), keepdims=True) / self._dtype.limits[1]
         q_values = nearest(scaled / np.where(steps > 0, steps, 1), self._dtype)
 
-        writer, scale = Writer[Value](), steps.astype(np.float32).reshape(1, -1, 1, 1)
+        writer, scale = Writer[Value](), steps.astype(np.float32).reshape(op.along(1))
         real = writer.step(
             "multiply",
             writer.step(ACCUMULATOR),

@@ -109,7 +109,7 @@ class _Folder:
     def _constant(self, value: Any) -> int:
         if np.size(value) == 1:
             return self._writer.scalar(np.ravel(value)[0])
-        data = np.asarray(value, self._op.compute_type.numpy).reshape(1, -1, 1, 1)
+        data = np.asarray(value, self._op.compute_type.numpy).reshape(self._op.along(1))
         return self._writer.operand(
             self._arrays.setdefault(data.tobytes(), Value("scales", data.shape, self._op.compute_type, data=data))
         )

@@ -43,7 +43,7 @@ def _is_plain(node: Node) -> bool:
         or node.inputs[0].shape[1] % _VECTOR
     ):
         return False
-    return all(axis.taps == 1 and axis.padded == axis.size for axis in (op.height, op.width))
+    return all(axis.taps == 1 and axis.padded == axis.size for axis in op.axes)
 
 
 def _added_to_the_sum(node: Node) -> list[Value]:
@@ -81,7 +81,7 @@ def _merged(node: Node, shortcut: Node) -> list[Node]:
     for each in (node, shortcut):
         op: Any = each.op
         part = each.inputs[0]
-        for index, axis in ((2, op.height), (3, op.width)):
+        for index, axis in enumerate(op.axes, 2):
             if axis.stride > 1:
                 nodes.append(viewed(part, Slice(index, range(0, axis.size, axis.stride))))
                 part = nodes[-1].result
@@ -96,7 +96,7 @@ def _merged(node: Node, shortcut: Node) -> list[Node]:
     formula, operands = writer.finish(writer.inline(op.formula, read))
     weights: list[Any] = [node.inputs[1].data, shortcut.inputs[1].data]
     data = np.concatenate(weights, 1, dtype=op.compute_type.numpy)
-    node.op = replace(op, height=Axis(shape[2], 1), width=Axis(shape[3], 1), formula=formula)
+    node.op = replace(op, axes=tuple(Axis(side, 1) for side in shape[2:]), formula=formula)
     node.inputs = [joined, replace(node.inputs[1], shape=data.shape, data=data), *operands]
     node.origins = tuple(dict.fromkeys(shortcut.origins + node.origins))
     return nodes

@@ -18,7 +18,8 @@ def small_filter_exponents(weight: Value) -> Any:
     """For each filter, the power of two of its largest weight if rounding would underflow it, and otherwise 0."""
     if weight.data is None or weight.dtype is not DType.float16 or weight.data.dtype == np.float16:
         return np.zeros(weight.shape[0], np.int32)
-    peaks = np.maximum(weight.data.max((1, 2, 3), initial=0), -weight.data.min((1, 2, 3), initial=0)).astype(np.float32)
+    within = tuple(range(1, weight.data.ndim))
+    peaks = np.maximum(weight.data.max(within, initial=0), -weight.data.min(within, initial=0)).astype(np.float32)
     return np.where(peaks < _SMALLEST_PEAK, np.frexp(peaks)[1], 0)
 
 
@@ -28,8 +29,8 @@ def rescale_small_filters(graph: Graph) -> None:
         if not isinstance(op := node.op, Convolve) or not (exponents := small_filter_exponents(node.inputs[1])).any():
             continue
         data: Any = node.inputs[1].data
-        weight = replace(node.inputs[1], data=np.ldexp(data.astype(np.float32), -exponents.reshape(-1, 1, 1, 1)))
-        scales, writer = np.ldexp(np.float32(1), exponents).reshape(1, -1, 1, 1), Writer[Value]()
+        weight = replace(node.inputs[1], data=np.ldexp(data.astype(np.float32), -exponents.reshape(op.along(0))))
+        scales, writer = np.ldexp(np.float32(1), exponents).reshape(op.along(1)), Writer[Value]()
         factor = writer.operand(Value("filter scales", scales.shape, DType.float32, data=scales))
         accumulator = [step.name for step in op.formula.expression.instructions].index(ACCUMULATOR)
         known = {accumulator: writer.step("multiply", writer.step(ACCUMULATOR), factor)}

@@ -21,7 +21,7 @@ def fold_upsampling(graph: Graph, advisor: Advisor | None) -> None:
         if not isinstance(op := node.op, Convolve) or (upsampling := node.inputs[0].producer) is None:
             continue
         is_plain = not op.transposed and op.padding_mode == "zeros" and not node.multiplies_bytes
-        is_dense = all(axis.stride == axis.dilation == 1 for axis in (op.height, op.width))
+        is_dense = all(axis.stride == axis.dilation == 1 for axis in op.axes)
         is_alone = users[upsampling.result] == {node} and upsampling.result not in node.inputs[1:]
         if is_plain and is_dense and is_alone and node.inputs[1].data is not None and (factors := _factors(upsampling)):
             _fold(node, op, upsampling, factors, advisor)
@@ -43,7 +43,7 @@ def _factors(node: Node) -> dict[int, int]:
 
 
 def _fold(node: Node, op: Convolve, upsampling: Node, factors: dict[int, int], advisor: Advisor | None) -> None:
-    axes, (large, old_weight, *operands) = {2: op.height, 3: op.width}, node.inputs
+    axes, (large, old_weight, *operands) = dict(enumerate(op.axes, 2)), node.inputs
     weight: Any = old_weight.data
     for index, factor in factors.items():
         axis, more = axes[index], factor - 1
@@ -55,14 +55,17 @@ def _fold(node: Node, op: Convolve, upsampling: Node, factors: dict[int, int], a
             after=axis.after + more,
             input_dilation=factor,
         )
-        sides = ([(shift, more - shift) if each == index else (0, 0) for each in range(4)] for shift in range(factor))
+        sides = (
+            [(shift, more - shift) if each == index else (0, 0) for each in range(weight.ndim)]
+            for shift in range(factor)
+        )
         weight = sum(np.pad(weight.astype(op.compute_type.numpy, copy=False), each) for each in sides)
     if min(axis.size for index, axis in axes.items() if index in factors) < 2 or not np.isfinite(weight).all():
         return
 
     apart = channels_last_problem(node)
-    node.op = replace(op, height=axes[2], width=axes[3], transposed=True)
-    reversed_taps = replace(old_weight, shape=weight.shape, data=weight[:, :, ::-1, ::-1])
+    node.op = replace(op, axes=tuple(axes.values()), transposed=True)
+    reversed_taps = replace(old_weight, shape=weight.shape, data=np.flip(weight, tuple(axes)))
     node.inputs = [upsampling.inputs[0], reversed_taps, *operands]
     copied_bytes = (large.size + node.inputs[0].size) * large.dtype.size_bytes
     if advisor and not _is_faster(advisor, channels_last_problem(node), apart, copied_bytes):

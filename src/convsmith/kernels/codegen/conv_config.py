@@ -1,7 +1,7 @@
 """The members of Config and Params that every convolution kernel has. core/conv_coords.cuh describes them.
 
-What repeats is a constant: channels, filter, stride, types, alignment and the epilogue's shape. Batch, height, width,
-padding and strides are parameters, so that a new image size can reuse a binary.
+What repeats is a constant: channels, filter, stride, types, alignment and the epilogue's shape. The batch, the
+image's sides, padding and strides are parameters, so that a new image size can reuse a binary.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def pixel_operands(problem: ConvProblem) -> list[int]:
 
 
 def needs_wide_counts(problem: ConvProblem) -> bool:
-    sides = (length for axis in (problem.height, problem.width) for length in (axis.padded, axis.size, axis.stride))
+    sides = (length for axis in problem.axes for length in (axis.padded, axis.size, axis.stride))
     return max(problem.pixels, *sides) >= NARROW_COUNT_LIMIT
 
 
@@ -38,7 +38,7 @@ def _addressed(axis: Axis) -> int:
 def needs_wide_offsets(problem: ConvProblem) -> bool:
     """Addresses are also formed, though not read, for the padding."""
     n, c = problem.input.shape[:2]
-    padded_shape = (n, c, *map(_addressed, (problem.height, problem.width)))
+    padded_shape = (n, c, *map(_addressed, problem.axes))
     padded = TensorSpec(padded_shape, problem.input.strides, problem.input.dtype)
     return any(tensor.needs_wide_offsets for tensor in (padded, *problem.tensors))
 
@@ -101,6 +101,7 @@ def _phase_type(axis: Axis) -> str:
 
 def _types(problem: ConvProblem) -> dict[str, str]:
     return {
+        "PhaseD": _phase_type(problem.depth),
         "PhaseH": _phase_type(problem.height),
         "PhaseW": _phase_type(problem.width),
         "Element": problem.input.dtype.cuda_name,
@@ -112,18 +113,21 @@ def _types(problem: ConvProblem) -> dict[str, str]:
 
 
 def _constants(problem: ConvProblem) -> Constants:
-    height, width = problem.sub_convs
+    depth, (height, width) = problem.depth.sub_conv, problem.sub_convs[-2:]
     return {
         "WGRAD": problem.direction == "wgrad",
         "PHASED": problem.phased,
-        "EQUAL_PHASES": not any(axis.outputs % axis.input_dilation for axis in (problem.height, problem.width)),
+        "EQUAL_PHASES": not any(axis.outputs % axis.input_dilation for axis in problem.axes),
         "GROUPS": problem.groups,
         "GROUPS_ALONG_CHANNELS": isinstance(problem, FpropProblem) and problem.groups_along_channels,
         "C": problem.c,
+        "T": depth.taps,
         "R": height.taps,
         "S": width.taps,
+        "STRIDE_D": depth.stride,
         "STRIDE_H": height.stride,
         "STRIDE_W": width.stride,
+        "DILATION_D": depth.dilation,
         "DILATION_H": height.dilation,
         "DILATION_W": width.dilation,
         "PADDED": problem.padded,
@@ -131,12 +135,13 @@ def _constants(problem: ConvProblem) -> Constants:
         "HAS_FILL": has_fill(problem),
         "FLIP": problem.flip,
         **epilogue.constants(problem.epilogue_spec, problem.k, has_even_result(problem)),
+        "RANK": len(problem.axes),
         **({"Y_PIXEL_VECTOR": 1} if problem.phased else {}),
     }
 
 
 def _parameters(problem: ConvProblem) -> dict[str, Field]:
-    height, width = problem.sub_convs
+    depth, (height, width) = problem.depth.sub_conv, problem.sub_convs[-2:]
     counts = {
         "pixels": problem.pixels,
         "n": problem.input.shape[0],
@@ -147,6 +152,9 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
     }
     if problem.phased:
         counts |= {"result_h": problem.height.outputs, "result_w": problem.width.outputs}
+    if problem.has_depth:
+        counts |= {"d": depth.size, "pad_front": depth.before}
+        counts |= {"result_d": problem.depth.outputs} if problem.phased else {}
     if has_fill(problem):
         counts["fill"] = problem.padding_value
     wide = needs_wide_counts(problem)
@@ -156,5 +164,6 @@ def _parameters(problem: ConvProblem) -> dict[str, Field]:
         **epilogue.parameters(problem.epilogue_spec, has_even_result(problem)),
         "p": fields.divisor(height.outputs),
         "q": fields.divisor(width.outputs),
+        **({"z": fields.divisor(depth.outputs)} if problem.has_depth else {}),
         **{name: fields.integer(count, wide) for name, count in counts.items()},
     }

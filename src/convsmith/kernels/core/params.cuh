@@ -10,6 +10,11 @@ struct View {
   i64 n, c, h, w;
 };
 
+// The same for an array that also has a depth.
+struct VolumeView : View {
+  i64 d;
+};
+
 // Bytes that the grid prefetches into L2, each block a part.
 struct Span {
   const char* data;

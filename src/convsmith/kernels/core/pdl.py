@@ -27,7 +27,7 @@ def spans(problem: ConvProblem, target: Target, wanted: Collection[int], blocks:
 
     In a network, the input is in L2 already. A large input is also left alone if the windows skip much of it.
     """
-    skips = any(axis.stride > axis.extent for axis in (problem.height, problem.width))
+    skips = any(axis.stride > axis.extent for axis in problem.axes)
     worthwhile = (not skips or problem.input.span_bytes < target.l2_bytes // 24) and not problem.fixed_weight
     return {
         "x_prefetch": span(INPUT, problem.input, target, blocks, INPUT in wanted and worthwhile),

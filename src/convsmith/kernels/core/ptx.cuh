@@ -355,24 +355,46 @@ DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
-DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, int c0, int c1, int c2, int c3) {
+// There is a coordinate for each axis of the map, from the innermost out.
+DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, const int (&at)[4]) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
-      "l"(&map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
 }
-DEVICE void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, int c, int w, int h, int n,
-                            u16 offset_w, u16 offset_h) {
+DEVICE void tma_load(u32 destination, const TensorMap& map, u32 barrier, const int (&at)[5]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+DEVICE void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, const int (&at)[4],
+                            const u16 (&offsets)[2]) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination),
-      "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n), "h"(offset_w), "h"(offset_h)
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(offsets[0]), "h"(offsets[1])
       : "memory");
 }
-DEVICE void tma_store(u32 source, const TensorMap& map, int c0, int c1, int c2, int c3) {
+DEVICE void tma_load_im2col(u32 destination, const TensorMap& map, u32 barrier, const int (&at)[5],
+                            const u16 (&offsets)[3]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(destination),
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(offsets[0]),
+      "h"(offsets[1]), "h"(offsets[2])
+      : "memory");
+}
+DEVICE void tma_store(u32 source, const TensorMap& map, const int (&at)[4]) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(source),
-               "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+               "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+               : "memory");
+}
+DEVICE void tma_store(u32 source, const TensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(source),
+               "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
                : "memory");
 }
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

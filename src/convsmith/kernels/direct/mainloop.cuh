@@ -18,7 +18,8 @@
 //   PARTS: in wgrad, the sets of threads that divide a tile's pixels. Each set has accumulators of its own.
 //   RAGGED: in wgrad, whether a thread's pixels can overhang the output.
 //
-// A TileOp does the arithmetic. It is constructed from the parameters and the index of its channel tile.
+// A TileOp does the arithmetic, for one plane of a tile at a time. It is constructed from the parameters and the index
+// of its channel tile.
 //     int first_channel() const;
 // For fprop and dgrad:
 //     void load_weights(char* weights) const;
@@ -37,6 +38,7 @@ DEVICE void load_stage(const typename Config::Params& params, const TileOp& op, 
   if constexpr (Config::WGRAD) {
     Config::Gradients::template load<Config>(
         params, stage + Config::GRADIENTS_OFFSET, params.f, index, op.first_filter(),
+        [&](int k) { return tile.output_plane(params, params.f, k); },
         [&](int i) { return tile.output_row(params, params.f, i); },
         [&](int j) { return tile.output_column(params, params.f, j); });
   }
@@ -50,7 +52,21 @@ DEVICE PartialOffset<Config> weight_at(const typename Config::Params& params, u3
   using Offset = PartialOffset<Config>;
   const auto phase = Phase<Config>::at(phase_index);
   return Offset::at(phase.weight(tap).r, params.f.h) + Offset::at(phase.weight(tap).s, params.f.w) +
-         Offset::at(c, params.f.c, valid && phase.has(tap));
+         Offset::at(phase.weight(tap).t, depth_stride(params.f)) + Offset::at(c, params.f.c, valid && phase.has(tap));
+}
+
+// Calls `visit(t, windows)` for each plane t of a phase's filter. `windows` is where that plane's taps begin in the
+// patch.
+template <class Config, class Visit>
+DEVICE void each_filter_plane(const Phase<Config>& phase, const char* corner, Visit visit) {
+  using Patch = typename Config::Patch;
+  const char* const windows = corner + phase.h.shift * Patch::ROW_BYTES + phase.w.shift * Patch::PIXEL_BYTES;
+  if constexpr (Config::RANK == 2) {
+    visit(0, windows);
+  } else {
+#pragma unroll 1
+    for (int t = 0; t < phase.d.taps; ++t) visit(t, windows + (phase.d.shift + t) * Patch::PLANE_BYTES);
+  }
 }
 
 // Channel tiles vary fastest in the grid, so blocks that run at the same time read the same pixels.
@@ -78,8 +94,14 @@ DEVICE void mainloop(const typename Config::Params& params, TileOp& op) {
     int image = in_order(params, index, params.tiles);
     const auto tile = OutputTile<Config>::take(params, image);
     const char* const patch = stages + stage * Config::STAGE_BYTES;
-    if constexpr (Config::WGRAD) op.compute(patch + Config::GRADIENTS_OFFSET, patch, tile);
-    else op.compute(weights, patch, image, tile);
+    tile.each_plane(params, [&](const OutputTile<Config>& plane, int k) {
+      const char* const windows = patch + k * Config::STEP_D * Config::Patch::PLANE_BYTES;
+      if constexpr (Config::WGRAD) {
+        op.compute(patch + Config::GRADIENTS_OFFSET + k * Config::Gradients::PLANE_BYTES, windows, plane);
+      } else {
+        op.compute(weights, windows, image, plane);
+      }
+    });
     if (next >= params.tiles) return;
     if constexpr (Config::STAGES == 1) {
       ptx::sync_block();  // no thread still reads the patch
@@ -107,8 +129,7 @@ DEVICE void direct_wgrad(const typename Config::Params& params) {
   Accumulator* const parts = reinterpret_cast<Accumulator*>(ptx::shared_memory());
   ptx::sync_block();  // no thread still reads a stage
   op.each_accumulator([&](int part, int filter, Tap<Config> tap, int c, Accumulator value) {
-    parts[part * PART_SIZE + filter * Config::K + (tap.weight().r * Config::S + tap.weight().s) * Config::C + c] =
-        value;
+    parts[part * PART_SIZE + filter * Config::K + tap.weight().index() * Config::C + c] = value;
   });
   ptx::sync_block();
 

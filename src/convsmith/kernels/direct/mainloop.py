@@ -20,6 +20,7 @@ from convsmith.spec.target import Feature, Target
 SCHEDULES = ("once", "loop", "ahead")
 _SLOTS_PER_CONFLICT = 3
 _MAX_PHASES = 16
+_TILE_PLANES = (1, 2, 4, 8)
 ConfigT = TypeVar("ConfigT", bound=Any)
 
 
@@ -46,6 +47,10 @@ def reducing_parts(count: int, parts: int, size: int) -> Transfer:
     return Transfer(0, count * parts / 32, 1, count * size / cost.SECTOR_BYTES)
 
 
+def _tile(config: Any) -> output_tile.Tile:
+    return output_tile.Tile(config.tile_h, config.tile_w, getattr(config, "tile_d", 1))
+
+
 def _stages(config: Any) -> int:
     return 2 if config.schedule == "ahead" else 1
 
@@ -64,7 +69,8 @@ def _resident(target: Target, traits: Traits, config: Any) -> int:
 
 def _output_tiles(problem: ConvProblem, config: Any) -> int:
     height, width = output_tile.lattices(problem)
-    return problem.input.shape[0] * height.tiles(config.tile_h) * width.tiles(config.tile_w)
+    count = problem.input.shape[0] * height.tiles(config.tile_h) * width.tiles(config.tile_w)
+    return count * output_tile.lattice_of(problem.depth).tiles(config.tile_d) if problem.has_depth else count
 
 
 def _blocks(problem: ConvProblem, target: Target, traits: Traits, config: Any) -> int:
@@ -76,10 +82,25 @@ def _blocks(problem: ConvProblem, target: Target, traits: Traits, config: Any) -
 
 
 class DirectFamily(ConvFamily[ConvT, ConfigT]):
-    """Its configs have `tile_h`, `tile_w`, `tile_g`, `schedule` and `prefetch`."""
+    """Its configs have `tile_h`, `tile_w`, `tile_g`, `schedule` and `prefetch`; and `tile_d` if it takes a depth."""
 
     @abstractmethod
-    def traits(self, problem: ConvT, target: Target, config: ConfigT) -> Traits: ...
+    def plane_traits(self, problem: ConvT, target: Target, config: ConfigT) -> Traits:
+        """For a tile of one plane, as if its patch had one plane too."""
+
+    def traits(self, problem: ConvT, target: Target, config: ConfigT) -> Traits:
+        if not problem.has_depth:
+            return self.plane_traits(problem, target, config)
+        one, planes = self.plane_traits(problem, target, config._replace(tile_d=1)), config.tile_d
+        (patch, *gradients), depth = one.smem_tiles, output_tile.lattice_of(problem.depth)
+        return one._replace(
+            smem_tiles=(patch._replace(planes=depth.patch(planes)), *(g._replace(planes=planes) for g in gradients)),
+            multiply_clocks=planes * one.multiply_clocks,
+            others=planes * one.others,
+            wavefronts=planes * one.wavefronts,
+            stores=planes * one.stores,
+            stored_sectors=planes * one.stored_sectors,
+        )
 
     @abstractmethod
     def specialisation(self, problem: ConvT, target: Target, config: ConfigT) -> tuple[ConvT, Constants]:
@@ -102,6 +123,13 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
         return problem.phases <= _MAX_PHASES and all(axis.dilation == 1 for axis in problem.sub_convs)
 
     def scheduled(self, problem: ConvT, target: Target, config: ConfigT) -> list[ConfigT]:
+        """The config at each depth of tile, and under each schedule, that is worth considering."""
+        if not problem.has_depth:
+            return self._schedules(problem, target, config)
+        deep = (config._replace(tile_d=side) for side in output_tile.lattice_of(problem.depth).sides(1, _TILE_PLANES))
+        return [each for deepened in deep for each in self._schedules(problem, target, deepened)]
+
+    def _schedules(self, problem: ConvT, target: Target, config: ConfigT) -> list[ConfigT]:
         """The config under its own schedule and each later one, if those would make a difference."""
         traits = self.traits(problem, target, config)
         if _output_tiles(problem, config) * traits.channel_tiles <= target.sm_count * _resident(target, traits, config):
@@ -114,6 +142,8 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
     def why_config_unsupported(self, problem: ConvT, target: Target, config: ConfigT) -> str | None:
         if config.schedule not in SCHEDULES:
             return f"schedule is {config.schedule!r}; it must be one of {', '.join(SCHEDULES)}"
+        if _tile(config).planes > 1 and not problem.has_depth:
+            return "tile_d must be 1, as there is no depth"
         traits = self.traits(problem, target, config)
         if traits.threads > 1024:
             return f"a block would have {traits.threads} threads; the limit is 1024"
@@ -161,12 +191,13 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
         return config.schedule
 
     def design(self, config: ConfigT) -> object:
-        return config._replace(tile_h=0, tile_w=0)
+        return config._replace(**{side: 0 for side in ("tile_d", "tile_h", "tile_w") if side in config._fields})
 
     def build(self, problem: ConvT, target: Target, config: ConfigT) -> Program:
         traits, (seen, constants) = self.traits(problem, target, config), self.specialisation(problem, target, config)
         blocks, count = _blocks(problem, target, traits, config), _output_tiles(problem, config)
         is_wgrad, tile = isinstance(problem, WgradProblem), f"{config.tile_h}x{config.tile_w}x{config.tile_g}"
+        tile = f"{config.tile_d}x{tile}" if problem.has_depth else tile
         kernel: dict[str, Any] = {
             "name": conv_config.kernel_name(self.name, problem, self.precision(problem), tile),
             "precision": self.precision(problem),
@@ -176,7 +207,7 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
                 for name, smem_tile in zip(("Patch", "Gradients"), traits.smem_tiles, strict=False)
             },
             "constants": {
-                **output_tile.constants(problem, target, config.tile_h, config.tile_w, [problem.padding_mode] * 2),
+                **output_tile.constants(problem, target, _tile(config), [problem.padding_mode] * 2),
                 **constants,
                 "TILE_G": config.tile_g,
                 "FIXED_WEIGHT": problem.fixed_weight,
@@ -187,7 +218,7 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
                 "STAGE_BYTES": _stage_bytes(traits),
             },
             "parameters": {
-                **output_tile.parameters(problem, target, config.tile_h, config.tile_w, blocks, config.prefetch),
+                **output_tile.parameters(problem, target, _tile(config), blocks, config.prefetch),
                 "tiles": fields.integer(count),
                 "reverse_tiles": fields.integer(0),
             },

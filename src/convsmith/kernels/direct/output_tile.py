@@ -19,6 +19,14 @@ HELD_WORDS = 24  # the registers that a thread fills with loads before it stores
 _MAX_STEP, _MAX_DILATION = 16, 2**16
 
 
+class Tile(NamedTuple):
+    """Its sides, in outputs."""
+
+    rows: int
+    columns: int
+    planes: int = 1
+
+
 class Lattice(NamedTuple):
     """One axis, as an output tile sees it."""
 
@@ -45,29 +53,34 @@ class Lattice(NamedTuple):
         return sorted({min(count, ceil_div(self.outputs, unit)) * unit for count in counts})
 
 
+def lattice_of(whole: Axis) -> Lattice:
+    axis = whole.sub_conv
+    lag = max((axis.before - whole.lead_of(i) for i in range(whole.phases) if whole.taps_of(i)), default=0)
+    dilation = axis.dilation if axis.taps > 1 else axis.stride
+    common = math.gcd(dilation, axis.stride)
+    return Lattice(axis, dilation, dilation // common, axis.stride // common, lag)
+
+
 @lru_cache(maxsize=16)
 def lattices(problem: ConvProblem) -> tuple[Lattice, Lattice]:
-    def of(whole: Axis) -> Lattice:
-        axis = whole.sub_conv
-        lag = max((axis.before - whole.lead_of(i) for i in range(whole.phases) if whole.taps_of(i)), default=0)
-        dilation = axis.dilation if axis.taps > 1 else axis.stride
-        common = math.gcd(dilation, axis.stride)
-        return Lattice(axis, dilation, dilation // common, axis.stride // common, lag)
-
-    return of(problem.height), of(problem.width)
+    """Of the height and the width."""
+    return lattice_of(problem.height), lattice_of(problem.width)
 
 
 def why_unsupported(problem: ConvProblem) -> str | None:
-    if any(each.step > _MAX_STEP or each.dilation > _MAX_DILATION for each in lattices(problem)):
+    if any(each.step > _MAX_STEP or each.dilation > _MAX_DILATION for each in map(lattice_of, problem.axes)):
         return f"a patch takes strides up to {_MAX_STEP}, and dilations up to {_MAX_DILATION}"
     return None
 
 
-def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, borders: Sequence[str]) -> Constants:
-    height, width = lattices(problem)
+def constants(problem: ConvProblem, target: Target, tile: Tile, borders: Sequence[str]) -> Constants:
+    (height, width), depth = lattices(problem), lattice_of(problem.depth)
     return {
-        "TILE_H": tile_h,
-        "TILE_W": tile_w,
+        "TILE_D": tile.planes,
+        "DILATION_D": depth.dilation,
+        "STEP_D": depth.step,
+        "TILE_H": tile.rows,
+        "TILE_W": tile.columns,
         "DILATION_H": height.dilation,
         "DILATION_W": width.dilation,
         "STEP_H": height.step,
@@ -84,13 +97,14 @@ def constants(problem: ConvProblem, target: Target, tile_h: int, tile_w: int, bo
 
 
 def parameters(
-    problem: ConvProblem, target: Target, tile_h: int, tile_w: int, blocks: int, prefetches_input: bool
+    problem: ConvProblem, target: Target, tile: Tile, blocks: int, prefetches_input: bool
 ) -> dict[str, Field]:
     height, width = lattices(problem)
     wanted = (INPUT, SECOND) if prefetches_input else () if problem.direction == "wgrad" else (SECOND,)
     return {
-        "tiles_down": fields.divisor(height.tiles(tile_h)),
-        "tiles_across": fields.divisor(width.tiles(tile_w)),
+        "tiles_down": fields.divisor(height.tiles(tile.rows)),
+        "tiles_across": fields.divisor(width.tiles(tile.columns)),
+        **({"tiles_deep": fields.divisor(lattice_of(problem.depth).tiles(tile.planes))} if problem.has_depth else {}),
         **pdl.spans(problem, target, wanted, least(blocks, target.sm_count)),  # only the first wave prefetches
     }
 

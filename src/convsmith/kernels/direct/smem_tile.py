@@ -26,6 +26,7 @@ class PixelSmemTile(NamedTuple):
     channels: int
     vector: int
     by_pixel: bool
+    planes: int = 1
 
     @classmethod
     def of(
@@ -38,7 +39,7 @@ class PixelSmemTile(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return round_up(self.rows * self.row_bytes, 128)
+        return round_up(self.planes * self.rows * self.row_bytes, 128)
 
     @property
     def cuda_type(self) -> str:
@@ -50,7 +51,7 @@ class PixelSmemTile(NamedTuple):
         return size * read * (self.columns if self.by_pixel or read >= self.channels else 1)
 
     def transfer(self, threads: int, size: int, target: Target) -> Transfer:
-        cells = self.columns * self.runs * self.run_pitch // self.vector
+        cells = self.planes * self.columns * self.runs * self.run_pitch // self.vector
         return Transfer.of(
             threads, self.rows, cells, self.vector * size, self.run_bytes(size), target.has(Feature.CP_ASYNC)
         )
@@ -68,10 +69,11 @@ class RowSmemTile(NamedTuple):
     row_bytes: int
     vector: int
     lead: int
+    planes: int = 1
 
     @property
     def size_bytes(self) -> int:
-        return round_up(self.rows * self.row_bytes, 128)
+        return round_up(self.planes * self.rows * self.row_bytes, 128)
 
     @property
     def cuda_type(self) -> str:
@@ -82,7 +84,9 @@ class RowSmemTile(NamedTuple):
 
     def transfer(self, threads: int, size: int, target: Target) -> Transfer:
         able = target.has(Feature.CP_ASYNC)
-        return Transfer.of(threads, self.rows, self.vectors, self.vector * size, self.run_bytes(size), able)
+        return Transfer.of(
+            threads, self.rows, self.planes * self.vectors, self.vector * size, self.run_bytes(size), able
+        )
 
     @property
     def conflicts(self) -> int:

@@ -12,17 +12,17 @@ from convsmith.spec.tensor import TensorSpec
 
 
 def varies_by_pixel(operand: TensorSpec) -> bool:
-    return any(operand.strides[axis] for axis in (0, 2, 3))
+    return bool(operand.strides[0] or any(operand.strides[2:]))
 
 
 def pixel_vector(tensor: TensorSpec) -> int:
     """How many pixels of a row one aligned access can move, with none left over."""
-    return tensor.vector_width(3, tensor.shape[3])
+    return tensor.vector_width(len(tensor.shape) - 1, tensor.shape[-1])
 
 
 def strides_of(tensor: TensorSpec, even: bool) -> tuple[int, ...]:
     """With EVEN_RESULT a kernel steps through all the pixels along the width, even if that has length one."""
-    return (*tensor.strides[:3], tensor.pixel_stride or 0) if even else tensor.strides
+    return (*tensor.strides[:-1], tensor.pixel_stride or 0) if even else tensor.strides
 
 
 def types(spec: EpilogueSpec) -> dict[str, str]:

@@ -5,6 +5,7 @@
 //   BORDER: the Padding.
 // Params:
 //   top, bottom, left, right: the padding on each side of the `h` x `w` result.
+//   front, back: at rank 3, the same for its `d` planes.
 #include "transforms/partials.cuh"
 
 // Visits every coordinate that reads `x`, on an axis that is padded by `before` and `after`.
@@ -26,11 +27,19 @@ DEVICE void kernel_main(const typename Config::Params& params) {
   using Count = typename Config::Count;
   auto reducer = PartialReducer<Config, Epilogue>::at(params, u64(blockIdx.x) * Config::THREADS + threadIdx.x);
   const Pixel<Config> pixel = reducer.pixel;
-  const i64 image = pixel.n * params.x.n;
-  each_alias<Config::BORDER, Count>(pixel.p, params.h, params.top, params.bottom, [&](Count h) {
-    each_alias<Config::BORDER, Count>(pixel.q, params.w, params.left, params.right, [&](Count w) {
-      reducer.add(reducer.load(image + (h + params.top) * params.x.h + (w + params.left) * params.x.w));
+  const auto add_plane = [&](i64 plane) {
+    each_alias<Config::BORDER, Count>(pixel.p, params.h, params.top, params.bottom, [&](Count h) {
+      each_alias<Config::BORDER, Count>(pixel.q, params.w, params.left, params.right, [&](Count w) {
+        reducer.add(reducer.load(plane + (h + params.top) * params.x.h + (w + params.left) * params.x.w));
+      });
     });
-  });
+  };
+  const i64 image = pixel.n * params.x.n;
+  if constexpr (Config::RANK == 3) {
+    each_alias<Config::BORDER, Count>(pixel.z, params.d, params.front, params.back,
+                                      [&](Count d) { add_plane(image + (d + params.front) * params.x.d); });
+  } else {
+    add_plane(image);
+  }
   reducer.store();
 }

@@ -1,5 +1,6 @@
 """Gives an implicit-GEMM family operands that suit it: channels-last, in whole vectors, and with 32-bit offsets."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -66,21 +67,22 @@ def _form(family: AnyConvFamily, problem: ConvProblem, name: str) -> _Form:
 def _weight_copy(family: AnyConvFamily, problem: FpropProblem, pitch: int) -> tuple[Copy, TensorSpec]:
     """Contiguous filters are read like a row of pixels. That puts the taps outermost, which TMA cannot follow."""
     weight, groups = problem.weight, problem.groups if problem.groups_along_channels else 1
-    if weight.strides[0] == 1 and (family.forms_addresses or weight.shape[2:] == (1, 1)):
-        copy = Copy(weight.permuted((2, 1, 3, 0)), groups, pitch)
-        return copy, copy.result.permuted((3, 1, 0, 2))
+    if weight.strides[0] == 1 and (family.forms_addresses or math.prod(weight.shape[2:]) == 1):
+        order = (2, 1, *range(3, len(weight.shape)), 0)
+        copy = Copy(weight.permuted(order), groups, pitch)
+        return copy, copy.result.permuted([order.index(axis) for axis in sorted(order)])
     return (copy := Copy(weight, groups, pitch)), copy.result
 
 
 def _without_skipped_pixels(problem: ConvProblem) -> ConvProblem:
-    axes, x = [problem.height, problem.width], problem.input
+    axes, x = list(problem.axes), problem.input
     shape, strides = list(x.shape), list(x.strides)
     for index, axis in enumerate(axes):
         if axis.taps == axis.input_dilation == 1 and not axis.before and not axis.after:
             axes[index], shape[2 + index] = Axis(axis.outputs, 1), axis.outputs
             strides[2 + index] *= axis.stride
     read = replace(x, shape=tuple(shape), strides=tuple(strides)).canonical()
-    return replace(problem, input=read, height=axes[0], width=axes[1])
+    return replace(problem, input=read, axes=tuple(axes))
 
 
 @lru_cache(maxsize=16)
@@ -94,7 +96,7 @@ def _usual_relayouts(family: AnyConvFamily, problem: ConvProblem, target: Target
     channels = {INPUT: as_given.c, SECOND: as_given.k if is_wgrad else as_given.c}
     lacking = {b for b in (INPUT, SECOND) if as_given.tensors[b].vector_width(1, channels[b]) < vector}
     # A border that reflects or wraps is often chosen for the largest images, which should need no temporary.
-    keeps_input = problem.padded and problem.padding_mode != "zeros"
+    keeps_input = problem.folds_border and not problem.has_depth
     if is_wgrad:
         lacking = {b for b in lacking if 2 * channels[b] > vector or (b == INPUT and widens_input(problem))}
     elif problem.c % vector and not widens_input(problem):

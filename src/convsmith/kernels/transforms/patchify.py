@@ -29,20 +29,24 @@ def patchified(problem: ConvProblem) -> ConvProblem:
     if not (widens_input(problem) and all(problem.tensors[index].has_dense_rows for index in factors)):
         return problem
     tensors = [each.widened(problem.width.taps) if i in factors else each for i, each in enumerate(problem.tensors)]
-    wide = replace(problem.with_tensors(tensors), width=Axis(problem.width.outputs, 1))
-    return _rows_as_images(wide) if problem.height.stride > _MAX_TMA_STRIDE else wide
+    wide = replace(problem.with_tensors(tensors), axes=(*problem.axes[:-1], Axis(problem.width.outputs, 1)))
+    return _rows_as_images(wide) if problem.height.stride > _MAX_TMA_STRIDE and not problem.has_depth else wide
 
 
 def _with_wide_results(problem: FpropProblem) -> FpropProblem:
     """The same for dgrad, where it turns the phases along a row into filters."""
-    width, weight = problem.width, problem.weight.permuted((1, 0, 2, 3))
+    width, weight = problem.width, problem.weight.transposed()
     abut = width.input_dilation == width.taps == width.extent and width.before == width.after == width.taps - 1
     suits = abut and problem.flip and problem.groups == 1 and problem.k < _FEW_FILTERS
     if not (suits and all(tensor.has_dense_rows for tensor in (weight, *problem.tensors[OUTPUT:]))):
         return problem
     weight, y, *operands = (tensor.widened(width.taps) for tensor in (weight, *problem.tensors[OUTPUT:]))
     return replace(
-        problem, weight=weight.permuted((1, 0, 2, 3)), output=y, operands=tuple(operands), width=Axis(width.size, 1)
+        problem,
+        weight=weight.transposed(),
+        output=y,
+        operands=tuple(operands),
+        axes=(*problem.axes[:-1], Axis(width.size, 1)),
     )
 
 
@@ -60,4 +64,4 @@ def _rows_as_images(problem: ConvProblem) -> ConvProblem:
         outer = step * strides[2] if rows > 1 else strides[0]
         shape = (images * rows, channels, kept, columns)
         tensors[index] = replace(tensors[index], shape=shape, strides=(outer, *strides[1:])).canonical()
-    return replace(problem.with_tensors(tensors), height=replace(height, size=height.extent, stride=1))
+    return replace(problem.with_tensors(tensors), axes=(replace(height, size=height.extent, stride=1), problem.width))

@@ -7,8 +7,8 @@
 //   Element: the type of both arrays.
 //   InputCopy, WeightCopy: the Copy of each.
 // Params:
-//   x, x_copy, x_rows, x_columns, x_pixels: the input, its destination, its height and width, and all its pixels.
-//   f, f_copy, f_rows, f_columns, f_pixels: the same for the weight.
+//   x, x_copy, x_sides, x_pixels: the input, its destination, its two or three sides, and all its pixels.
+//   f, f_copy, f_sides, f_pixels: the same for the weight.
 //   f_blocks: the blocks that copy the weight. They come first in the grid.
 #include "core/pdl.cuh"
 #include "core/vector.cuh"
@@ -25,8 +25,8 @@ struct Copy {
                        BREADTH = BREADTH_, ROUNDS = ROUNDS_;
 };
 
-template <class Config, class Job>
-DEVICE void copy_array(u32 block, const View& from, void* to, const Divisor& rows, const Divisor& columns,
+template <class Config, class Job, class AnyView, int RANK>
+DEVICE void copy_array(u32 block, const AnyView& from, void* to, const Divisor (&sides)[RANK],
                        typename Config::Count pixels) {
   using Element = typename Config::Element;
   using Count = typename Config::Count;
@@ -45,9 +45,11 @@ DEVICE void copy_array(u32 block, const View& from, void* to, const Divisor& row
   const u32 element = (outer_vector * Job::BREADTH + inner_vector) * VECTOR, c = element % Job::PITCH;
 
   Count n = first;
-  const Count w = columns.divmod(n), h = rows.divmod(n);
+  const Count w = sides[RANK - 1].divmod(n), h = sides[RANK - 2].divmod(n);
+  i64 plane = 0;
+  if constexpr (RANK == 3) plane = sides[0].divmod(n) * from.d;
   const Element* const source = static_cast<const Element*>(from.data) + n * from.n + h * from.h + w * from.w +
-                                (element / Job::PITCH * Job::C + c) * from.c;
+                                (element / Job::PITCH * Job::C + c) * from.c + plane;
   using Piece = Vec<Element, Job::PIXELS * Job::WIDTH>;
   Piece pieces[VECTOR / Job::WIDTH] = {};
 #pragma unroll
@@ -69,10 +71,10 @@ template <class Config>
 DEVICE void kernel_main(const typename Config::Params& params) {
   Pdl<Config>::prefetch_and_sync(params);
   if (blockIdx.x < params.f_blocks) {
-    copy_array<Config, typename Config::WeightCopy>(blockIdx.x, params.f, params.f_copy.data, params.f_rows,
-                                                    params.f_columns, params.f_pixels);
+    copy_array<Config, typename Config::WeightCopy>(blockIdx.x, params.f, params.f_copy.data, params.f_sides,
+                                                    params.f_pixels);
   } else {
     copy_array<Config, typename Config::InputCopy>(blockIdx.x - params.f_blocks, params.x, params.x_copy.data,
-                                                   params.x_rows, params.x_columns, params.x_pixels);
+                                                   params.x_sides, params.x_pixels);
   }
 }

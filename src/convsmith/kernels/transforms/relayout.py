@@ -15,7 +15,7 @@ from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import INPUT, SECOND, ConvProblem
 from convsmith.spec.target import Feature, Target
-from convsmith.spec.tensor import CHANNELS_LAST, WIDEST_ACCESS_BYTES, TensorSpec
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec, channels_last
 
 _THREADS = 256
 
@@ -36,8 +36,8 @@ class Copy:
 
     @property
     def result(self) -> TensorSpec:
-        n, _, h, w = self.source.shape
-        return TensorSpec.dense((n, self.groups * self.pitch, h, w), self.source.dtype, CHANNELS_LAST).canonical()
+        shape = (self.source.shape[0], self.groups * self.pitch, *self.source.shape[2:])
+        return TensorSpec.dense(shape, self.source.dtype, channels_last(len(shape))).canonical()
 
     @property
     def pixels(self) -> int:
@@ -108,8 +108,7 @@ def launch(
         parameters |= {
             letter: fields.view(buffer, planes.strides),
             f"{letter}_copy": fields.view(workspace, offset_bytes=offsets[buffer]),
-            f"{letter}_rows": fields.divisor(planes.shape[2]),
-            f"{letter}_columns": fields.divisor(planes.shape[3]),
+            f"{letter}_sides": fields.array([fields.divisor(side) for side in planes.shape[2:]]),
             f"{letter}_pixels": fields.integer(copy.pixels, wide),
             f"{letter}_prefetch": pdl.span(buffer, copy.source, target, min(blocks, target.sm_count), buffer == wanted),
         }

@@ -52,9 +52,10 @@ def after_split_k(
 
 def fold_padding(problem: FpropProblem, target: Target, partial: TensorSpec, **labels: Any) -> KernelSpec:
     """`partial` covers the result and its margins."""
-    spec, ((top, bottom), (left, right)) = problem.epilogue_spec, margins(problem)
-    _, _, height, width = spec.result.shape
-    counts = {"h": height, "w": width, "top": top, "bottom": bottom, "left": left, "right": right}
+    spec, counts = problem.epilogue_spec, dict[str, int]()
+    names = (("d", "front", "back"), ("h", "top", "bottom"), ("w", "left", "right"))[-len(problem.axes) :]
+    for own, size, sides in zip(names, spec.result.shape[2:], margins(problem), strict=True):
+        counts |= zip(own, (size, *sides), strict=True)
     parameters = {name: fields.integer(count, _needs_wide_counts(spec)) for name, count in counts.items()}
     constants: Constants = {"BORDER": Code(f"Padding::{problem.padding_mode}")}
     return _finishing(spec, target, partial, "fold_padding", 1, False, constants, parameters, labels)
@@ -65,7 +66,7 @@ def _run(partial: TensorSpec) -> int:
 
 
 def _pixels(spec: EpilogueSpec) -> int:
-    return math.prod(spec.result.shape[axis] for axis in (0, 2, 3))
+    return spec.result.shape[0] * math.prod(spec.result.shape[2:])
 
 
 def _needs_wide_counts(spec: EpilogueSpec) -> bool:
@@ -83,14 +84,13 @@ def _finishing(
     parameters: Mapping[str, Field],
     labels: Mapping[str, Any],
 ) -> KernelSpec:
-    run, (_, filters, height, width), wide = _run(partial), spec.result.shape, _needs_wide_counts(spec)
+    run, (_, filters, *sides), wide = _run(partial), spec.result.shape, _needs_wide_counts(spec)
     wide_offsets = any(tensor.needs_wide_offsets for tensor in (partial, spec.result, *spec.operands))
     block = ParameterBlock.of(
         {
             "x": fields.view(FIRST_OPERAND + len(spec.operands), epilogue.strides_of(partial, even)),  # the workspace
             **epilogue.parameters(spec, even),
-            "p": fields.divisor(height),
-            "q": fields.divisor(width),
+            **{name: fields.divisor(side) for name, side in zip("zpq"[-len(sides) :], sides, strict=True)},
             "pixels": fields.integer(_pixels(spec), wide),
             **parameters,
         }
@@ -102,6 +102,7 @@ def _finishing(
         types={**epilogue.types(spec), "Count": "i64" if wide else "int", "Offset": "i64" if wide_offsets else "int"},
         constants={
             **epilogue.constants(spec, filters, even),
+            "RANK": len(sides),
             "TILE_N": run,
             "THREADS_PER_RUN": threads_per_run,
             "X_BY_PIXEL": partial.is_planar,

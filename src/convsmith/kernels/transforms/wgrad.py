@@ -31,7 +31,8 @@ def filters_of(problem: ConvProblem) -> int:
 def _in_matrix(problem: ConvProblem, pitch: int) -> TensorSpec:
     """Where the result's elements lie if each tap has `pitch` columns. A patchified tap holds a row of the filter."""
     shape, across = problem.output.shape, problem.width.taps
-    strides = (problem.taps * pitch, 1, across * pitch, pitch if across == shape[3] else shape[1])
+    planes = [problem.height.taps * across * pitch] * problem.has_depth
+    strides = (problem.taps * pitch, 1, *planes, across * pitch, pitch if across == shape[-1] else shape[1])
     return TensorSpec(shape, strides, problem.accumulator_type).canonical()
 
 

@@ -26,7 +26,7 @@ DERIVATIVES = {
 
 
 class Layer(NamedTuple):
-    """The forward convolution, on N x C x H x W. These are the first fields of Settings."""
+    """The forward convolution, in two or three dimensions. These are the first fields of Settings."""
 
     dims: int
     stride: tuple[int, ...]

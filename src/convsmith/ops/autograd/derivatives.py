@@ -34,7 +34,7 @@ def needs_only_values(gradient: Tensor) -> bool:
 
 def bias_gradient(gradient: Tensor) -> Tensor:
     """Autograd converts it to the bias's type."""
-    return gradient.sum((0, 2, 3))
+    return gradient.sum((0, *range(2, gradient.ndim)))
 
 
 def gradients(call: Call, first: Tensor, second: Tensor, downcast: Tensor, gradient: Tensor, wanted: Any) -> list[Any]:

@@ -1,4 +1,7 @@
-"""The custom operators convsmith::conv2d, conv2d_input and conv2d_weight, which carry a Call through the dispatcher."""
+"""The custom operators convsmith::conv2d, conv2d_input and conv2d_weight, which carry a Call through the dispatcher.
+
+Exported programs hold those names, so the same three serve 3-D layers: the lists then have an entry for the depth.
+"""
 
 import json
 import math
@@ -11,6 +14,7 @@ from torch import Tensor
 from convsmith.errors import InvalidProblem
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT
+from convsmith.ops.layout import plain_layout
 from convsmith.settings import Options
 from convsmith.spec.tensor import dense_like
 
@@ -31,8 +35,8 @@ def dispatch(first: Tensor, second: Tensor, bias: Tensor | None, call: Call) -> 
 def call_of(operator: str, size: Any, like: Any, stride: Any, padding: Any, dilation: Any, *kinds: Any) -> Call:
     """From the arguments that follow the tensors."""
     groups, mode, flip, precision, dtype, options = kinds
-    sides = ((padding[0], padding[1]), (padding[2], padding[3]))
-    layer = Layer(2, tuple(stride), sides, tuple(dilation), groups, mode, "NCHW", flip, precision)
+    dims, sides = len(stride), tuple(zip(padding[::2], padding[1::2], strict=True))
+    layer = Layer(dims, tuple(stride), sides, tuple(dilation), groups, mode, plain_layout(dims), flip, precision)
     return Call(layer, options_of(options), operator, dtype, tuple(size), tuple(like), is_kept=False)
 
 

@@ -1,5 +1,6 @@
-"""Restates a public call on PyTorch tensors as one Call on N x C x H x W, with views before and after it."""
+"""Restates a public call on PyTorch tensors as one Call with its channels first, with views before and after it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,7 +12,7 @@ from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import differentiable
 from convsmith.ops.directions import INPUT_GRADIENT, TRANSPOSED, Settings
 from convsmith.ops.launch import array_names, frozen
-from convsmith.ops.layout import Layout
+from convsmith.ops.layout import Layout, plain_layout
 from convsmith.runtime.arrays.library import ArrayInfo
 from convsmith.runtime.arrays.torch_tensors import (
     AUTOCAST_TYPES,
@@ -22,7 +23,7 @@ from convsmith.runtime.arrays.torch_tensors import (
 from convsmith.settings import Options
 from convsmith.spec.dtype import as_dtype
 from convsmith.spec.expression import Expression
-from convsmith.spec.tensor import CHANNELS_FIRST, TensorSpec
+from convsmith.spec.tensor import TensorSpec
 
 
 class Recipe(NamedTuple):
@@ -30,8 +31,8 @@ class Recipe(NamedTuple):
 
     call: Call
     first_type: Any  # after autocast
-    layouts: tuple[Layout, ...] | None  # of the two operands and the result, unless all are N x C x H x W
-    lacking: tuple[int, ...] | None  # for a transposed convolution: zeros to put after the input's columns and rows
+    layouts: tuple[Layout, ...] | None  # of the two operands and the result, unless all are in the order of a problem
+    lacking: tuple[int, ...] | None  # for a transposed convolution: the zeros to pad the input with
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None, through: Any = differentiable) -> Any:
         call, first_type, layouts, lacking = self
@@ -45,6 +46,11 @@ class Recipe(NamedTuple):
         return _to_caller(result, layouts[2]) if layouts else result
 
 
+def padding_after(counts: Sequence[int]) -> tuple[int, ...]:
+    """For `torch.nn.functional.pad`: so many zeros at the end of each of the last axes."""
+    return tuple(side for count in reversed(counts) for side in (0, count))
+
+
 def _made(options: Options, settings: tuple[Any, ...], wide: bool, autocast: Any, *described: Any) -> Recipe:
     """Each tensor is described by its shape, strides, type and device. Sizes may be symbolic."""
     given, names = Settings(*settings), array_names(settings, len(described), len(described) > 2, False)
@@ -56,14 +62,17 @@ def _made(options: Options, settings: tuple[Any, ...], wide: bool, autocast: Any
     statement = state(given, infos, Expression())
     frame, result = statement.frame, statement.frame.layouts[2].to_problem(statement.result)
     steps = zip(*((axis.stride, (axis.before, axis.after), axis.dilation) for axis in frame.axes), strict=True)
-    layer = Layer._make((2, *steps, frame.groups, given.padding_mode, "NCHW", bool(given.flip), given.precision))
+    dims = len(frame.axes)
+    layer = Layer._make(
+        (dims, *steps, frame.groups, given.padding_mode, plain_layout(dims), bool(given.flip), given.precision)
+    )
     dtype = getattr(torch, (frame.first.dtype.compute_type if wide else result.dtype).name)
     operator, lacking = given.operator, None
     if operator == TRANSPOSED:
         # An output_padding of a whole stride or more leaves room for further windows.
-        down, across = (axis.outputs - size for axis, size in zip(frame.axes, frame.first.shape[2:], strict=True))
-        operator, lacking = INPUT_GRADIENT, (0, across, 0, down) if down or across else None
-    plain = all(layout.axes == CHANNELS_FIRST for layout in frame.layouts)
+        more = [axis.outputs - size for axis, size in zip(frame.axes, frame.first.shape[2:], strict=True)]
+        operator, lacking = INPUT_GRADIENT, padding_after(more) if any(more) else None
+    plain = all(layout.axes == tuple(range(2 + dims)) for layout in frame.layouts)
     call = Call(layer, options, operator, dtype, result.shape, result.strides)
     return Recipe(call, types[0], None if plain else frame.layouts, lacking)
 
@@ -83,9 +92,9 @@ def recipe_for(settings: tuple[Any, ...], options: Options, wide: bool, *tensors
 
 def _to_problem(tensor: Tensor, layout: Layout) -> Tensor:
     ordered = tensor.permute([layout.axes.index(axis) for axis in sorted(layout.axes)])
-    return ordered[tuple(slice(None) if axis in layout.axes else None for axis in CHANNELS_FIRST)]
+    return ordered[tuple(slice(None) if axis in layout.axes else None for axis in range(layout.rank))]
 
 
 def _to_caller(tensor: Tensor, layout: Layout) -> Tensor:
-    squeezed = tensor.squeeze([axis for axis in CHANNELS_FIRST if axis not in layout.axes])
+    squeezed = tensor.squeeze([axis for axis in range(layout.rank) if axis not in layout.axes])
     return squeezed.permute([sorted(layout.axes).index(axis) for axis in layout.axes])

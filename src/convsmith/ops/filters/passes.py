@@ -188,8 +188,7 @@ def _steps(
     problem = FilterProblem(
         x,
         y,
-        height,
-        width,
+        (height, width),
         weight=specs[0],
         groups=x.shape[1],
         flip=weights[0].window.flip,

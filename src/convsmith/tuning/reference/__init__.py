@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from convsmith.spec.conv import ConvProblem
 from convsmith.spec.problem import Problem
 from convsmith.spec.transposed import has_border
 from convsmith.tuning.reference.agreement import Agreement
@@ -31,10 +32,14 @@ class Reference(Protocol):
         """The first of the samples that is wrong, in words."""
 
 
+def _dgrad_reference(problem: ConvProblem, scalars: Sequence[float]) -> Reference:
+    return (BorderReference if has_border(problem) else ConvReference)(problem, scalars)
+
+
 _INDEPENDENT: dict[str, Callable[[Any, Sequence[float]], Reference]] = {
-    "fprop": ConvReference,
-    "dgrad": lambda problem, scalars: (BorderReference if has_border(problem) else ConvReference)(problem, scalars),
-    "wgrad": WgradReference,
+    **dict.fromkeys(("fprop", "fprop3d"), ConvReference),
+    **dict.fromkeys(("dgrad", "dgrad3d"), _dgrad_reference),
+    **dict.fromkeys(("wgrad", "wgrad3d"), WgradReference),
     "filter": FilterReference,
     "attention": AttentionReference,
 }

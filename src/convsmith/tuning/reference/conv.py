@@ -35,11 +35,12 @@ class ConvReference(Bounded):
         scales = {INPUT: 1, WEIGHT: self._length**-0.5}
         other = self._length**-0.5 / 100 if problem.accumulator_type.is_integer else 1
         self.patterns = [random_pattern(t.dtype, scales.get(i, other), random) for i, t in enumerate(problem.tensors)]
-        images, filters, rows, columns = problem.output.shape
-        n, p, q = (sample_indices(size, self._PIXELS, random) for size in (images, rows, columns))
-        n[:2], p[:2], q[:2] = (0, images - 1), (0, rows - 1), (0, columns - 1)
+        images, filters, *sides = problem.output.shape
+        n, *pixel = (sample_indices(size, self._PIXELS, random) for size in (images, *sides))
+        for samples, size in zip((n, *pixel), (images, *sides), strict=True):
+            samples[:2] = 0, size - 1
         k = np.unique([0, filters - 1, *random.integers(filters, size=self._MOST_FILTERS)])
-        self._sites = np.broadcast_arrays(n[:, None], k, p[:, None], q[:, None])
+        self._sites = np.broadcast_arrays(n[:, None], k, *(samples[:, None] for samples in pixel))
         self.offsets = offsets_in(problem.output, *self._sites).ravel()
         with np.errstate(all="ignore"):
             self._low, self._high = self._limits(scalars)
@@ -51,28 +52,29 @@ class ConvReference(Bounded):
 
     def _limits(self, scalars: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The least and the most that each sampled output may be."""
-        n, k, p, q = self._sites
-        return self._bounds(*self._sums(n[:, 0], k[0], p[:, 0], q[:, 0]), scalars)
+        n, k, *pixel = self._sites
+        return self._bounds(*self._sums(n[:, 0], k[0], [samples[:, 0] for samples in pixel]), scalars)
 
-    def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The exact sums, and the sums of their terms' magnitudes."""
+    def _sums(self, n: Any, k: Any, pixel: Sequence[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The exact sums, and the sums of their terms' magnitudes. `pixel` has the samples along each axis."""
         problem = self._problem
         border = "zeros" if problem.transposed else problem.padding_mode
-        h, zero_h = window_indices(problem.height, p, border)
-        w, zero_w = window_indices(problem.width, q, border)
-        c, r, s = np.ix_(*map(np.arange, (problem.c, problem.height.taps, problem.width.taps)))
-        if problem.flip:
-            r, s = r[:, ::-1], s[:, :, ::-1]
+        c, *taps = np.ix_(*map(np.arange, (problem.c, *(axis.taps for axis in problem.axes))))
+        by_sample, inputs, outside = (-1, *[1] * c.ndim), [], np.False_
+        for axis, samples, tap in zip(problem.axes, pixel, taps, strict=True):
+            read, filled = window_indices(axis, samples, border)
+            inputs.append(read[:, tap])
+            outside = outside | filled[:, tap]
+        weights = [np.flip(tap) for tap in taps] if problem.flip else taps
         accumulators, magnitudes = np.empty((2, len(n), len(k)))
         for group in np.unique(k // problem.k):
             own = k // problem.k == group
-            x = self._values(
-                INPUT, n[:, None, None, None], group * problem.c + c, h[:, None, :, None], w[:, None, None, :]
-            )
-            outside = zero_h[:, None, :, None] | zero_w[:, None, None, :]
+            x = self._values(INPUT, n.reshape(by_sample), group * problem.c + c, *inputs)
             x = np.where(outside, problem.padding_value, x).reshape(len(n), -1)
             moved = group if isinstance(problem, FpropProblem) and problem.groups_along_channels else 0
-            filters = self._values(WEIGHT, k[own, None, None, None] - moved * problem.k, c + moved * problem.c, r, s)
+            filters = self._values(
+                WEIGHT, k[own].reshape(by_sample) - moved * problem.k, c + moved * problem.c, *weights
+            )
             filters = filters.reshape(-1, x.shape[1]).T
             accumulators[:, own], magnitudes[:, own] = x @ filters, np.abs(x) @ np.abs(filters)
         return accumulators, magnitudes

@@ -1,5 +1,6 @@
 """What sampled outputs of the two gradients must be, where they differ from those of a convolution."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -19,16 +20,16 @@ class BorderReference(ConvReference):
 
     _problem: FpropProblem
 
-    def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _sums(self, n: Any, k: Any, pixel: Sequence[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         def aliases(size: int, sides: tuple[int, int], own: Any) -> list[Any]:
             outside = np.r_[-sides[0] : 0, size : size + sides[1]]
             targets = stand_ins(outside, size, self._problem.padding_mode)[0]
             return [[index, *outside[targets == index]] for index in own]
 
-        rows, columns = map(aliases, self._problem.output.shape[2:], margins(self._problem), (p, q))
-        sample, h, w = np.array([(i, *site) for i in range(len(n)) for site in product(rows[i], columns[i])]).T
+        along = zip(*map(aliases, self._problem.output.shape[2:], margins(self._problem), pixel), strict=True)
+        sample, *sites = np.array([(i, *site) for i, own in enumerate(along) for site in product(*own)]).T
         starts = np.searchsorted(sample, np.arange(len(n)))
-        accumulators, magnitudes = (np.add.reduceat(each, starts) for each in super()._sums(n[sample], k, h, w))
+        accumulators, magnitudes = (np.add.reduceat(each, starts) for each in super()._sums(n[sample], k, sites))
         return accumulators, magnitudes
 
 
@@ -42,19 +43,23 @@ class WgradReference(ConvReference):
     def _length(self) -> int:
         return self._problem.pixels
 
-    def _sums(self, n: Any, k: Any, p: Any, q: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _sums(self, n: Any, k: Any, pixel: Sequence[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         problem, (images, _, *sides) = self._problem, self._problem.gradient.shape
         accumulators, magnitudes = np.zeros((2, len(n), len(k)))
-        taps = (problem.height.taps - 1 - p, problem.width.taps - 1 - q) if problem.flip else (p, q)
+        taps = [axis.taps - 1 - own if problem.flip else own for axis, own in zip(problem.axes, pixel, strict=True)]
         for block in boxes((images, *sides), _BLOCK_PIXELS):
-            image, row, column = (np.arange(cut.start, cut.stop) for cut in block)
-            h, zero_h = window_indices(problem.height, row, problem.padding_mode)
-            w, zero_w = window_indices(problem.width, column, problem.padding_mode)
-            for sample, (own, r, s) in enumerate(zip(n, *taps, strict=True)):
-                gradient = self._values(GRADIENT, image[:, None, None], own, row[:, None], column)
-                gradient = (gradient * ~(zero_h[:, r, None] | zero_w[:, s])).ravel()
-                channels = own // problem.k * problem.c + k[:, None, None, None]
-                x = self._values(INPUT, image[:, None, None], channels, h[:, r, None], w[:, s]).reshape(len(k), -1)
+            image, *outputs = np.ix_(*(np.arange(cut.start, cut.stop) for cut in block))
+            windows = [
+                [each.reshape(*own.shape, -1) for each in window_indices(axis, own.ravel(), problem.padding_mode)]
+                for axis, own in zip(problem.axes, outputs, strict=True)
+            ]
+            for sample, (own, *tap) in enumerate(zip(n, *taps, strict=True)):
+                gradient, inputs = self._values(GRADIENT, image, own, *outputs), []
+                for (read, filled), index in zip(windows, tap, strict=True):
+                    gradient = gradient * ~filled[..., index]
+                    inputs.append(read[..., index])
+                channels = own // problem.k * problem.c + k.reshape(-1, *[1] * image.ndim)
+                x, gradient = self._values(INPUT, image, channels, *inputs).reshape(len(k), -1), gradient.ravel()
                 accumulators[sample] += x @ gradient
                 magnitudes[sample] += np.abs(x) @ np.abs(gradient)
         return accumulators, magnitudes

@@ -37,8 +37,8 @@ struct BoxedStage {
     pipeline.producer_acquire(BYTES);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
-      ptx::tma_load(pipeline.data() + box * BOX_BYTES, map, pipeline.full(), column + box * ROW_BYTES / 2, at(1), at(2),
-                    at(3));
+      ptx::tma_load(pipeline.data() + box * BOX_BYTES, map, pipeline.full(),
+                    {column + box * ROW_BYTES / 2, at(1), at(2), at(3)});
     }
     pipeline.advance();
   }

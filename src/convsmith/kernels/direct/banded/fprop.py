@@ -98,6 +98,8 @@ class Banded(DirectFamily[FpropProblem, BandedConfig]):
     config_type = BandedConfig
 
     def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
+        if problem.has_depth:
+            return "it takes no depth"
         if problem.c != 1 or problem.k != 1:
             return "it takes one channel and one filter to a group"
         if problem.input.dtype.size_bytes != 2:
@@ -139,7 +141,7 @@ class Banded(DirectFamily[FpropProblem, BandedConfig]):
             return f"tile_h, tile_w and tile_g must be multiples of {piece_h}, {piece_w} and {_CHANNELS}"
         return super().why_config_unsupported(problem, target, config)
 
-    def traits(self, problem: FpropProblem, target: Target, config: BandedConfig) -> Traits:
+    def plane_traits(self, problem: FpropProblem, target: Target, config: BandedConfig) -> Traits:
         return _traits(problem, target, config._replace(schedule="once"))
 
     def specialisation(

@@ -17,7 +17,7 @@ struct DepthwiseFprop {
   static constexpr int C = Config::C, HEIGHT = Config::THREAD_H, WIDTH = Config::THREAD_W;
   static constexpr int INPUTS = Config::THREAD_G * C, OUTPUTS = Config::THREAD_G * Config::GROUP_K;  // channels
   static constexpr u32 LANES = Config::TILE_G / Config::THREAD_G, DOWN = Config::TILE_H / HEIGHT;
-  static constexpr int GEMM_K = Config::R * Config::S * C;
+  static constexpr int GEMM_K = Tap<Config>::COUNT * C;
   using Patch = typename Config::Patch;
   using Row = InputRow<Config>;
   using Out = Output<Config, Epilogue, OUTPUTS>;
@@ -62,14 +62,15 @@ struct DepthwiseFprop {
     weights += lane * OUTPUTS * sizeof(Accumulator);
 
     Phase<Config>::each([&](const Phase<Config>& phase, u32 index) {
-      const char* const windows = patch + phase.h.shift * Patch::ROW_BYTES + phase.w.shift * Patch::PIXEL_BYTES;
       Fragment fragment{};
-      slide_down<HEIGHT, Config::STEP_H, Config::R, Config::UNROLLED>(
-          phase.h.taps, [&](int i) { return Row::read(windows, i); },
-          [&](const Row& row, int t, int r) {
-            const char* const lines = weights + (index * GEMM_K + r * Config::S * C) * Config::WEIGHT_LINE_BYTES;
-            add_row(fragment.acc + t * WIDTH, row, lines, phase.w.taps);
-          });
+      each_filter_plane(phase, patch, [&](int t, const char* windows) {
+        slide_down<HEIGHT, Config::STEP_H, Config::R, Config::UNROLLED>(
+            phase.h.taps, [&](int i) { return Row::read(windows, i); },
+            [&](const Row& row, int i, int r) {
+              const u32 line = index * GEMM_K + Tap<Config>{r, 0, t}.index() * C;
+              add_row(fragment.acc + i * WIDTH, row, weights + line * Config::WEIGHT_LINE_BYTES, phase.w.taps);
+            });
+      });
       store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
         return tile.pixel(params, phase, n, top + i / WIDTH, left + i % WIDTH);
       });

@@ -28,6 +28,7 @@ class DepthwiseConfig(NamedTuple):
     thread_g: int
     schedule: str  # one of mainloop.SCHEDULES
     prefetch: bool  # whether the input is prefetched into L2 before the PDL wait
+    tile_d: int = 1
 
 
 _MAX_UNROLLED, _MAX_HELD_WEIGHTS = 2000, 60  # multiply-adds in the code, and registers
@@ -38,16 +39,20 @@ _COUNTS = (1, 2, 4, 7, 8, 14, 16, 28)
 
 
 def _is_unrolled(problem: FpropProblem, config: DepthwiseConfig) -> bool:
-    row_weights = problem.sub_convs[1].taps * problem.c * problem.k * config.thread_g
-    multiply_adds = min(problem.phases, 2) * row_weights * problem.sub_convs[0].taps * config.thread_h * config.thread_w
-    compiles_quickly = multiply_adds <= _MAX_UNROLLED and problem.taps <= _MAX_UNROLLED_TAPS
+    row_weights = problem.sub_convs[-1].taps * problem.c * problem.k * config.thread_g
+    multiply_adds = (
+        min(problem.phases, 2) * row_weights * problem.sub_convs[-2].taps * config.thread_h * config.thread_w
+    )
+    compiles_quickly = (
+        multiply_adds <= _MAX_UNROLLED and problem.taps <= _MAX_UNROLLED_TAPS * problem.depth.sub_conv.taps
+    )
     return compiles_quickly and _held_weights(problem, config) <= _MAX_HELD_WEIGHTS
 
 
 def _held_weights(problem: FpropProblem, config: DepthwiseConfig) -> int:
     """In unrolled code, a row of weights stays in registers until the last row of accumulators has used it."""
-    rows = min(problem.sub_convs[0].taps, (config.thread_h - 1) * output_tile.lattices(problem)[0].step + 1)
-    return (rows * problem.sub_convs[1].taps * problem.c if config.thread_h > 1 else 1) * problem.k * config.thread_g
+    rows = min(problem.sub_convs[-2].taps, (config.thread_h - 1) * output_tile.lattices(problem)[0].step + 1)
+    return (rows * problem.sub_convs[-1].taps * problem.c if config.thread_h > 1 else 1) * problem.k * config.thread_g
 
 
 def _weight_line_bytes(problem: FpropProblem, config: DepthwiseConfig) -> int:
@@ -73,7 +78,7 @@ def _traits(problem: FpropProblem, target: Target, config: DepthwiseConfig) -> T
     held += (outputs + 1) * sum(
         config.thread_w if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands
     )
-    rows = height.patch(config.thread_h)
+    rows = height.patch(config.thread_h) * problem.depth.sub_conv.taps
     reads = rows * width.patch(config.thread_w) * inputs * size // math.gcd(inputs * size, 16)
     conversions = rows * width.patch(config.thread_w) * inputs if size < 4 else 0
     weight_bytes = problem.gemm_k * outputs * accumulator_bytes * (1 if unrolled else config.thread_h)
@@ -139,7 +144,7 @@ class Depthwise(DirectFamily[FpropProblem, DepthwiseConfig]):
             return "thread_h, thread_w and thread_g must divide tile_h, tile_w and tile_g"
         return super().why_config_unsupported(problem, target, config)
 
-    def traits(self, problem: FpropProblem, target: Target, config: DepthwiseConfig) -> Traits:
+    def plane_traits(self, problem: FpropProblem, target: Target, config: DepthwiseConfig) -> Traits:
         return _traits(problem, target, config._replace(schedule="once"))
 
     def specialisation(

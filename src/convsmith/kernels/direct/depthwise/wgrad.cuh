@@ -1,7 +1,7 @@
 // The depthwise family's wgrad: the stencil of fprop, with an accumulator in the place of each weight.
 //
-// A thread keeps the accumulators of THREAD_R rows of the filters of THREAD_G groups. It takes blocks of THREAD_H x
-// THREAD_W outputs, holds their gradients in registers, and reads each row of the input once.
+// A thread keeps the accumulators of THREAD_R rows in one plane of the filters of THREAD_G groups. It takes blocks of
+// THREAD_H x THREAD_W outputs, holds their gradients in registers, and reads each row of the input once.
 //
 // Config:
 //   THREAD_R: the rows of the filter that one thread accumulates.
@@ -22,7 +22,9 @@ struct DepthwiseWgrad {
 
   const typename Config::Params& params;
   const u32 channel_tile;
-  const u32 lane = threadIdx.x % LANES, r_tile = threadIdx.x / LANES % R_TILES, part = threadIdx.x / (LANES * R_TILES);
+  const u32 lane = threadIdx.x % LANES, r_tile = threadIdx.x / LANES % R_TILES;
+  const u32 filter_plane = threadIdx.x / (LANES * R_TILES) % Config::T,
+            part = threadIdx.x / (LANES * R_TILES * Config::T);
   Accumulator acc[Config::THREAD_R][Config::S * C][OUTPUTS] = {};
 
   DEVICE int first_channel() const { return channel_tile * (Config::TILE_G * C); }
@@ -32,7 +34,8 @@ struct DepthwiseWgrad {
   DEVICE void compute(const char* gradients, const char* patch, const OutputTile<Config>& tile) {
     if (part >= Config::PARTS) return;
     gradients += lane * OUTPUTS * sizeof(typename Config::Element);
-    patch += r_tile * Config::THREAD_R * Patch::ROW_BYTES + lane * INPUTS * sizeof(typename Config::Element);
+    patch += filter_plane * Patch::PLANE_BYTES + r_tile * Config::THREAD_R * Patch::ROW_BYTES +
+             lane * INPUTS * sizeof(typename Config::Element);
 #pragma unroll 1
     for (u32 block = part; block < BLOCKS; block += Config::PARTS) {
       const int top = block % DOWN * HEIGHT, left = block / DOWN * WIDTH;
@@ -52,7 +55,8 @@ struct DepthwiseWgrad {
 #pragma unroll
       for (int i = 0; i < Config::S * C * OUTPUTS; ++i) {
         const int sc = i / OUTPUTS, k = i % OUTPUTS;  // sc is s * C + c
-        visit(part, lane * OUTPUTS + k, {int(r_tile * Config::THREAD_R + r), sc / C}, sc % C, acc[r][sc][k]);
+        visit(part, lane * OUTPUTS + k, {int(r_tile * Config::THREAD_R + r), sc / C, int(filter_plane)}, sc % C,
+              acc[r][sc][k]);
       }
     }
   }

@@ -27,6 +27,7 @@ class DepthwiseWgradConfig(NamedTuple):
     parts: int  # sets of threads that divide a tile's outputs
     schedule: str  # "loop" or "ahead"
     prefetch: bool  # whether the operands are prefetched into L2 before the PDL wait
+    tile_d: int = 1
 
 
 _MAX_ACCUMULATORS, _MAX_UNROLLED = 128, 2000  # registers, and multiply-adds in the code
@@ -57,7 +58,7 @@ def _traits(problem: WgradProblem, target: Target, config: DepthwiseWgradConfig)
     gradients, y_conflicts = layout.smem_tile(problem.gradient, sides, lanes, outputs, down, block)
 
     threads, accumulators = (
-        round_up(lanes * r_tiles * config.parts, 32),
+        round_up(lanes * r_tiles * problem.depth.taps * config.parts, 32),
         config.thread_r * _row_accumulators(problem, config.thread_g),
     )
     rounds = threads // 32 * ceil_div(down * config.tile_w // config.thread_w, config.parts)
@@ -139,9 +140,10 @@ class DepthwiseWgrad(DirectFamily[WgradProblem, DepthwiseWgradConfig]):
                 if thread_h * thread_w * thread_r * row_accumulators <= _MAX_UNROLLED and (
                     thread_r > 1 or thread_h < 4 or taps == 1
                 ):
-                    for *tile, parts in _tiles(problem, tile_g // thread_g * (taps // thread_r), thread_h, thread_w):
-                        config = DepthwiseWgradConfig._make(
-                            (*tile, tile_g, thread_h, thread_w, thread_g, thread_r, parts, "loop", prefetch)
+                    members = tile_g // thread_g * (taps // thread_r) * problem.depth.taps
+                    for tile_h, tile_w, parts in _tiles(problem, members, thread_h, thread_w):
+                        config = DepthwiseWgradConfig(
+                            tile_h, tile_w, tile_g, thread_h, thread_w, thread_g, thread_r, parts, "loop", prefetch
                         )
                         rows += self.scheduled(problem, target, config)
         return map(DepthwiseWgradConfig._make, pins.applied(DepthwiseWgradConfig._fields, rows))
@@ -153,7 +155,7 @@ class DepthwiseWgrad(DirectFamily[WgradProblem, DepthwiseWgradConfig]):
             return "thread_r must divide the filter's height"
         return super().why_config_unsupported(problem, target, config)
 
-    def traits(self, problem: WgradProblem, target: Target, config: DepthwiseWgradConfig) -> Traits:
+    def plane_traits(self, problem: WgradProblem, target: Target, config: DepthwiseWgradConfig) -> Traits:
         return _traits(problem, target, config._replace(schedule="loop"))
 
     def specialisation(

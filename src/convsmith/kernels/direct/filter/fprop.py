@@ -153,6 +153,8 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
     def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
         if problem.input.dtype in EIGHT_BIT and not isinstance(problem, FilterProblem):
             return "it takes no 8-bit convolutions"
+        if problem.has_depth:
+            return "it takes no depth"
         if problem.c > 1:
             return f"it takes one channel to a group, not {problem.c}"
         if problem.groups_along_channels:
@@ -207,9 +209,10 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
         is_image_filter = isinstance(problem, FilterProblem)
         labels: dict[str, Any] = {"family": self.name, "config": config._asdict()}
         planes = math.prod(own.output.shape[:2])
+        tile = output_tile.Tile(config.tile_h, config.tile_w)
         wide = conv_config.needs_wide_counts(own) or planes >= output_tile.MAX_TILES
         parameters = {
-            **output_tile.parameters(own, target, config.tile_h, config.tile_w, layout.blocks, config.prefetch),
+            **output_tile.parameters(own, target, tile, layout.blocks, config.prefetch),
             "row_f": fields.view(len(own.tensors) - 1, own.weights[-1].strides),
             "planes": fields.integer(planes, wide),
             "channels": fields.divisor(own.output.shape[1]),
@@ -232,7 +235,7 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
             header="direct/filter/fprop.cuh",
             types=types | {"Count": "i64" if wide else "int"},
             constants={
-                **output_tile.constants(own, target, config.tile_h, config.tile_w, own.borders),
+                **output_tile.constants(own, target, tile, own.borders),
                 **_constants(own, config, layout, has_fill=is_image_filter),
                 "SATURATES": problem.saturates,
             },

@@ -17,6 +17,7 @@ struct StemFprop {
   using Patch = typename Config::Patch;
   static constexpr int SIZE = Window::SIZE, K_BLOCK = Window::K_BLOCK, GEMM_K = K_BLOCK * Window::K_BLOCKS;
   static constexpr int HEIGHT = Config::WARP_H, MMAS_N = Config::TILE_N / 8;
+  static constexpr int FILTER_PLANES = Phase<Config>::COUNT * Config::T;
   static_assert(!Config::PHASED || Config::PITCH_C % K_BLOCK == 0, "a phase must be able to skip whole k-blocks");
   static constexpr u32 FILTER_TILES = ceil_div(Config::K, Config::TILE_N);
   static constexpr u32 ACROSS = Config::TILE_W / 16, DOWN = Config::TILE_H / HEIGHT;
@@ -42,10 +43,10 @@ struct StemFprop {
   DEVICE int first_filter() const { return channel_tile % FILTER_TILES * Config::TILE_N; }
   DEVICE int first_channel() const { return first_group() * Config::C; }
 
-  // Each row of shared memory holds one filter, for all phases. The rows are in the order of mma's columns.
+  // Each row of shared memory holds one filter: every plane of every phase. The rows are in the order of mma's columns.
   DEVICE void load_weights(char* weights) const {
     constexpr int WIDTH = Config::F_VECTOR;
-    copy_to_smem<Config, Config::TILE_G * Config::TILE_N, Config::FILTER_BYTES, Phase<Config>::COUNT * GEMM_K / WIDTH>(
+    copy_to_smem<Config, Config::TILE_G * Config::TILE_N, Config::FILTER_BYTES, FILTER_PLANES * GEMM_K / WIDTH>(
         weights, static_cast<const Weight*>(params.f.data), Vec<Weight, WIDTH>{},
         [&](u32 i) {
           const int group = first_group() + i / Config::TILE_N;
@@ -54,10 +55,10 @@ struct StemFprop {
                                            has_group(group) && (Config::K % Config::TILE_N == 0 || k < Config::K));
         },
         [&](u32 j) {
-          const u32 k = j * WIDTH % GEMM_K, c = Window::channel(k);
-          return CopyColumn<Config>{
-              weight_at(params, j * WIDTH / GEMM_K, Window::tap(k), c, Window::valid(k) && c < Config::C),
-              SIZE * WIDTH * j};
+          const u32 k = j * WIDTH % GEMM_K, c = Window::channel(k), plane = j * WIDTH / GEMM_K;
+          return CopyColumn<Config>{weight_at(params, plane / Config::T, Window::tap(k, plane % Config::T), c,
+                                              Window::valid(k) && c < Config::C),
+                                    SIZE * WIDTH * j};
         });
   }
 
@@ -76,12 +77,13 @@ struct StemFprop {
       }
 
       const char* const filters = weights + group_in_tile * Config::TILE_N * Config::FILTER_BYTES;
-      const char* const windows = patch + top * Config::STEP_H * Patch::ROW_BYTES + left * WINDOW_BYTES +
-                                  group_in_tile * Config::PITCH_C * SIZE;
+      const char* const corner = patch + top * Config::STEP_H * Patch::ROW_BYTES + left * WINDOW_BYTES +
+                                 group_in_tile * Config::PITCH_C * SIZE;
       Phase<Config>::each([&](const Phase<Config>& phase, u32 index) {
         Fragment fragment{};
-        mma(fragment, phase, filters + index * GEMM_K * SIZE,
-            windows + phase.h.shift * Patch::ROW_BYTES + phase.w.shift * Patch::PIXEL_BYTES);
+        each_filter_plane(phase, corner, [&](int t, const char* windows) {
+          mma(fragment, phase, filters + (index * Config::T + t) * GEMM_K * SIZE, windows);
+        });
         store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
           return tile.pixel(params, phase, n, top + i / 2, left + Fragment::pixel(lane / 4 + i % 2 * 8));
         });

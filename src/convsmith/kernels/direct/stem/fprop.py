@@ -28,6 +28,7 @@ class StemConfig(NamedTuple):
     warps: int
     schedule: str  # one of mainloop.SCHEDULES
     prefetch: bool  # whether the input is prefetched into L2 before the PDL wait
+    tile_d: int = 1
 
 
 @lru_cache(maxsize=256)
@@ -60,6 +61,7 @@ def _traits(problem: FpropProblem, target: Target, config: StemConfig) -> Traits
     registers += 2 * tiles_n * sum(3 if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands)
     registers += (32 + 8 * config.warp_h if preparation else 0) + (24 if passes == 3 else 0)
     rounds, busy = round_up(count, config.warps) * problem.phases, problem.tap_fraction
+    busy *= problem.depth.sub_conv.taps
     count *= problem.phases
     return Traits(
         threads,
@@ -70,7 +72,7 @@ def _traits(problem: FpropProblem, target: Target, config: StemConfig) -> Traits
         weights=Transfer.of(
             threads,
             config.tile_g * config.tile_n,
-            32 // size * window.k_blocks * problem.phases // f_vector,
+            32 // size * window.k_blocks * window.planes // f_vector,
             size * f_vector,
             128,
             target.has(Feature.CP_ASYNC),
@@ -134,7 +136,7 @@ class Stem(DirectFamily[FpropProblem, StemConfig]):
     def precision(self, problem: FpropProblem) -> str:
         return warp_mma.precision(problem)
 
-    def traits(self, problem: FpropProblem, target: Target, config: StemConfig) -> Traits:
+    def plane_traits(self, problem: FpropProblem, target: Target, config: StemConfig) -> Traits:
         return _traits(problem, target, config._replace(schedule="once"))
 
     def specialisation(

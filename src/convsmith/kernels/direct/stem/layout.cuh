@@ -2,7 +2,8 @@
 //
 // The reduction is laid out one filter row after another. A row is S * PITCH_C elements, padded to whole units, so a
 // 7x7 filter on 3 channels of float16 is 7 rows of 22. A unit is what a lane reads at once, and is contiguous in the
-// patch: 16 bytes for ldmatrix where the channels allow it, and otherwise one word.
+// patch: 16 bytes for ldmatrix where the channels allow it, and otherwise one word. Each plane of a 3-D filter is laid
+// out like that by itself.
 //
 // Config:
 //   PITCH_C: the channels of one group in the patch. It is C, or more where alignment requires that.
@@ -26,7 +27,9 @@ struct WindowLayout {
 
   // Whether position k of the reduction is an element of the window, and not padding; and which element it is.
   static DEVICE constexpr bool valid(int k) { return k < Config::R * ROW_K && in_row(k) < ROW_USED; }
-  static DEVICE constexpr Tap<Config> tap(u32 k) { return {int(k / ROW_K), int(in_row(k) / Config::PITCH_C)}; }
+  static DEVICE constexpr Tap<Config> tap(u32 k, int plane = 0) {
+    return {int(k / ROW_K), int(in_row(k) / Config::PITCH_C), plane};
+  }
   static DEVICE constexpr int channel(u32 k) { return in_row(k) % Config::PITCH_C; }
 
   // The bytes from the window's first pixel to the unit that begins at k.

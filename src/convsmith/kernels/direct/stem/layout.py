@@ -18,14 +18,14 @@ class WindowLayout(NamedTuple):
     """As in layout.cuh."""
 
     pitch_c: int
-    k_blocks: int
+    k_blocks: int  # in one plane of the filter
     rows_per_pass: int
-    phases: int
+    planes: int  # of the filter, in all phases
     by_ldmatrix: bool
 
     @classmethod
     def of(cls, problem: ConvProblem, tile_g: int) -> "WindowLayout":
-        c, step, (height, width) = problem.c, output_tile.lattices(problem)[1].step, problem.sub_convs
+        c, step, (height, width) = problem.c, output_tile.lattices(problem)[1].step, problem.sub_convs[-2:]
         window = warp_mma.k_block(problem)
         word, vector = max(window // 8, 1), window // 2
         # A word must be aligned in every window, which may need more channels than there are.
@@ -33,26 +33,27 @@ class WindowLayout(NamedTuple):
         pitch_c = round_up(c, vector) if c > max(4, vector // 2) else pitch_c
         row_k = round_up(width.taps * pitch_c, word)
         rows_per_pass = 1 if row_k % window else height.taps
-        return cls(pitch_c, ceil_div(height.taps * row_k, window), rows_per_pass, problem.phases, pitch_c % vector == 0)
+        planes = problem.phases * problem.depth.sub_conv.taps
+        return cls(pitch_c, ceil_div(height.taps * row_k, window), rows_per_pass, planes, pitch_c % vector == 0)
 
     @property
     def filter_bytes(self) -> int:
         """An odd number of 16 bytes, so that ldmatrix finds 8 filters in different banks."""
-        return 32 * self.k_blocks * self.phases + 16
+        return 32 * self.k_blocks * self.planes + 16
 
 
 def why_unsupported(problem: ConvProblem, target: Target) -> str | None:
     if reason := warp_mma.why_unsupported(problem, target):
         return reason
     most = _MAX_K_BLOCKS // warp_mma.passes(problem, target)
-    limit = f"it keeps whole filters in a block, and takes up to {most * warp_mma.k_block(problem)} weights in each"
+    limit = f"it keeps whole filters in a block, and takes up to {most * warp_mma.k_block(problem)} weights to a plane"
     return limit if WindowLayout.of(problem, 1).k_blocks > most else None
 
 
 def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowSmemTile | None:
     """For rows that are whole words, of pixels that are not. Otherwise each element would take a load and a store."""
     (height, width), x, c = output_tile.lattices(problem), problem.input, problem.c
-    size, rows = x.dtype.size_bytes, x.widened(x.shape[3]) if x.has_dense_rows else x
+    size, rows = x.dtype.size_bytes, x.widened(x.shape[-1]) if x.has_dense_rows else x
     vector, word = rows.vector_width(1, rows.shape[1]), 4 // size
     lead, used = -width.axis.before * c % vector, width.axis.taps * c
     if (
@@ -60,7 +61,7 @@ def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowSmemTile | 
         or vector < word
         or problem.groups > 1
         or width.dilation > 1
-        or (problem.padded and problem.padding_mode != "zeros")
+        or problem.folds_border
         or lead % word > -used % word  # a filter row would need more padding
     ):
         return None

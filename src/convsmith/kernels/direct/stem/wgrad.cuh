@@ -1,7 +1,8 @@
 // The stem family's wgrad: tensor cores reduce over strips of 16 pixels, straight out of the patch.
 //
 // mma's M is the positions of a WindowLayout, and its N is the filters. A warp accumulates WARP_MMAS_M x 16 positions
-// by TILE_N filters of one group, and takes every PARTS-th strip. The layout's padding is computed, but not stored.
+// of one plane of the filter by TILE_N filters of one group, and takes every PARTS-th strip. The layout's padding is
+// computed, but not stored.
 //
 // Config:
 //   WARP_MMAS_M: a warp's instructions along M.
@@ -23,7 +24,8 @@ struct StemWgrad {
   const u32 channel_tile;
   const u32 lane = threadIdx.x % 32, group_in_tile = threadIdx.x / 32 % Config::TILE_G;
   const u32 first_m = threadIdx.x / 32 / Config::TILE_G % WARPS_M * (16 * MMAS_M);
-  const u32 part = threadIdx.x / 32 / (Config::TILE_G * WARPS_M);
+  const u32 filter_plane = threadIdx.x / 32 / (Config::TILE_G * WARPS_M) % Config::T;
+  const u32 part = threadIdx.x / 32 / (Config::TILE_G * WARPS_M * Config::T);
   WarpMma<Config> acc[MMAS_M][MMAS_N] = {};
 
   // A channel tile of several groups holds all their filters, so its filters are always consecutive.
@@ -41,6 +43,7 @@ struct StemWgrad {
     gradients +=
         lane % 16 * Gradients::PIXEL_BYTES + (group_in_tile * Config::TILE_N + (MMAS_N > 1 ? lane / 16 * 8 : 0)) * 2;
     patch += (BY_PAIRS ? lane % 4 * 2 : lane / 16 * 8 + lane % 8) * WINDOW_BYTES + group_in_tile * Config::PITCH_C * 2;
+    patch += filter_plane * Patch::PLANE_BYTES;
     const int strips = math::min(tile.rows(params), Config::TILE_H) * ACROSS;
 #pragma unroll 2
     for (u32 strip = part; strip < strips; strip += Config::PARTS) {
@@ -61,7 +64,7 @@ struct StemWgrad {
       for (int column = 0; column < 2 * MMAS_N; ++column) {
         const int filter = column / 2 * 8 + lane % 4 * 2 + column % 2;
         if (Config::FILTERS >= Config::TILE_N || filter < Config::FILTERS) {
-          visit(part, group_in_tile * Config::FILTERS + filter, Window::tap(m), Window::channel(m),
+          visit(part, group_in_tile * Config::FILTERS + filter, Window::tap(m, filter_plane), Window::channel(m),
                 acc[row / 2][column / 2][row % 2 * 2 + column % 2]);
         }
       }

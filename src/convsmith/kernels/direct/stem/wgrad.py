@@ -27,6 +27,7 @@ class StemWgradConfig(NamedTuple):
     parts: int  # sets of warps that divide a tile's strips
     schedule: str  # "loop" or "ahead"
     prefetch: bool  # whether the operands are prefetched into L2 before the PDL wait
+    tile_d: int = 1
 
 
 _MAX_ACCUMULATORS = 144
@@ -48,7 +49,7 @@ def _traits(problem: WgradProblem, target: Target, config: StemWgradConfig) -> T
         config.tile_n // 8,
         output_tile.lattices(problem)[1].step,
     )
-    members = config.tile_g * ceil_div(window.k_blocks, config.warp_steps)
+    members = config.tile_g * problem.depth.taps * ceil_div(window.k_blocks, config.warp_steps)
     patch = layout.patch(problem, config.tile_h, config.tile_w, config.tile_g)
     pixel_bytes = unbanked(2 * config.tile_g * config.tile_n)
     runs, pitches = (config.tile_g, problem.k, config.tile_n), (pixel_bytes, config.tile_w * pixel_bytes)
@@ -92,10 +93,12 @@ class StemWgrad(DirectFamily[WgradProblem, StemWgradConfig]):
         tiles = list(product(height.sides(1, (2, 4, 7, 8, 14, 16)), width.sides(STRIP, (1, 2, 4, 7))))
         for tile_g, tile_n in product(layout.group_tiles(problem), layout.filter_tiles(problem)[-2:]):
             k_blocks = WindowLayout.of(problem, tile_g).k_blocks
-            lengths = {ceil_div(k_blocks, warps_m) for warps_m in range(1, 12 // tile_g + 1)}
+            lengths = {
+                ceil_div(k_blocks, warps_m) for warps_m in range(1, max(12 // (tile_g * problem.depth.taps), 1) + 1)
+            }
             fitting = sorted(length for length in lengths if length * tile_n // 2 <= _MAX_ACCUMULATORS)[-3:]
             for warp_steps, (tile_h, tile_w) in product(fitting if tile_g == 1 or tile_n >= problem.k else (), tiles):
-                members, count = tile_g * ceil_div(k_blocks, warp_steps), tile_h * tile_w // STRIP
+                members, count = tile_g * problem.depth.taps * ceil_div(k_blocks, warp_steps), tile_h * tile_w // STRIP
                 for parts in sorted({min(max(warps // members, 1), count) for warps in (4, 10)}):
                     if count <= 32 * parts and (count >= 2 * parts or (tile_h, tile_w) == tiles[-1]):
                         config = StemWgradConfig(tile_h, tile_w, tile_g, tile_n, warp_steps, parts, "loop", prefetch)
@@ -109,7 +112,7 @@ class StemWgrad(DirectFamily[WgradProblem, StemWgradConfig]):
             return "a tile of several groups must hold all their filters"
         return super().why_config_unsupported(problem, target, config)
 
-    def traits(self, problem: WgradProblem, target: Target, config: StemWgradConfig) -> Traits:
+    def plane_traits(self, problem: WgradProblem, target: Target, config: StemWgradConfig) -> Traits:
         return _traits(problem, target, config._replace(schedule="loop"))
 
     def specialisation(

@@ -32,7 +32,7 @@ struct WindowK {
       return {phase.tap(k_tile / (C / TILE_K)), int(k_tile % (C / TILE_K) * TILE_K + index), true};
     } else {
       const u32 k = k_tile * TILE_K + index;
-      const bool valid = (!Config::PHASED && Config::R * Config::S * C % TILE_K == 0) || k < phase.taps() * C;
+      const bool valid = (!Config::PHASED && Tap<Config>::COUNT * C % TILE_K == 0) || k < phase.taps() * C;
       return {phase.tap(valid ? k / C : 0), int(k % C), valid};
     }
   }
@@ -67,15 +67,21 @@ struct Im2colIterator {
   static constexpr bool ZERO_BORDER = Config::PADDED && Config::PADDING == Padding::zeros;
   static constexpr bool HAS_FILL = Config::HAS_FILL;
   static constexpr bool FOLDED_BORDER = Config::PADDED && !ZERO_BORDER;
-  // If one word can mark the rows and columns of a window that are outside the image, a bounds check takes two
+  // If one word can mark the rows, columns and planes of a window that are outside the image, a bounds check takes two
   // instructions.
-  static constexpr bool MASKED = ZERO_BORDER && Config::R + Config::S <= 32 && !Config::WGRAD;
+  static constexpr int PLANE_BITS = Config::RANK == 3 ? Config::T : 0, FIRST_PLANE_BIT = Config::R + Config::S;
+  static constexpr bool MASKED = ZERO_BORDER && FIRST_PLANE_BIT + PLANE_BITS <= 32 && !Config::WGRAD;
 
-  struct Row {
+  struct ImageRow {
     Offset origin;
     Count h, w;
     u32 outside;
+    static constexpr Count d = 0;
   };
+  struct VolumeRow : ImageRow {
+    Count d;
+  };
+  using Row = conditional_t<Config::RANK == 3, VolumeRow, ImageRow>;
 
   const typename Config::Params& params;
   int group;
@@ -87,10 +93,12 @@ struct Im2colIterator {
 
   DEVICE Row window(Count m) const {
     const auto pixel = Pixel<Config>::at(params, m);
+    const Count d = first_plane<Config>(params, pixel.z) + phase.d.shift;
     const Count h = pixel.p * Config::STRIDE_H - params.pad_top + phase.h.shift;
     const Count w = pixel.q * Config::STRIDE_W - params.pad_left + phase.w.shift;
-    Row row{Offset(pixel.n) * Offset(params.x.n) + Offset(group * Config::C) * channel_stride(), h, w, 0};
-    if constexpr (!FOLDED_BORDER) row.origin += offset(h, w);
+    Row row{ImageRow{Offset(pixel.n) * Offset(params.x.n) + Offset(group * Config::C) * channel_stride(), h, w, 0}};
+    if constexpr (Config::RANK == 3) row.d = d;
+    if constexpr (!FOLDED_BORDER) row.origin += offset(d, h, w);
     if constexpr (MASKED) {
 #pragma unroll
       for (int r = 0; r < Config::R; ++r) row.outside |= u32(!within(h + r * Config::DILATION_H, params.h)) << r;
@@ -98,29 +106,39 @@ struct Im2colIterator {
       for (int s = 0; s < Config::S; ++s) {
         row.outside |= u32(!within(w + s * Config::DILATION_W, params.w)) << (Config::R + s);
       }
+#pragma unroll
+      for (int t = 0; t < PLANE_BITS; ++t) {
+        row.outside |= u32(!within(d + t * Config::DILATION_D, planes())) << (FIRST_PLANE_BIT + t);
+      }
     }
     return row;
   }
 
   DEVICE Location<Element> locate(const Row& row, const WindowK<Config>& k) const {
-    const Count dh = k.tap.r * Config::DILATION_H, dw = k.tap.s * Config::DILATION_W;
+    const Count dd = k.tap.t * Config::DILATION_D, dh = k.tap.r * Config::DILATION_H, dw = k.tap.s * Config::DILATION_W;
     Offset shift = Offset(k.channel) * channel_stride();
     bool inside = k.valid;
     if constexpr (FOLDED_BORDER) {
-      shift += offset(fold_coordinate<Config::PADDING>(row.h + dh, params.h),
+      shift += offset(fold_coordinate<Config::PADDING>(row.d + dd, planes()),
+                      fold_coordinate<Config::PADDING>(row.h + dh, params.h),
                       fold_coordinate<Config::PADDING>(row.w + dw, params.w));
     } else {
-      shift += offset(dh, dw);
+      shift += offset(dd, dh, dw);
     }
-    if constexpr (MASKED) inside &= !(row.outside & (1u << k.tap.r | 1u << (Config::R + k.tap.s)));
-    else if constexpr (ZERO_BORDER) inside &= within(row.h + dh, params.h) && within(row.w + dw, params.w);
+    if constexpr (MASKED) {
+      const u32 plane_bit = PLANE_BITS ? 1u << (FIRST_PLANE_BIT + k.tap.t) : 0;
+      inside &= !(row.outside & (1u << k.tap.r | 1u << (Config::R + k.tap.s) | plane_bit));
+    } else if constexpr (ZERO_BORDER) {
+      inside &= within(row.h + dh, params.h) && within(row.w + dw, params.w) && within(row.d + dd, planes());
+    }
     return {static_cast<const Element*>(params.x.data) + (row.origin + shift), inside};
   }
 
  private:
   DEVICE Offset channel_stride() const { return VECTOR > 1 ? 1 : Offset(params.x.c); }
-  DEVICE Offset offset(Count h, Count w) const {
-    return Offset(h) * Offset(params.x.h) + Offset(w) * Offset(params.x.w);
+  DEVICE Count planes() const { return input_planes<Config>(params); }
+  DEVICE Offset offset(Count d, Count h, Count w) const {
+    return Offset(h) * Offset(params.x.h) + Offset(w) * Offset(params.x.w) + Offset(d) * Offset(depth_stride(params.x));
   }
 };
 
@@ -146,8 +164,8 @@ struct FilterIterator {
 
   DEVICE Location<Element> locate(Row row, const WindowK<Config>& k) const {
     const Tap<Config> tap = phase.weight(k.tap);
-    const Offset shift =
-        tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) + k.channel * (VECTOR > 1 ? 1 : Offset(params.f.c));
+    const Offset shift = tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) +
+                         k.channel * (VECTOR > 1 ? 1 : Offset(params.f.c)) + tap.t * Offset(depth_stride(params.f));
     return {static_cast<const Element*>(params.f.data) + (row + shift), k.valid};
   }
 };

@@ -15,7 +15,7 @@ from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.expression import Expression
 from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
-from convsmith.spec.tensor import CHANNELS_LAST, TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
 _USUAL_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 _WAVES = (0.5, 1, 2, 3, 4, 6)  # the blocks for each SM that wgrad's split-K aims at
@@ -71,7 +71,7 @@ class Traits:
 
 
 def _image(tensor: TensorSpec, channels: int, rows: int, registers: int) -> Operand:
-    _, channel_stride, _, column_stride = tensor.strides
+    _, channel_stride, *_, column_stride = tensor.strides
     by_pixel = channels == 1 or 0 < abs(column_stride) < abs(channel_stride)
     return Operand(rows, tensor.vector_width(1, channels), by_pixel, registers)
 
@@ -83,8 +83,9 @@ def traits_of(problem: ConvProblem) -> Traits:
         gradient = _image(problem.gradient, problem.k, wgrad.filters_of(problem), offset)
         windows = _image(problem.input, problem.c, problem.gemm_k, offset + (2 if problem.padded else 0))
         return Traits(gradient, windows, problem.pixels, problem.groups)
+    counts = 2 if conv_config.needs_wide_counts(problem) else 1
     masked = problem.padding_mode == "zeros" and sum(axis.taps for axis in problem.sub_convs) <= 32
-    border = 0 if not problem.padded else 1 if masked else 6 if conv_config.needs_wide_counts(problem) else 3
+    border = 0 if not problem.padded else 1 if masked else (len(problem.axes) + 1) * counts
     filters = Operand(problem.k, problem.second.vector_width(1, problem.c), False, offset)
     windows = _image(problem.input, problem.c, problem.pixels, offset + border)
     return Traits(windows, filters, problem.gemm_k, problem.groups * problem.phases)
@@ -217,7 +218,9 @@ def build(
         return Program.of(problem, (conv_config.kernel(problem, parameters=parameters, **kernel),))
 
     images, *rest = problem.output.shape
-    partial = TensorSpec.dense((images * count, *rest), problem.accumulator_type, CHANNELS_LAST)
+    partial = TensorSpec.dense(
+        (images * count, *rest), problem.accumulator_type, channels_last(len(problem.output.shape))
+    )
     main = replace(problem, output=partial, epilogue=Expression(), operands=())
     parameters["y"] = fields.view(len(problem.tensors), epilogue.strides_of(partial, conv_config.has_even_result(main)))
     first_split = replace(partial, shape=problem.output.shape)

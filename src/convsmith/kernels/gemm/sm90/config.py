@@ -36,8 +36,6 @@ def why_unsupported(problem: ConvProblem, target: Target) -> str | None:
         return reason
     if has_fill(problem):
         return "TMA pads with zeros only, not with a zero point"
-    if problem.padded and problem.padding_mode != "zeros":
-        return f"TMA pads with zeros only, not by {problem.padding_mode!r}"
     return "TMA's coordinates have 32 bits" if needs_wide_counts(problem) else None
 
 
@@ -170,7 +168,7 @@ class FpropTraits:
         self.patches_across = ceil_div(problem.width.outputs, self.patch_width)
         self.patches_down = ceil_div(problem.height.outputs, self.patch_height)
         if self.patch:
-            tiles_m = problem.input.shape[0] * self.patches_down * self.patches_across
+            tiles_m = problem.input.shape[0] * problem.depth.outputs * self.patches_down * self.patches_across
             self.pixel_bytes = (
                 math.prod(conv_maps.patch_sides(problem, self.patch_width, self.patch_height)) * row_bytes
             )
@@ -180,7 +178,7 @@ class FpropTraits:
             self.pixel_bytes = self.parts_m * round_up(self.warpgroup_m, self.loads.tile_k) * row_bytes
         else:
             tiles_m, self.pixel_bytes = ceil_div(problem.pixels, config.tile_m), config.tile_m * row_bytes
-        self.k_tiles_per_load = problem.taps if self.patch else 1
+        self.k_tiles_per_load = problem.height.taps * problem.width.taps if self.patch else 1
         self.pixel_loads = self.k_tiles // self.k_tiles_per_load
 
         columns = ceil_div(problem.k, config.tile_n) * problem.groups

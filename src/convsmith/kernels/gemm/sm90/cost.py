@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from convsmith.kernels.core import warp_mma
@@ -107,11 +108,19 @@ def _busiest_fraction(problem: ConvProblem, tiles: int) -> float:
     if not problem.phased:
         return 1
     rounds, rest = divmod(tiles, problem.phases)
-    down, across = (
-        [len(axis.taps_of(i)) for i in range(min(axis.phases, 64))] for axis in (problem.height, problem.width)
-    )
-    taps = sorted((r * s for r in down for s in across), reverse=True)
+    along = ([len(axis.taps_of(i)) for i in range(min(axis.phases, 64))] for axis in problem.axes)
+    taps = sorted(map(math.prod, product(*along)), reverse=True)
     return (rounds * problem.phases * problem.tap_fraction + sum(taps[:rest]) / problem.taps) / tiles
+
+
+@lru_cache(maxsize=64)
+def _reread_bytes(problem: ConvProblem, target: Target) -> float:
+    """Tiles in the order of the pixels return to a plane for each tap along the depth. It may have left L2 by then."""
+    depth = problem.depth.sub_conv
+    plane_bytes = problem.input.distinct_bytes / max(problem.input.shape[0] * depth.size, 1)
+    if depth.extent * plane_bytes < target.l2_bytes / 2:
+        return 0
+    return max(depth.taps / depth.stride - 1, 0) * problem.input.distinct_bytes
 
 
 def _store_clocks(problem: ConvProblem, costs: FpropCosts, config: WgmmaConfig, traits: FpropTraits) -> float:
@@ -188,6 +197,10 @@ def estimate_fprop(
             costs.k_tile_sharpness, k_tile, (1 - more.prologue_serial) * rewriting
         )
     mainloop = k_tiles * k_tile
+    if problem.folds_border:  # a tile at the edge of a plane waits for its border as it would for a prologue
+        inside = math.prod(max(count - 2, 0) / count for count in (traits.patches_down, traits.patches_across))
+        waits = (1 - inside) * k_tiles / traits.k_tiles_per_load / concurrent_tiles
+        mainloop += waits * costs_of(target, "wgmma_fusion", FusionCosts).prologue_latency
 
     storing = accumulators * _store_clocks(problem, costs, config, traits)
     epilogue = costs.tile_latency + storing
@@ -212,7 +225,8 @@ def estimate_fprop(
 
     clocks_per_us = target.rates.clock_ghz * 1e3
     sustained = costs.sustained * traits.tiles * traits.k_tiles * problem.tap_fraction * multiply / target.sm_count
-    memory_us = costs.memory * problem.traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
+    traffic_bytes = problem.traffic_bytes + (0 if traits.patch else _reread_bytes(problem, target))
+    memory_us = costs.memory * traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
     return costs.launch_us + soft_max(
         costs.total_sharpness, clocks / clocks_per_us, sustained / clocks_per_us, memory_us
     )

@@ -42,15 +42,9 @@ traits_of = lru_cache(maxsize=8192)(FpropTraits)
 
 @lru_cache(maxsize=16)
 def _unsupported_loads(problem: FpropProblem) -> dict[str, str | None]:
-    axes = (problem.height, problem.width)
-    halo = (
-        max(conv_maps.patch_sides(problem, conv_maps.PATCH_STRIP, 2)) > 256 and "a patch would be over 256 pixels long"
-    )
-    traits = (reason := conv_maps.why_unsupported(problem.input, problem.c)) and f"the input {reason}"
     return {
         "im2col": conv_maps.why_im2col_unsupported(problem),
-        "patch": traits
-        or ("a patch needs stride 1" if any(axis.stride * axis.input_dilation > 1 for axis in axes) else halo or None),
+        "patch": conv_maps.why_patch_unsupported(problem),
         "planar": conv_maps.why_planar_unsupported(problem),
     }
 
@@ -119,11 +113,14 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         if problem.groups > 1 and problem.c % warp_mma.k_block(problem):
             return f"with {problem.c} channels to a group, a k-block would read the next group's"
         reasons = _unsupported_loads(problem)
-        return f"TMA cannot load the windows: {reasons['im2col']}" if all(reasons.values()) else None
+        likeliest = reasons["patch" if problem.folds_border else "im2col"]
+        return f"TMA cannot load the windows: {likeliest}" if all(reasons.values()) else None
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         able = [load for load, reason in _unsupported_loads(problem).items() if not reason]
-        loads = pins.among("load", [load for load in able if load != "patch" or problem.taps > 1] or able)
+        loads = pins.among(
+            "load", [load for load in able if load != "patch" or problem.taps > problem.depth.taps] or able
+        )
         for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
             _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
             widest = 2 * sm90.MAX_ACCUMULATORS * 64 * parts_n // tile_n * parts_m

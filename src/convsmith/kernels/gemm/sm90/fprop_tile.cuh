@@ -37,6 +37,7 @@ struct FpropTile {
     ptx::pin_register(pixels.corner.n);
     ptx::pin_register(pixels.corner.p);
     ptx::pin_register(pixels.corner.q);
+    if constexpr (Config::RANK == 3) ptx::pin_register(pixels.corner.z);
   }
 
   DEVICE LoadRange loads(const Params&) const {
@@ -57,10 +58,11 @@ struct FpropTile {
     if constexpr (Config::FILTERS_TRANSPOSED) {
 #pragma unroll
       for (int row = 0; row < Config::TILE_N; row += Config::TILE_K) {
-        ptx::tma_load(stage + row * Config::ROW_BYTES, params.f_map, barrier, filter + row, tap.s, tap.r, channel);
+        BoxCoord<Config>{filter + row, tap.s, tap.r, channel, tap.t}.load(stage + row * Config::ROW_BYTES, params.f_map,
+                                                                          barrier);
       }
     } else {
-      ptx::tma_load(stage, params.f_map, barrier, channel, tap.s, tap.r, filter);
+      BoxCoord<Config>{channel, tap.s, tap.r, filter, tap.t}.load(stage, params.f_map, barrier);
     }
   }
 };

@@ -2,6 +2,7 @@
 //
 // Config:
 //   HAS_PROLOGUE: whether the host has generated a Prologue.
+#include "gemm/sm90/border.cuh"
 #include "gemm/sm90/fprop_tile.cuh"
 #include "gemm/sm90/prologue.cuh"
 #include "gemm/sm90/statistics.cuh"
@@ -10,7 +11,7 @@ struct Prologue;
 
 template <class Config, class Epilogue>
 DEVICE void kernel_main(const typename Config::Params& params) {
-  using Rewrite = conditional_t<Config::HAS_PROLOGUE, StagePrologue<Config, Prologue>, NoPrologue<Config>>;
+  using Rewrite = conditional_t<Config::HAS_PROLOGUE, StagePrologue<Config, Prologue>, BorderOf<Config>>;
   using Statistics =
       conditional_t<Config::GATHERS_SUM || Config::GATHERS_SQUARES, SliceStatistics<Config>, NoStatistics>;
   WarpSpecialisedGemm<Config, Epilogue, FpropTile<Config>, Rewrite, Statistics>{params}.run();

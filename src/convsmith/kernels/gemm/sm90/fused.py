@@ -85,7 +85,7 @@ def _fusion(problem: FusedProblem) -> Fusion:
 def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits) -> int:
     """Of one image."""
     if traits.patch:
-        return traits.patches_down * traits.patches_across * traits.parts_m
+        return conv.depth.outputs * traits.patches_down * traits.patches_across * traits.parts_m
     if (images := conv.output.shape[0]) == 1:
         return ceil_div(conv.pixels, config.tile_m) * traits.parts_m
     return conv.pixels // images // traits.warpgroup_m

@@ -30,7 +30,9 @@ struct StagePrologue {
   // Comes before the wait for the stage, which hides its loads.
   template <class Tile>
   DEVICE void prepare(const Tile& tile, int load) {
-    const int image_pixels = int(params.p.value) * int(params.q.value), pixel = tile.pixels.first + first_row;
+    int image_pixels = int(params.p.value) * int(params.q.value);
+    if constexpr (Config::RANK == 3) image_pixels *= int(params.z.value);
+    const int pixel = tile.pixels.first + first_row;
     const int image = Pixel<Config>::at(params, pixel).n;
     channel = KTile<Config>::at(tile.phase, load).channel + RUN * lane;
     rows_in_image = (image + 1) * image_pixels - pixel;

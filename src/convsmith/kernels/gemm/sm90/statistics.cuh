@@ -56,8 +56,9 @@ struct SliceStatistics {
     int image, slice;
     if constexpr (PATCH) {
       const auto& corner = tile.pixels.corner;
-      const int patch =
+      int patch =
           u32(corner.p) / Tile::Pixels::HEIGHT * int(params.patches_across.value) + u32(corner.q) / Tile::Pixels::WIDTH;
+      if constexpr (Config::RANK == 3) patch = patch * int(params.z.value) + corner.z;
       image = corner.n;
       slice = patch * Coords::PARTS_M + coords.part_m();
     } else {

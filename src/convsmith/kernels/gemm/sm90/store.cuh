@@ -162,12 +162,12 @@ struct SubtileStore {
       const int filter = tile.group * Config::K + tile.first_filter + coords.atom_filter(atom);
 #pragma unroll
       for (int row = 0; row < Config::WARPGROUP_M; row += Config::STORE_ROWS) {
-        const BoxCoord at = tile.pixels.box(params, filter, coords.part_m() * Config::WARPGROUP_M + row);
+        const auto at = tile.pixels.box(params, filter, coords.part_m() * Config::WARPGROUP_M + row);
         const u32 subtile = ptx::shared_address(buffer_at(atom * SUBTILES + row / SUBTILE_M));
 #pragma unroll
         for (int column = 0; column < 64; column += COLUMNS) {
-          ptx::tma_load(subtile + swizzled(row % SUBTILE_M, column), params.residual_map,
-                        residual_barrier(coords.warpgroup), at.c + column, at.w, at.h, at.n);
+          at.plus_channels(column).load(subtile + swizzled(row % SUBTILE_M, column), params.residual_map,
+                                        residual_barrier(coords.warpgroup));
         }
       }
     }
@@ -239,11 +239,10 @@ struct SubtileStore {
     if (coords.warp == 0 && ptx::elect_one()) {
 #pragma unroll
       for (int row = 0; row < rows; row += Config::STORE_ROWS) {
-        const BoxCoord at = tile.pixels.box(params, tile.group * Config::K + filter, first + row);
+        const auto at = tile.pixels.box(params, tile.group * Config::K + filter, first + row);
 #pragma unroll
         for (int column = 0; column < 64; column += COLUMNS) {
-          ptx::tma_store(ptx::shared_address(subtile) + swizzled(row, column), params.y_map, at.c + column, at.w, at.h,
-                         at.n);
+          at.plus_channels(column).store(ptx::shared_address(subtile) + swizzled(row, column), params.y_map);
         }
       }
       ptx::tma_store_commit();

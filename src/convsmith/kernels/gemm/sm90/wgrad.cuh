@@ -44,8 +44,8 @@ struct WgradTile {
   DEVICE void load_pixels(const Params& params, u32 stage, u32 barrier, int k_tile) const {
     const auto at = first_pixel(params, k_tile);
     pixels.each_box(stage, [&](u32 box, int row) {
-      ptx::tma_load_im2col(box, params.x_map, barrier, pixels.group * Config::GROUP_K + pixels.first + row, at.q, at.p,
-                           at.n, 0, 0);
+      const int channel = pixels.group * Config::GROUP_K + pixels.first + row;
+      BoxCoord<Config>{channel, at.q, at.p, at.n, at.z}.load_im2col(box, params.x_map, barrier, 0, 0, 0);
     });
   }
 
@@ -55,10 +55,9 @@ struct WgradTile {
     for (int i = 0; i < Config::TILE_N / SIDE; ++i) {
       const u32 box = math::min(u32(first_filter) / SIDE + i, BOXES - 1);
       const auto tap = Tap<Config>::at(box / CHANNEL_TILES).weight();
-      ptx::tma_load_im2col(stage + i * Pixels::BOX_BYTES, params.f_map, barrier,
-                           pixels.group * Config::C + box % CHANNEL_TILES * SIDE,
-                           at.q * Config::STRIDE_W - params.pad_left, at.p * Config::STRIDE_H - params.pad_top, at.n,
-                           tap.s * Config::DILATION_W, tap.r * Config::DILATION_H);
+      BoxCoord<Config>::of_window(params, pixels.group * Config::C + box % CHANNEL_TILES * SIDE, at)
+          .load_im2col(stage + i * Pixels::BOX_BYTES, params.f_map, barrier, tap.s * Config::DILATION_W,
+                       tap.r * Config::DILATION_H, tap.t * Config::DILATION_D);
     }
   }
 

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from convsmith.program.tensor_map import SWIZZLES_BYTES, Im2col, TensorMap
+from convsmith.program.tensor_map import IM2COL_BITS, SWIZZLES_BYTES, Im2col, TensorMap
 from convsmith.spec.conv import GRADIENT, INPUT, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
-from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.tensor import TensorSpec, channels_last
 
 ROW_BYTES = max(SWIZZLES_BYTES)
 PATCH_STRIP = 8  # a strip's width, which is one group of wgmma's rows
-_SWAPPED = (1, 0, 2, 3)
 
 
 def why_unsupported(tensor: TensorSpec, channels: int) -> str | None:
@@ -44,7 +43,7 @@ def subtile_columns(problem: ConvProblem) -> int:
 
 def why_weight_unsupported(problem: FpropProblem) -> str | None:
     if has_transposed_filters(problem):
-        return why_unsupported(problem.weight.permuted(_SWAPPED), problem.k)
+        return why_unsupported(problem.weight.transposed(), problem.k)
     return why_unsupported(problem.weight, problem.c)
 
 
@@ -52,17 +51,35 @@ def why_im2col_unsupported(problem: ConvProblem) -> str | None:
     """Why the im2col mode cannot load the windows, if that is so."""
     if layout := why_unsupported(problem.input, problem.c):
         return f"the input {layout}"
-    if any(
-        (axis.extent + axis.input_dilation - 2) // axis.input_dilation >= 255
-        for axis in (problem.height, problem.width)
-    ):
-        return "the filter spans more than 255 pixels"
+    if problem.folds_border:
+        return f"the im2col load pads with zeros only, not by {problem.padding_mode!r}"
+    most = 2 ** IM2COL_BITS[len(problem.axes)] - 1
+    if any((axis.extent + axis.input_dilation - 2) // axis.input_dilation >= most for axis in problem.axes):
+        return f"the filter spans more than {most} pixels"
     return im2col_map(problem, 16).why_unsupported()
+
+
+def why_patch_unsupported(problem: ConvProblem) -> str | None:
+    """Why the windows cannot be read from a patch, if that is so."""
+    if layout := why_unsupported(problem.input, problem.c):
+        return f"the input {layout}"
+    if problem.phased or problem.height.stride > 1 or problem.width.stride > 1:
+        return "a patch needs stride 1"
+    if max(patch_sides(problem, PATCH_STRIP, 2)) > 256:
+        return "a patch would be over 256 pixels long"
+    # The widest padding all of whose pixels are copies of one that is in the same window. See sm90/border.cuh.
+    for axis in problem.axes[-2:] if problem.folds_border else ():
+        widest = {"replicate": axis.extent - 1, "reflect": (axis.extent - 1) // 2}.get(problem.padding_mode, 0)
+        if max(axis.before, axis.after) > widest:
+            return f"a patch lacks the pixels that this {problem.padding_mode!r} padding copies"
+    return None
 
 
 def why_planar_unsupported(problem: ConvProblem) -> str | None:
     """Why TMA cannot load runs of pixels from the input's planes, if that is so."""
     planes = problem.input.flattened()
+    if problem.has_depth:
+        return "a planar load takes no depth"
     if planes.dtype.size_bytes == 1:
         return "a planar load cannot transpose 8-bit values"
     if problem.taps > 1 or problem.padded or planes.shape[3] != problem.height.outputs * problem.width.outputs:
@@ -78,11 +95,11 @@ def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int
 
 
 def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
-    height, width = problem.sub_convs
+    axes = problem.sub_convs[::-1]
     walk = Im2col(
-        lower=(-width.before, -height.before),
-        upper=(width.after - width.extent + 1, height.after - height.extent + 1),
-        steps=(width.stride, height.stride),
+        lower=tuple(-axis.before for axis in axes),
+        upper=tuple(axis.after - axis.extent + 1 for axis in axes),
+        steps=tuple(axis.stride for axis in axes),
     )
     return _factor(problem, _image_map(INPUT, problem.input, [tile_k(problem), pixels], walk))
 
@@ -99,14 +116,15 @@ def plane_map(problem: ConvProblem) -> TensorMap:
 
 
 def filter_map(problem: FpropProblem, filters: int, terms: int) -> TensorMap:
+    one_tap = [1] * len(problem.axes)
     if has_transposed_filters(problem):
-        return _factor(problem, _image_map(WEIGHT, problem.weight.permuted(_SWAPPED), [terms, 1, 1, terms]))
-    return _factor(problem, _image_map(WEIGHT, problem.weight, [terms, 1, 1, filters]))
+        return _factor(problem, _image_map(WEIGHT, problem.weight.transposed(), [terms, *one_tap, terms]))
+    return _factor(problem, _image_map(WEIGHT, problem.weight, [terms, *one_tap, filters]))
 
 
 def gradient_map(problem: WgradProblem, pixels: int) -> TensorMap:
     """For wgrad. The im2col mode runs on across rows and images, whatever their strides."""
-    walk = Im2col((0, 0), (0, 0), (1, 1))
+    walk = Im2col(*((each,) * len(problem.axes) for each in (0, 0, 1)))
     return _factor(problem, _image_map(GRADIENT, problem.gradient, [tile_k(problem), pixels], walk))
 
 
@@ -115,7 +133,7 @@ def result_map(problem: ConvProblem, pixels: int, strips: bool, buffer: int = OU
     result, columns = problem.tensors[buffer], subtile_columns(problem)
     if strips:
         return _image_map(buffer, result, [columns, PATCH_STRIP, pixels // PATCH_STRIP])
-    axes = [(result.shape[1], 1), (problem.pixels, result.pixel_stride or 0)]
+    axes = [(result.shape[1], 1), (problem.pixels, result.pixel_stride or 0), *[(1, 0)] * len(problem.axes)]
     return TensorMap.of(buffer, result.dtype.size_bytes, axes, [columns, pixels])
 
 
@@ -125,5 +143,5 @@ def _factor(problem: ConvProblem, recipe: TensorMap) -> TensorMap:
 
 
 def _image_map(buffer: int, tensor: TensorSpec, box: list[int], im2col: Im2col | None = None) -> TensorMap:
-    axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in (1, 3, 2, 0)]
+    axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in reversed(channels_last(len(tensor.shape)))]
     return TensorMap.of(buffer, tensor.dtype.size_bytes, axes, box, im2col)

@@ -10,7 +10,8 @@
 //   LOAD: which Load it is.
 // Params:
 //   x_map, f_map: the tensor maps of the two operands.
-//   patches_across, patches_down: the tiles along the width and the height of an image, where tiles stay within one.
+//   patches_across, patches_down: the tiles along the width and the height of an image, where tiles stay within one
+//   plane.
 //
 // Each way is a struct that stands for the pixels of one tile:
 //     static constexpr int LOAD_BYTES, K_TILES_PER_LOAD;      what one pipeline stage holds
@@ -26,9 +27,31 @@
 
 enum class Load { im2col, patch, planar };
 
-// The coordinates of a box in the tensor map of the result, or of an epilogue operand that is shaped like it.
+// A position in the tensor map of an image, or of a weight. The map has a depth only at rank 3.
+template <class Config>
 struct BoxCoord {
-  int c, w, h, n;
+  int c, w, h, n, d = 0;
+
+  DEVICE void load(u32 destination, const TensorMap& map, u32 barrier) const {
+    if constexpr (Config::RANK == 3) ptx::tma_load(destination, map, barrier, {c, w, h, d, n});
+    else ptx::tma_load(destination, map, barrier, {c, w, h, n});
+  }
+  // Loads one pixel of each window, from the window that begins here on. It lies this far into its window.
+  DEVICE void load_im2col(u32 destination, const TensorMap& map, u32 barrier, u16 dw, u16 dh, u16 dd) const {
+    if constexpr (Config::RANK == 3) ptx::tma_load_im2col(destination, map, barrier, {c, w, h, d, n}, {dw, dh, dd});
+    else ptx::tma_load_im2col(destination, map, barrier, {c, w, h, n}, {dw, dh});
+  }
+  DEVICE void store(u32 source, const TensorMap& map) const {
+    if constexpr (Config::RANK == 3) ptx::tma_store(source, map, {c, w, h, d, n});
+    else ptx::tma_store(source, map, {c, w, h, n});
+  }
+  DEVICE BoxCoord plus_channels(int channels) const { return {c + channels, w, h, n, d}; }
+
+  // A channel of the input, at the first tap of this output's window.
+  static DEVICE BoxCoord of_window(const typename Config::Params& params, int channel, const Pixel<Config>& output) {
+    return {channel, output.q * Config::STRIDE_W - params.pad_left, output.p * Config::STRIDE_H - params.pad_top,
+            output.n, first_plane<Config>(params, output.z)};
+  }
 };
 
 template <class Config>
@@ -42,12 +65,13 @@ struct KTile {
   int channel;
 
   static DEVICE KTile at(const Phase<Config>& phase, u32 index) {
-    const int s = phase.w.divmod(index), r = phase.h.divmod(index), channel = index * Config::TILE_K;
-    return {{r, s}, OVERLAP ? math::min(channel, Config::C - Config::TILE_K) : channel};
+    const int s = phase.w.divmod(index), r = phase.h.divmod(index), t = phase.d.divmod(index);
+    const int channel = index * Config::TILE_K;
+    return {{r, s, t}, OVERLAP ? math::min(channel, Config::C - Config::TILE_K) : channel};
   }
 };
 
-// TILE_M consecutive pixels, which may run across rows and images. Each tap is one load in TMA's im2col mode.
+// TILE_M consecutive pixels, which may run across rows, planes and images. Each tap is one load in TMA's im2col mode.
 template <class Config>
 struct Im2colPixels {
   using Params = typename Config::Params;
@@ -62,10 +86,9 @@ struct Im2colPixels {
   }
 
   DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
-    ptx::tma_load_im2col(stage, params.x_map, barrier, group * Config::C + k.channel,
-                         corner.q * Config::STRIDE_W - params.pad_left, corner.p * Config::STRIDE_H - params.pad_top,
-                         corner.n, k.tap.s * Config::DILATION_W + phase.w.shift,
-                         k.tap.r * Config::DILATION_H + phase.h.shift);
+    BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner)
+        .load_im2col(stage, params.x_map, barrier, k.tap.s * Config::DILATION_W + phase.w.shift,
+                     k.tap.r * Config::DILATION_H + phase.h.shift, k.tap.t * Config::DILATION_D + phase.d.shift);
   }
 
   static DEVICE SmemOperand operand(u32 stage, int part_m, int) {
@@ -80,32 +103,37 @@ struct Im2colPixels {
     const auto at = in_phase(params, row);
     return phase.in_result(params, at) ? at : Pixel<Config>{};
   }
-  DEVICE BoxCoord box(const Params&, int channel, int row) const { return {channel, first + row, 0, 0}; }
+  DEVICE BoxCoord<Config> box(const Params&, int channel, int row) const { return {channel, first + row, 0, 0}; }
   DEVICE Pixel<Config> in_phase(const Params& params, int row) const {
     return phase.to_result(Pixel<Config>::of_result(params, first + row));
   }
 };
 
-// A rectangle of one image, at stride 1. Each warpgroup's part is a strip 8 pixels wide. The rectangle is loaded with
-// its halo once for every TILE_K channels, and each tap reads that patch at a shifted address.
+// A rectangle of one plane, at stride 1 within that plane. Each warpgroup's part is a strip 8 pixels wide. The
+// rectangle is loaded with its halo once for every TILE_K channels and every plane of the filter, and each tap of that
+// plane reads the patch at a shifted address.
 template <class Config>
 struct PatchPixels {
   using Params = typename Config::Params;
   static constexpr int WIDTH = 8 * (Config::TILE_M / Config::WARPGROUP_M), HEIGHT = Config::WARPGROUP_M / 8;
-  static constexpr int PITCH = (WIDTH + (Config::S - 1) * Config::DILATION_W) * Config::ROW_BYTES;
-  static constexpr int K_TILES_PER_LOAD = Config::R * Config::S;
-  static constexpr int LOAD_BYTES = (HEIGHT + (Config::R - 1) * Config::DILATION_H) * PITCH;
+  static constexpr int COLUMNS = WIDTH + (Config::S - 1) * Config::DILATION_W, PITCH = COLUMNS * Config::ROW_BYTES;
+  static constexpr int ROWS = HEIGHT + (Config::R - 1) * Config::DILATION_H, LOAD_BYTES = ROWS * PITCH;
+  static constexpr int K_TILES_PER_LOAD = Tap<Config>::PER_PLANE;
   static constexpr bool TRANSPOSED = false;
   Pixel<Config> corner;
 
+  // The depth varies fastest, so blocks that read the same patch run at the same time, however large a plane is.
   static DEVICE PatchPixels at(const Params& params, const Phase<Config>&, int index) {
+    int z = 0;
+    if constexpr (Config::RANK == 3) z = params.z.divmod(index);
     const int across = params.patches_across.divmod(index), down = params.patches_down.divmod(index);
-    return {{index, down * HEIGHT, across * WIDTH}};
+    return {{index, down * HEIGHT, across * WIDTH, z}};
   }
 
   DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
-    ptx::tma_load(stage, params.x_map, barrier, group * Config::C + k.channel, corner.q - params.pad_left,
-                  corner.p - params.pad_top, corner.n);
+    auto at = BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner);
+    at.d = fold_coordinate<Config::PADDING>(at.d + k.tap.t * Config::DILATION_D, input_planes<Config>(params));
+    at.load(stage, params.x_map, barrier);
   }
 
   static DEVICE SmemOperand operand(u32 stage, int part_m, int tap_index) {
@@ -119,11 +147,12 @@ struct PatchPixels {
     return at.p < int(params.p.value) && at.q < int(params.q.value);
   }
   DEVICE Pixel<Config> pixel(const Params&, u32 row) const {
-    return {corner.n, corner.p + int(row / 8 % HEIGHT), corner.q + int(row / Config::WARPGROUP_M * 8 + row % 8)};
+    return {corner.n, corner.p + int(row / 8 % HEIGHT), corner.q + int(row / Config::WARPGROUP_M * 8 + row % 8),
+            corner.z};
   }
-  DEVICE BoxCoord box(const Params& params, int channel, int row) const {
+  DEVICE BoxCoord<Config> box(const Params& params, int channel, int row) const {
     const auto at = pixel(params, row);
-    return {channel, at.q, at.p, at.n};
+    return {channel, at.q, at.p, at.n, at.z};
   }
 };
 
@@ -162,7 +191,7 @@ struct PlanarPixels : TransposedStage<Config> {
 
   DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
     this->each_box(stage, [&](u32 box, int row) {
-      ptx::tma_load(box, params.x_map, barrier, corner.q + row, group * Config::C + k.channel, corner.n, 0);
+      ptx::tma_load(box, params.x_map, barrier, {corner.q + row, group * Config::C + k.channel, corner.n, 0});
     });
   }
 
