@@ -34,10 +34,11 @@ def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[Problem,
         operands = (cs.symbol(shape, dtype, dense_strides(shape, (0, 2, 1, 3))) for shape in shapes)
         call, named = [cs.scaled_dot_product_attention, *operands], {}
     else:
-        order = channels_last(4) if label["layout"] == "NHWC" else None
-        operands = (cs.symbol(s, dtype, dense_strides(s, order)) for s in case.operand_shapes(label["direction"]))
-        scale = cs.symbol((case.k, 1, 1), "float32") if DType[dtype] in EIGHT_BIT else None
-        call, named = list(case.call(label["direction"], *operands)), keywords(precision or "full", scale, dtype)
+        order = channels_last(2 + len(case.axes)) if label["layout"] == "NHWC" else None
+        direction = case.direction_of(label["direction"])
+        operands = (cs.symbol(s, dtype, dense_strides(s, order)) for s in case.operand_shapes(direction))
+        scale = cs.symbol((case.k, *[1] * len(case.axes)), "float32") if DType[dtype] in EIGHT_BIT else None
+        call, named = list(case.call(direction, *operands)), keywords(precision or "full", scale, dtype)
         if bias_relu:
             call[3], named["epilogue"] = cs.symbol((case.k,), dtype), "relu"
     with cs.options(arch="sm_90", tune="estimate"):

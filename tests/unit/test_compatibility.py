@@ -32,6 +32,8 @@ def described(path, value):
     elif inspect.isclass(value):
         yield from ((f"{path} is a {base.__name__}", []) for base in value.__mro__[1:-1] if base.__name__[0] != "_")
         members = dict.fromkeys(getattr(value, "__annotations__", ())) | vars(value)
+        for base in value.__mro__[1:]:  # a private base of ours is part of the class
+            members |= vars(base) if base.__module__.startswith("convsmith") and base.__name__[0] == "_" else {}
         for name, member in members.items():
             if not name.startswith("_") or name == "__call__":
                 yield from described(f"{path}.{name}", getattr(value, name, member))

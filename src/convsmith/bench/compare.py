@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from convsmith.bench.layers import Layer, keywords
+from convsmith.bench.layers import ConvLayer, keywords
 from convsmith.bench.records import LAYERS, guarded_us, recorded_us
 from convsmith.bench.stopwatch import Calls, race, race_apart
 from convsmith.errors import DeviceError
@@ -20,6 +20,7 @@ from convsmith.runtime.gpu import current_ordinal, gpu_at
 from convsmith.settings import options
 from convsmith.spec.dtype import EIGHT_BIT, DType
 from convsmith.spec.target import Target
+from convsmith.spec.tensor import channels_last, dense_strides
 from convsmith.tuning.measure import operand_sets
 
 _EMPTY_KERNEL_US = 1.2
@@ -58,11 +59,13 @@ class Result:
     apart: dict[str, float] = field(default_factory=dict)
 
 
-def compare(suite: str, layer: Layer, mode: Mode) -> Result:
+def compare(suite: str, layer: ConvLayer, mode: Mode) -> Result:
     target, peer = gpu_at(current_ordinal()).target, mode.peer
+    column = f"{'tf32' if peer.precision == 'tf32' else peer.dtype}_{mode.layout}_{mode.direction}"
+    mode, peer = (replace(each, direction=layer.direction_of(mode.direction)) for each in (mode, peer))
     size_bytes = layer.elements(mode.direction) * mode.dtype.size_bytes
     sets = _operand_sets(layer, mode, target)
-    scale = _scale(layer, sets[0]) if mode.dtype in EIGHT_BIT else None
+    scale = _scale(layer, mode, sets[0]) if mode.dtype in EIGHT_BIT else None
     contenders = {
         "convsmith": _our_calls(layer, mode, sets, scale=scale),
         "untuned": _our_calls(layer, replace(mode, tune="estimate"), sets, scale=scale),
@@ -81,7 +84,6 @@ def compare(suite: str, layer: Layer, mode: Mode) -> Result:
             *layer.call(mode.direction, *sets[0]), **keywords(mode.precision, scale, mode.dtype)
         ).launches
 
-    column = f"{'tf32' if peer.precision == 'tf32' else peer.dtype}_{mode.layout}_{mode.direction}"
     measured, record = times.pop("cudnn"), recorded_us(LAYERS, suite, layer.name, column.removesuffix("_fprop"))
     fair, apart["cudnn"] = guarded_us(measured, record), guarded_us(apart["cudnn"], record)
     apart = {f"{name}_us": time for name, time in apart.items()}
@@ -91,41 +93,52 @@ def compare(suite: str, layer: Layer, mode: Mode) -> Result:
     return Result(layer.name, fair, *own_us, floor, kernels, dict(launches[0].config), measured, times, apart)
 
 
-def _operand_sets(layer: Layer, mode: Mode, target: Target) -> list[tuple[torch.Tensor, ...]]:
+def _operand_sets(layer: ConvLayer, mode: Mode, target: Target) -> list[tuple[torch.Tensor, ...]]:
     count = operand_sets(target.l2_bytes, layer.elements(mode.direction) * mode.dtype.size_bytes)
     return [random_operands(layer, getattr(torch, mode.dtype.name), mode.layout, mode.direction) for _ in range(count)]
 
 
-def _scale(layer: Layer, operands: Sequence[torch.Tensor]) -> Any:
+def _scale(layer: ConvLayer, mode: Mode, operands: Sequence[torch.Tensor]) -> Any:
     """A scale for each filter, which brings its accumulators to about 30."""
     typical = math.prod(float(each.float().square().mean().sqrt()) for each in operands)
-    return (25 + 10 * torch.rand(layer.k, 1, 1, device="cuda")) / (typical * math.prod(layer.shapes[1][1:]) ** 0.5)
+    outputs = layer.n * layer.k * math.prod(layer.outputs if mode.direction == "fprop" else layer.shapes[0][2:])
+    spread = 25 + 10 * torch.rand(_by_filter(layer), device="cuda")
+    return spread / (typical * (layer.flops / 2 / outputs) ** 0.5)
 
 
-def _order(layout: str) -> torch.memory_format:
-    return torch.channels_last if layout == "NHWC" else torch.contiguous_format
+def _by_filter(layer: ConvLayer) -> tuple[int, ...]:
+    return layer.k, *[1] * len(layer.axes)
+
+
+def _in_layout(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    """Of a contiguous tensor. PyTorch has no memory format for channels-last in one dimension."""
+    if layout != "NHWC":
+        return tensor
+    strides = dense_strides(tensor.shape, channels_last(tensor.ndim))
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def random_operands(
-    layer: Layer, dtype: torch.dtype, layout: str, direction: str = "fprop"
+    layer: ConvLayer, dtype: torch.dtype, layout: str, direction: str = "fprop"
 ) -> tuple[torch.Tensor, ...]:
     def draw(shape: tuple[int, ...]) -> torch.Tensor:
         if not dtype.is_floating_point:
             return torch.randint(256, shape, device="cuda", dtype=torch.uint8).view(dtype)
         return torch.randn(shape, device="cuda", dtype=torch.float16 if dtype.itemsize == 1 else dtype).to(dtype)
 
-    return tuple(draw(shape).to(memory_format=_order(layout)) for shape in layer.operand_shapes(direction))
+    return tuple(_in_layout(draw(shape), layout) for shape in layer.operand_shapes(direction))
 
 
-def _peer(layer: Layer, mode: Mode, first: torch.Tensor, second: torch.Tensor) -> Callable[[], Any]:
+def _peer(layer: ConvLayer, mode: Mode, first: torch.Tensor, second: torch.Tensor) -> Callable[[], Any]:
     if mode.direction == "fprop":
-        return partial(torch.conv2d, first, second, None, *layer.arguments)
+        return partial(getattr(torch, f"conv{len(layer.axes)}d"), first, second, None, *layer.arguments)
     is_wgrad, (*steps, groups) = mode.direction == "wgrad", layer.arguments
     # PyTorch takes the layout from the array whose gradient it computes, and reads nothing else of it.
     unknown = 1 if is_wgrad else 0  # of the input and the weight
-    unread = torch.empty(layer.shapes[unknown], device="cuda", dtype=first.dtype, memory_format=_order(mode.layout))
+    unread = _in_layout(first.new_empty(layer.shapes[unknown]), mode.layout)
     arrays, wanted = (second, first, unread) if is_wgrad else (first, unread, second), [not is_wgrad, is_wgrad, False]
-    return lambda: torch.ops.aten.convolution_backward(*arrays, None, *steps, False, [0, 0], groups, wanted)[unknown]
+    rest = (None, *steps, False, [0] * len(layer.axes), groups, wanted)
+    return lambda: torch.ops.aten.convolution_backward(*arrays, *rest)[unknown]
 
 
 def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target, precision: str = "full") -> float:
@@ -137,7 +150,7 @@ def floor_us(flops: int, size_bytes: int, dtype: DType, target: Target, precisio
     return max(arithmetic_us, size_bytes / (rates.memory_gb_per_s * 1e3), _EMPTY_KERNEL_US)
 
 
-def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scale: Any = None) -> Calls:
+def _our_calls(layer: ConvLayer, mode: Mode, sets: list[Any], bias: Any = None, scale: Any = None) -> Calls:
     """The public call, checked element by element before it is timed. A bias comes with a ReLU."""
     named = keywords(mode.precision, scale, mode.dtype)
 
@@ -152,7 +165,7 @@ def _our_calls(layer: Layer, mode: Mode, sets: list[Any], bias: Any = None, scal
     wide = torch.float32 if first.dtype.itemsize <= 2 else torch.float64
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         truth = _peer(layer, mode, first.to(wide), second.to(wide))()
-    truth = truth if bias is None else truth + bias.to(wide)[:, None, None]
+    truth = truth if bias is None else truth + bias.to(wide).view(_by_filter(layer))
     truth = truth if scale is None else (truth * scale).clip(*mode.dtype.limits)
     of_sums = {"tf32": 4e-3, "half": 5e-2}.get(mode.precision, 1e-3 if wide is torch.float32 else 1e-4)
     allowed = truth.abs().mean() * (4e-3 if mode.dtype is DType.float8_e4m3fn else of_sums)

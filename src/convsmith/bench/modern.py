@@ -17,6 +17,7 @@ from convsmith.frontends.compiler import compile
 from convsmith.settings import options
 
 _INPUT_SETS = 2
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ERROR_OVER_PYTORCHS = 1.5  # that the engine may have, where both are float16 and the truth is float32
 
 
@@ -47,7 +48,7 @@ def made(network: ModernNetwork, device: str = "cuda") -> tuple[nn.Module, torch
 
 
 def in_float16(x: torch.Tensor) -> torch.Tensor:
-    return x.half().contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x.half()
+    return x.half().contiguous(memory_format=_CHANNELS_LAST.get(x.ndim, torch.contiguous_format))
 
 
 def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
@@ -65,8 +66,13 @@ def compare_modern(network: ModernNetwork, tune: str) -> NetworkResult:
             seconds[label] = time.perf_counter() - start
 
     torch.compiler.reset()
-    eager = copy.deepcopy(model).half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    peers = {"eager": eager, "torch.compile": torch.compile(eager, dynamic=False, options={"freezing": True})}
+    eager = copy.deepcopy(model).half()
+    for parameter in eager.parameters():  # Module.to takes one memory format, and a video network needs both
+        parameter.data = in_float16(parameter.data)
+    peers: dict[str, Any] = {
+        "eager": eager,
+        "torch.compile": torch.compile(eager, dynamic=False, options={"freezing": True}),
+    }
     flags = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
     with torch.no_grad(), flags, warnings.catch_warnings(action="ignore"):
         wanted = model(inputs[0].float())

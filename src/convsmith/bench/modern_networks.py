@@ -33,6 +33,11 @@ def _unet(diffusers: Any) -> Any:
     return unet
 
 
+def _unet3d(nets: Any) -> Any:
+    sizes = {"kernel_size": [3] * 5, "strides": [1, 2, 2, 2, 2], "upsample_kernel_size": [2] * 4}
+    return nets.DynUNet(spatial_dims=3, in_channels=1, out_channels=3, **sizes)
+
+
 def _from_timm(name: str, model: str, batch: int) -> ModernNetwork:
     return ModernNetwork(name, (batch, 3, 224, 224), "timm", lambda timm: timm.create_model(model))
 
@@ -56,5 +61,13 @@ MODERN_NETWORKS = [
         (4, 600, 80),
         "transformers",
         lambda transformers: transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig(initializer_range=0.03)),
+    ),
+    ModernNetwork("unet3d", (1, 1, 128, 128, 128), "monai.networks.nets", _unet3d),
+    ModernNetwork(
+        "wan_vae_decoder",
+        (1, 16, 3, 32, 32),
+        "diffusers",
+        lambda diffusers: diffusers.AutoencoderKLWan(),
+        lambda vae, x: vae.decode(x, return_dict=False)[0],
     ),
 ]

@@ -10,7 +10,7 @@ import typer
 
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
-from convsmith.bench.layers import ATTENTION_SUITE, attention_suite, read_suite, suite_names
+from convsmith.bench.layers import ATTENTION_SUITE, Layer, attention_suite, read_suite, suite_names
 from convsmith.bench.modern_networks import MODERN_NETWORKS
 from convsmith.cli.flags import TYPES_HELP, Direction, Precision, direction_named
 from convsmith.cli.output import Json, print_json, print_table
@@ -34,13 +34,16 @@ OWN_SUITES: dict[str, list[Any]] = {
     _TRAINING: [_Network(f"{m}-b32", m, 32) for m in ("resnet50", "mobilenet_v2")],
 }
 _SUITES = ", ".join([*suite_names(), *OWN_SUITES])
+_LAYOUTS = dict.fromkeys(("NWC", "NHWC", "NDHWC"), "NHWC") | dict.fromkeys(("NCW", "NCHW", "NCDHW"), "NCHW")
 _DEFAULT_SUITES = ["resnet50-b1", "resnet50-b32", "large"]
 
 
 def bench(
     suites: Annotated[list[str] | None, typer.Argument(help=f"{_SUITES}, or a CSV file.")] = None,
     dtype: Annotated[str, typer.Option(help=f"{TYPES_HELP} Networks take float16 or int8.")] = "float16",
-    layout: Annotated[str, typer.Option(help="The order in memory: NHWC or NCHW.")] = "NHWC",
+    layout: Annotated[
+        str, typer.Option(help="The order in memory: NHWC or NCHW, in any number of dimensions.")
+    ] = "NHWC",
     arch: Annotated[str | None, typer.Option(help="Build our kernels for an older GPU, such as sm_75.")] = None,
     tune: Annotated[str, typer.Option(help="off, estimate, quick or full.")] = "full",
     layers: Annotated[str, typer.Option(help="Only the layers whose name matches this regular expression.")] = "",
@@ -64,15 +67,14 @@ def bench(
     direction = direction_named(direction)
     if direction != "fprop" and (host or variants or set(suites or ()) & OWN_SUITES.keys() - {_TRAINING}):
         raise cs.InvalidProblem(f"--direction {direction} is for the device times of layers; try the suite {_TRAINING}")
-    if layout not in ("NHWC", "NCHW"):
-        raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW")
+    if layout not in _LAYOUTS:
+        raise cs.InvalidProblem(f"--layout is {layout!r}; it must be NHWC or NCHW, or their like in 1-D or 3-D")
+    layout = _LAYOUTS[layout]
     chosen = {
         name: _matching(OWN_SUITES.get(name) or read_suite(name), layers, name) for name in suites or _DEFAULT_SUITES
     }
-    if (host or variants) and chosen.keys() & OWN_SUITES:
-        raise cs.InvalidProblem(
-            "--host and --variants are for suites of layers, not of image filters, attention or networks"
-        )
+    if (host or variants) and not all(isinstance(its_layers[0], Layer) for its_layers in chosen.values()):
+        raise cs.InvalidProblem("--host and --variants are for suites of layers, and only those in two dimensions")
     if max_autotune and (_NETWORKS not in chosen or dtype != "float16"):
         raise cs.InvalidProblem(f"--max-autotune is for the suite {_NETWORKS}, in float16")
     if ATTENTION_SUITE in chosen and element in EIGHT_BIT:

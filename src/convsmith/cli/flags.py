@@ -13,9 +13,9 @@ import convsmith as cs
 from convsmith.ops.directions import CONVOLUTION, OPERATORS, Settings
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.spec.conv import DIRECTIONS
-from convsmith.spec.tensor import TensorSpec, dense_strides
+from convsmith.spec.tensor import dense_strides
 
-_SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D."
+_SHAPE_HELP = "in the layout's axis order, such as {}; three sizes make it 1-D, and five 3-D."
 TYPES_HELP = "float16, bfloat16, float32, float64, int8, uint8 or float8_e4m3fn."
 Precision = Annotated[str, typer.Option(help="The math mode: full, or the faster tf32, tf32x3 or half.")]
 Direction = Annotated[str, typer.Option(help="fprop, or the gradient of the input (dgrad) or of the weight (wgrad).")]
@@ -47,12 +47,16 @@ def _pin(text: str) -> tuple[str, int | str | bool]:
 class LayerFlags:
     input: Annotated[str, typer.Argument(help=f"The input's shape, {_SHAPE_HELP.format('1x3x224x224')}")]
     weight: Annotated[str, typer.Argument(help=f"The weight's shape, {_SHAPE_HELP.format('64x3x7x7')}")]
-    stride: Annotated[str, typer.Option(help="One number, or H,W.")] = "1"
-    padding: Annotated[str, typer.Option(help="One number, H,W, TOP,BOTTOM,LEFT,RIGHT, same or valid.")] = "0"
-    dilation: Annotated[str, typer.Option(help="One number, or H,W.")] = "1"
+    stride: Annotated[str, typer.Option(help="One number, or one for each axis, such as H,W.")] = "1"
+    padding: Annotated[
+        str, typer.Option(help="One number; one for each axis; two for each, as TOP,BOTTOM,LEFT,RIGHT; same; or valid.")
+    ] = "0"
+    dilation: Annotated[str, typer.Option(help="One number, or one for each axis, such as H,W.")] = "1"
     groups: Annotated[int, typer.Option(help="How many groups the channels form.")] = 1
     padding_mode: Annotated[str, typer.Option(help="zeros, reflect, replicate or circular.")] = "zeros"
-    layout: Annotated[str, typer.Option(help="The order of the axes: NCHW or NHWC.")] = "NCHW"
+    layout: Annotated[str, typer.Option(help="The order of the axes: NCHW or NHWC; in 3-D also NCDHW or NDHWC.")] = (
+        "NCHW"
+    )
     channels_last: Annotated[bool, typer.Option("--channels-last", help="Store NCHW shapes channels-last.")] = False
     flip: Annotated[bool, typer.Option("--flip", help="True convolution, not correlation.")] = False
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False
@@ -81,27 +85,19 @@ class LayerFlags:
         """The operator, its leading arguments with symbols for arrays, and its keywords."""
         direction = direction_named(self.direction)
         shapes = [integers("INPUT", self.input, "1x3x224x224"), integers("WEIGHT", self.weight, "64x3x7x7")]
-        dims = 1 if len(shapes[1]) == 3 else 2
+        dims = {3: 1, 5: 3}.get(len(shapes[1]), 2)
         (x, weight), keywords = (self._symbol(shape, dims) for shape in shapes), self._keywords(dims)
         if direction == "fprop":
             bias = [cs.symbol(shapes[1][:1], "int32" if x.spec.dtype.is_integer else self.dtype)] if self.bias else []
-            return (cs.conv1d if dims == 1 else cs.conv2d), [x, weight, *bias], keywords
+            return getattr(cs, f"conv{dims}d"), [x, weight, *bias], keywords
         if self.bias:
             raise cs.InvalidProblem(f"--bias is for fprop; {direction} has none")
         settings = Settings(dims, **{name: value for name, value in keywords.items() if name != "epilogue"})
         frame = OPERATORS[CONVOLUTION].frame(settings, {"input": x.spec, "weight": weight.spec})
-        if dims == 1:  # the gradients are 2-D operators, so the arrays get a height of one
-            width = frame.axes[1]
-            keywords |= {"stride": (1, width.stride), "dilation": (1, width.dilation), "layout": "NCHW"}
-            keywords |= {"padding": ((0, 0), (width.before, width.after))}
-            x, weight = Symbol(frame.first), Symbol(frame.second)
-            result = TensorSpec.dense(frame.shape, x.spec.dtype, frame.layouts[2].result_order(x.spec, weight.spec))
-            gradient = Symbol(result)
-        else:
-            gradient = self._symbol(tuple(frame.shape[axis] for axis in frame.layouts[2].axes), dims)
+        gradient = self._symbol(tuple(frame.shape[axis] for axis in frame.layouts[2].axes), dims)
         if direction == "dgrad":
-            return cs.conv2d_input, [x.shape, weight, gradient], keywords
-        return cs.conv2d_weight, [x, weight.shape, gradient], keywords
+            return getattr(cs, f"conv{dims}d_input"), [x.shape, weight, gradient], keywords
+        return getattr(cs, f"conv{dims}d_weight"), [x, weight.shape, gradient], keywords
 
     def _keywords(self, dims: int) -> dict[str, Any]:
         padding: Any = self.padding.lower()
@@ -113,7 +109,9 @@ class LayerFlags:
             name: integers(f"--{name}", getattr(self, name), "2 or 2,1") for name in ("stride", "dilation")
         }
         passed = ("groups", "padding_mode", "flip", "epilogue", "precision", "out_dtype")
-        return keywords | {"padding": padding, "layout": self.layout.upper(), **{n: getattr(self, n) for n in passed}}
+        layout = self.layout.upper()
+        layout = {"NCHW": "NCDHW", "NHWC": "NDHWC"}.get(layout, layout) if dims == 3 else layout
+        return keywords | {"padding": padding, "layout": layout, **{n: getattr(self, n) for n in passed}}
 
 
 def with_layer_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -14,14 +14,17 @@ from numpy.typing import NDArray
 import convsmith as cs
 from convsmith.cpu.elementwise import evaluate, nearest
 from convsmith.ops.geometry import resolve_axes
-from convsmith.ops.layout import Layout
+from convsmith.ops.layout import Layout, plain_layout
 from convsmith.ops.reports import measure
 from convsmith.ops.trace_epilogue import IDENTITY, trace
 from convsmith.spec.dtype import CONV_TYPES, FLOATS, DType, as_dtype
 from convsmith.tuning.reference.conv import SHORTCUT_ERRORS
 
 _NUMPY_PADDING = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-_GRADIENTS: dict[Callable[..., Any], int] = {cs.conv2d_input: 0, cs.conv2d_weight: 1}  # of which argument
+_GRADIENTS: dict[Callable[..., Any], int] = {  # of which argument
+    **dict.fromkeys((cs.conv1d_input, cs.conv2d_input, cs.conv3d_input), 0),
+    **dict.fromkeys((cs.conv1d_weight, cs.conv2d_weight, cs.conv3d_weight), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -95,29 +98,27 @@ def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **
     `third` is the bias; or the result's gradient, if that of `x` or of `weight` is wanted. That one comes as zeros.
     """
     dims, groups, mode = weight.ndim - 2, keywords.get("groups", 1), keywords.get("padding_mode", "zeros")
-    filter_layout = Layout.named(keywords.get("layout", "NCHW"), dims)
+    filter_layout = Layout.named(keywords.get("layout", plain_layout(dims)), dims)
     layout = filter_layout if x.ndim == weight.ndim else filter_layout.unbatched()
 
     def viewed(array: Any, own: Layout) -> Any:
         return np.expand_dims(
-            array.transpose(np.argsort(own.axes)), [axis for axis in range(4) if axis not in own.axes]
+            array.transpose(np.argsort(own.axes)), [axis for axis in range(own.rank) if axis not in own.axes]
         )
 
-    images, filters = (
-        viewed(x, layout),
-        viewed(weight, filter_layout)[..., :: (order := -1 if keywords.get("flip") else 1), ::order],
-    )
+    images, filters = viewed(x, layout), viewed(weight, filter_layout)
+    filters = np.flip(filters, tuple(range(2, filters.ndim))) if keywords.get("flip") else filters
     geometry = (keywords.get("stride", 1), keywords.get("padding", 0), keywords.get("dilation", 1))
     axes = resolve_axes(images.shape[-dims:], filters.shape[-dims:], *geometry, mode)
     sides = [(axis.before, axis.after) for axis in axes]
     padding: Any = partial(np.pad, mode=_NUMPY_PADDING[mode])
     padded, shape = padding(images, [(0, 0), (0, 0), *sides]), (len(images), len(filters), *(a.outputs for a in axes))
     y = np.zeros([shape[axis] for axis in layout.axes]) if wanted is None else third
-    accumulators, by_group = viewed(y, layout), (len(images), groups, -1, shape[2] * shape[3])
+    accumulators, by_group = viewed(y, layout), (len(images), groups, -1, math.prod(shape[2:]))
 
     for taps in product(*(range(axis.taps) for axis in axes)):
         window = [slice(tap * a.dilation, None, a.stride) for tap, a in zip(taps, axes, strict=True)]
-        pixels, matrix = padded[..., *window][..., : shape[2], : shape[3]], filters[..., *taps]
+        pixels, matrix = padded[..., *window][..., *map(slice, shape[2:])], filters[..., *taps]
         if wanted is None:
             accumulators += (matrix.reshape(groups, -1, matrix.shape[1]) @ pixels.reshape(by_group)).reshape(shape)
         elif wanted == 0:
@@ -131,10 +132,9 @@ def _reference(x: Any, weight: Any, third: Any = None, *, wanted: int | None, **
 
     if wanted == 0:  # counted from one, so that a zero of the padding names no pixel
         sources = padding(np.arange(1, images[0, 0].size + 1).reshape(images.shape[2:]), sides)
-        rows, columns = np.divmod(sources[sources > 0] - 1, images.shape[3])
-        places: Any = (..., rows, columns)
+        places: Any = (..., *np.unravel_index(sources[sources > 0] - 1, images.shape[2:]))
         np.add.at(images, places, padded[..., sources > 0])
     elif wanted is None and third is not None:
-        accumulators += third[:, None, None]
+        accumulators += third.reshape(-1, *[1] * len(axes))
     result: NDArray[Any] = y if wanted is None else (x, weight)[wanted]
     return result

@@ -28,7 +28,8 @@ def _settings(layer: Any, input: Any) -> tuple[Any, ...] | None:
         return None
     precision = layer.precision if layer.precision == "full" else _precision_for(layer.precision, input)
     steps = (layer.stride, layer.padding, layer.dilation, layer.groups)
-    return layer.DIMS, *steps, layer.padding_mode, _LAYOUTS[layer.DIMS], False, precision, None
+    dims = len(layer.kernel_size)
+    return dims, *steps, layer.padding_mode, _LAYOUTS[dims], False, precision, None
 
 
 def _precision_for(permitted: str, input: Tensor) -> str:
@@ -39,8 +40,6 @@ def _precision_for(permitted: str, input: Tensor) -> str:
 
 class _Layer(ConvLayer):
     """It comes before PyTorch's own layer among a class's bases."""
-
-    DIMS: int
 
     def __init__(self, *args: Any, precision: str = "full", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -71,37 +70,25 @@ class _ConvTranspose(_Layer):
 class Conv1d(_Conv, nn.Conv1d):
     """`torch.nn.Conv1d`, with the `precision` of `convsmith.conv2d`."""
 
-    DIMS = 1
-
 
 class Conv2d(_Conv, nn.Conv2d):
     """`torch.nn.Conv2d`, with the `precision` of `convsmith.conv2d`."""
-
-    DIMS = 2
 
 
 class Conv3d(_Conv, nn.Conv3d):
     """`torch.nn.Conv3d`, with the `precision` of `convsmith.conv2d`."""
 
-    DIMS = 3
-
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d`, with the `precision` of `convsmith.conv2d`."""
-
-    DIMS = 1
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`, with the `precision` of `convsmith.conv2d`."""
 
-    DIMS = 2
-
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`, with the `precision` of `convsmith.conv2d`."""
-
-    DIMS = 3
 
 
 _OURS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)

@@ -213,6 +213,8 @@ def files_for(
     require_replaceable(header)
     if not isinstance(problem, FpropProblem) or problem.transposed:
         raise Unsupported(f"a standalone kernel is a forward convolution, not {problem.kind}")
+    if problem.has_depth:
+        raise Unsupported("a standalone kernel has one or two dimensions; drop --standalone for a 3-D kernel's source")
     kernels = kernels_for(problem, target, options)
     has_maps = bool(kernels[0].launch.parameters.tensor_maps)
     parts = ["launcher.cuh", "tensor_maps.cuh"] if has_maps else ["launcher.cuh"]
