@@ -1,5 +1,6 @@
-"""Networks from transformers and diffusers. On a GPU they are compiled from float16 modules that lie there."""
+"""Networks from transformers, diffusers, MONAI and torchvision. On a GPU they are compiled from float16 modules that lie there."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import convsmith as cs
+import convsmith.torch
 from tests.networks import Function, import_torchvision
 from tests.photographs import crops
 from tests.places import CPU, GPUS, on
@@ -83,3 +85,37 @@ def test_stable_diffusions_text_conditioned_unet(place):
         return own(x, (x[:, 0, 0, 0] > 0) * 400 + 81, text, return_dict=False)[0]
 
     assert attention_steps(place, Function(denoised, unet), torch.randn(2, 4, 16, 16)) == 8
+
+
+@anywhere
+def test_a_causal_video_decoder(place):
+    from diffusers import AutoencoderKLWan
+
+    torch.manual_seed(0)
+    vae = AutoencoderKLWan(base_dim=8, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[True]).eval()
+    decode = Function(lambda x, own: own.decode(x, return_dict=False)[0], vae)
+    assert attention_steps(place, decode, torch.randn(1, 16, 3, 4, 5)) == 3
+
+
+@anywhere
+def test_r2plus1d(place):
+    torch.manual_seed(0)
+    model = import_torchvision().models.video.r2plus1d_18().eval()
+    assert attention_steps(place, model, torch.randn(1, 3, 4, 32, 32)) == 0
+
+
+@anywhere
+def test_monais_unet_trains_and_then_runs_as_an_engine(place):
+    from monai.networks.nets import UNet
+
+    torch.manual_seed(0)
+    device = "cuda" if place.device == "cuda" else "cpu"
+    original = UNet(3, 1, 2, channels=(4, 8, 16), strides=(2, 2), num_res_units=2).to(device, torch.float64)
+    converted, x = cs.torch.convert(copy.deepcopy(original)), torch.randn(2, 1, 8, 12, 16)
+    ours, theirs = (
+        torch.autograd.grad(model(x.to(device, torch.float64)).square().mean(), list(model.parameters()))
+        for model in (converted, original)
+    )
+    torch.testing.assert_close(ours, theirs)
+    assert {type(each) for each in converted.modules()} >= {cs.torch.Conv3d, cs.torch.ConvTranspose3d}
+    assert attention_steps(place, converted.to("cpu", torch.float32).eval(), x) == 0

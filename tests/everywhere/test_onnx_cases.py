@@ -20,7 +20,7 @@ from tests.places import CPU, EMULATORS, GPUS, on
 CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample"])
 # docs/networks.md gives the reasons.
 LEFT_OUT = re.compile(
-    r"FNUZ|E5M2|E8M0|FLOAT4|INT4|INT2|e5m2|e2m1|int4|int2|string|sequence|_opt$|training_dropout(?!_zero)|with_argmax|Conv3d|convtranspose_3d"
+    r"FNUZ|E5M2|E8M0|FLOAT4|INT4|INT2|e5m2|e2m1|int4|int2|string|sequence|_opt$|training_dropout(?!_zero)|with_argmax"
 )
 # Here ONNX's reference differs from ONNX Runtime and PyTorch, which we follow.
 DISPUTED = re.compile(r"resize_downsample_scales_(linear|cubic)_align_corners")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
 import convsmith as cs
@@ -72,7 +73,8 @@ def test_convert_changes_only_the_class_of_exact_types():
     model[0][0].register_forward_hook(lambda layer, *_: seen.append(type(layer)))
     model[0][5].weight.register_hook(lambda _: seen.append("gradient"))
     parameters, keys = list(model.parameters()), list(model.state_dict())
-    assert cs.torch.convert(model) is model
+    with pytest.warns(UserWarning, match=r"leaves 1 x .*\.Custom to PyTorch"):
+        assert cs.torch.convert(model) is model
     model(images()).sum().backward()
     assert seen == [cs.torch.Conv2d, "gradient"]
     assert (type(model[0][5]), type(model[1])) == (cs.torch.ConvTranspose2d, Custom)
@@ -104,6 +106,34 @@ def test_a_weight_that_is_no_parameter():
         layer, x = nn.utils.weight_norm(nn.Conv2d(3, 4, 3).double()), images()
     truth = torch.autograd.grad(layer(x).square().sum(), layer.weight_g)
     torch.testing.assert_close(torch.autograd.grad(cs.torch.convert(layer)(x).square().sum(), layer.weight_g), truth)
+
+
+@on_both
+@pytest.mark.parametrize("dims", [1, 3])
+@pytest.mark.parametrize("backend", [None, "convsmith", "aot_eager"])
+def test_layers_of_one_and_three_dimensions_train(device, dims, backend):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    conv, transposed = (getattr(nn, f"{kind}{dims}d") for kind in ("Conv", "ConvTranspose"))
+    layers = conv(2, 4, 3, 2, 1), nn.Tanh(), transposed(4, 2, 3, 1, 1, 1, 2, dilation=2)
+    original = nn.Sequential(*layers).to(device, torch.float64)
+    x = torch.randn(2, 2, *(7, 6, 5)[:dims], dtype=torch.float64, device=device)
+    model = copy.deepcopy(original) if backend == "convsmith" else cs.torch.convert(copy.deepcopy(original))
+    model = torch.compile(model, backend=backend, fullgraph=True) if backend else model
+    torch.testing.assert_close(trained(model, x), trained(original, x))
+    assert not any(name.startswith("aten::conv") for name in convolutions_run_by(lambda: trained(model, x, 1)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("norm", [parametrizations.weight_norm, parametrizations.spectral_norm])
+def test_a_parametrized_layer_converts_and_its_copy_does_not(norm):
+    original = nn.Sequential(norm(nn.Conv1d(3, 4, 3)), norm(nn.ConvTranspose1d(4, 3, 4, 2))).double()
+    model, x = cs.torch.convert(cs.torch.convert(copy.deepcopy(original))), torch.randn(2, 3, 9).double()
+    torch.testing.assert_close(model.state_dict(), original.state_dict())  # no step of the power iteration was taken
+    torch.testing.assert_close(trained(model, x), trained(original, x))
+    assert not any(name.startswith("aten::conv") for name in convolutions_run_by(lambda: trained(model, x)))
+    assert not isinstance(original[0], cs.torch.Conv1d)
+    assert type(parametrize.remove_parametrizations(model[0], "weight")) is cs.torch.Conv1d
 
 
 def test_a_precision_applies_only_to_its_type():

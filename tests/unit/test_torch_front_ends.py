@@ -197,9 +197,9 @@ def part_in_training():
         (lambda: Function(lambda x: x if x.sum() > 0 else -x), cs.ModelError, "torch.compile"),
         (lambda: Function(lambda x: x.add_(1)), cs.Unsupported, "changes 'x' in place"),
         (
-            lambda: Function(lambda x, cube: cube(x.cumsum(1)[:, None]).sort()[0].tan(), nn.Conv3d(1, 1, 1)),
+            lambda: Function(lambda x, fold: fold(x.cumsum(1)).sort()[0].tan(), nn.Unfold(2)),
             cs.ModelError,
-            "(?s)aten.cumsum.*3-D.*'parts.0'.*aten.sort.*aten.tan",
+            "(?s)aten.cumsum.*'parts.0'.*aten.sort.*aten.tan",
         ),
     ],
 )
