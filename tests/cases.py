@@ -49,6 +49,9 @@ CASES = {
     "3x3 on planes": Case((2, 32, 6, 8), (72, 3, 3), padding=ONE, epilogue="residual", styles=NCHW),
     "float32 planes": Case((2, 16, 6, 6), (24, 3, 3), padding=ONE, bias=True, dtype="float32", styles=NCHW),
     "long filter": Case((1, 8, 2, 40), (8, 1, 35), padding=((0, 0), (17, 17)), epilogue="scale"),
+    "causal, in 1-D": Case((2, 5, 1, 37), (5, 1, 4), padding=((0, 0), (3, 3)), groups=5, bias=True, styles=NCHW),
+    "one channel, in 1-D": Case((2, 1, 1, 160), (19, 1, 10), (1, 5), epilogue="residual", styles=NCHW),
+    "one filter, in 1-D": Case((1, 6, 1, 50), (1, 1, 7), padding=((0, 0), (3, 3)), padding_mode="reflect", styles=NCHW),
     "float32": Case((2, 20, 9, 8), (36, 3, 3), padding=ONE, dtype="float32", padding_mode="circular", integers=False),
     "float64": Case(
         (1, 5, 8, 8), (7, 3, 3), padding=ONE, dtype="float64", epilogue="silu", integers=False, styles=NCHW
@@ -175,6 +178,27 @@ def _with_depth(case, chance):
     )
 
 
+def _as_sequence(case, chance):
+    """A 1-D layer, which the harness runs with a height of one. Half are in NCW."""
+    pick = chance.choice
+    taps, dilation, stride = pick((1, 3, 4, 7, 12, 31)), pick((1, 1, 2, 9)), pick((1, 1, 1, 2, 3, 5))
+    length = (taps - 1) * dilation + chance.randint(2, pick((20, 90, 300)))
+    groups = pick((1, 1, 3)) if case.x[1] < 16 else case.groups
+    c, k = case.x[1] // case.groups, case.w[0] // case.groups
+    c, k = pick(((c, k), (c, k), (1, k), (c, pick((1, 2)))))
+    return replace(
+        case,
+        x=(case.x[0], c * groups, 1, length),
+        w=(k * groups, 1, taps),
+        stride=(1, stride),
+        padding=((0, 0), tuple(chance.randint(0, min(length - 1, taps * dilation // pick((1, 2)))) for _ in range(2))),
+        dilation=(1, dilation),
+        groups=groups,
+        padding_mode=pick((case.padding_mode, case.padding_mode, "reflect", "replicate")),
+        styles=pick((case.styles, ("nchw", pick(STYLES[:-1]), "nchw"))),
+    )
+
+
 def _in_another_precision(case, chance):
     modes = [("float32", "tf32"), ("float32", "tf32x3"), ("float16", "half")]
     modes += [("int8", "full"), ("uint8", "full"), (FLOAT8, "full")] * (case.direction != "wgrad")
@@ -192,8 +216,9 @@ def random_case(seed, family=None, arch=None, direction="fprop", plain=None, dim
     plain = seed // 2 % 2 == 0 if plain is None else plain
     while True:
         case = replace(_draw(chance, family == "banded"), direction=direction)
-        case = _with_depth(case, chance) if dims == 3 else case
-        case = case if plain or family == "filter" else _in_another_precision(case, chance)
+        if dims != 2 or family == "sequence":
+            case = (_with_depth if dims == 3 else _as_sequence)(case, chance)
+        case = case if plain or family in ("filter", "sequence") else _in_another_precision(case, chance)
         if family is None or accepts(family, case, arch):
             return case
 
@@ -206,10 +231,15 @@ def problem_of(run):
     return program.steps[0].problem, route.target, report.call_args.kwargs["scalars"]
 
 
-def random_config(run, family, seed):
-    """Settles one choice at a time, in random order, so that a rare value is as likely as a common one."""
+def random_config(run, family, seed, **wanted):
+    """Settles one choice at a time, in random order, so that a rare value is as likely as a common one.
+
+    None if no config has the `wanted` values.
+    """
     chance, (problem, target, _) = random.Random(seed), problem_of(run)
     configs = [config._asdict() for config in FAMILIES_BY_KIND[problem.kind][family].configs(problem, target, {})]
+    if not (configs := [config for config in configs if wanted.items() <= config.items()]):
+        return None
     for field in chance.sample(list(configs[0]), len(configs[0])):
         value = chance.choice(sorted({config[field] for config in configs}))
         configs = [config for config in configs if config[field] == value]

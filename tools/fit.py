@@ -22,7 +22,7 @@ from convsmith.kernels import costs
 from convsmith.kernels.registry import FAMILIES_BY_KIND
 from convsmith.spec.target import TARGETS, Rates, Target
 
-_DIRECT = ("stem", "depthwise", "banded", "filter")
+_DIRECT = ("stem", "depthwise", "banded", "filter", "sequence")
 # (family, arch, direction): its table in kernels/costs/h100.toml
 TABLES = {
     **{(name, "sm_90", "fprop"): name for name in ("wgmma", "simt", *_DIRECT)},

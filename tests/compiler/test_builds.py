@@ -11,9 +11,10 @@ import convsmith as cs
 from convsmith.kernels.registry import FAMILIES
 from convsmith.runtime import binaries, nvrtc
 from convsmith.settings import Options
+from convsmith.spec.conv import DIRECTIONS
 from convsmith.spec.target import TARGETS
 from convsmith.tuning.select import rank
-from tests.cases import CASES, accepts, problem_of, turn_of
+from tests.cases import CASES, VOLUME_CASES, accepts, problem_of, turn_of
 from tests.harness import Run
 from tests.places import ARCHS, Place
 
@@ -23,6 +24,7 @@ LAYERS = {
     "large float32": replace(CASES["3x3"], x=(4, 128, 56, 56), w=(256, 3, 3), dtype="float32", epilogue="residual"),
     "depthwise": replace(CASES["depthwise"], x=(8, 96, 56, 56), w=(96, 7, 7), groups=96),
     "planes": replace(CASES["pointwise on planes"], x=(8, 64, 56, 56)),
+    "audio": replace(CASES["causal, in 1-D"], x=(4, 64, 1, 2048), w=(64, 1, 31), groups=64),
     **{name: CASES[name] for name in ("three channels first", "float64")},
 }
 
@@ -102,6 +104,24 @@ def test_gradients_build_within_the_limits(arch, family, direction):
     for launch in (
         Run(replace(GRADIENTS[family], direction=direction), Place("emulator", arch)).explain(family=family).launches
     ):
+        assert_sound(launch, TARGETS[arch])
+
+
+VOLUMES = {
+    "wgmma": replace(VOLUME_CASES["causal and replicated"], x=(1, 128, 8, 56, 56), w=(128, 3, 3, 3)),
+    "mma": replace(VOLUME_CASES["strided"], x=(2, 64, 16, 32, 32), w=(128, 3, 3, 3)),
+    "simt": replace(VOLUME_CASES["strided"], x=(2, 64, 16, 32, 32), w=(128, 3, 3, 3), dtype="float32"),
+    "stem": replace(VOLUME_CASES["one channel"], x=(1, 1, 64, 64, 64), w=(32, 3, 3, 3)),
+    "depthwise": replace(VOLUME_CASES["depthwise"], x=(2, 48, 16, 56, 56), w=(48, 3, 3, 3), groups=48),
+}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("family", VOLUMES)
+def test_volumes_build_within_the_limits(family, direction):
+    arch = "sm_90" if family == "wgmma" else list(TARGETS)[turn_of(family + direction) % len(TARGETS)]
+    case = replace(VOLUMES[family], direction=direction, **{"padding_mode": "zeros"} if direction == "wgrad" else {})
+    for launch in Run(case, Place("emulator", arch)).explain(family=family).launches:
         assert_sound(launch, TARGETS[arch])
 
 

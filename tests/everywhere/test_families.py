@@ -54,6 +54,7 @@ def test_every_family_and_case_is_tested():
     assert tested == {(family, direction) for family in FAMILIES for direction in DIRECTIONS} - {
         ("filter", "wgrad"),
         ("banded", "wgrad"),
+        ("sequence", "wgrad"),
     }
     assert _accepted("simt", "sm_75") == list(_LISTED)
 

@@ -1,4 +1,4 @@
-"""Networks from transformers, diffusers, MONAI and torchvision. On a GPU they are compiled from float16 modules that lie there."""
+"""Networks from their own libraries. On a GPU they are compiled from float16 modules that lie there."""
 
 import copy
 import warnings

@@ -11,6 +11,7 @@ from convsmith.kernels.direct.banded.fprop import Banded
 from convsmith.kernels.direct.depthwise.fprop import Depthwise
 from convsmith.kernels.direct.depthwise.wgrad import DepthwiseWgrad
 from convsmith.kernels.direct.filter.fprop import Filter
+from convsmith.kernels.direct.sequence.fprop import Sequence
 from convsmith.kernels.direct.stem.fprop import Stem
 from convsmith.kernels.direct.stem.wgrad import StemWgrad
 from convsmith.kernels.elementwise.pointwise import Pointwise
@@ -34,7 +35,7 @@ def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
 
 _MULTISTAGE: list[AnyConvFamily] = [OperandPrep(Mma()), OperandPrep(Simt())]
 _GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE]
-_DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter()]
+_DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter(), Sequence()]
 _BY_DIRECTION: dict[str, list[AnyConvFamily]] = {
     "fprop": [*_GEMMS, *_DIRECT],
     "dgrad": [*map(FoldedPadding, (*_GEMMS, *map(PhaseLaunches, _DIRECT)))],

@@ -123,6 +123,7 @@ def registers(problem: ConvProblem, tiling: Tiling) -> int:
         total += (pieces if transposed else _passes(tiling, rows)) * operand.registers_per_row
         total += 0 if asynchronous else loads_per_k_tile(tiling, rows, width) * piece_words
         total += 2 * _passes(tiling, rows) if transposed else 6 * (pieces - 1)  # for the positions in the reduction
+    total += 12 if problem.has_depth and transposed else 0  # a third coordinate for each of those positions
     return total + 8 if problem.phased else total
 
 

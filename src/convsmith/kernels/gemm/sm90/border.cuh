@@ -8,7 +8,7 @@
 // It takes the place of a prologue in the mainloop.
 template <class Config>
 struct PatchBorder {
-  using Patch = PatchPixels<Config>;
+  using Patch = PixelsOf<Config>;
   using Chunk = Vec<u32, 4>;
   static constexpr u32 THREADS = ConsumerCoords<Config>::CONSUMER_THREADS, CHUNKS = Config::ROW_BYTES / sizeof(Chunk);
   static constexpr int COPIES = Config::PRECISION == Precision::tf32x3 ? 2 : 1;

@@ -25,6 +25,7 @@ SCHEDULES = {"single": (1, 1, 1), "halve_m": (1, 2, 1), "halve_n": (1, 1, 2), "p
 _MAX_ACCUMULATORS_BY_REGISTERS = ((232, 192), (168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
 _MEMORY_BOUND_FLOPS_PER_BYTE = 130  # in float16: half of where an H100's tensor cores and memory balance
 MAX_CLUSTER, MAX_ACCUMULATORS = 8, 128
+HALO_LOADS = ("patch", "row")  # one load serves every tap in a plane of the filter
 PREFETCHES = ("none", "filters", "both")
 
 
@@ -115,7 +116,7 @@ class WgmmaConfig(NamedTuple):
     tile_m: int
     tile_n: int
     schedule: str  # a key of SCHEDULES
-    load: str  # "im2col", "patch" or "planar"
+    load: str  # "im2col", "patch", "row" or "planar"
     store: str  # "tma", "threads" or "staged"
     split_k: int
     blocks_per_sm: int
@@ -172,13 +173,17 @@ class FpropTraits:
             self.pixel_bytes = (
                 math.prod(conv_maps.patch_sides(problem, self.patch_width, self.patch_height)) * row_bytes
             )
+        elif config.load == "row":
+            self.patches_across = ceil_div(problem.width.outputs, config.tile_m)
+            tiles_m = problem.input.shape[0] * self.patches_across
+            self.pixel_bytes = math.prod(conv_maps.row_boxes(problem, config.tile_m)) * row_bytes
         elif config.load == "planar":
             self.patches_across = ceil_div(problem.height.size * problem.width.size, config.tile_m)
             tiles_m = problem.input.shape[0] * self.patches_across
             self.pixel_bytes = self.parts_m * round_up(self.warpgroup_m, self.loads.tile_k) * row_bytes
         else:
             tiles_m, self.pixel_bytes = ceil_div(problem.pixels, config.tile_m), config.tile_m * row_bytes
-        self.k_tiles_per_load = problem.height.taps * problem.width.taps if self.patch else 1
+        self.k_tiles_per_load = problem.height.taps * problem.width.taps if config.load in HALO_LOADS else 1
         self.pixel_loads = self.k_tiles // self.k_tiles_per_load
 
         columns = ceil_div(problem.k, config.tile_n) * problem.groups
@@ -211,7 +216,7 @@ class FpropTraits:
                 else 0
             )
             self.pixel_stages = min((room - self.k_tiles * filter_stage) // pixel_stage, MAX_STAGES)
-        elif self.patch:
+        elif config.load in HALO_LOADS:
             self.pixel_stages = 2
             self.filter_stages = min((room - 2 * pixel_stage) // filter_stage, MAX_STAGES)
         else:

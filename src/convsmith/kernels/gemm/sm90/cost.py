@@ -198,7 +198,8 @@ def estimate_fprop(
         )
     mainloop = k_tiles * k_tile
     if problem.folds_border:  # a tile at the edge of a plane waits for its border as it would for a prologue
-        inside = math.prod(max(count - 2, 0) / count for count in (traits.patches_down, traits.patches_across))
+        counts = (traits.patches_down, traits.patches_across) if traits.patch else (traits.patches_across,)
+        inside = math.prod(max(count - 2, 0) / count for count in counts)
         waits = (1 - inside) * k_tiles / traits.k_tiles_per_load / concurrent_tiles
         mainloop += waits * costs_of(target, "wgmma_fusion", FusionCosts).prologue_latency
 

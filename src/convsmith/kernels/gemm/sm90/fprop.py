@@ -12,6 +12,7 @@ from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.gemm.sm90 import config as sm90
 from convsmith.kernels.gemm.sm90 import cost
 from convsmith.kernels.gemm.sm90.config import (
+    HALO_LOADS,
     MAX_CLUSTER,
     NO_FUSION,
     PREFETCHES,
@@ -45,6 +46,7 @@ def _unsupported_loads(problem: FpropProblem) -> dict[str, str | None]:
     return {
         "im2col": conv_maps.why_im2col_unsupported(problem),
         "patch": conv_maps.why_patch_unsupported(problem),
+        "row": conv_maps.why_patch_unsupported(problem, is_row=True),
         "planar": conv_maps.why_planar_unsupported(problem),
     }
 
@@ -74,6 +76,8 @@ def _unsupported_stores(problem: FpropProblem, load: str) -> dict[str, str | Non
 def _input_map(problem: FpropProblem, config: WgmmaConfig, traits: FpropTraits) -> TensorMap:
     if config.load == "patch":
         return conv_maps.patch_map(problem, traits.patch_width, traits.patch_height)
+    if config.load == "row":
+        return conv_maps.row_map(problem, config.tile_m)
     return conv_maps.plane_map(problem) if config.load == "planar" else conv_maps.im2col_map(problem, config.tile_m)
 
 
@@ -119,7 +123,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         able = [load for load, reason in _unsupported_loads(problem).items() if not reason]
         loads = pins.among(
-            "load", [load for load in able if load != "patch" or problem.taps > problem.depth.taps] or able
+            "load", [load for load in able if load not in HALO_LOADS or problem.taps > problem.depth.taps] or able
         )
         for (schedule, tile_n), load in product(pins.applied(("schedule", "tile_n"), _SHAPES), loads):
             _, parts_m, parts_n = SCHEDULES.get(schedule, (1, 1, 1))
@@ -214,9 +218,9 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             "reverse_tiles": fields.integer(0),
         }
         if config.store == "tma":
-            parameters["y_map"] = fields.mapped(conv_maps.result_map(problem, traits.store_rows, traits.patch))
+            parameters["y_map"] = fields.mapped(conv_maps.result_map(problem, traits.store_rows, config.load))
         if traits.residual is not None:
-            recipe = conv_maps.result_map(problem, traits.store_rows, traits.patch, FIRST_OPERAND + traits.residual)
+            recipe = conv_maps.result_map(problem, traits.store_rows, config.load, FIRST_OPERAND + traits.residual)
             parameters["residual_map"] = fields.mapped(recipe)
         if problem.phased:
             parameters["tiles_per_wave"] = fields.divisor(max(traits.blocks // problem.phases, 1))

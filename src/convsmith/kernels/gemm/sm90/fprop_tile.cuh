@@ -9,8 +9,7 @@
 template <class Config>
 struct FpropTile {
   using Params = typename Config::Params;
-  using Pixels = conditional_t<Config::LOAD == Load::patch, PatchPixels<Config>,
-                               conditional_t<Config::LOAD == Load::planar, PlanarPixels<Config>, Im2colPixels<Config>>>;
+  using Pixels = PixelsOf<Config>;
   static constexpr u32 CHANNEL_TILES = ceil_div(Config::C, Config::TILE_K);
   static constexpr int K_BLOCKS = ceil_div(math::min(Config::C, Config::TILE_K), KTile<Config>::K_BLOCK);
   static constexpr int SKIPPED_K_BLOCKS = KTile<Config>::OVERLAP / KTile<Config>::K_BLOCK;

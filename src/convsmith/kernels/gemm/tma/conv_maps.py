@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from convsmith.program.sizes import ceil_div, round_up
 from convsmith.program.tensor_map import IM2COL_BITS, SWIZZLES_BYTES, Im2col, TensorMap
-from convsmith.spec.conv import GRADIENT, INPUT, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
+from convsmith.spec.conv import GRADIENT, INPUT, NO_AXIS, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 ROW_BYTES = max(SWIZZLES_BYTES)
@@ -59,13 +60,15 @@ def why_im2col_unsupported(problem: ConvProblem) -> str | None:
     return im2col_map(problem, 16).why_unsupported()
 
 
-def why_patch_unsupported(problem: ConvProblem) -> str | None:
-    """Why the windows cannot be read from a patch, if that is so."""
+def why_patch_unsupported(problem: ConvProblem, is_row: bool = False) -> str | None:
+    """Why the windows cannot be read from a patch, or from its 1-D form, if that is so."""
+    if is_row and problem.axes[:-1] != (NO_AXIS,):
+        return "the row load takes 1-D layers"
     if layout := why_unsupported(problem.input, problem.c):
         return f"the input {layout}"
     if problem.phased or problem.height.stride > 1 or problem.width.stride > 1:
         return "a patch needs stride 1"
-    if max(patch_sides(problem, PATCH_STRIP, 2)) > 256:
+    if not is_row and max(patch_sides(problem, PATCH_STRIP, 2)) > 256:
         return "a patch would be over 256 pixels long"
     # The widest padding all of whose pixels are copies of one that is in the same window. See sm90/border.cuh.
     for axis in problem.axes[-2:] if problem.folds_border else ():
@@ -109,6 +112,16 @@ def patch_map(problem: ConvProblem, width: int, height: int) -> TensorMap:
     return _factor(problem, _image_map(INPUT, problem.input, box))
 
 
+def row_boxes(problem: ConvProblem, pixels: int) -> tuple[int, int]:
+    """The boxes that so many pixels of a row take with their halo, and the pixels in each. See RowPixels."""
+    columns = pixels + problem.width.extent - 1
+    return (count := ceil_div(columns, 256)), round_up(ceil_div(columns, count), 8)
+
+
+def row_map(problem: ConvProblem, pixels: int) -> TensorMap:
+    return _factor(problem, _image_map(INPUT, problem.input, [tile_k(problem), row_boxes(problem, pixels)[1]]))
+
+
 def plane_map(problem: ConvProblem) -> TensorMap:
     planes = problem.input.flattened()
     axes = [(planes.shape[axis], planes.strides[axis]) for axis in (3, 1, 0)]
@@ -128,11 +141,12 @@ def gradient_map(problem: WgradProblem, pixels: int) -> TensorMap:
     return _factor(problem, _image_map(GRADIENT, problem.gradient, [tile_k(problem), pixels], walk))
 
 
-def result_map(problem: ConvProblem, pixels: int, strips: bool, buffer: int = OUTPUT) -> TensorMap:
+def result_map(problem: ConvProblem, pixels: int, load: str, buffer: int = OUTPUT) -> TensorMap:
     """The map of the result, or of an epilogue operand that is shaped like it."""
     result, columns = problem.tensors[buffer], subtile_columns(problem)
-    if strips:
-        return _image_map(buffer, result, [columns, PATCH_STRIP, pixels // PATCH_STRIP])
+    if load != "im2col":
+        across = PATCH_STRIP if load == "patch" else pixels
+        return _image_map(buffer, result, [columns, across, pixels // across])
     axes = [(result.shape[1], 1), (problem.pixels, result.pixel_stride or 0), *[(1, 0)] * len(problem.axes)]
     return TensorMap.of(buffer, result.dtype.size_bytes, axes, [columns, pixels])
 

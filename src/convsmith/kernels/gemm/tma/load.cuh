@@ -1,4 +1,4 @@
-// The three ways in which TMA loads the input of fprop and dgrad, and where each leaves it in shared memory.
+// The four ways in which TMA loads the input of fprop and dgrad, and where each leaves it in shared memory.
 //
 // An operand is made of swizzled rows, each of which holds TILE_K channels of one pixel or filter. A k-tile is those
 // channels at one tap, and taps vary fastest. An operand whose channels are not contiguous is transposed (MN-major): it
@@ -25,7 +25,7 @@
 #include "core/conv_coords.cuh"
 #include "gemm/sm90/descriptor.cuh"
 
-enum class Load { im2col, patch, planar };
+enum class Load { im2col, patch, row, planar };
 
 // A position in the tensor map of an image, or of a weight. The map has a depth only at rank 3.
 template <class Config>
@@ -156,6 +156,41 @@ struct PatchPixels {
   }
 };
 
+// The 1-D form of a patch: TILE_M consecutive pixels of one row, with their halo. A box holds 256 pixels at most.
+template <class Config>
+struct RowPixels {
+  using Params = typename Config::Params;
+  static constexpr int ROWS = 1, COLUMNS = Config::TILE_M + (Config::S - 1) * Config::DILATION_W;
+  static constexpr int BOXES = ceil_div(COLUMNS, 256), BOX_PIXELS = round_up(ceil_div(COLUMNS, BOXES), 8);
+  static constexpr int K_TILES_PER_LOAD = Config::S, LOAD_BYTES = BOXES * BOX_PIXELS * Config::ROW_BYTES;
+  static constexpr bool TRANSPOSED = false;
+  Pixel<Config> corner;
+
+  static DEVICE RowPixels at(const Params& params, const Phase<Config>&, int index) {
+    const int across = params.patches_across.divmod(index);
+    return {{index, 0, across * Config::TILE_M}};
+  }
+
+  DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
+    auto at = BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner);
+#pragma unroll
+    for (int box = 0; box < BOXES; ++box, at.w += BOX_PIXELS) {
+      at.load(stage + box * BOX_PIXELS * Config::ROW_BYTES, params.x_map, barrier);
+    }
+  }
+
+  static DEVICE SmemOperand operand(u32 stage, int part_m, int tap) {
+    return {stage + part_m * Config::WARPGROUP_M * Config::ROW_BYTES, 8 * Config::ROW_BYTES, 16,
+            tap * Config::DILATION_W * Config::ROW_BYTES};
+  }
+
+  DEVICE bool has_row(const Params& params, int row) const { return corner.q + row < int(params.q.value); }
+  DEVICE Pixel<Config> pixel(const Params&, int row) const { return {corner.n, 0, corner.q + row}; }
+  DEVICE BoxCoord<Config> box(const Params&, int channel, int row) const {
+    return {channel, corner.q + row, 0, corner.n};
+  }
+};
+
 // The layout of a transposed stage. Each warpgroup's part of the tile is BOXES square boxes.
 template <class Config>
 struct TransposedStage {
@@ -202,3 +237,9 @@ struct PlanarPixels : TransposedStage<Config> {
     return {corner.n, p, q};
   }
 };
+
+template <class Config>
+using PixelsOf =
+    conditional_t<Config::LOAD == Load::im2col, Im2colPixels<Config>,
+                  conditional_t<Config::LOAD == Load::patch, PatchPixels<Config>,
+                                conditional_t<Config::LOAD == Load::row, RowPixels<Config>, PlanarPixels<Config>>>>;
