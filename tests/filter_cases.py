@@ -110,8 +110,8 @@ def random_call(seed):
 
     keywords, axis = {"mode": pick(MODES), "cval": pick((0, 7, 0 if whole else 2.5))}, chance.randrange(-rank, rank)
     if name in ("correlate", "convolve"):
-        extended = chance.sample(range(rank), min(rank, 2))
-        sizes = [taps() if each in extended else 1 for each in range(rank)]
+        extended = chance.sample(range(rank), min(rank, 3))
+        sizes = [min(taps(), 5 if len(extended) == 3 else 26) if each in extended else 1 for each in range(rank)]
         arguments, keywords["origin"] = (weights(*sizes),), [origin(size) for size in sizes]
     elif "separable" in name:
         arguments = (weights(taps()), weights(pick((taps(), taps(), 70))))

@@ -102,3 +102,15 @@ def test_a_c_program_reads_the_table_even_of_a_file_that_went_through_a_pipe(no_
                 wanted.append(" ".join(["\x7fELF", k.name, *map(str, numbers), *pointers, *maps]))
         assert subprocess.check_output([tmp_path / "load", tmp_path / "e"], text=True).splitlines() == wanted
     assert any("map:" in line for line in wanted)
+
+
+def test_maps_of_rank_5_are_encoded_and_saved(stand_in, tmp_path):
+    x = np.random.default_rng(0).integers(-2, 3, (1, 5, 6, 7, 64)).astype("float16")
+    w = np.random.default_rng(1).integers(-1, 2, (64, 3, 2, 2, 64)).astype("float16")
+
+    def volume(x):
+        return cs.conv3d(x, w, stride=2, padding=((2, 0), (1, 0), (0, 1)), layout="NDHWC")
+
+    with cs.options(family="wgmma", config={"load": "im2col"}):
+        cs.compile(volume, x).save(tmp_path / "e")
+    np.testing.assert_array_equal(cs.load(tmp_path / "e", rebuild=False)(x), on_the_cpu(volume, x))

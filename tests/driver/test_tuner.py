@@ -5,13 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import convsmith as cs
+from convsmith.cpu.device import IMPLEMENTATIONS
 from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.program.address import Address
 from convsmith.program.program import Program
+from convsmith.spec.conv import DIRECTIONS, OUTPUT
 from convsmith.tuning import saved
+from convsmith.tuning.reference import references_for
+from tests.cases import problem_of
 from tests.driver.workloads import on_machines
+from tests.harness import Case, Run
+from tests.places import Place
 from tests.stand_in import order
 from tests.stand_in.machines import HOPPER, WITHOUT_POOLS
 
@@ -82,3 +89,26 @@ def test_a_pointwise_candidate_that_disagrees_with_the_usual_one_is_left_out(sta
     stand_in.duration_us = lambda launch: 4 if launch.geometry.threads == 256 else 9
     with cs.options(tune="quick"):
         assert (cs.compile(lambda a, b: a - b, X, X)(X, 3 * X) == -2).all()
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_reference_judges_volumes(direction):
+    """It accepts the right samples, and notices weights or results in the wrong planes."""
+    case = Case((2, 4, 5, 4, 3), (6, 3, 2, 2), (2, 1, 1), ((2, 1), (0, 1), (1, 1)), groups=2, padding_mode="replicate")
+    problem, _, scalars = problem_of(
+        Run(replace(case, direction=direction, flip=True, dtype="float32"), Place("emulator", "sm_90"))
+    )
+    (reference,) = references_for(problem, scalars).values()
+    arrays = [
+        as_strided(np.resize(pattern, tensor.size), tensor.shape, [4 * stride for stride in tensor.strides])
+        for pattern, tensor in zip(reference.patterns, problem.tensors, strict=True)
+    ]
+    IMPLEMENTATIONS[problem.kind](problem, arrays, scalars)
+    for result, is_right in ((arrays[OUTPUT], True), (arrays[OUTPUT][:, :, ::-1], False)):
+        assert (reference.mismatch(np.moveaxis(result, 1, -1).ravel()[reference.offsets]) is None) == is_right
+
+
+def test_a_volume_filter_is_tuned():
+    x = np.random.default_rng(0).random((4, 5, 6), np.float32)
+    with cs.options(tune="quick", config={"tile_h": 2, "tile_w": 4}):
+        assert cs.tune(cs.ndimage.correlate, x, np.ones((3, 2, 2)), mode="constant", cval=3).candidates

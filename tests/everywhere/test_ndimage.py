@@ -43,6 +43,29 @@ def test_more_weights_than_a_launch_carries(place, taps, on_device):
     Call("convolve", IMAGE[:9], (weights,), {"mode": "wrap"}, "float32", weights_on_device=on_device).check(place)
 
 
+@on(SOME)
+@pytest.mark.parametrize(
+    ("taps", "mode", "style", "on_device"),
+    [
+        ((3, 3, 3), "constant", "dense", False),
+        ((9, 2, 5), "reflect", "turned", True),
+        ((12, 9, 9), "wrap", "gaps", False),
+    ],
+)
+def test_weights_over_three_axes(place, taps, mode, style, on_device):
+    """The second is deeper than the volume, and the third has more weights than a launch carries."""
+    x, weights = RANDOM.random((2, 4, 9, 13), np.float32), RANDOM.standard_normal((1, *taps))
+    keywords = {"mode": mode, "cval": 2, "origin": (0, 1, 0, -1)}
+    Call("convolve", x, (weights,), keywords, "float32", (style, "dense"), weights_on_device=on_device).check(place)
+
+
+@on(SOME)
+def test_a_zero_weight_in_a_volume_passes_on_no_nan(place):
+    x, cross = RANDOM.random((5, 6, 7), np.float32), scipy_ndimage.generate_binary_structure(3, 1) * 1.0
+    x[2, 3, 4] = np.nan
+    np.testing.assert_allclose(filtered(place, "correlate", x, cross), scipy_ndimage.correlate(x, cross), 1e-6)
+
+
 @on(PLACES)
 def test_pitched_one_channel_image(place):
     source, destination = np.zeros(10 * 128, np.float32), np.full(10 * 128, -7, np.float32)

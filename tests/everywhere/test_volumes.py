@@ -13,7 +13,7 @@ from tests.cases import ALL, VOLUME_CASES, accepts, random_case, random_config, 
 from tests.harness import Case, Run
 from tests.places import CPU, EMULATORS, GPUS, marks_of, on
 
-FAMILIES = ("wgmma", "mma", "simt", "stem", "depthwise")
+FAMILIES = ("wgmma", "mma", "simt", "stem", "depthwise", "filter")
 hopper = on([EMULATORS[-1], GPUS[-1]])
 
 
@@ -44,14 +44,15 @@ def test_listed_case(place, family, case):
         pytest.param(place, family, id=f"{place}-{family}", marks=marks_of(place))
         for place in (EMULATORS[-1], *GPUS)
         for family in FAMILIES
-        if accepts(family, VOLUME_CASES["depthwise" if family == "depthwise" else "causal"], place.arch)
+        if accepts(family, VOLUME_CASES["depthwise" if family in ("depthwise", "filter") else "causal"], place.arch)
     ],
 )
 def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
     if place == EMULATORS[-1] and family != "wgmma":
         place = EMULATORS[seed // 3 % 3]
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
-    run = Run(random_case(seed, family, place.arch, DIRECTIONS[seed % 3], dims=3), place, seed)
+    direction = DIRECTIONS[seed % (2 if family == "filter" else 3)]
+    run = Run(random_case(seed, family, place.arch, direction, dims=3), place, seed)
     run.check(family=family, config=random_config(run, family, seed))
 
 

@@ -107,3 +107,30 @@ def test_gradients_past_2_to_the_31(family, groups):
     assert (x[..., -41:, -41:].cpu() == dx).all()
     x[..., -41:, -41:] = 0
     assert not x.any()
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last_3d], ids=["NCDHW", "NDHWC"])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_long_clip_is_right_at_every_position(order, taps):
+    """A case from PyTorch's tracker, and the same with a depth. Small whole numbers make the sums exact."""
+    x = torch.empty(1, 16, 124, 1282, 722, dtype=torch.bfloat16, device="cuda", memory_format=order).random_(-1, 2)
+    w = torch.randint(-1, 2, (16, 16, taps, 3, 3), device="cuda").bfloat16()
+    y = cs.conv3d(x, w)
+    for z in (0, 61, y.shape[2] - 1):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            wanted = torch.conv3d(x[:, :, z : z + taps].float(), w.float()).round()
+        assert torch.equal(y[:, :, z : z + 1].float(), wanted)
+
+
+def test_a_clip_of_over_2_to_the_31_elements():
+    x = ones(1, 64, 40, 960, 960, order=torch.channels_last_3d)
+    x[0, -1, -1, -1, -1] = 101
+    y = cs.conv3d(x, ones(8, 64, 3, 3, 3, order=torch.channels_last_3d), padding=((2, 0), (0, 0), (0, 0)))
+    assert y[0, 0, [0, 1, 2, -1, -1], -1, [-1, -1, -1, -2, -1]].tolist() == [576, 1152, 1728, 1728, 1828]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_qwen2_vls_patch_embedding(dtype):
+    x, w = (torch.randint(-1, 2, (count, 3, 2, 14, 14), device="cuda").to(dtype) for count in (4096, 1280))
+    wanted = x.flatten(1).double() @ w.flatten(1).double().T
+    assert torch.equal(cs.conv3d(x, w, stride=(2, 14, 14)).flatten(1), wanted.to(dtype))

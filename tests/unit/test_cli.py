@@ -28,6 +28,9 @@ def test_help(convsmith, command):
         "2_9_8_4 6_3_2_2 --layout nhwc --groups 2 --padding 0,1,2,0 --padding-mode circular --flip --bias "
         "--epilogue gelu",
         "4x50 6x4x3 --channels-last --padding same --dilation 2 --dtype bfloat16 --out-dtype float32",
+        "1x4x5x6x7 6x2x3x2x3 --groups 2 --padding 2,0,1,1,1,1 --padding-mode replicate --stride 1,2,1 --bias --flip",
+        "1x5x6x7x4 6x3x2x3x4 --layout NHWC --padding 1 --padding-mode reflect --direction dgrad",
+        "2x4x30 6x4x5 --stride 2 --direction wgrad",
     ],
 )
 def test_conv(convsmith, line):
@@ -72,6 +75,9 @@ def test_explain_and_source(convsmith, tmp_path):
         ("source 1x3x8x8 8x3x3x3", "pass --arch"),
         ("bench resnet51", "suite is 'resnet51'"),
         ("bench large --layers nothing", "matches no layer"),
+        ("bench volumes --variants", "only those in two dimensions"),
+        ("bench audio --layout NCW", "no NVIDIA driver"),
+        ("source 1x8x4x4x4 8x8x3x3x3 --arch sm_80 --standalone", "drop --standalone"),
         ("bench large", "no NVIDIA driver"),
         ("cache import missing.json", "missing.json"),
         ("cache export no/such/folder.json", "no/such/folder.json"),
@@ -136,3 +142,15 @@ def test_explain_and_source_take_a_direction(convsmith, direction):
     layer = f"32x128x28x28 256x128x3x3 --stride 2 --channels-last --dtype float16 --arch sm_90 --direction {direction}"
     assert json.loads(convsmith(f"explain {layer} --json"))["launches"][0]["name"].startswith(f"wgmma_{direction}")
     assert convsmith(f"source {layer}").startswith(f"// wgmma_{direction}")
+
+
+def test_a_suites_columns_say_its_dimensions(tmp_path):
+    file = tmp_path / "mine.csv"
+    file.write_text("Name;N;C;W;K;S;Stride;Pad;Dilation;Groups;Transposed\nup;1;512;800;256;16;8;4;1;1;1\n")
+    (layer,) = read_suite(str(file))
+    assert layer.operand_shapes(layer.direction_of("fprop")) == ((1, 512, 800), (512, 256, 16))
+    assert layer.shapes[0] == (1, 256, 6400)
+    assert read_suite("volumes")[2].outputs == (64, 64, 64)
+    file.write_text("name,n,c,d,h,w,k,t,r,s,stride_d,stride_h,stride_w,pad_h,pad_w,groups\na" + ",1" * 15)
+    with pytest.raises(cs.InvalidProblem, match="names each of pad_d once"):
+        read_suite(str(file))

@@ -81,7 +81,7 @@ def test_an_output_that_partly_overlaps_the_input():
     ("name", "arguments", "keywords", "message"),
     [
         ("correlate", (W,), {}, r"weights has shape \(2, 3\); it must have 3 axes"),
-        ("correlate", (np.ones((2, 2, 2)),), {}, "two axes at most"),
+        ("correlate", (np.ones((102, 102, 102)),), {}, "number up to 1048576"),
         ("correlate", ([[[1], [1, 2]]],), {}, "not a table of numbers"),
         ("correlate1d", ([],), {}, "not be empty"),
         ("correlate1d", ([1j],), {}, "real numbers"),
@@ -132,3 +132,8 @@ def test_sizes_and_weights_are_arguments():
 def test_a_one_channel_convolution_reaches_the_same_kernels():
     report = explain(cs.conv2d, (1, 1, 1024, 1111), cs.symbol((1, 1, 1, 21), "float32"), padding="same")
     assert [launch.family for launch in report.launches] == ["filter"]
+
+
+def test_weights_over_four_axes_are_refused():
+    with pytest.raises(cs.Unsupported, match="three axes at most"):
+        ndimage.correlate(np.ones((3, 3, 3, 3)), np.ones((2, 2, 2, 2)))

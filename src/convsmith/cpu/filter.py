@@ -1,6 +1,7 @@
 """Image filters as sums of shifted blocks, a bounded block of pixels at a time."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,19 @@ def filter_planes(problem: FilterProblem, arrays: Sequence[NDArray[Any]], scalar
     operands, weights = others[: len(problem.operands)], [weight, *others[len(problem.operands) :]]
     taps = weights_of(problem, weights, scalars)
     for block in boxes(y.shape, BLOCK_ELEMENTS):
-        (h, outside_h), (w, outside_w) = (
-            stand_ins(np.arange(cut.start, cut.stop + axis.taps - 1) - axis.before, axis.size, border)
-            for cut, axis, border in zip(block[2:], (problem.height, problem.width), problem.borders, strict=True)
+        reads, outside = zip(
+            *(
+                stand_ins(np.arange(cut.start, cut.stop + axis.taps - 1) - axis.before, axis.size, border)
+                for cut, axis, border in zip(block[2:], problem.axes, problem.borders, strict=True)
+            ),
+            strict=True,
         )
-        padded = x[block[:2]][:, :, h[:, None], w].astype(problem.accumulator_type.numpy)
+        patch: Any = (..., *np.ix_(*reads))
+        padded = x[block[:2]][patch].astype(problem.accumulator_type.numpy)
         with np.errstate(all="ignore"):  # infinities and NaN are results like any other
-            accumulators = window_sums(problem, padded, (outside_h[:, None], outside_w), taps, scalars)
+            accumulators = window_sums(
+                problem, padded, np.meshgrid(*outside, indexing="ij", sparse=True), taps, scalars
+            )
             if problem.output.dtype.is_integer:
                 accumulators = _truncated(accumulators, scalars).astype(accumulators.dtype)
             results = evaluate(
@@ -55,9 +62,9 @@ def window_sums(
     weights: Sequence[NDArray[Any]],
     scalars: Sequence[float],
 ) -> NDArray[Any]:
-    """Over the last two axes of `padded`. `outside` marks the rows, and the columns, that hold the fill value."""
+    """Over the last axes of `padded`. For each of those, `outside` marks the places that hold the fill value."""
     fill = padded.dtype.type(scalars[FILL])
-    padded = np.where(outside[0] | outside[1], fill, padded)
+    padded = np.where(reduce(np.logical_or, outside), fill, padded)
     if len(weights) == 1:
         return _correlated(padded, weights[0], problem.skips_zeros)
     middle = _correlated(padded, weights[problem.first_axis], False)
@@ -68,11 +75,12 @@ def window_sums(
 
 
 def _correlated(padded: NDArray[Any], weights: NDArray[Any], skips_zeros: bool) -> NDArray[Any]:
-    rows, columns = (size - taps + 1 for size, taps in zip(padded.shape[-2:], weights.shape, strict=True))
-    accumulators = np.zeros((*padded.shape[:-2], rows, columns), padded.dtype)
-    for (r, s), weight in np.ndenumerate(weights):
+    sides = [size - taps + 1 for size, taps in zip(padded.shape[-weights.ndim :], weights.shape, strict=True)]
+    accumulators = np.zeros((*padded.shape[: -weights.ndim], *sides), padded.dtype)
+    for tap, weight in np.ndenumerate(weights):
         if weight or not skips_zeros:
-            accumulators += weight * padded[..., r : r + rows, s : s + columns]
+            shifted: Any = (..., *(slice(at, at + side) for at, side in zip(tap, sides, strict=True)))
+            accumulators += weight * padded[shifted]
     return accumulators
 
 

@@ -12,6 +12,7 @@ from convsmith.graph.lowering import Lowered
 from convsmith.graph.passes.concats import same_place
 from convsmith.program.sizes import round_up
 from convsmith.spec.conv import FIRST_OPERAND
+from convsmith.spec.fused import FusedProblem
 
 ALIGNMENT_BYTES = 256
 _MANY_BUFFERS = 1024  # past these, comparing each buffer with all the others would take longer than the rest of a build
@@ -72,12 +73,13 @@ def _replaceable(
     if len(step.problem.written) > 1 and step.label.kind != "conv":  # whose further results a later launch writes
         return None
     first = FIRST_OPERAND if step.label.kind == "conv" else 1
-    for operand in step.places[first:]:
+    end = len(step.problem.conv.tensors if isinstance(step.problem, FusedProblem) else step.places)
+    for operand in step.places[first:end]:
         life = lives.get(heirs.get(operand.buffer, operand.buffer))
         readers = [(i, place) for i, place in enumerate(step.places) if place.buffer is operand.buffer]
         fits = life and life.last == index and life.size_bytes == lives[result.buffer].size_bytes
         if fits and all(
-            i >= first and same_place(place._replace(buffer=result.buffer), result) for i, place in readers
+            first <= i < end and same_place(place._replace(buffer=result.buffer), result) for i, place in readers
         ):
             return operand.buffer
     return None

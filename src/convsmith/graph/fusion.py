@@ -2,20 +2,23 @@
 
 A scale, shift and activation, or a gate, becomes a prologue that is applied as the input is loaded. A reduction over
 the pixels, such as a norm's or a global pool's, has its sums gathered in the epilogue. The two small layers of a gate
-become one launch. This runs on the lowered steps, as it depends on how every tensor lies in memory.
+become one launch. A causal layer reads its cached frames where they lie, in place of a concat's copy of them. This runs
+on the lowered steps, as it depends on how every tensor lies in memory.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from convsmith.errors import Unsupported
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
+from convsmith.graph.passes.concats import same_place
 from convsmith.graph.placement import Place
 from convsmith.graph.problems import Advisor
 from convsmith.graph.views import Reshape, order_of
+from convsmith.runtime.overlap import ANY_ADDRESS, share_elements
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem
@@ -28,6 +31,7 @@ _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
 
 
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    steps = _with_histories(steps, outputs, advisor)
     uses = Counter(place.buffer for step in steps for place in step.places)
     written = {step.places[index].buffer for step in steps for index in step.problem.written}
     kept: dict[int, Lowered] = {}
@@ -36,13 +40,13 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
         if isinstance(step.problem, FpropProblem):
             source = step.places[INPUT].buffer
             before = last_writers.get(source, -1) if uses[source] == 2 and source not in outputs else -1
-            if before in kept and (joint := _if_faster(_joined(kept[before], step), kept[before], step, advisor)):
+            if before in kept and (joint := _if_faster(_joined(kept[before], step), advisor, kept[before], step)):
                 step = joint
                 del kept[before]
         elif isinstance(step.problem, ElementwiseProblem) and step.problem.axes:
             before = last_writers.get(step.places[step.problem.main].buffer, -1)
             if before in kept and (
-                joint := _if_faster(_with_reduction(kept[before], step, written), kept[before], step, advisor)
+                joint := _if_faster(_with_reduction(kept[before], step, written), advisor, kept[before], step)
             ):
                 kept[before] = joint
                 last_writers |= {place.buffer: -1 for place in step.places[: len(step.problem.results)]}
@@ -52,16 +56,69 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
     return list(kept.values())
 
 
-def _if_faster(joint: Lowered | None, first: Lowered, second: Lowered, advisor: Advisor) -> Lowered | None:
+def _with_histories(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    users = defaultdict[Value, list[tuple[Lowered, Place]]](list)
+    for step in steps:
+        for place in step.places:
+            users[place.buffer].append((step, place))
+    replaced: dict[Lowered, Lowered | None] = {}
+    for conv in steps:
+        if not isinstance(conv.problem, FpropProblem) or not conv.problem.has_depth:
+            continue
+        whole = conv.places[INPUT]
+        sharers = [] if whole.buffer in outputs else users[whole.buffer]
+        copies = [
+            copy
+            for copy, part in sharers
+            if copy.label.kind == "concat" and part is copy.places[0]
+            if [step for step, place in sharers if step is not copy and _overlap(place, part)] == [conv]
+        ]
+        if copies and (joint := _if_faster(_with_history(copies, conv), advisor, *copies, conv)):
+            replaced |= {**dict.fromkeys(copies), conv: joint}
+    return [each for step in steps if (each := replaced.get(step, step))]
+
+
+def _overlap(a: Place, b: Place) -> bool:
+    return share_elements(ANY_ADDRESS + a.offset_bytes, a.spec, ANY_ADDRESS + b.offset_bytes, b.spec)
+
+
+def _with_history(copies: Sequence[Lowered], conv: Lowered) -> Lowered | None:
+    """If the input is two runs of planes, and each of the copies writes one of those."""
+    problem, whole, first = conv.problem, conv.places[INPUT], copies[0].places[0]
+    assert isinstance(problem, FpropProblem)
+    if len(first.spec.shape) != len(whole.spec.shape) or problem.transposed or problem.padding_mode != "zeros":
+        return None
+    depth, parts = problem.depth, []
+    earlier = first.spec.shape[2] if first.offset_bytes == whole.offset_bytes else depth.size - first.spec.shape[2]
+    if not 0 < earlier < depth.size:
+        return None
+    for planes in (range(earlier), range(earlier, depth.size)):
+        spec, past = problem.input.sliced(2, planes)
+        part = Place(whole.buffer, whole.offset_bytes + past, spec)
+        sources = (
+            each.places[1]._replace(spec=each.problem.tensors[1]) for each in copies if same_place(each.places[0], part)
+        )
+        parts.append(next(sources, part))
+    history, frames = parts
+    copied = sum(part.buffer is not whole.buffer for part in parts)
+    if copied != len(copies) or any(part.spec.dtype is not problem.input.dtype for part in parts):
+        return None
+    axes = (replace(depth, size=depth.size - earlier, before=depth.before + earlier), *problem.axes[1:])
+    joint = FusedProblem(replace(problem, input=frames.spec, axes=axes), history=history.spec)
+    return replace(conv, problem=joint, places=(frames, *conv.places[INPUT + 1 :], history))
+
+
+def _if_faster(joint: Lowered | None, advisor: Advisor, *apart: Lowered) -> Lowered | None:
     if joint is None:
         return None
     try:
         joint_us = advisor.time_us(joint.problem)
     except Unsupported:
         return None
-    if joint_us + _LEAST_GAIN_US > advisor.time_us(first.problem) + advisor.time_us(second.problem):
+    if joint_us + _LEAST_GAIN_US > sum(advisor.time_us(step.problem) for step in apart):
         return None
-    nodes, bridges = (tuple(dict.fromkeys(a + b)) for a, b in zip(first.label[2:4], second.label[2:4], strict=True))
+    nodes = tuple(dict.fromkeys(node for step in apart for node in step.label.nodes))
+    bridges = tuple(dict.fromkeys(bridge for step in apart for bridge in step.label.bridges))
     return replace(joint, label=joint.label._replace(nodes=nodes, bridges=bridges))
 
 

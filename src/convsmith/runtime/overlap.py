@@ -6,7 +6,7 @@ from convsmith.runtime.memory import view_at
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_WORK = 1 << 20  # the question is NP-complete; past this effort we assume the worst
-_ANY_ADDRESS = 1 << 60
+ANY_ADDRESS = 1 << 60  # for views whose buffer has no address yet
 
 
 def _bytes_of(address: int, spec: TensorSpec) -> tuple[int, int]:
@@ -29,6 +29,6 @@ def overlaps_itself(spec: TensorSpec) -> bool:
     for axis in range(len(spec.shape) if spec.size else 0):
         first = TensorSpec(spec.shape[axis + 1 :], spec.strides[axis + 1 :], spec.dtype)
         rest = TensorSpec((spec.shape[axis] - 1, *first.shape), spec.strides[axis:], spec.dtype)
-        if share_elements(_ANY_ADDRESS, first, _ANY_ADDRESS + spec.strides[axis] * spec.dtype.size_bytes, rest):
+        if share_elements(ANY_ADDRESS, first, ANY_ADDRESS + spec.strides[axis] * spec.dtype.size_bytes, rest):
             return True
     return False

@@ -1,5 +1,6 @@
 """An image filter: a convolution in which every plane has the same weights, with SciPy's borders and integers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -21,7 +22,7 @@ class FilterProblem(FpropProblem):
     A result of an integer type is the accumulator times (1 + the nudge), truncated and wrapped.
     """
 
-    borders: tuple[str, str] = ("zeros", "zeros")  # a padding mode or "symmetric"; "zeros" stands for the fill value
+    borders: tuple[str, ...] = ()  # for each axis, a padding mode or "symmetric", where "zeros" is the fill value
     accumulator: DType = DType.float32
     skips_zeros: bool = False  # a weight of zero is no part of the window, and passes on no NaN
     # For a separable filter, of which `weight` is the column:
@@ -37,11 +38,11 @@ class FilterProblem(FpropProblem):
         if isinstance(problem, FilterProblem):
             return problem
         shared = {field.name: getattr(problem, field.name) for field in fields(FpropProblem)}
-        return cls(**shared, borders=(problem.padding_mode, problem.padding_mode), accumulator=problem.accumulator_type)
+        return cls(**shared, borders=(problem.padding_mode,) * len(problem.axes), accumulator=problem.accumulator_type)
 
     def __str__(self) -> str:
-        taps = f"{self.height.taps}{' + ' if self.row_weight else 'x'}{self.width.taps} taps"
-        return f"{'x'.join(map(str, self.input.shape))} {self.input.dtype} under {taps}"
+        taps = (" + " if self.row_weight else "x").join(str(axis.taps) for axis in self.axes)
+        return f"{'x'.join(map(str, self.input.shape))} {self.input.dtype} under {taps} taps"
 
     @property
     def kind(self) -> str:
@@ -77,5 +78,5 @@ class FilterProblem(FpropProblem):
         """For each of the weights, which of the call's scalars they are."""
         ranges, first = [], FIRST_WEIGHT
         for weight in self.weights:
-            ranges.append(range(first, first := first + (0 if weight.size else weight.shape[2] * weight.shape[3])))
+            ranges.append(range(first, first := first + (0 if weight.size else math.prod(weight.shape[2:]))))
         return ranges

@@ -22,13 +22,17 @@ class Prologue(NamedTuple):
 class FusedProblem:
     """A convolution together with the arithmetic before it, the reduction after it, or both.
 
-    The tensors and the scalars of the parts follow each other: convolution, prologue, reduction. The reduction's
-    main operand is a view of the convolution's result, and so is not listed again.
+    A causal layer may have a `history`: earlier frames, in another array, that take the place of the last planes of the
+    padding before its depth. It then has no prologue.
+
+    The tensors and the scalars of the parts follow each other: convolution, prologue or history, reduction. The
+    reduction's main operand is a view of the convolution's result, and so is not listed again.
     """
 
     conv: FpropProblem
     prologue: Prologue | None = None
     reduction: ElementwiseProblem | None = None
+    history: TensorSpec | None = None
 
     kind = "fused"
     has_work = True
@@ -47,6 +51,10 @@ class FusedProblem:
         return self.prologue.operands if self.prologue else ()
 
     @property
+    def further_inputs(self) -> tuple[TensorSpec, ...]:
+        return (self.history,) if self.history else self.prologue_operands
+
+    @property
     def conv_scalar_count(self) -> int:
         """Those of the epilogue and of the prologue."""
         return self.conv.epilogue.scalar_count + (self.prologue.expression.scalar_count if self.prologue else 0)
@@ -56,13 +64,13 @@ class FusedProblem:
         """Where each of the reduction's tensors is among this problem's."""
         if self.reduction is None:
             return []
-        first, main = len(self.conv.tensors) + len(self.prologue_operands), self.reduction.main
+        first, main = len(self.conv.tensors) + len(self.further_inputs), self.reduction.main
         return [OUTPUT if i == main else first + i - (i > main) for i in range(len(self.reduction.tensors))]
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         pairs = zip(self.reduction.tensors if self.reduction else (), self.reduction_indices, strict=True)
-        return (*self.conv.tensors, *self.prologue_operands, *(tensor for tensor, index in pairs if index != OUTPUT))
+        return (*self.conv.tensors, *self.further_inputs, *(tensor for tensor, index in pairs if index != OUTPUT))
 
     @property
     def written(self) -> tuple[int, ...]:
@@ -87,12 +95,13 @@ class FusedProblem:
 
     def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
         count, reduction = len(self.conv.tensors), self.reduction
-        operands = tuple(tensors[count : count + len(self.prologue_operands)])
+        operands = tuple(tensors[count : count + len(self.further_inputs)])
         if reduction:
             pairs = zip(reduction.tensors, self.reduction_indices, strict=True)
             reduction = reduction.with_tensors([own if index == OUTPUT else tensors[index] for own, index in pairs])
         prologue = self.prologue and self.prologue._replace(operands=operands)
-        return replace(self, conv=self.conv.with_tensors(tensors[:count]), prologue=prologue, reduction=reduction)
+        conv, history = self.conv.with_tensors(tensors[:count]), self.history and operands[0]
+        return replace(self, conv=conv, prologue=prologue, reduction=reduction, history=history)
 
 
 @dataclass(frozen=True)

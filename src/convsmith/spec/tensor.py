@@ -158,5 +158,5 @@ class TensorSpec:
         """How many elements one aligned access can move, if each begins at a multiple of `run` along `axis`."""
         if self.strides[axis] != 1:
             return 1
-        others = (stride for other, stride in enumerate(self.strides) if other != axis)
+        others = (stride for other, stride in enumerate(self.strides) if other != axis % len(self.strides))
         return math.gcd(max(self.alignment_bytes // self.dtype.size_bytes, 1), run, *others)

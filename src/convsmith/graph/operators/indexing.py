@@ -47,8 +47,9 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 @operator("Take")
 def take(x: Tensor, *, indices: Sequence[Sequence[int]]) -> Tensor:
     """Our own: a gather along each of the last axes."""
-    axes = x.axes(range(-len(indices), 0))
-    return resample(x, [Taps(axis, np.array(each)[:, None]) for axis, each in zip(axes, indices, strict=True)], "copy")
+    along = zip(x.axes(range(-len(indices), 0)), map(list, indices), strict=True)
+    tables = [Taps(axis, np.array(each)[:, None]) for axis, each in along if each != list(range(x.shape[axis]))]
+    return resample(x, tables, "copy")
 
 
 @operator("Pad", static=("pads", "value", "axes"))

@@ -18,13 +18,20 @@ from convsmith.spec.conv import FpropProblem
 def fold_upsampling(graph: Graph, advisor: Advisor | None) -> None:
     users = graph.users()
     for node in graph.nodes:
-        if not isinstance(op := node.op, Convolve) or (upsampling := node.inputs[0].producer) is None:
+        if not isinstance(op := node.op, Convolve) or node.multiplies_bytes or node.inputs[1].data is None:
             continue
-        is_plain = not op.transposed and op.padding_mode == "zeros" and not node.multiplies_bytes
         is_dense = all(axis.stride == axis.dilation == 1 for axis in op.axes)
-        is_alone = users[upsampling.result] == {node} and upsampling.result not in node.inputs[1:]
-        if is_plain and is_dense and is_alone and node.inputs[1].data is not None and (factors := _factors(upsampling)):
-            _fold(node, op, upsampling, factors, advisor)
+        if op.transposed or op.padding_mode != "zeros" or not is_dense or node.inputs[0] in node.inputs[1:]:
+            continue
+        # A node resamples two axes at most, so a volume takes two in a row.
+        chain, factors = [node], dict[int, int]()
+        while (step := chain[-1].inputs[0].producer) and users[step.result] == {chain[-1]}:
+            if not (own := _factors(step)) or own.keys() & factors.keys():
+                break
+            chain.append(step)
+            factors |= own
+        if factors := {axis: factor for axis, factor in factors.items() if factor > 1}:
+            _fold(node, op, chain[:0:-1], factors, advisor)
     graph.prune()
 
 
@@ -42,7 +49,7 @@ def _factors(node: Node) -> dict[int, int]:
     return factors if len(factors) == len(op.axes) and all(repeats) else {}
 
 
-def _fold(node: Node, op: Convolve, upsampling: Node, factors: dict[int, int], advisor: Advisor | None) -> None:
+def _fold(node: Node, op: Convolve, upsampling: list[Node], factors: dict[int, int], advisor: Advisor | None) -> None:
     axes, (large, old_weight, *operands) = dict(enumerate(op.axes, 2)), node.inputs
     weight: Any = old_weight.data
     for index, factor in factors.items():
@@ -66,12 +73,12 @@ def _fold(node: Node, op: Convolve, upsampling: Node, factors: dict[int, int], a
     apart = channels_last_problem(node)
     node.op = replace(op, axes=tuple(axes.values()), transposed=True)
     reversed_taps = replace(old_weight, shape=weight.shape, data=np.flip(weight, tuple(axes)))
-    node.inputs = [upsampling.inputs[0], reversed_taps, *operands]
+    node.inputs = [upsampling[0].inputs[0], reversed_taps, *operands]
     copied_bytes = (large.size + node.inputs[0].size) * large.dtype.size_bytes
     if advisor and not _is_faster(advisor, channels_last_problem(node), apart, copied_bytes):
         node.op, node.inputs = op, [large, old_weight, *operands]
     else:
-        node.origins = tuple(dict.fromkeys(upsampling.origins + node.origins))
+        node.origins = tuple(dict.fromkeys(origin for each in (*upsampling, node) for origin in each.origins))
 
 
 def _is_faster(advisor: Advisor, folded: FpropProblem, apart: FpropProblem, copied_bytes: int) -> bool:

@@ -7,7 +7,7 @@
 // Config:
 //   TILE_D, TILE_H, TILE_W: the outputs in a tile.
 //   STEP_D, STEP_H, STEP_W: from one window to the next, within the patch.
-//   PADDING_H, PADDING_W: the Padding of each axis. That of the depth is PADDING.
+//   PADDING_D, PADDING_H, PADDING_W: the Padding of each axis.
 //   WIDE_PADDING: whether the padding may be wider than the image.
 //   X_BY_PIXEL: whether the input is contiguous along its pixels (NCHW).
 // Params:
@@ -77,7 +77,7 @@ struct OutputTile {
       return {0, true};
     } else {
       const Count d = first_plane<Config>(params, z) + Count(k) * Config::DILATION_D;
-      return padded_input<Config, Config::PADDING>(d, params.d, params.x.d);
+      return padded_input<Config, Config::PADDING_D>(d, params.d, params.x.d);
     }
   }
   DEVICE PartialOffset<Config> input_row(const Params& params, int i) const {

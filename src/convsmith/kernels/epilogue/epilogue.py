@@ -17,7 +17,7 @@ def varies_by_pixel(operand: TensorSpec) -> bool:
 
 def pixel_vector(tensor: TensorSpec) -> int:
     """How many pixels of a row one aligned access can move, with none left over."""
-    return tensor.vector_width(len(tensor.shape) - 1, tensor.shape[-1])
+    return tensor.vector_width(-1, tensor.shape[-1])
 
 
 def strides_of(tensor: TensorSpec, even: bool) -> tuple[int, ...]:

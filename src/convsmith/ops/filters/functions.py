@@ -41,8 +41,8 @@ def correlate(
 
     Args:
         input: any number of axes, with any strides.
-        weights: one axis for each filtered axis, at most two of them longer than 1. A list, a host array, or an array
-            on the input's GPU.
+        weights: one axis for each filtered axis, at most three of them longer than 1. A list, a host array, or an
+            array on the input's GPU.
         output: a type, or an array of the input's shape to fill and return. It may be the input itself.
         mode: what lies beyond the edge: "reflect", "constant", "nearest", "mirror" or "wrap".
         cval: the value beyond the edge, for "constant".

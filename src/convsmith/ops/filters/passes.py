@@ -115,7 +115,7 @@ def _paired(weights: list[_Weights], summed: bool) -> list[list[_Weights]]:
 
 
 def _dimensions(source: TensorSpec, result: TensorSpec, sweeps: Sequence[Sweep]) -> list[_Dimension]:
-    """N, C, H and W, and then any other axes that these four cannot take in."""
+    """N, C, a D if there are three sweeps, H and W; and then any other axes that these cannot take in."""
     swept = {sweep.axis: sweep for sweep in sweeps}
     every = [
         _Dimension(*each, swept.get(axis))
@@ -144,15 +144,14 @@ def _dimensions(source: TensorSpec, result: TensorSpec, sweeps: Sequence[Sweep])
 def _weight_spec(weights: _Weights, plane: Sequence[_Dimension], accumulator: DType) -> tuple[TensorSpec, list[int]]:
     """As a pass sees them, and which of the call's scalars they are."""
     sweeps = [each.sweep if each.sweep in weights.window.sweeps else None for each in plane]
-    rows, columns = (sweep.taps if sweep else 1 for sweep in sweeps)
+    taps = tuple(sweep.taps if sweep else 1 for sweep in sweeps)
     if weights.array:
         strides = (weights.array.spec.strides[sweep.weights_axis] if sweep else 0 for sweep in sweeps)
-        return replace(weights.array.spec, shape=(1, 1, rows, columns), strides=(0, 0, *strides)), []
-    transposed = len(weights.window.sweeps) == 2 and sweeps[0] != weights.window.sweeps[0]
-    scalars = (
-        np.arange(rows * columns).reshape((rows, columns), order="F" if transposed else "C") + weights.first_scalar
-    )
-    return TensorSpec((0, 1, rows, columns), (0, 0, 0, 0), accumulator), scalars.ravel().tolist()
+        return replace(weights.array.spec, shape=(1, 1, *taps), strides=(0, 0, *strides)), []
+    given = weights.window.sweeps
+    scalars = weights.first_scalar + np.arange(math.prod(taps)).reshape([sweep.taps for sweep in given])
+    ordered = scalars.transpose([given.index(sweep) for sweep in sweeps if sweep])
+    return TensorSpec((0, 1, *taps), (0,) * (2 + len(taps)), accumulator), ordered.ravel().tolist()
 
 
 def _steps(
@@ -166,16 +165,21 @@ def _steps(
     epilogue: Expression = _UNCHANGED,
 ) -> Iterator[Step]:
     """One pass: a step, or one for each index of the axes that a problem has no room for."""
-    dimensions = _dimensions(source.spec, result.spec, [sweep for each in weights for sweep in each.window.sweeps])
-    plane, looped = dimensions[2:4], dimensions[4:]
+    sweeps = [sweep for each in weights for sweep in each.window.sweeps]
+    dimensions, rank = _dimensions(source.spec, result.spec, sweeps), 2 + max(len(sweeps), 2)
+    plane, looped = dimensions[2:rank], dimensions[rank:]
 
     def spec(array: _Array, strides: Sequence[int]) -> TensorSpec:
-        alignment = math.gcd(array.spec.alignment_bytes, *(step * array.spec.dtype.size_bytes for step in strides[4:]))
-        return TensorSpec(tuple(each.size for each in dimensions[:4]), tuple(strides[:4]), array.spec.dtype, alignment)
+        alignment = math.gcd(
+            array.spec.alignment_bytes, *(step * array.spec.dtype.size_bytes for step in strides[rank:])
+        )
+        return TensorSpec(
+            tuple(each.size for each in dimensions[:rank]), tuple(strides[:rank]), array.spec.dtype, alignment
+        )
 
     x = spec(source, [each.source_stride for each in dimensions])
     y = spec(result, [each.result_stride for each in dimensions])
-    height, width = (
+    axes = tuple(
         Axis(each.size, s.taps, before=s.before, after=s.taps - 1 - s.before)
         if (s := each.sweep)
         else Axis(each.size, 1)
@@ -184,17 +188,16 @@ def _steps(
     first_axis = WIDTH if len(weights) == 2 and plane[WIDTH].sweep in weights[0].window.sweeps else HEIGHT
     ordered = weights[::-1] if first_axis == WIDTH else weights
     specs, scalars = zip(*(_weight_spec(each, plane, accumulator) for each in ordered), strict=True)
-    borders = [each.sweep.border if each.sweep else "replicate" for each in plane]
     problem = FilterProblem(
         x,
         y,
-        (height, width),
+        axes,
         weight=specs[0],
         groups=x.shape[1],
         flip=weights[0].window.flip,
         epilogue=epilogue.after_bias() if adds else epilogue,
         operands=(y,) if adds else (),
-        borders=(borders[0], borders[1]),
+        borders=tuple(each.sweep.border if each.sweep else "replicate" for each in plane),
         accumulator=accumulator,
         skips_zeros=weights[0].window.skips_zeros and len(weights) == 1,
         row_weight=specs[1] if len(specs) == 2 else None,

@@ -43,7 +43,7 @@ class Sweep(NamedTuple):
 class Window(NamedTuple):
     """One set of weights, without their values."""
 
-    sweeps: tuple[Sweep, ...]  # at most two
+    sweeps: tuple[Sweep, ...]  # at most three
     on_gpu: bool = False
     flip: bool = False  # for weights on a GPU; those on the host are reversed here
     skips_zeros: bool = False
@@ -106,10 +106,10 @@ class Recipe:
         on_gpu, shape = not isinstance(weights, np.ndarray), shape_of(weights, argument)
         if len(shape) != len(axes) or 0 in shape:
             raise InvalidProblem(f"{argument} has shape {shape}; it must have {len(axes)} axes, and not be empty")
-        if np.prod(shape) > MAX_TAPS or sum(taps > 1 for taps in shape) > 2:
+        if np.prod(shape) > MAX_TAPS or sum(taps > 1 for taps in shape) > 3:
             raise Unsupported(
-                f"{argument} has shape {shape}; weights may extend over two axes at most, and number up to {MAX_TAPS}. "
-                "If they are separable, filter one or two axes at a time"
+                f"{argument} has shape {shape}; weights may extend over three axes at most, and number up to "
+                f"{MAX_TAPS}. If they are separable, filter a few axes at a time"
             )
         sweeps = [
             Sweep(axis, taps, _before(origin, taps, flip), border_of(mode), index)

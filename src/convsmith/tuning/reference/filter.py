@@ -24,21 +24,22 @@ class FilterReference(ConvReference):
         return super().mismatch(values + period * np.round(((self._low + self._high).ravel() / 2 - values) / period))
 
     def _limits(self, scalars: Sequence[float]) -> tuple[NDArray[Any], NDArray[Any]]:
-        problem, (n, k, p, q) = self._problem, (index.ravel() for index in self._sites)
-        h, outside_h = window_indices(problem.height, p, problem.borders[0])
-        w, outside_w = window_indices(problem.width, q, problem.borders[1])
-        windows = self._values(INPUT, n[:, None, None], k[:, None, None], h[:, :, None], w[:, None])
+        problem, (n, k, *pixel) = self._problem, (index.ravel() for index in self._sites)
+        taps, reads, outside = np.ix_(*(np.arange(axis.taps) for axis in problem.axes)), [], []
+        for axis, samples, border, tap in zip(problem.axes, pixel, problem.borders, taps, strict=True):
+            read, filled = window_indices(axis, samples, border)
+            reads.append(read[:, tap])
+            outside.append(filled[:, tap])
+        windows = self._values(INPUT, *(each.reshape(-1, *[1] * len(taps)) for each in (n, k)), *reads)
         buffers = zip((WEIGHT, len(problem.tensors) - 1), problem.weights, strict=False)
         weights = weights_of(problem, [self._values(b, *np.indices(spec.shape)) for b, spec in buffers], scalars)
-        accumulators = window_sums(
-            problem, windows, (outside_h[:, :, None], outside_w[:, None]), weights, scalars
-        ).ravel()
+        accumulators = window_sums(problem, windows, outside, weights, scalars).ravel()
 
         gains = [np.abs(table).sum() for table in weights]
         largest = np.prod(np.maximum(gains, 1)) * max(np.abs(windows).max(), abs(np.nan_to_num(scalars[FILL])))
         terms = sum(table.size for table in weights)
         slack = (32 + 2 * terms**0.5) * problem.accumulator_type.unit_roundoff * largest
-        accumulators += sum(self._values(FIRST_OPERAND + i, n, k, p, q) for i in range(len(problem.operands)))
+        accumulators += sum(self._values(FIRST_OPERAND + i, n, k, *pixel) for i in range(len(problem.operands)))
         result = problem.output.dtype
         if result.is_integer:  # each truncation may fall either way
             slack += 1 + (gains[-1 - problem.first_axis] if problem.truncates_between else 0)

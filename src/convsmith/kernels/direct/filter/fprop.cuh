@@ -3,7 +3,8 @@
 //
 // A block computes one output tile of PLANES planes. Their patches are converted to the accumulator's type on the way
 // into shared memory, and each thread then computes THREAD_H x THREAD_W outputs of one plane. A separable filter is
-// applied along its first axis into an intermediate tile in shared memory, and along the other axis from there.
+// applied along its first axis into an intermediate tile in shared memory, and along the other axis from there. A
+// filter with a depth is applied one plane after another, each to a patch of its own, into the same accumulators.
 //
 // Config:
 //   PLANES, MULTIPLIER: the planes of a block, and the planes of the result for each plane of the input.
@@ -107,7 +108,7 @@ struct PlaneFilter {
     Pdl<Config>::prefetch_and_sync(params);
     const typename Out::Channels runs[] = {Out::channels(params, own.channel, 0)};
     if constexpr (SEPARABLE) add_each_axis(fragment, computes);
-    else add_each_chunk(fragment, computes);
+    else each_filter_plane([&](int t) { add_each_chunk(fragment, computes, t); });
     if constexpr (Config::SKIPS_ZEROS) recompute_nans(fragment, own);
     if constexpr (Config::INTERLEAVES_COLUMNS) interleave_columns(fragment);
     if (Config::INTERLEAVES_COLUMNS ? !has_thread_tile() || !own.valid : !computes) return;
@@ -145,20 +146,31 @@ struct PlaneFilter {
     return [this](int index) { return plane(index).channel; };
   }
 
-  // Loads the patch for the chunk that begins at tap (r0, s0). Vectors that the image's edge cuts are loaded one
+  template <class Visit>
+  static DEVICE void each_filter_plane(Visit visit) {
+    if constexpr (Config::T == 1) {
+      visit(0);
+    } else {
+#pragma unroll 1
+      for (int t = 0; t < Config::T; ++t) visit(t);
+    }
+  }
+  DEVICE Window window(int t) const { return {params, params.f, t, depth_stride(params.f)}; }
+
+  // Loads the patch for the chunk that begins at tap (t, r0, s0). Vectors that the image's edge cuts are loaded one
   // element at a time.
-  DEVICE void load_patch(int r0, int s0) const {
+  DEVICE void load_patch(int t, int r0, int s0) const {
     constexpr int VECTOR = Config::X_VECTOR;
     const auto uncut = [&](int j) {
       const Count w = tile.w(params, s0 - LEAD + j / VECTOR * VECTOR);
       return VECTOR > 1 && w >= 0 && w + VECTOR <= params.w;
     };
-    if constexpr (VECTOR > 1) load_cells<VECTOR>(r0, s0, uncut);
-    if (!uncut(0) || !uncut(Config::PATCH_W - 1)) load_cells<1>(r0, s0, [&](int j) { return !uncut(j); });
+    if constexpr (VECTOR > 1) load_cells<VECTOR>(t, r0, s0, uncut);
+    if (!uncut(0) || !uncut(Config::PATCH_W - 1)) load_cells<1>(t, r0, s0, [&](int j) { return !uncut(j); });
   }
 
   template <int VECTOR, class Wanted>
-  DEVICE void load_cells(int r0, int s0, Wanted wanted) const {
+  DEVICE void load_cells(int t, int r0, int s0, Wanted wanted) const {
     constexpr u32 CELLS = Config::PATCH_W / VECTOR;
     Vec<Accumulator, VECTOR> filled;
 #pragma unroll
@@ -171,22 +183,22 @@ struct PlaneFilter {
           const int j = (Config::X_BY_PIXEL ? index % CELLS : index / PLANES) * VECTOR;
           const auto column =
               VECTOR > 1 ? Offset::at(tile.w(params, s0 - LEAD + j), 1) : tile.input_column(params, s0 - LEAD + j);
-          return CopyColumn<Config>{input_of(plane(which)) + column,
+          return CopyColumn<Config>{input_of(plane(which)) + tile.input_plane(params, t) + column,
                                     u32(which * Config::PLANE_BYTES + j * sizeof(Accumulator)), wanted(j)};
         });
   }
 
-  DEVICE void add_each_chunk(Fragment& fragment, bool computes) const {
+  DEVICE void add_each_chunk(Fragment& fragment, bool computes, int t) const {
     constexpr int CHUNK_H = Config::CHUNK_H, CHUNK_W = Config::CHUNK_W, STEP_H = Config::STEP_H;
-    const Window weights{params, params.f};
+    const Window weights = window(t);
     const char* const corner = ptx::shared_memory() + own_plane * Config::PLANE_BYTES + top * STEP_H * ROW_BYTES +
                                left * Config::STEP_W * sizeof(Accumulator);
 #pragma unroll 1
     for (int r0 = 0; r0 < R; r0 += CHUNK_H) {
 #pragma unroll 1
       for (int s0 = 0; s0 < S; s0 += CHUNK_W) {
-        if (r0 || s0) ptx::sync_block();  // no thread still reads the previous chunk
-        load_patch(r0, s0);
+        if (t || r0 || s0) ptx::sync_block();  // no thread still reads the previous chunk
+        load_patch(t, r0, s0);
         weights.load(r0, s0, channel_of());
         wait_for_copies<Config>();
         const auto add = [&](auto columns) {
@@ -204,7 +216,7 @@ struct PlaneFilter {
     constexpr int PITCH = Config::MIDDLE_ROW_BYTES;
     const Window column{params, params.f};
     const RowWindow row{params, params.row_f};
-    load_patch(0, 0);
+    load_patch(0, 0, 0);
     column.load(0, 0, channel_of());
     row.load(0, 0, channel_of());
     wait_for_copies<Config>();
@@ -298,10 +310,12 @@ struct PlaneFilter {
     const Element* const x = static_cast<const Element*>(params.x.data);
     Accumulator acc = 0;
 #pragma unroll 1
-    for (int tap = 0; tap < R * S && acc == acc; ++tap) {
-      const Accumulator weight = Window{params, params.f}.fetch(tap / S, tap % S);
+    for (int index = 0; index < Tap<Config>::COUNT && acc == acc; ++index) {
+      const auto [r, s, t] = Tap<Config>::at(index);
+      const Accumulator weight = window(t).fetch(r, s);
       if (weight == 0) continue;
-      const auto at = input_of(own) + tile.input_row(params, i + tap / S) + tile.input_column(params, j + tap % S);
+      const auto at = input_of(own) + tile.input_plane(params, t) + tile.input_row(params, i + r) +
+                      tile.input_column(params, j + s);
       Accumulator value = fill();
       if (at.inside) value = Vec<Element, 1>::load(at.from(x)).template get<Accumulator>(0);
       acc = ptx::fma(value, weight, acc);

@@ -22,7 +22,7 @@ from convsmith.spec.conv import WEIGHT, FpropProblem
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.filter import FIRST_WEIGHT, FilterProblem
 from convsmith.spec.target import Feature, Target
-from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.tensor import TensorSpec, dense_strides
 
 _THREAD_SHAPES = ((8, 4), (7, 4), (4, 4), (2, 4), (1, 4), (4, 8), (2, 8))
 _COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -60,7 +60,7 @@ def _work(problem: FilterProblem, target: Target, config: FilterConfig, layout: 
     def run_bytes(tensor: TensorSpec, columns: int, spacing: int) -> int:
         if not tensor.is_planar:
             return tensor.dtype.size_bytes * config.planes * (columns if config.planes == tensor.shape[1] else 1)
-        return tensor.dtype.size_bytes * (columns if abs(tensor.strides[3]) * spacing == 1 else 1)
+        return tensor.dtype.size_bytes * (columns if abs(tensor.strides[-1]) * spacing == 1 else 1)
 
     read_bytes, cells = run_bytes(x, layout.patch_w, width.dilation), config.planes * layout.patch_w // layout.vector
     able = target.has(Feature.CP_ASYNC) and x.dtype is problem.accumulator_type
@@ -153,8 +153,6 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
     def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
         if problem.input.dtype in EIGHT_BIT and not isinstance(problem, FilterProblem):
             return "it takes no 8-bit convolutions"
-        if problem.has_depth:
-            return "it takes no depth"
         if problem.c > 1:
             return f"it takes one channel to a group, not {problem.c}"
         if problem.groups_along_channels:
@@ -227,7 +225,7 @@ class Filter(ConvFamily[FpropProblem, FilterConfig]):
         spilled = range(0) if layout.by_value[0] else own.weight_scalars[0]
         if spilled:
             launches += _upload(own, spilled, **labels)
-            parameters["f"] = fields.view(WEIGHT, (0, 0, own.width.taps, 1))
+            parameters["f"] = fields.view(WEIGHT, (0, 0, *dense_strides(own.weight.shape[2:])))
         types = {"Weight": own.weight.dtype.cuda_name, "RowWeight": own.weights[-1].dtype.cuda_name}
         main = conv_config.kernel(
             own,

@@ -38,13 +38,15 @@ class Layout:
             config.planes * config.tile_h * config.tile_w // (config.thread_h * config.thread_w), 32
         )
         self.plane_tiles = ceil_div(math.prod(problem.output.shape[:2]), config.planes)
-        self.blocks = self.plane_tiles * height.tiles(config.tile_h) * width.tiles(config.tile_w)
+        self.blocks = (
+            self.plane_tiles * problem.depth.outputs * height.tiles(config.tile_h) * width.tiles(config.tile_w)
+        )
 
         self.separable = problem.row_weight is not None
         linear = self.separable or 1 in (rows, columns)
         self.chunk_h, self.chunk_w = (_chunk(n, MAX_SEPARABLE_TAPS if linear else _CHUNK_SIDE) for n in (rows, columns))
-        self.chunks = ceil_div(rows, self.chunk_h) * ceil_div(columns, self.chunk_w)
-        self.vector = problem.input.vector_width(3, 16 // size) if width.dilation == 1 else 1
+        self.chunks = problem.depth.taps * ceil_div(rows, self.chunk_h) * ceil_div(columns, self.chunk_w)
+        self.vector = problem.input.vector_width(-1, 16 // size) if width.dilation == 1 else 1
         self.lead = -problem.width.before % self.vector
         self.row_cells = round_up(
             self.lead + (config.thread_w - 1) * width.step + self.chunk_w, 4
@@ -54,7 +56,7 @@ class Layout:
         self.row_bytes = self.patch_w * size
         self.plane_bytes = self.patch_h * self.row_bytes | 16  # an odd number of vectors spreads planes over the banks
 
-        self.result_vector = problem.output.vector_width(3, 4) if width.spacing == 1 else 1
+        self.result_vector = problem.output.vector_width(-1, 4) if width.spacing == 1 else 1
         self.interleaves_columns = self.result_vector < 4 and config.tile_w >= 8 * config.thread_w
         self.interleaves_columns |= self.result_vector == 1 and config.tile_w >= 3 * config.thread_w
 

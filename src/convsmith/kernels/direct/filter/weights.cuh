@@ -4,8 +4,9 @@
 //   CHUNK_H, CHUNK_W: the taps that one patch serves. A larger filter is applied one chunk after another.
 #include "direct/copy.cuh"
 
-// ROWS x COLUMNS weights. They are the scalars from FIRST_SCALAR on; or, if that is negative, an array of Element.
-// Unrolled code takes scalars as constant operands. Otherwise the current chunk is in shared memory, at SMEM_OFFSET.
+// One plane of ROWS x COLUMNS weights. All the planes are the scalars from FIRST_SCALAR on; or, if that is negative,
+// an array of Element. Unrolled code takes scalars as constant operands. Otherwise the current chunk is in shared
+// memory, at SMEM_OFFSET.
 template <class Config, class Element, int FIRST_SCALAR, int ROWS, int COLUMNS, int SMEM_OFFSET>
 struct Weights {
   using Accumulator = typename Config::Accumulator;
@@ -14,6 +15,8 @@ struct Weights {
   static constexpr bool IS_ARRAY = FIRST_SCALAR < 0, AS_OPERANDS = !IS_ARRAY && Config::UNROLLED;
   const typename Config::Params& params;
   const View& view;
+  int t = 0;  // which plane this is
+  i64 plane_stride = 0;
 
   // Starts the copy of the chunk that begins at tap (r0, s0).
   template <class ChannelOf>
@@ -28,7 +31,7 @@ struct Weights {
           });
     } else if constexpr (!AS_OPERANDS) {
       // Read as ordinary memory, they all arrive together. The constant cache would miss on one line after another.
-      const Accumulator* const scalars = ptx::pinned(params.scalars + FIRST_SCALAR);
+      const Accumulator* const scalars = ptx::pinned(params.scalars + first_scalar());
       Accumulator held[ceil_div(PLANE, Config::THREADS)];
 #pragma unroll
       for (int i = 0; i * Config::THREADS < PLANE; ++i) {
@@ -46,9 +49,9 @@ struct Weights {
 
   // Returns a function from a tap of the current chunk to its weight.
   DEVICE auto of(int plane, int r0, int s0) const {
-    return [=, scalars = params.scalars](int r, int s) {
+    return [=, scalars = params.scalars, first = first_scalar()](int r, int s) {
       if constexpr (AS_OPERANDS) {
-        return scalars[FIRST_SCALAR + (r0 + r) * COLUMNS + s0 + s];
+        return scalars[first + (r0 + r) * COLUMNS + s0 + s];
       } else {
         constexpr int WIDTH = 16 / sizeof(Accumulator);
         const int at = COLUMNS > 1 ? s : r;  // a constant, so that adjacent weights come from one load
@@ -65,13 +68,18 @@ struct Weights {
     if constexpr (IS_ARRAY) {
       return Vec<Element, 1>::load(tap(r, s).from(static_cast<const Element*>(view.data))).template get<Accumulator>(0);
     } else {
-      return params.scalars[FIRST_SCALAR + r * COLUMNS + s];
+      return params.scalars[first_scalar() + r * COLUMNS + s];
     }
   }
 
  private:
+  DEVICE int first_scalar() const { return Config::T == 1 ? FIRST_SCALAR : FIRST_SCALAR + t * ROWS * COLUMNS; }
   DEVICE PartialOffset<Config> tap(int r, int s) const {
     return PartialOffset<Config>::at(Config::FLIP ? ROWS - 1 - r : r, view.h, r < ROWS) +
-           PartialOffset<Config>::at(Config::FLIP ? COLUMNS - 1 - s : s, view.w, s < COLUMNS);
+           PartialOffset<Config>::at(Config::FLIP ? COLUMNS - 1 - s : s, view.w, s < COLUMNS) +
+           PartialOffset<Config>::at(Config::T == 1 ? 0
+                                     : Config::FLIP ? Config::T - 1 - t
+                                                    : t,
+                                     plane_stride);
   }
 };

@@ -254,6 +254,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "SPLIT_K": config.split_k,
                 "LOAD": Code(f"Load::{config.load}"),
                 **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if traits.patch else {}),
+                "HAS_HISTORY": "history_map" in more_parameters,
                 "FILTERS_TRANSPOSED": transposed,
                 "PERSISTENT": traits.persistent,
                 "KEEP_FILTERS": config.keep_filters,

@@ -11,11 +11,12 @@ from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.gemm.sm90 import cost
 from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
 from convsmith.kernels.gemm.sm90.fprop import Wgmma, traits_of
+from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.program.sizes import ceil_div
-from convsmith.spec.conv import FpropProblem
+from convsmith.spec.conv import INPUT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.expression import LEAVES, OPERAND
@@ -82,6 +83,11 @@ def _fusion(problem: FusedProblem) -> Fusion:
     )
 
 
+def _loads(problem: FusedProblem) -> tuple[str, ...]:
+    """A patch lies in one image, which statistics need, so it is worth considering even for a 1x1 filter."""
+    return ("im2col",) if problem.prologue else ("patch",) if problem.history else ("im2col", "patch")
+
+
 def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits) -> int:
     """Of one image."""
     if traits.patch:
@@ -109,18 +115,19 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             return "it fuses into layers of 16-bit floats with one group"
         if problem.prologue and conv.padded:
             return "a prologue would change the padding"
+        if problem.history and (reason := conv_maps.why_unsupported(problem.history, conv.c)):
+            return f"the history {reason}"
         return gathering if isinstance(gathering := _gathering(problem), str) else _PLAIN.why_unsupported(conv, target)
 
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
-        """A patch lies in one image, which statistics need, so it is worth considering even for a 1x1 filter."""
-        for load in pins.among("load", ("im2col",) if problem.prologue else ("im2col", "patch")):
+        for load in pins.among("load", _loads(problem)):
             fixed = {"load": load} | ({"split_k": 1} if problem.reduction else {})
             yield from _PLAIN.proposals(problem.conv, target, Pins(fixed | pins))
 
     def why_config_unsupported(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> str | None:
         conv = problem.conv
-        if config.load not in (("im2col",) if problem.prologue else ("im2col", "patch")):
-            return "a prologue needs the im2col load, and statistics need that or a patch"
+        if config.load not in _loads(problem):
+            return "a prologue needs the im2col load, a history needs a patch, and statistics need either"
         if problem.reduction and config.store == "staged":
             return "the staged store gathers no statistics"
         if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
@@ -154,6 +161,10 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             parameters["prologue_operands"] = fields.views(len(conv.tensors), strides)
             spec = EpilogueSpec(conv.input, prologue.operands, prologue.expression, DType.float32)
             functor = epilogue.functor(spec, conv.c, "Prologue")
+        if history := problem.history:
+            patch = (traits.patch_width, traits.patch_height)
+            recipe = conv_maps.patch_map(conv.with_tensor(INPUT, history), *patch, buffer=len(conv.tensors))
+            parameters |= {"history_map": fields.mapped(recipe), "history_planes": fields.integer(history.shape[2])}
         if rest and isinstance(gathering, _Gathering):
             parameters["slices"] = fields.divisor(_slices(conv, config, traits))
             for partial, name in gathering.arrays.items():

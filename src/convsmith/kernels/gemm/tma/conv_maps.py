@@ -107,9 +107,9 @@ def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
     return _factor(problem, _image_map(INPUT, problem.input, [tile_k(problem), pixels], walk))
 
 
-def patch_map(problem: ConvProblem, width: int, height: int) -> TensorMap:
+def patch_map(problem: ConvProblem, width: int, height: int, buffer: int = INPUT) -> TensorMap:
     box = [tile_k(problem), *patch_sides(problem, width, height)]
-    return _factor(problem, _image_map(INPUT, problem.input, box))
+    return _factor(problem, _image_map(buffer, problem.input, box))
 
 
 def row_boxes(problem: ConvProblem, pixels: int) -> tuple[int, int]:

@@ -8,8 +8,10 @@
 //   ROW_BYTES: the size of a row. It is 128, or less if there are few channels.
 //   WARPGROUP_M: the pixels that one warpgroup computes. Each such part of the tile is an MMA operand of its own.
 //   LOAD: which Load it is.
+//   HAS_HISTORY: whether the planes just before the input are a causal layer's earlier frames, in another array.
 // Params:
 //   x_map, f_map: the tensor maps of the two operands.
+//   history_map, history_planes: the tensor map of those frames, and their number.
 //   patches_across, patches_down: the tiles along the width and the height of an image, where tiles stay within one
 //   plane.
 //
@@ -133,7 +135,13 @@ struct PatchPixels {
   DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
     auto at = BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner);
     at.d = fold_coordinate<Config::PADDING>(at.d + k.tap.t * Config::DILATION_D, input_planes<Config>(params));
-    at.load(stage, params.x_map, barrier);
+    if constexpr (Config::HAS_HISTORY) {
+      const bool is_earlier = at.d < 0;
+      if (is_earlier) at.d += params.history_planes;
+      at.load(stage, is_earlier ? params.history_map : params.x_map, barrier);
+    } else {
+      at.load(stage, params.x_map, barrier);
+    }
   }
 
   static DEVICE SmemOperand operand(u32 stage, int part_m, int tap_index) {
