@@ -8,7 +8,7 @@ PINS := $(if $(filter cu13,$(CUDA)),--constraint constraints.txt)
 DEMO_EXTRAS := $(if $(filter Darwin,$(shell uname -s)),,[$(CUDA)])
 COMMA := ,
 TEST_EXTRAS := [$(CUDA),test$(if $(DRIVER),$(COMMA)test-$(CUDA))]
-KERNELS := $(shell find src examples tests -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.c')
+KERNELS := $(shell find src examples tests -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.[ch]')
 BIN := .venv/bin
 FLOOR_TESTS := tests/unit tests/driver tests/compiler/test_builds.py tests/everywhere/test_aten_operators.py \
 	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py -k 'not emulator and (sm_90 or not test_builds)'

@@ -10,6 +10,7 @@ from convsmith.cli.app import app
 
 _WHEELS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")  # which the test extra installs
 NVCC = ["nvcc"] if shutil.which("nvcc") else [_WHEELS / "bin" / "nvcc", f"-L{_WHEELS / 'lib'}"]
+INCLUDE = _WHEELS / "include"
 
 
 def layer(input, weight, **flags):

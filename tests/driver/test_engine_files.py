@@ -1,23 +1,17 @@
 """A saved engine runs from its stored programs."""
 
-import os
-import subprocess
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import convsmith as cs
 from convsmith.engine import compile as compiling
-from convsmith.engine.serialize.read import read
 from convsmith.kernels.codegen import source
 from convsmith.runtime import nvrtc
 from convsmith.spec.target import TARGETS
 from tests.driver.workloads import WITH_A_WORKSPACE, X, layer, network, on_the_cpu
-from tests.models import classifier, noise
 
 
 @pytest.fixture
@@ -78,30 +72,6 @@ def test_a_weight_that_packing_leaves_alone_is_stored_once(saved):
     with zipfile.ZipFile(saved[0]) as archive:
         large = [each.filename for each in archive.infolist() if each.file_size == 64 * 9 * 64 * 2]
     assert len(large) == 1
-
-
-def test_a_c_program_reads_the_table_even_of_a_file_that_went_through_a_pipe(no_gpu, tmp_path):
-    with cs.options(arch="sm_90"):
-        engine = cs.compile(classifier(), noise(2, 3, 8, 8), dtype="float16")
-        engine.prepare(cs.symbol((64, 3, 32, 32), "float32"))
-        other = cs.compile(network, cs.symbol((32, 28, 28, 64), "float16"))
-    subprocess.run(["g++", "-x", "c", Path(__file__).with_name("load_table.c"), "-o", tmp_path / "load"], check=True)
-    os.mkfifo(tmp_path / "pipe")
-    for each in (engine, other):
-        with ThreadPoolExecutor() as pool:
-            content = pool.submit((tmp_path / "pipe").read_bytes)
-            each.save(tmp_path / "pipe")
-        (tmp_path / "e").write_bytes(content.result())
-        wanted = ["sm_90"]
-        for build, contents in read(tmp_path / "e").builds.values():
-            wanted += [f"arena {build.program.workspace_bytes}", *(f"constant {c.sum()}" for c in contents.values())]
-            for k in build.program.launches:
-                numbers = (*k.grid, k.shared_bytes, k.threads, *k.cluster, int(k.dependent), len(k.parameters.image))
-                pointers = (f"{buffer}+{offset}" for _, (buffer, offset) in k.parameters.pointers)
-                maps = (f"map:{recipe.sizes[0]}" for _, recipe in k.parameters.tensor_maps)
-                wanted.append(" ".join(["\x7fELF", k.name, *map(str, numbers), *pointers, *maps]))
-        assert subprocess.check_output([tmp_path / "load", tmp_path / "e"], text=True).splitlines() == wanted
-    assert any("map:" in line for line in wanted)
 
 
 def test_maps_of_rank_5_are_encoded_and_saved(stand_in, tmp_path):

@@ -21,7 +21,7 @@ from tests.stand_in.order import Allocation, Clock, Event, Finding, Refusal, Str
 
 MODES = real.CUstreamCaptureMode
 _LEGACY, _CONTEXT = 1, 0xC0
-_NEED_NO_CONTEXT = ("cuDriver", "cuDevice", "cuCtxPush", "cuCtxGetCurrent", "cuThread", "cuTensorMap")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuCtxGetCurrent", "cuThread", "cuTensorMap")
 # Another stream's capture forbids these, unless this thread has said that they have nothing to do with it.
 _UNSAFE_BESIDE_A_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuStreamSynchronize", "cuEventSynchronize", "cuEventQuery")
 
@@ -65,7 +65,7 @@ class Bindings:
 class Driver:
     def __init__(self, machine):
         self.machine, self.findings, self.calls = machine, [], Counter()
-        self.launches, self.allocations = [], []
+        self.launches, self.allocations, self.retained_contexts = [], [], 0
         self.duration_us = lambda launch: 2 + math.prod(launch.geometry.grid) / 8
         self.library = SimpleNamespace(cuInit=lambda flags: 0, cuDriverGetVersion=self._write_version)
         self._lock, self._thread, self._scalars = threading.RLock(), _PerThread(), itertools.count(0x1000, 0x10)
@@ -119,6 +119,9 @@ class Driver:
 
     # ---- Devices and contexts ----
 
+    def cuInit(self, flags):
+        require(self.machine.gpus, "NO_DEVICE")
+
     def cuDriverGetVersion(self):
         return self.machine.driver
 
@@ -136,7 +139,12 @@ class Driver:
         return self.machine.attributes[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def cuDevicePrimaryCtxRetain(self, device):
+        self.retained_contexts += 1
         return real.CUcontext(_CONTEXT + int(device))
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        require(self.retained_contexts, "INVALID_CONTEXT")
+        self.retained_contexts -= 1
 
     def cuCtxPushCurrent(self, context):
         self._thread.contexts.append(int(context))
@@ -313,6 +321,12 @@ class Driver:
     def cuModuleLoadData(self, content):
         require_loadable(image := Image.decoded(content), self.machine)
         return self._new(real.CUmodule, image)
+
+    def cuModuleUnload(self, module):
+        image = self._get(module, Image)
+        for handle, each in list(self._objects.items()):
+            if each is image or (isinstance(each, Function) and each.image is image):
+                del self._objects[handle]
 
     def cuModuleGetFunction(self, module, name):
         return self._new(real.CUfunction, Function(self._get(module, Image), name.decode()))

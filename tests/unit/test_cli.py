@@ -15,7 +15,11 @@ HEADER = "name,n,c,h,w,k,r,s,pad_h,pad_w,stride_h,stride_w,dil_h,dil_w,groups"
 
 @pytest.mark.parametrize(
     "command",
-    ["", "demo", "conv", "explain", "source", "run", "build", "filter", "bench", "cache", "cache list", "doctor"],
+    [
+        "",
+        "cache list",
+        *["demo", "conv", "explain", "source", "run", "build", "runtime", "filter", "bench", "cache", "doctor"],
+    ],
 )
 def test_help(convsmith, command):
     assert "Usage" in convsmith(f"{command} --help")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from convsmith import __version__
-from convsmith.cli import bench, cache, demo, doctor, filter, layer, network
+from convsmith.cli import bench, cache, demo, doctor, filter, layer, network, runtime
 from convsmith.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +17,7 @@ for command in (
     layer.source,
     network.run,
     network.build,
+    runtime.runtime,
     filter.filter,
     bench.bench,
     doctor.doctor,

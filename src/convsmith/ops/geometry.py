@@ -42,8 +42,8 @@ def _padded(axes: list[Axis], padding: Any) -> list[Axis]:
     if padding == "valid":
         return axes
     if padding == "same":
-        reductions = [max((axis.size - 1) // axis.stride * axis.stride + axis.extent - axis.size, 0) for axis in axes]
-        sides = [total // 2 + last * (total % 2) for total in reductions for last in (0, 1)]
+        totals = [max((axis.size - 1) // axis.stride * axis.stride + axis.extent - axis.size, 0) for axis in axes]
+        sides = [total // 2 + last * (total % 2) for total in totals for last in (0, 1)]
     else:
         entries = [side for entry in _per_axis(padding, len(axes)) for side in _per_axis(entry, 2)]
         sides = [side for entry in entries if (side := whole_number(entry, 0)) is not None]

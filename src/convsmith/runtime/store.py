@@ -76,7 +76,7 @@ class Store:
     def write(self, key: str, content: bytes) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         sealed = content + hashlib.sha256(content).digest() if self.sealed else content
-        write_whole(self.path(key), sealed, sub_convs=False)  # listing a large folder at each write would be slow
+        write_whole(self.path(key), sealed, removes_abandoned=False)  # listing a large folder each time would be slow
 
     def offer(self, key: str, content: bytes) -> None:
         """Write if the folder allows it. Work goes on without a cache, only slower."""

@@ -24,16 +24,16 @@ def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
             raise InvalidProblem(f"writing {output} would replace the input {each}; choose another name")
 
 
-def write_whole(path: Path, content: bytes, sub_convs: bool = True) -> None:
-    with whole_file(path, sub_convs) as file:
+def write_whole(path: Path, content: bytes, removes_abandoned: bool = True) -> None:
+    with whole_file(path, removes_abandoned) as file:
         file.write(content)
 
 
 @contextmanager
-def whole_file(path: Path, sub_convs: bool = True) -> Iterator[BinaryIO]:
+def whole_file(path: Path, removes_abandoned: bool = True) -> Iterator[BinaryIO]:
     """A temporary file, which reaches the disk and then takes the place and the mode of the path's target.
 
-    A pipe or a device is written directly. If it `sub_convs`, the temporary files of killed writers are deleted first.
+    A pipe or a device is written directly. `removes_abandoned` first deletes the temporary files of killed writers.
     """
     try:
         mode = path.stat().st_mode if path.exists() else None
@@ -42,7 +42,7 @@ def whole_file(path: Path, sub_convs: bool = True) -> Iterator[BinaryIO]:
                 yield file
             return
         target = Path(os.path.realpath(path))
-        for abandoned in target.parent.glob(UNFINISHED) if sub_convs else ():
+        for abandoned in target.parent.glob(UNFINISHED) if removes_abandoned else ():
             with suppress(OSError), abandoned.open("r+b") as file:
                 _lock(file, wait=False)
                 _close_on_windows(file)

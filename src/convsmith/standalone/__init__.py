@@ -1,1 +1,1 @@
-"""Kernels for C++ programs: one .cu file and its header, which nvcc builds with nothing of ours."""
+"""Source for C and C++ programs: a layer as one .cu file and its header, and the runtime for saved engines."""

@@ -3,7 +3,8 @@
 docs/engine-format.md specifies it. The writer and the reader below go through the same fields in the same order.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -29,6 +30,7 @@ class Blob(NamedTuple):
     name: str
     offset: int  # of its first byte, in the file
     size_bytes: int
+    crc: int = 0  # the zip's own, for a loader that does not read the zip's directory
 
 
 class Range(NamedTuple):
@@ -46,6 +48,7 @@ class Entry(NamedTuple):
     program: Program
     names: Sequence[str]
     ranges: Sequence[Range] = ()
+    depends_on_values: bool = False  # of an input, which decide its shapes
 
 
 class _Writer:
@@ -139,7 +142,7 @@ def _program_words(entry: Entry, cubin_of: Callable[[KernelSpec], int], blob_of:
 def encode(
     capability: int,
     blobs: Sequence[Blob],
-    entries: Iterable[Entry],
+    entries: Sequence[Entry],
     cubin_of: Callable[[KernelSpec], int],
     blob_of: Mapping[Constant, int],
 ) -> bytes:
@@ -151,7 +154,9 @@ def encode(
         table.put(blob.offset, blob.size_bytes)
     programs = [_program_words(entry, cubin_of, blob_of) for entry in entries]
     table.put_list(programs, lambda words: table.put(len(words), *words))
-    return MAGIC + np.array(table.words, _WORD).tobytes()
+    table.put(*(blob.crc for blob in blobs), *(entry.depends_on_values for entry in entries))
+    content = MAGIC + np.array(table.words, _WORD).tobytes()
+    return content + np.array(zlib.crc32(content), _WORD).tobytes()
 
 
 class Decoded(NamedTuple):

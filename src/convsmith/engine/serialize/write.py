@@ -37,8 +37,9 @@ class _Archive(zipfile.ZipFile):
         info.file_size = len(content)
         with self.open(info, "w") as member:
             assert self.fp is not None
-            self.blobs.append(table.Blob(name, self.fp.tell(), len(content)))
+            offset = self.fp.tell()
             member.write(content)
+        self.blobs.append(table.Blob(name, offset, len(content), info.CRC))
         return len(self.blobs) - 1
 
 
@@ -104,10 +105,10 @@ def write(file: BinaryIO, programs: ProgramCache) -> None:
         for key, source in sources.items():
             archive.compress(f"sources/{key}", source)
         names = [port.name for port in (*network.inputs, *network.outputs)]
-        entries, capability = (
-            (table.Entry(build.program, names) for build, _ in saved),
-            target_named(bundle.arch).capability,
-        )
+        entries = [
+            table.Entry(each[0].program, names, (), bool(asked.values)) for asked, each in builds.items() if each
+        ]
+        capability = target_named(bundle.arch).capability
         archive.store(
             index.TABLE, table.encode(capability, archive.blobs, entries, lambda k: cubins[k.source], blob_of)
         )
