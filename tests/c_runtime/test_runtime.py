@@ -50,6 +50,6 @@ def test_the_command_replaces_its_own_files_and_no_others(tmp_path):
         "CMakeLists.txt",
     }
     (tmp_path / "CMakeLists.txt").write_text("project(mine)")
-    with pytest.raises(InvalidProblem, match="CMakeLists.txt exists, and convsmith did not write it"):
+    with pytest.raises(InvalidProblem, match="exists, and convsmith did not write it"):
         app(command, standalone_mode=False)
     assert (tmp_path / "CMakeLists.txt").read_text() == "project(mine)"

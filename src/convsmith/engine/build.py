@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convsmith.engine.constants import Contents
 from convsmith.program.program import Program
 from convsmith.settings import Pin
 from convsmith.spec.tensor import TensorSpec
@@ -43,3 +44,6 @@ class Build:
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self.program.tensors[len(self.inputs) :]
+
+
+Saved = tuple[Build, Contents]  # a build, and the bytes of its constants

@@ -15,10 +15,11 @@ from convsmith.runtime.compile_pool import usable_cores
 Contents = Mapping[Constant, NDArray[np.uint8]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Block:
     """A constant's copy on the device, which lasts while some loaded program refers to it."""
 
+    constant: Constant  # what it holds now
     address: int
     owner: object = None  # of host memory
 

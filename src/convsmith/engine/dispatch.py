@@ -83,6 +83,9 @@ class Caller:
         self._ready: dict[tuple[Any, ...], _Ready] = {}
         self._captured: list[Any] = []  # arenas that a caller's graph may still use
 
+    def forget_builds(self) -> None:
+        self._ready = {}
+
     def request(self, arrays: Sequence[Any], outs: Sequence[Any] = ()) -> Request:
         """Checks the arrays, which may be symbols."""
         infos = [info_of(array, f"input {port.name!r}") for port, array in zip(self._inputs, arrays, strict=True)]
@@ -119,10 +122,10 @@ class Caller:
         )
 
     def _values(self, arrays: Sequence[Any]) -> tuple[tuple[str, bytes], ...]:
-        stream = self._chosen_stream()
+        stream = self.chosen_stream()
         return tuple((name, on_the_host(arrays[i], f"input {name!r}", stream).tobytes()) for i, name in self._shaping)
 
-    def _chosen_stream(self) -> int | None:
+    def chosen_stream(self) -> int | None:
         """That of the options in force, or else of those that the engine was made under."""
         stream = current_options()[1]
         return self._stream[0] if stream is None else stream
@@ -136,7 +139,7 @@ class Caller:
 
     def call(self, arrays: Sequence[Any], outs: Sequence[Any], action: Action | None = None) -> tuple[Build, list[Any]]:
         """`outs` is empty, or has an array or None for each output."""
-        chosen_stream, first = self._chosen_stream(), arrays[0] if arrays else np.empty(0)
+        chosen_stream, first = self.chosen_stream(), arrays[0] if arrays else np.empty(0)
         library = LIBRARIES.get(type(first)) or library_of(first, "the first input")
         stream = library.current_stream(first) if chosen_stream is None else chosen_stream
         signatures: list[Signature | None] = []
@@ -173,7 +176,7 @@ class Caller:
     def _prepare(
         self, key: tuple[Any, ...], library: Library, arrays: Sequence[Any], outs: Sequence[Any], stream: int
     ) -> _Ready:
-        route = self._programs.route
+        route, known = self._programs.route, self._ready  # if new weights arrive meanwhile, that table is dropped
         if any(isinstance(LIBRARIES.get(type(array)), Symbols) for array in (*arrays, *outs)):
             raise InvalidProblem("an argument is a symbol, which has no data; symbols are for compile and explain")
         if route.device == "cuda" and route.target:
@@ -192,9 +195,9 @@ class Caller:
         allocators = tuple(library.allocator(spec, place) for spec in build.outputs)
         ready = _Ready(build, given, allocators, route.gpu is not None and place is None)
         if final:
-            if len(self._ready) >= _MAX_READY:
-                self._ready.clear()
-            self._ready[key] = ready
+            if len(known) >= _MAX_READY:
+                known.clear()
+            known[key] = ready
         return ready
 
     def _check_aliasing(self, specs: Sequence[TensorSpec], addresses: Sequence[int], first_output: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from convsmith.engine.accuracy_check import Drift, first_drift
 from convsmith.engine.build import Build
-from convsmith.engine.dispatch import Caller, in_order
+from convsmith.engine.dispatch import Caller, in_order, on_the_host
 from convsmith.engine.network import nested
 from convsmith.engine.program_cache import ProgramCache
 from convsmith.engine.report import EngineReport, Profile, StepReport
@@ -91,6 +91,22 @@ class Engine:
     def prepare(self, /, *inputs: Any, **named: Any) -> None:
         """Build for these inputs, which may be symbols, ahead of the first call with them or of `save`."""
         self._build_for(inputs, named)
+
+    def update_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replace some or all weights, by the names of the module's `state_dict` or of the ONNX model's initialisers.
+
+        They are copied, folded and packed again. An error changes nothing, and a call on another thread sees either
+        all the old weights or all the new. An 8-bit engine keeps the ranges that it was calibrated with.
+        """
+        if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
+            raise InvalidProblem("weights must map names to arrays, as model.state_dict() does")
+        copies = {}
+        for name, array in weights.items():
+            array = np.asarray(array) if isinstance(array, np.generic) else array
+            array = array.detach() if hasattr(array, "detach") else array
+            copies[name] = on_the_host(array, f"the weight {name!r}", self._caller.chosen_stream())
+        self._programs.update(copies)
+        self._caller.forget_builds()
 
     def _build_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Build:
         if self.inputs and not inputs and not named:

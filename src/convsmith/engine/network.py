@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from convsmith.engine.new_weights import Weights, with_weights
 from convsmith.errors import InvalidProblem
 from convsmith.graph.model import Model, Port
 from convsmith.graph.views import Shape
@@ -84,6 +85,7 @@ class Network:
     models: list[Model]  # never empty
     trace: Callable[[Sequence[Shape]], Model] | None = None  # for further shapes
     nest: Callable[[list[Any]], Any] | None = field(default=None, repr=False)  # the outputs, as the original does
+    new_weights: Weights = field(default_factory=dict, repr=False)  # that replace those which a later trace finds
 
     @property
     def outputs(self) -> list[Port]:
@@ -105,8 +107,15 @@ class Network:
                 f"the inputs have shapes {list(shapes)}, but this engine was saved after it was traced for {known}. "
                 "Call it with each shape before saving it, or compile it from ONNX"
             )
-        self.models.append(self.trace(shapes))
+        self.models.append(with_weights(self.trace(shapes), self.new_weights))
         return self.models[-1]
+
+    def with_weights(self, weights: Weights) -> "Network":
+        models = [with_weights(model, weights) for model in self.models]
+        known = models[0].named_weights()
+        given = {known[name].constant for name in weights} - {""}  # so that one name of a tied weight outdates another
+        earlier = {name: data for name, data in self.new_weights.items() if known[name].constant not in given}
+        return replace(self, models=models, new_weights={**earlier, **weights} if self.trace else {})
 
     def keep_models_for(self, wanted: Sequence[Sequence[Shape]]) -> None:
         """Let go of the other shapes' traces, which can be made again."""

@@ -89,6 +89,8 @@ def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any
         args = tuple([] if isinstance(each, list | tuple) else each for each in args)
         kwargs = {name: each for name, each in kwargs.items() if name != "memory_format"}
     result = target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
+    if not shape_only:
+        scope.evaluated.setdefault(str(target), set()).update(value_of(each).name for each in known)
     if name_of(target).startswith(("empty", "new_empty")):
         result = torch.zeros_like(result)
     if is_fill:

@@ -1,7 +1,7 @@
 """A PyTorch module as a model, by way of `torch.export`."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from convsmith.frontends.functions import parameter_names, structure_of
 from convsmith.frontends.torch_graphs import attempt, is_check, is_translated, label_of, record_output
 from convsmith.frontends.torch_operators import Scope
 from convsmith.frontends.torch_state import ModuleState, as_it_was, remembers_calls, watching
-from convsmith.graph.model import Model, Port, refuse_missing
+from convsmith.graph.model import Model, Port, Weight, refuse_missing
 from convsmith.graph.views import Shape
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Traced
@@ -23,6 +23,30 @@ from convsmith.spec.tensor import TensorSpec
 
 def _weights(module: torch.nn.Module) -> list[torch.Tensor]:
     return [*module.parameters(), *module.buffers()]
+
+
+def _aliases(module: torch.nn.Module) -> dict[str, tuple[str, Shape]]:
+    """For each name of a parameter or buffer, the first name of the same tensor, and its shape."""
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    first = {id(tensor): name for name, tensor in reversed(named)}
+    return {name: (first[id(tensor)], tuple(tensor.shape)) for name, tensor in named}
+
+
+def _named_weights(
+    scope: Scope, aliases: Mapping[str, tuple[str, Shape]], used: Mapping[str, str]
+) -> dict[str, Weight]:
+    """`used` has the value in the model of each weight that the trace read."""
+    model, reasons = scope.recorder.model, dict[str, str]()
+    for operator, read in scope.evaluated.items():
+        reasons |= dict.fromkeys(model.sources(read), f"PyTorch applied {operator} to it when the module was traced")
+    constants = {name: value for name, value in used.items() if value in model.constants}
+    for name in used.keys() - constants.keys():
+        (constants[name],) = model.sources([used[name]]) & model.constants.keys()
+        reasons[constants[name]] = "it was a broadcast, of which only the distinct elements are stored"
+    return {
+        name: Weight(shape, constant := constants.get(first, ""), reasons.get(constant, ""))
+        for name, (first, shape) in aliases.items()
+    }
 
 
 def module_ports(module: torch.nn.Module, examples: Sequence[TensorSpec], io_dtype: DType | None) -> list[Port]:
@@ -131,7 +155,7 @@ class ModuleTracer:
         targets = {spec.arg.name: spec.target for spec in signature.input_specs}
         weight_names = {spec.arg.name for spec in signature.input_specs if spec.kind.name in ("PARAMETER", "BUFFER")}
         values: dict[torch.fx.Node, Any] = {}
-        lacking = []
+        lacking, aliases, used = [], _aliases(self._module), dict[str, str]()
         for node in program.graph.nodes:
             if node.name in given:
                 values[node] = given[node.name]
@@ -140,9 +164,11 @@ class ModuleTracer:
                 if node.name not in weight_names:  # a plain tensor, which the module's code may make from the shapes
                     values[node] = scope.value(weight)
                     continue
+                target = aliases[target][0] if target in aliases else target
                 if target not in self._weights:
                     self._weights[target] = on_the_host(weight.detach(), f"the weight {target!r}")
                 values[node] = scope.constant(self._weights[target])
+                used[target] = values[node].name
             elif node.op == "get_attr":
                 values[node] = None
             elif node.op == "call_function" and not is_check(node) and (what := attempt(scope, node, values)):
@@ -159,4 +185,5 @@ class ModuleTracer:
             record_output(scope, values[node], name, node.meta["val"])
         scope.recorder.model.structure = None if structure == 0 else structure
         scope.recorder.model.check()
+        scope.recorder.model.weights = _named_weights(scope, aliases, used)
         return scope.recorder.model

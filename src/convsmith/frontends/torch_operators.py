@@ -21,6 +21,9 @@ class Scope(Trace):
         self.node = ""
         self.shape: list[int] = []  # of its first result
         self.dtype = DType.float32
+        self.evaluated: dict[
+            str, set[str]
+        ] = {}  # for each operator that PyTorch ran for us, the constants that it read
 
     def label(self, stem: str) -> str:
         return self.node

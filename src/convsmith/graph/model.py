@@ -3,7 +3,7 @@
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +40,14 @@ class Operation(NamedTuple):
     attributes: Mapping[str, Any]  # numbers, strings, and lists of them
 
 
+class Weight(NamedTuple):
+    """An array that the user knows by a name, and may replace."""
+
+    shape: Shape
+    constant: str = ""  # its name among the model's constants, unless no operation reads it
+    why_fixed: str = ""  # if tracing made use of its values
+
+
 @dataclass
 class Model:
     inputs: list[Port] = field(default_factory=list)
@@ -48,6 +56,7 @@ class Model:
     constants: dict[str, NDArray[Any]] = field(default_factory=dict)
     orders: dict[str, Shape] = field(default_factory=dict)  # in memory, of the outputs that are not row-major
     structure: Any = None  # how the outputs are nested, if not as a flat tuple
+    weights: dict[str, Weight] | None = None  # None where each constant has the user's own name for it, as in ONNX
     files: set[Path] = field(default_factory=set)  # that it was read from; an engine file does not keep these
 
     def check(self) -> None:
@@ -58,6 +67,19 @@ class Model:
             raise ModelError("the model has no outputs")
         self.operations = _sorted(self)
         refuse_missing([(each.operator, each.name) for each in self.operations if each.operator not in OPERATORS])
+
+    def named_weights(self) -> dict[str, Weight]:
+        if self.weights is not None:
+            return self.weights
+        return {name: Weight(data.shape, name) for name, data in self.constants.items()}
+
+    def sources(self, names: Iterable[str]) -> set[str]:
+        """These values, and all that they are computed from."""
+        found = set(names)
+        for operation in reversed(self.operations):
+            if not found.isdisjoint(operation.outputs):
+                found.update(filter(None, operation.inputs))
+        return found
 
     def shaping_inputs(self) -> set[str]:
         """The inputs whose values decide a shape or a table, such as a Reshape's sizes."""

@@ -17,7 +17,7 @@ class Recorder:
     """Values go by their names."""
 
     def __init__(self) -> None:
-        self.model = Model()
+        self.model = Model(weights={})
         self.tensors: dict[str, Tensor] = {}
         self._builder = Builder()
 

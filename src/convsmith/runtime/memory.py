@@ -115,6 +115,11 @@ class Holdings:
             cu.cuMemcpyHtoDAsync(address, content, size_bytes, self._stream)
         return address
 
+    def fill(self, address: int, size_bytes: int, content: int) -> None:
+        """Overwrites memory after its last use."""
+        cu.cuStreamWaitEvent(self._stream, self.last_use, 0)
+        cu.cuMemcpyHtoDAsync(address, content, size_bytes, self._stream)
+
     def free(self, address: int) -> None:
         cu.cuStreamWaitEvent(self._stream, self.last_use, 0)
         self._addresses.remove(address)

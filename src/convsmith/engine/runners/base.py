@@ -1,14 +1,15 @@
 """What runs an engine's builds, and holds their constants."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.engine.build import Build
+from convsmith.engine.build import Build, Saved
 from convsmith.engine.constants import Block, Contents
 from convsmith.execute.copies import fetched
 from convsmith.program.program import Constant, Step
@@ -32,9 +33,28 @@ class Runner(ABC):
         """Makes the build ready to run. Builds for different shapes share the constants that are equal."""
         constants, blocks = build.program.constants, dict(self._pool.items())
         new = [constant for constant in constants if constant not in blocks]
-        blocks |= zip(new, self._keep([contents[constant] for constant in new]), strict=True)
+        blocks |= zip(new, self._keep({constant: contents[constant] for constant in new}), strict=True)
         self._pool.update(blocks)
         self._blocks[build] = [blocks[constant] for constant in constants]
+
+    def as_it_stands(self, build: Build) -> Build:
+        """With the names of the constants that it reads now, which differ from its own after `overwrite`."""
+        constants = tuple(block.constant for block in self._blocks[build])
+        return replace(build, program=replace(build.program, constants=constants))
+
+    def overwrite(self, newer: Mapping[Build, Saved]) -> bool:
+        """Gives each build the constants of its newer one, at the same addresses. False if it has changed nothing."""
+        return False
+
+    def _rename(self, moves: Mapping[Block, Constant]) -> None:
+        """Blocks that have come to hold the same bytes still need a name each."""
+        blocks = sorted(self._pool.values(), key=lambda block: (block in moves, block.address))
+        self._pool.clear()
+        for block in blocks:
+            wanted = moves.get(block, block.constant)
+            names = (wanted._replace(digest=f"{wanted.digest}-{n}") if n else wanted for n in itertools.count())
+            block.constant = next(name for name in names if name not in self._pool)
+            self._pool[block.constant] = block
 
     def contents(self, builds: Iterable[Build]) -> Contents:
         """Reads their constants back, so that the host need not keep a second copy of every weight."""
@@ -49,7 +69,7 @@ class Runner(ABC):
         return [fetched(step.addresses[i].among(buffers), step.tensors[i], self._holder, stream) for i in step.written]
 
     @abstractmethod
-    def _keep(self, arrays: Sequence[NDArray[np.uint8]]) -> list[Block]:
+    def _keep(self, contents: Contents) -> list[Block]:
         """Copies them to the device."""
 
     @abstractmethod

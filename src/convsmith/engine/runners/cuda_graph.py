@@ -2,19 +2,18 @@
 
 import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from weakref import WeakKeyDictionary, finalize
 
-import numpy as np
-from numpy.typing import NDArray
-
-from convsmith.engine.build import Build
+from convsmith.engine.build import Build, Saved
 from convsmith.engine.constants import Block, Contents
+from convsmith.engine.new_weights import successors
 from convsmith.engine.planner import EnginePlanner
 from convsmith.engine.runners.base import Results, Runner
-from convsmith.program.program import Program, Step
+from convsmith.errors import Unsupported
+from convsmith.program.program import Constant, Program, Step
 from convsmith.runtime.driver import cu
 from convsmith.runtime.driver_calls import Event, GraphNode
 from convsmith.runtime.gpu import Gpu
@@ -95,13 +94,13 @@ class GpuRunner(Runner):
         with gpu.beside_any_capture():
             self._holdings = Holdings(gpu)
 
-    def _keep(self, arrays: Sequence[NDArray[np.uint8]]) -> list[Block]:
+    def _keep(self, contents: Contents) -> list[Block]:
         blocks = []
         with self._lock, self._gpu.beside_any_capture():
             while self._unused:
                 self._holdings.free(self._unused.pop())
-            for data in arrays:
-                blocks.append(block := Block(self._holdings.allocate(data.nbytes, data.ctypes.data)))
+            for constant, data in contents.items():
+                blocks.append(block := Block(constant, self._holdings.allocate(data.nbytes, data.ctypes.data)))
                 finalize(block, self._unused.append, block.address)
             self._holdings.settle()
         return blocks
@@ -111,6 +110,34 @@ class GpuRunner(Runner):
         super().load(build, contents)
         constants = [block.address for block in self._blocks[build]]
         self._replays[build] = _Replay(self._gpu, self._planner.target, build.program, constants)
+
+    def _moves(self, newer: Mapping[Build, Saved]) -> dict[Block, Constant] | None:
+        moves: dict[Block, Constant] = {}
+        for build, (new, _) in newer.items():
+            pairs, blocks = successors(build.program, new.program), self._blocks[build]
+            if pairs is None or any(moves.setdefault(blocks[index], wanted) != wanted for index, wanted in pairs):
+                return None
+        return moves
+
+    def overwrite(self, newer: Mapping[Build, Saved]) -> bool:
+        """It waits for the calls that have been enqueued, and holds back those that follow."""
+        if (moves := self._moves(newer)) is None:
+            if self._captured:
+                raise Unsupported(
+                    "the engine has been captured in a CUDA graph, which these weights cannot reach: they need other "
+                    "launches, or two that were equal now differ. Compile the model again, and capture that"
+                )
+            return False
+        contents = {constant: data for _, each in newer.values() for constant, data in each.items()}
+        with self._lock, self._gpu.beside_any_capture():
+            if self._captured:  # we cannot tell on which streams the caller's graphs are running
+                cu.cuCtxSynchronize()
+            for block, constant in moves.items():
+                if block.constant != constant:
+                    self._holdings.fill(block.address, constant.size_bytes, contents[constant].ctypes.data)
+            self._holdings.settle()
+        self._rename(moves)
+        return True
 
     def _bases(self, build: Build, ports: Sequence[int], stream: int) -> list[int]:
         """Also makes the stream wait for the arena."""

@@ -26,9 +26,9 @@ class HostRunner(Runner):
         self._idle_arenas: list[NDArray[Any]] = []
         self._launchers = WeakKeyDictionary[Build, list[Launcher]]()
 
-    def _keep(self, arrays: Sequence[NDArray[np.uint8]]) -> list[Block]:
+    def _keep(self, contents: Contents) -> list[Block]:
         # A copy is aligned, and does not change with the caller's array.
-        return [Block(copy.ctypes.data, copy) for copy in map(np.copy, arrays)]
+        return [Block(constant, (copy := data.copy()).ctypes.data, copy) for constant, data in contents.items()]
 
     def load(self, build: Build, contents: Contents) -> None:
         super().load(build, contents)

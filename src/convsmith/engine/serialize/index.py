@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from convsmith.engine.build import Basis
-from convsmith.graph.model import Operation, Port
+from convsmith.graph.model import Operation, Port, Weight
 from convsmith.program.address import Address
 from convsmith.program.program import Label
 from convsmith.spec.dtype import DType
@@ -25,6 +25,7 @@ class ModelEntry(NamedTuple):
     constants: dict[str, int]  # each is an index among the file's
     orders: dict[str, tuple[int, ...]]
     structure: Any
+    weights: dict[str, Weight] | None = None  # format 1 has none
 
 
 class LaunchEntry(NamedTuple):

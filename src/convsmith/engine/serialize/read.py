@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.engine.build import Build, Request
+from convsmith.engine.build import Build, Request, Saved
 from convsmith.engine.network import Network, Types, nested
 from convsmith.engine.planner import KernelBundle
-from convsmith.engine.program_cache import Saved
 from convsmith.engine.serialize import table
 from convsmith.engine.serialize.index import FORMAT, INDEX, KIND, TABLE, Index, ModelEntry, ProgramEntry, StepEntry
 from convsmith.engine.serialize.safe_zip import opened
@@ -48,6 +47,9 @@ def _check_structure(structure: Any, outputs: int) -> None:
 def _model(entry: ModelEntry, arrays: list[NDArray[Any]]) -> Model:
     constants = {name: arrays[number] for name, number in entry.constants.items()}
     model = Model(entry.inputs, entry.outputs, entry.operations, constants, entry.orders, entry.structure)
+    model.weights = entry.weights
+    if not {each.constant for each in model.named_weights().values()} <= {"", *constants}:
+        raise ValueError("it names a weight that it does not hold")
     model.check()
     _check_structure(model.structure, len(model.outputs))
     return model

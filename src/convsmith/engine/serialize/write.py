@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
 
-from convsmith.engine.build import Build, Request
+from convsmith.engine.build import Build, Request, Saved
 from convsmith.engine.constants import constant_of
-from convsmith.engine.program_cache import ProgramCache, Saved
+from convsmith.engine.program_cache import ProgramCache
 from convsmith.engine.serialize import index, table
 from convsmith.program.program import Constant, Step
 from convsmith.runtime.records import encoded
@@ -62,9 +62,8 @@ def _index(
     models = []
     for model in network.models:
         constants = {name: numbers[id(data)] for name, data in model.constants.items()}
-        models.append(
-            index.ModelEntry(model.inputs, model.outputs, model.operations, constants, model.orders, model.structure)
-        )
+        rest = (model.orders, model.structure, model.weights)
+        models.append(index.ModelEntry(model.inputs, model.outputs, model.operations, constants, *rest))
     entries: list[index.BuildEntry] = []
     for request, saved in builds.items():
         program = _program_entry(sum(each.program is not None for each in entries), saved[0]) if saved else None
