@@ -1,6 +1,7 @@
 """The public names, which the package takes from here at the first use of any."""
 
 import convsmith.ndimage as ndimage
+from convsmith.engine.dims import Dim
 from convsmith.engine.engine import Engine, load
 from convsmith.errors import CompileError, DeviceError, Error, InvalidProblem, ModelError, Unsupported
 from convsmith.execute.report import Report
@@ -62,6 +63,7 @@ __all__ = [
     "Array",
     "CompileError",
     "DeviceError",
+    "Dim",
     "Engine",
     "Error",
     "InvalidProblem",

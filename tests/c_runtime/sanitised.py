@@ -16,9 +16,10 @@ import pytest
 import convsmith as cs
 from convsmith.engine.serialize import table
 from convsmith.program.program import Program
-from convsmith.program.sizes import Size
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import Size
 from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.terms import Range
 from tests.c_runtime.interface import Failure, Runtime
 from tests.driver.conftest import machine, stream  # noqa: F401
 from tests.driver.workloads import WITH_A_WORKSPACE, WITH_CLUSTERS, X, network, on_machines, on_the_cpu
@@ -293,10 +294,11 @@ def test_no_table_makes_the_loader_leave_its_memory_even_with_a_right_checksum(s
 
 
 def test_the_shapes_of_a_program_with_a_range_are_evaluated(stand_in, tmp_path):
-    n, float16 = Size(8, "n"), DType.float16
+    values, float16 = Range("n", 2, 20, 3, 8), DType.float16
+    n = Size.within(values)
     shapes = (n, 3), ((n - 9) // 2 + 7, n * n + 1)
     program = Program(tuple(TensorSpec.dense(shape, float16) for shape in shapes), (1,), (), n * 256)
-    content = table.encode(90, [], [table.Entry(program, "xy", [table.Range("n", 2, 20, 3)])], None, {})
+    content = table.encode(90, [], [table.Entry(program, "xy", [values])], None, {})
     (tmp_path / "e").write_bytes(content + table.MAGIC + struct.pack("<2q", 0, len(content)))
     with opened(tmp_path / "e") as context:
         for size in (2, 8, 20):
@@ -305,6 +307,16 @@ def test_the_shapes_of_a_program_with_a_range_are_evaluated(stand_in, tmp_path):
         for size in (-1, 3, 23):
             with pytest.raises(Failure, match=r"It has x \(2 to 20 by 3, 3\)"):
                 runtime.set_shapes(context, (size, 3))
+
+
+@pytest.mark.parametrize("types", TYPES.values(), ids=TYPES)
+def test_an_engine_with_ranges_gives_the_bits_that_python_gives(stand_in, stream, tmp_path, types):
+    shape = (cs.Dim("n", max=3), 3, cs.Dim("h", min=6, max=10, step=2), 8)
+    (engine := cs.compile(classifier(), shapes={"x": shape}, **types)).save(tmp_path / "e")
+    with opened(tmp_path / "e") as context:
+        for x in (noise(1, 3, 6, 8), noise(3, 3, 10, 8), noise(2, 3, 8, 8)):
+            runtime.set_shapes(context, x.shape)
+            np.testing.assert_array_equal(result(context, x, stream), engine(x))
 
 
 def test_the_example_classifies_a_picture(stand_in, tmp_path, capfd):

@@ -10,8 +10,9 @@ import convsmith as cs
 from convsmith.cli.flags import LayerFlags
 from convsmith.engine.serialize import table
 from convsmith.program.program import Program
-from convsmith.program.sizes import evaluate, expression_of
 from convsmith.settings import Options
+from convsmith.spec.sizes import expression_of
+from convsmith.spec.terms import evaluate
 from convsmith.standalone import kernels
 from convsmith.standalone.expressions import printed
 from tests.standalone import LAYERS, NVCC, library, strides, write

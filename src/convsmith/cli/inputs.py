@@ -50,17 +50,15 @@ def _assigned(ports: Sequence[Port], entries: Sequence[tuple[str | None, Any]]) 
     return [next(rest) if value is None else value for value in found]
 
 
-def shapes_in(text: str, ports: Sequence[Port]) -> list[Shape | None]:
+def shapes_in(text: str, ports: Sequence[Port], flag: str = "--in-shapes") -> list[Shape | None]:
     """One value of --in-shapes: a shape for some or all of the inputs, with commas between."""
     is_list = len(ports) == 1 or not re.search(r"[xX\u00d7_=;]", text)  # such as 1,3,224,224
     entries = []
     for part in [text] if is_list else re.split(r"[;,]\s*", text.strip(" ;,")):
-        name, sizes = _named(part.strip(), ports)
-        entries.append(
-            (name, () if sizes == "scalar" else integers("--in-shapes", sizes, "1x3x224x224 or 1_3_224_224"))
-        )
+        name, sizes = _named(re.sub(r":(?=[^:=]*$)", "=", part.strip()), ports)  # trtexec writes NAME:SHAPE
+        entries.append((name, () if sizes == "scalar" else integers(flag, sizes, "1x3x224x224 or 1_3_224_224")))
     if any(size < 0 for _, shape in entries for size in shape):
-        raise InvalidProblem(f"--in-shapes is {text!r}; no size may be negative")
+        raise InvalidProblem(f"{flag} is {text!r}; no size may be negative")
     return _assigned(ports, entries)
 
 

@@ -14,6 +14,8 @@ import convsmith as cs
 from convsmith.cli.flags import Precision
 from convsmith.cli.inputs import Photograph, known_shape, read_inputs, read_samples, sample_files, shapes_in
 from convsmith.cli.output import Json, print_json
+from convsmith.cli.ranges import MaxShapes, MinShapes, OptShapes, RangeFlags, ShapeSteps
+from convsmith.engine.dims import range_of
 from convsmith.engine.network import Types
 from convsmith.engine.serialize.read import is_engine
 from convsmith.errors import printable
@@ -44,6 +46,7 @@ Arch = Annotated[str | None, typer.Option(help="Build for this GPU, such as sm_7
 Tune = Annotated[str | None, typer.Option(help="off, estimate, quick or full.")]
 Explain = Annotated[bool, typer.Option("--explain", help="List every step and kernel.")]
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn")
+_NO_RANGES = RangeFlags()
 _SHAPES = "Such as 1x3x224x224 or 1_3_224_224; for several inputs, commas between, each perhaps as NAME=SHAPE."
 
 
@@ -58,21 +61,31 @@ def _types(dtype: str | None, io_dtype: str | None, precision: str, kept: Sequen
 
 
 def _engine(
-    model: Path, types: Types, samples: Path | None, in_shapes: str | None, photograph: Photograph
+    model: Path,
+    types: Types,
+    samples: Path | None,
+    in_shapes: str | None,
+    photograph: Photograph,
+    ranges: RangeFlags = _NO_RANGES,
 ) -> tuple[cs.Engine, list[Path]]:
     """With the files that it was made from. An engine file is not among them, as all of it is saved again."""
     if not (model.is_file() and is_engine(model)):
         read = read_onnx(model)
-        engine = unbuilt(read, types, samples and read_samples(samples, read.inputs, in_shapes, photograph))
+        batches = samples and read_samples(samples, read.inputs, in_shapes or ranges.opt or ranges.least, photograph)
+        engine = unbuilt(read, types, batches, ranges.shapes(read.inputs))
         return engine, [*read.files, *(sample_files(samples) if samples else ())]
-    if types != Types() or samples:
+    if types != Types() or samples or any(ranges):
         raise cs.InvalidProblem(
-            f"{model} is an engine, whose types are settled; to change them, build it again from its model"
+            f"{model} is an engine, whose types and ranges are settled; to change them, build it again from its model"
         )
     return cs.load(model), []
 
 
 def _saved_shapes(engine: cs.Engine) -> list[Shape | None]:
+    """An engine with ranges has its `opt` sizes."""
+    if usual := {name: dim.opt for name, dim in engine.dims.items()}:
+        shapes: list[Any] = [port.shape and tuple(usual.get(str(n), n) for n in port.shape) for port in engine.inputs]
+        return [shape if all(isinstance(n, int) for n in shape or ()) else None for shape in shapes]
     return [*engine.shapes[0]] if engine.shapes else [None] * len(engine.inputs)
 
 
@@ -216,6 +229,10 @@ def build(
     resize: Resize = None,
     mean: Mean = None,
     std: Std = None,
+    min_shapes: MinShapes = None,
+    opt_shapes: OptShapes = None,
+    max_shapes: MaxShapes = None,
+    shape_steps: ShapeSteps = None,
 ) -> None:
     """Compile a network into an engine file. With --arch this needs no GPU."""
     output = output or model.with_suffix(".engine")
@@ -223,7 +240,8 @@ def build(
         raise cs.InvalidProblem(f"--output is {output}; it must name a file in a folder that exists")
     with _options(arch=arch, tune=tune):
         types, photograph = _types(dtype, io_dtype, precision, keep_float32), Photograph(resize, mean, std)
-        engine, sources = _engine(model, types, calibrate, in_shapes[0] if in_shapes else None, photograph)
+        ranges = RangeFlags(min_shapes, opt_shapes, max_shapes, shape_steps)
+        engine, sources = _engine(model, types, calibrate, in_shapes[0] if in_shapes else None, photograph, ranges)
         wants_tuning = current_options()[0].tune in EFFORTS
     photograph.require_used()
     refuse_to_replace(output, sources)
@@ -232,7 +250,8 @@ def build(
     reports = []
     for shapes in [shapes_in(each, engine.inputs) for each in in_shapes or ()] or [_saved_shapes(engine)]:
         pairs = zip(engine.inputs, shapes, strict=True)
-        reports.append(engine.explain(*(cs.symbol(known_shape(port, shape), port.dtype) for port, shape in pairs)))
+        engine.prepare(*(symbols := [cs.symbol(known_shape(port, shape), port.dtype) for port, shape in pairs]))
+        reports.append(engine.explain(*symbols))
     engine.save(output)
     if json:
         print_json(
@@ -241,6 +260,8 @@ def build(
         return
     for report in reports:
         print(f"{report}\n" if explain else printable(f"{'; '.join(report.inputs)}: {len(report.steps)} steps"))
+    if dims := engine.dims.values():
+        print(printable(f"It takes {'; '.join(str(range_of(dim)) for dim in dims)}."))
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) for {reports[0].device}.")
     if engine.device == "cpu":
         print("It holds no GPU code, which a GPU will compile when it loads it; --arch builds that here.")

@@ -26,7 +26,10 @@ def _compute(problem: ElementwiseProblem, arrays: Arrays, scalars: Sequence[floa
 
 def _resample(problem: ResampleProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
     (result, source), rest = arrays[:2], iter(arrays[2:])
-    tables = [(table.axis, next(rest), next(rest) if table.weights else None, table.window) for table in problem.tables]
+    tables = []
+    for table in problem.tables:
+        rows = slice(result.shape[table.axis])  # a table for an open size has more
+        tables.append((table.axis, next(rest)[rows], next(rest)[rows] if table.weights else None, table.window))
     values = elementwise.resample(source, tables, problem.combine, scalars[0], problem.compute_type)
     result[...] = elementwise.downcast(values, problem.result.dtype)
 

@@ -117,7 +117,7 @@ def first_drift(programs: ProgramCache, caller: Caller, ports: Sequence[Port], a
 
     def trial(kept: Collection[str]) -> _Outcome:
         on_cpu = ProgramCache(
-            programs.network, programs.types._replace(keep_float32=tuple(kept)), Route("cpu"), Options()
+            programs.network, programs.types._replace(keep_float32=tuple(kept)), Route("cpu"), Options(), exact=True
         )
         return _outcome(on_cpu, Caller(on_cpu, ports, ()), copies, references)
 
@@ -160,7 +160,7 @@ def _references(
     programs: ProgramCache, ports: Sequence[Port], arrays: Sequence[NDArray[Any]]
 ) -> dict[str, NDArray[Any]]:
     """Each step's result in float32 on the CPU, by the name of its value."""
-    on_cpu = ProgramCache(programs.network, Types(DType.float32, DType.float32), Route("cpu"), Options())
+    on_cpu = ProgramCache(programs.network, Types(DType.float32, DType.float32), Route("cpu"), Options(), exact=True)
     copies = [each.astype(np.float32) if DType[each.dtype.name] in FLOATS else each for each in arrays]
     wide = [port._replace(dtype=each.dtype.name) for port, each in zip(ports, copies, strict=True)]
     references = {port.name: each for port, each in zip(ports, copies, strict=True)}

@@ -10,9 +10,9 @@ import numpy as np
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
 from convsmith.graph.passes.concats import same_place
-from convsmith.program.sizes import round_up
 from convsmith.spec.conv import FIRST_OPERAND
 from convsmith.spec.fused import FusedProblem
+from convsmith.spec.sizes import largest, round_up
 
 ALIGNMENT_BYTES = 256
 _MANY_BUFFERS = 1024  # past these, comparing each buffer with all the others would take longer than the rest of a build
@@ -32,14 +32,16 @@ class Arena(NamedTuple):
 
 
 def plan_arena(steps: Sequence[Lowered], workspaces: Sequence[int], outside: Collection[Value]) -> Arena:
-    """Constants, and the buffers that are `outside`, get no place."""
+    """Constants, and the buffers that are `outside`, get no place. One of an open size gets room for its largest."""
     lives: dict[Hashable, _Life] = {}
     for index, (step, workspace_bytes) in enumerate(zip(steps, workspaces, strict=True)):
         for buffer in (place.buffer for place in step.places):
             if buffer.data is None and buffer not in outside:
-                lives.setdefault(buffer, _Life(buffer.size * buffer.dtype.size_bytes, index, index)).last = index
+                lives.setdefault(
+                    buffer, _Life(largest(buffer.size) * buffer.dtype.size_bytes, index, index)
+                ).last = index
         if workspace_bytes:
-            lives[index] = _Life(workspace_bytes, index, index)
+            lives[index] = _Life(largest(workspace_bytes), index, index)
 
     # A result that replaces its residual is written to lines that are in L2 already.
     heirs: dict[Hashable, Hashable] = {}

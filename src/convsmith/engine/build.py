@@ -7,6 +7,7 @@ from convsmith.engine.constants import Contents
 from convsmith.program.program import Program
 from convsmith.settings import Pin
 from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.terms import Range
 from convsmith.tuning.saved import Effort
 
 
@@ -16,6 +17,7 @@ class Request(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec | None, ...] = ()  # of the arrays that the caller gives to be filled
     values: tuple[tuple[str, bytes], ...] = ()  # of the inputs that decide shapes
+    ranges: tuple[Range, ...] = ()  # for a class of sizes: those of the open sizes in the inputs' shapes
 
 
 class Basis(NamedTuple):

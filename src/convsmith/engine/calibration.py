@@ -121,6 +121,7 @@ def calibrated(network: Network, types: Types, route: Route, calibration: Any) -
         route if route.gpu else Route("cpu"),
         Options(),
         calibrates=True,
+        exact=True,
     )
     caller, histograms = Caller(programs, network.inputs, network.outputs), dict[str, _Histogram]()
 

@@ -64,6 +64,9 @@ def compile_network(
     if planner:
         program = _alternating(planner.plan(program))
     notes = tuple(_notes(program, types, types.kept(model)))
+    if request.ranges:
+        ranges = "; ".join(f"{each}, chosen at {each.typical}" for each in request.ranges)
+        notes += (f"these steps serve {ranges}",)
     basis = planner.basis(each.problem for each in work) if planner else None
     return Build(program, arena.alive_bytes, model.structure, notes, basis), dict(packed)
 

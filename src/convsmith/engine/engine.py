@@ -10,6 +10,7 @@ import numpy as np
 
 from convsmith.engine.accuracy_check import Drift, first_drift
 from convsmith.engine.build import Build
+from convsmith.engine.dims import Dim
 from convsmith.engine.dispatch import Caller, in_order, on_the_host
 from convsmith.engine.network import nested
 from convsmith.engine.program_cache import ProgramCache
@@ -24,6 +25,7 @@ from convsmith.runtime.locks import ProcessLock
 from convsmith.runtime.whole_files import refuse_to_replace, whole_file
 from convsmith.settings import NO_STREAM, Stream, current_options, current_stream
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import typical
 from convsmith.spec.tensor import TensorSpec
 
 
@@ -73,8 +75,15 @@ class Engine:
 
     @property
     def shapes(self) -> list[list[tuple[int, ...]]]:
-        """Those of the inputs, for each build so far."""
-        return [[spec.shape for spec in request.inputs] for request in list(self._programs.requests)]
+        """Those of the inputs, for each build so far. A class of sizes gives those that its kernels were chosen for."""
+        requests = list(self._programs.requests)
+        return [[tuple(map(typical, spec.shape)) for spec in request.inputs] for request in requests]
+
+    @property
+    def dims(self) -> dict[str, Dim]:
+        """The ranges of the open sizes that have one, by their names in `inputs`."""
+        ranges = self._programs.network.ranges
+        return {r.name: Dim(r.name, min=r.least, max=r.most, opt=r.typical, step=r.step) for r in ranges}
 
     def _arrays(self, given: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         if len(given) == 1 and isinstance(by_name := given[0], dict):
@@ -90,6 +99,8 @@ class Engine:
 
     def prepare(self, /, *inputs: Any, **named: Any) -> None:
         """Build for these inputs, which may be symbols, ahead of the first call with them or of `save`."""
+        if self._programs.network.ranges:
+            self._programs.cover(self._caller.request(self._arrays(inputs, named)))
         self._build_for(inputs, named)
 
     def update_weights(self, weights: Mapping[str, Any]) -> None:
@@ -110,6 +121,8 @@ class Engine:
 
     def _build_for(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Build:
         if self.inputs and not inputs and not named:
+            if self._programs.latest is None and (example := self._programs.typical_request()):
+                self._programs.get(example)
             if self._programs.latest is None:
                 raise InvalidProblem(
                     f"the engine is not built for any inputs yet ({'; '.join(map(str, self.inputs))}); "

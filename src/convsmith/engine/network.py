@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from convsmith.engine.new_weights import Weights, with_weights
 from convsmith.errors import InvalidProblem
-from convsmith.graph.model import Model, Port
+from convsmith.graph.model import Model, Port, named_sizes
 from convsmith.graph.views import Shape
 from convsmith.spec.dtype import FLOATS, DType, as_dtype, checked_precision
+from convsmith.spec.sizes import Size, is_open
+from convsmith.spec.terms import Range
 
 _COMPUTING_TYPES = (*FLOATS, DType.int8, DType.float8_e4m3fn)
 
@@ -79,6 +81,13 @@ def why_shapes_unsupported(ports: Sequence[Port], shapes: Sequence[Shape]) -> st
     return None
 
 
+def opened_shapes(ports: Sequence[Port], shapes: Sequence[Shape], ranges: Sequence[Range]) -> list[Shape]:
+    """With an open size wherever a port has the name of one of the ranges."""
+    sizes: dict[object, int] = {each.name: Size.within(each) for each in ranges}
+    pairs = zip(ports, shapes, strict=True)
+    return [tuple(map(sizes.get, port.shape, shape)) if port.shape else shape for port, shape in pairs]
+
+
 @dataclass
 class Network:
     inputs: list[Port]
@@ -86,6 +95,7 @@ class Network:
     trace: Callable[[Sequence[Shape]], Model] | None = None  # for further shapes
     nest: Callable[[list[Any]], Any] | None = field(default=None, repr=False)  # the outputs, as the original does
     new_weights: Weights = field(default_factory=dict, repr=False)  # that replace those which a later trace finds
+    ranges: tuple[Range, ...] = ()  # of those named sizes of the inputs that have one
 
     @property
     def outputs(self) -> list[Port]:
@@ -95,9 +105,24 @@ class Network:
             return model.outputs
         return [port._replace(shape=port.shape and (None,) * len(port.shape)) for port in model.outputs]
 
-    def model_for(self, shapes: Sequence[Shape]) -> Model:
+    def checked_sizes(self, shapes: Sequence[Shape]) -> dict[str, int]:
+        """The value of each named size."""
         if reason := why_shapes_unsupported(self.inputs, shapes):
             raise InvalidProblem(reason)
+        sizes = named_sizes(self.inputs, shapes)
+        for each in self.ranges:
+            if not is_open(size := sizes[each.name]) and size not in each.values:
+                port, shape = next(p for p in zip(self.inputs, shapes, strict=True) if each.name in (p[0].shape or ()))
+                raise InvalidProblem(
+                    f"input {port.name!r} has shape {shape}, where {each.name} is {size}, but the engine takes {each}"
+                )
+        return sizes
+
+    def opened(self, shapes: Sequence[Shape], ranges: Sequence[Range]) -> list[Shape]:
+        return opened_shapes(self.inputs, shapes, ranges)
+
+    def model_for(self, shapes: Sequence[Shape]) -> Model:
+        self.checked_sizes(shapes)
         for model in self.models:
             if not why_shapes_unsupported(model.inputs, shapes):
                 return model
@@ -107,7 +132,7 @@ class Network:
                 f"the inputs have shapes {list(shapes)}, but this engine was saved after it was traced for {known}. "
                 "Call it with each shape before saving it, or compile it from ONNX"
             )
-        self.models.append(with_weights(self.trace(shapes), self.new_weights))
+        self.models.append(with_weights(self.trace(self.opened(shapes, self.ranges)), self.new_weights))
         return self.models[-1]
 
     def with_weights(self, weights: Weights) -> "Network":

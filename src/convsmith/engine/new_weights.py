@@ -47,7 +47,7 @@ def _without_addresses(launch: KernelSpec, program: Program) -> tuple[Any, ...]:
     block = launch.parameters.with_scalars(program.scalars)
     maps = [(offset, replace(recipe, address=Address(0))) for offset, recipe in block.tensor_maps]
     geometry = (launch.grid, launch.threads, launch.shared_bytes, launch.cluster)
-    return launch.source, geometry, block.image, [offset for offset, _ in block.pointers], maps
+    return launch.source, geometry, block.image, block.patches, [offset for offset, _ in block.pointers], maps
 
 
 def _addresses(program: Program) -> Iterator[Address]:

@@ -18,6 +18,8 @@ from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.store import key_of
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
+from convsmith.spec.sizes import typical
+from convsmith.spec.substitution import Template
 from convsmith.spec.target import Target
 from convsmith.tuning import saved
 from convsmith.tuning.measure import Sample
@@ -78,7 +80,9 @@ class EnginePlanner(Planner):
 
     def _key(self, question: str, problem: Problem) -> str:
         subject = saved.subject_of(problem, self.target, self.options) | {"gpu": None, "sm_count": None}
-        self._asked.add(key := key_of(question, json.dumps(subject, sort_keys=True)))
+        if ranges := Template(problem).ranges:
+            subject["ranges"] = sorted(ranges)
+        self._asked.add(key := key_of(question, json.dumps(subject, sort_keys=True, default=repr)))
         return key
 
     def _answer(self, key: str, find: Callable[[], float]) -> float:
@@ -100,7 +104,7 @@ class EnginePlanner(Planner):
 
     def copy_us(self, moved_bytes: int) -> float:
         rate = self._answer("bytes_per_us", lambda: self.target.rates.memory_gb_per_s * 1e3)
-        return costs_of(self.target, "relayout", Costs).launch_us + moved_bytes / max(rate, 1)
+        return costs_of(self.target, "relayout", Costs).launch_us + typical(moved_bytes) / max(rate, 1)
 
     # ---- Choices ----
 

@@ -10,6 +10,8 @@ from convsmith.runtime.compile_pool import CompilePool
 from convsmith.runtime.gpu import Gpu
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
+from convsmith.spec.sizes import largest
+from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.target import Target
 from convsmith.tuning import progress, saved
 from convsmith.tuning.measure import Sample
@@ -56,7 +58,12 @@ class Planner:
         return self._decisions[problem]
 
     def _untimed(self, problem: Problem) -> Decision:
-        if self.options.tune != "estimate" and (found := saved.look_up(problem, self.target, self.options)):
+        example = at_typical_sizes(problem)
+        if (
+            self.options.tune != "estimate"
+            and example is problem
+            and (found := saved.look_up(problem, self.target, self.options))
+        ):
             choice, record = found
             return Decision(choice, record.effort, record.time_us)
         return Decision(self._best_estimate(problem))
@@ -88,7 +95,8 @@ class Planner:
             for index, problem in progress.shown(enumerate(problems), len(problems), f"tuning {len(problems)} layers"):
                 for later in problems[len(queue) : index + 1 + _COMPILED_AHEAD]:
                     choices = self.ranking(later).candidates(effort)
-                    launches = (launch for choice in choices for launch in choice.build(later, target).launches)
+                    example = at_typical_sizes(later)
+                    launches = (launch for choice in choices for launch in choice.build(example, target).launches)
                     queue.append((choices, pool.submit(launches)))
                 choices, jobs = queue[index]
                 wait(jobs)
@@ -96,10 +104,14 @@ class Planner:
                     self._time(gpu, problem, samples[problem], choices, effort)
 
     def _time(self, gpu: Gpu, problem: Problem, sample: Sample, choices: list[Choice], effort: saved.Effort) -> None:
-        pins = options_for(problem, self.options).config
-        timings = time_choices(gpu, self.target, problem, sample, choices, lambda choice: choice.variants(pins))
-        (choice, time_us), subject = timings[0], saved.subject_of(problem, self.target, self.options)
-        saved.save(saved.Record(subject, choice.family, choice.config._asdict(), time_us, effort))
+        """A problem of open sizes is timed at its typical ones. Its winner is no result for those alone."""
+        pins, example = options_for(problem, self.options).config, at_typical_sizes(problem)
+        sample = sample._replace(scalars=at_typical_sizes(tuple(sample.scalars)))
+        timings = time_choices(gpu, self.target, example, sample, choices, lambda choice: choice.variants(pins))
+        choice, time_us = timings[0]
+        if example is problem:
+            subject = saved.subject_of(problem, self.target, self.options)
+            saved.save(saved.Record(subject, choice.family, choice.config._asdict(), time_us, effort))
         self._keep(problem, Decision(choice, effort, time_us, tuple(timings)))
 
     def alone(self, problem: Problem) -> Program:
@@ -111,5 +123,5 @@ class Planner:
     def plan(self, program: Program) -> Program:
         """The program with every step's launches, and with room in its workspace for theirs."""
         steps = tuple(step.run_by(self.alone(step.problem)) if step.problem else step for step in program.steps)
-        ends = (step.workspace.offset_bytes + step.workspace_bytes for step in steps)
+        ends = (step.workspace.offset_bytes + largest(step.workspace_bytes) for step in steps)
         return replace(program, steps=steps, workspace_bytes=max([program.workspace_bytes, *ends]))

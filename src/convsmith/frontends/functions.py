@@ -1,6 +1,7 @@
 """Traces a Python function of symbols into a model."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from convsmith.graph.views import Shape
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Trace, Traced, current_trace
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import Undecided
 
 
 def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -63,6 +65,9 @@ class FunctionTracer:
         token = current_trace.set(trace)
         try:
             result = self._function(*map(trace.traced, names))
+        except Undecided as error:
+            (_, own, *_) = traceback.extract_tb(error.__traceback__)
+            raise Undecided(f"at {own.filename}:{own.lineno}, {error}") from error
         except (TypeError, AttributeError) as error:
             raise InvalidProblem(
                 f"the function could not be traced ({error}); it may use arithmetic and convsmith's functions. "

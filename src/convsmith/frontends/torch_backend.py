@@ -18,7 +18,7 @@ from convsmith import settings
 from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
 from convsmith.engine.program_cache import ProgramCache
-from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.errors import Error, InvalidProblem, Unsupported
 from convsmith.execute.route import Residence, route
 from convsmith.frontends.torch_backward import convolution_backward
 from convsmith.frontends.torch_graphs import (
@@ -32,9 +32,12 @@ from convsmith.frontends.torch_graphs import (
 )
 from convsmith.frontends.torch_interpolation import keep_interpolations
 from convsmith.frontends.torch_operators import Scope
+from convsmith.frontends.torch_sizes import SYMBOLIC, converted, ranges_around
 from convsmith.frontends.torch_tf32 import rounds_to_tf32, warn_of_tf32
 from convsmith.runtime.torch_private import aot_backend, core_decompositions, traced_on_fakes
 from convsmith.spec.dtype import EIGHT_BIT
+from convsmith.spec.sizes import Size
+from convsmith.spec.terms import Range
 
 log = logging.getLogger("convsmith")
 _OPTIONS, _TYPES = ("device", "arch", "tune", "family", "config"), ("dtype", "precision", "keep_float32")
@@ -65,9 +68,12 @@ def backend(
 
 
 class _Specialised:
-    """A graph with symbolic sizes is traced again for each value of them."""
+    """A graph with symbolic sizes is built for a range of them around the first that it meets.
 
-    def __init__(self, graph: GraphModule, split: Callable[[GraphModule], GraphModule]) -> None:
+    If it cannot be, as when PyTorch keeps a part of it, it is traced again for each value.
+    """
+
+    def __init__(self, graph: GraphModule, split: Callable[..., GraphModule]) -> None:
         examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self._graph, self._split = graph, split
         self._open = [
@@ -75,13 +81,39 @@ class _Specialised:
             for index, each in enumerate(examples)
             if not isinstance(each, torch.Tensor) or not all(type(n) is int for n in (*each.shape, *each.stride()))
         ]
+        self._places = {  # an argument and an axis that have each symbol as their size
+            size.node.expr: (index, axis)
+            for index in self._open
+            for axis, size in enumerate(getattr(examples[index], "shape", ()))
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+        }
+        self._ranged: list[tuple[tuple[Range, ...], Callable[..., Any]]] = []
         self._ready: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         key = tuple((a.shape, a.stride()) if isinstance(a := arguments[i], torch.Tensor) else a for i in self._open)
         if key not in self._ready:
-            self._ready[key] = self._split(self._traced(arguments) if self._open else self._graph).forward
+            ranged = self._for_ranges(arguments)
+            self._ready[key] = ranged or self._split(self._traced(arguments) if self._open else self._graph).forward
         return self._ready[key](*arguments)
+
+    def _for_ranges(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+        sizes = {str(symbol): arguments[index].shape[axis] for symbol, (index, axis) in self._places.items()}
+        for ranges, forward in self._ranged:
+            if all(sizes[each.name] in each.values for each in ranges):
+                return forward
+        reason = None
+        for ranges in dict.fromkeys(ranges_around(sizes)) if sizes and min(sizes.values()) > 1 else ():
+            try:
+                forward = self._split(self._graph, dict(zip(self._places, ranges, strict=True)), arguments).forward
+            except Error as error:
+                reason = error
+            else:
+                self._ranged.append((ranges, forward))
+                return forward
+        if reason:
+            log.info("convsmith builds this graph for each of its sizes: %s", reason)
+        return None
 
     def _traced(self, arguments: Sequence[Any]) -> GraphModule:
         def with_constant_sizes(*given: Any) -> Any:
@@ -97,21 +129,36 @@ def _device_of(node: Node) -> Any:
     return getattr(example[0] if isinstance(example, list | tuple) and example else example, "device", None)
 
 
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), SYMBOLIC)
+
+
 def _costs_nothing(node: Node) -> bool:
-    """A view, one of several results, or a constant: whichever side needs it makes it for itself."""
+    """A view, a size, one of several results, or a constant: whichever side needs it makes it for itself."""
     aliases = getattr(node.target, "is_view", False) or name_of(node.target) == "_unsafe_view"
     return bool(
         aliases
+        or _is_size(node)
         or not node.all_input_nodes
         or (node.target is operator.getitem and _costs_nothing(node.all_input_nodes[0]))
     )
 
 
-def _ours(graph: Graph) -> set[Node]:
-    scope, values, ours, lacking = Scope(), dict[Node, Any](), set[Node](), Counter[str]()
+def _scope(ranges: Mapping[Any, Range]) -> Scope:
+    scope = Scope()
+    scope.symbols = {symbol: Size.within(each) for symbol, each in ranges.items()}
+    return scope
+
+
+def _ours(graph: Graph, ranges: Mapping[Any, Range]) -> set[Node]:
+    """With ranges for its symbols, it raises unless every node is ours."""
+    scope, values, ours, lacking = _scope(ranges), dict[Node, Any](), set[Node](), Counter[str]()
     for node in graph.nodes:
-        devices = {_device_of(each) for each in (node, *node.all_input_nodes)}
-        if node.op != "call_function" or is_check(node):
+        devices = {_device_of(each) for each in (node, *node.all_input_nodes) if not _is_size(each)}
+        if _is_size(node):
+            values[node] = converted(node.meta["val"], scope.symbols)
+            ours |= {node} if node.op == "call_function" else set()
+        elif node.op != "call_function" or is_check(node):
             values[node] = stand_in(scope, node)
         elif node.target is operator.getitem:
             values[node] = (
@@ -125,6 +172,8 @@ def _ours(graph: Graph) -> set[Node]:
             lacking[what] += 1
         else:
             ours.add(node)
+    if lacking and ranges:
+        raise Unsupported(f"with open sizes, it lacks {next(iter(lacking))}")
     if lacking:
         log.warning(
             "convsmith leaves to PyTorch: %s", "; ".join(f"{count} x {what}" for what, count in lacking.items())
@@ -139,8 +188,17 @@ def _uses_tf32(node: Node) -> bool:
 class _Splitter:
     """Copies a graph, with a call of an engine in the place of each run of our nodes."""
 
-    def __init__(self, graph: Graph, types: Types, options: settings.Options) -> None:
-        self._types, self._options, self._ours = types, options, _ours(graph)
+    def __init__(
+        self,
+        graph: Graph,
+        types: Types,
+        options: settings.Options,
+        ranges: Mapping[Any, Range],
+        arguments: Sequence[Any],
+    ) -> None:
+        """With `ranges`, engines are built at once, for tensors that lie as these `arguments` of the graph do."""
+        self._types, self._options, self._ranges, self._ours = types, options, ranges, _ours(graph, ranges)
+        self._arguments = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
         self._free = {node for node in self._ours if _costs_nothing(node)}
         self.graph, self._copies = Graph(), dict[Node, Node]()
         run: list[Node] = []
@@ -167,10 +225,12 @@ class _Splitter:
         )
 
     def _add_engine(self, run: list[Node]) -> None:
-        scope, values, inputs = Scope(), dict[Node, Any](), list[Node]()
+        scope, values, inputs = _scope(self._ranges), dict[Node, Any](), list[Node]()
 
         def value_of(node: Node) -> Any:
-            if node not in values and node in self._free:
+            if _is_size(node):
+                values[node] = converted(node.meta["val"], scope.symbols)
+            elif node not in values and node in self._free:
                 known = {each: value_of(each) for each in node.all_input_nodes}
                 values[node] = translate(scope, node, known.__getitem__)
             elif node not in values:
@@ -194,9 +254,13 @@ class _Splitter:
         names = {operation.name for operation in model.operations}
         here = tuple(k for k in self._types.keep_float32 if any(f"{name}.".startswith(f"{k}.") for name in names))
         way = route(self._options, Residence(device.index if device.type == "cuda" else None))
-        engine = Engine(
-            ProgramCache(Network(model.inputs, [model]), self._types._replace(keep_float32=here), way, self._options)
-        )
+        network = Network(model.inputs, [model], ranges=tuple(self._ranges.values()))
+        engine = Engine(ProgramCache(network, self._types._replace(keep_float32=here), way, self._options))
+        if self._ranges:
+            sizes = {size for port in model.inputs for size in port.shape or ()}
+            if None in sizes or not self._arguments.keys() >= set(inputs) or not sizes >= set(map(str, self._ranges)):
+                raise Unsupported("the sizes of its inputs are not all fixed or plain symbols")
+            engine.prepare(*(self._arguments[node].detach() for node in inputs))
 
         explained = not log.isEnabledFor(logging.INFO)
 
@@ -212,5 +276,12 @@ class _Splitter:
         self._copies |= {node: self.graph.call_function(operator.getitem, (call, i)) for i, node in enumerate(outputs)}
 
 
-def _split(module: GraphModule, types: Types, options: settings.Options) -> GraphModule:
-    return GraphModule(module, _Splitter(module.graph, types, options).graph)
+def _split(
+    module: GraphModule,
+    ranges: Mapping[Any, Range] | None = None,
+    arguments: Sequence[Any] = (),
+    *,
+    types: Types,
+    options: settings.Options,
+) -> GraphModule:
+    return GraphModule(module, _Splitter(module.graph, types, options, ranges or {}, arguments).graph)

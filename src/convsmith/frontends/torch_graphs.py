@@ -2,7 +2,7 @@
 
 import operator
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ml_dtypes
@@ -13,13 +13,24 @@ from torch.fx import Node
 from convsmith.errors import Error, Unsupported
 from convsmith.frontends.torch_attention import ATTENTION
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
-from convsmith.graph.views import order_of
+from convsmith.frontends.torch_sizes import SYMBOLIC, converted
+from convsmith.graph.views import Shape, order_of
 from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import OpOverload, schema_arguments
 from convsmith.spec.dtype import DType, dtype_name
+from convsmith.spec.sizes import Undecided, is_open
+from convsmith.spec.tensor import TensorSpec
 
 _TRANSLATIONS = ChainMap(TRANSLATIONS, ATTENTION)  # not a copy, since other modules register theirs later
 _FILLS = ("empty", "full", "ones", "zeros")  # also as new_..., and as ..._like
+_ON_NUMBERS = {
+    "add()": "Add",
+    "sub()": "Sub",
+    "mul()": "Mul",
+    "truediv()": "Div",
+    "pow()": "Pow",
+    "_sym_sqrt()": "Sqrt",
+}
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
 
 
@@ -36,7 +47,7 @@ def is_translated(target: Any) -> bool:
 
 def is_check(node: Node) -> bool:
     """Of what tracing has already settled."""
-    return name_of(node.target) in _CHECKS
+    return name_of(node.target) in _CHECKS or isinstance(node.meta.get("val"), torch.SymBool)
 
 
 def dtype_of(tensor: Any) -> DType:
@@ -53,11 +64,16 @@ def label_of(node: Node) -> str:
     return str(path if path and is_layer else f"{path}.{node.name}".lstrip("."))
 
 
+def _numbers(scope: Scope, sizes: Iterable[Any]) -> Shape:
+    return tuple(converted(size, scope.symbols) for size in sizes)
+
+
 def record_output(scope: Scope, value: Traced, name: str, example: torch.Tensor) -> None:
     """It lies in memory as PyTorch's own would."""
-    name, order = scope.recorder.output(value.name, name), order_of(example.stride())
-    if not example.is_contiguous():
-        scope.recorder.model.orders[name] = order
+    name, strides = scope.recorder.output(value.name, name), _numbers(scope, example.stride())
+    own = TensorSpec(value.shape, strides, value.spec.dtype).canonical()
+    if own.size and own != TensorSpec.dense(value.shape, own.dtype).canonical():
+        scope.recorder.model.orders[name] = order_of(strides)
 
 
 def _as_tensor(scope: Scope, value: Traced) -> torch.Tensor | None:
@@ -68,17 +84,32 @@ def _as_tensor(scope: Scope, value: Traced) -> torch.Tensor | None:
     return torch.from_numpy(np.array(data))
 
 
+def _from_open_sizes(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Traced | None:
+    """What PyTorch would evaluate for us, if the sizes were fixed."""
+    name, numbers = name_of(node.target), torch.fx.node.map_arg(node.args, value_of)
+    if name == "arange":
+        start, limit, delta = (*((0,) * (len(numbers) == 1)), *numbers, 1)[:3]
+        return scope("Range", *(scope.value(n, scope.dtype) for n in (start, limit, delta, 0)))
+    if name in ("scalar_tensor", "full", "full_like", "new_full") and is_open(numbers[-1]):
+        return scope("Expand", scope.value(numbers[-1], scope.dtype), shape=scope.shape)
+    return None
+
+
 def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
     """An operator that we lack needs no kernel if it reads only constants, as `arange` and `zeros_like` do."""
     target: Any = node.target
     shape_only = name_of(target).endswith("_like") or name_of(target).startswith("new_")
     # A fill is evaluated for one element, and then broadcast.
     is_fill = name_of(target).removeprefix("new_").removesuffix("_like") in _FILLS
-    known = {
+    sizes = {each: value_of(each) for each in node.all_input_nodes if not isinstance(value_of(each), Traced)}
+    if any(map(is_open, sizes.values())) and (made := _from_open_sizes(scope, node, value_of)) is not None:
+        return made
+    known = sizes | {
         each: torch.empty(() if is_fill else value_of(each).shape, dtype=each.meta["val"].dtype)
         if shape_only
         else _as_tensor(scope, value_of(each))
         for each in node.all_input_nodes
+        if each not in sizes
     }
     if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded in target.tags:
         return None
@@ -88,9 +119,13 @@ def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any
     if is_fill:
         args = tuple([] if isinstance(each, list | tuple) else each for each in args)
         kwargs = {name: each for name, each in kwargs.items() if name != "memory_format"}
+    if not is_fill and (opened := [size for size in sizes.values() if is_open(size)]):
+        raise Unsupported(f"with the open size {opened[0]}")
     result = target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
     if not shape_only:
-        scope.evaluated.setdefault(str(target), set()).update(value_of(each).name for each in known)
+        scope.evaluated.setdefault(str(target), set()).update(
+            value_of(each).name for each in known if each not in sizes
+        )
     if name_of(target).startswith(("empty", "new_empty")):
         result = torch.zeros_like(result)
     if is_fill:
@@ -98,15 +133,31 @@ def _evaluated(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any
     return [scope.value(each) for each in result] if isinstance(result, list | tuple) else scope.value(result)
 
 
-def _restrides_nothing(node: Node) -> bool:
+def _restrides_nothing(scope: Scope, node: Node) -> bool:
     """PyTorch marks a pooled 1x1 image as channels-last with `as_strided`."""
     if name_of(node.target) != "as_strided":
         return False
     new, old = (
-        (t.storage_offset(), [(size, stride * (size > 1)) for size, stride in zip(t.shape, t.stride(), strict=True)])
+        (
+            converted(t.storage_offset(), scope.symbols),
+            TensorSpec(_numbers(scope, t.shape), _numbers(scope, t.stride()), DType.uint8).canonical(),
+        )
         for t in (node.meta["val"], node.all_input_nodes[0].meta["val"])
     )
     return bool(new == old)
+
+
+def _number(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """Arithmetic on sizes. A float that no expression of ours can state, such as a root, is left to the device."""
+    try:
+        return converted(node.meta["val"], scope.symbols)
+    except Unsupported:
+        if not isinstance(node.meta["val"], torch.SymFloat) or name_of(node.target) not in _ON_NUMBERS:
+            raise
+    scope.node = label_of(node)
+    return scope(
+        _ON_NUMBERS[name_of(node.target)], *(scope.value(n) for n in torch.fx.node.map_arg(node.args, value_of))
+    )
 
 
 def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
@@ -114,14 +165,17 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
     if node.target is operator.getitem:
         return value_of(node.all_input_nodes[0])[node.args[1]]
     examples = node.meta.get("val")
+    if isinstance(examples, SYMBOLIC) or (scope.symbols and type(examples) in (int, float)):
+        return _number(scope, node, value_of)
     several = isinstance(examples, list | tuple)
     examples = list(examples) if several else [examples]  # type: ignore[arg-type]
-    if not examples or not isinstance(examples[0], torch.Tensor) or not all(type(n) is int for n in examples[0].shape):
+    if not examples or not isinstance(examples[0], torch.Tensor):
         raise Unsupported("its result is no tensor of a known shape")
-    scope.node, scope.shape, scope.dtype = label_of(node), list(examples[0].shape), dtype_of(examples[0])
+    scope.node, scope.dtype = label_of(node), dtype_of(examples[0])
+    scope.shape = list(_numbers(scope, examples[0].shape))
     results: Any
     try:
-        if _restrides_nothing(node):
+        if _restrides_nothing(scope, node):
             return value_of(node.all_input_nodes[0])
         if is_translated(target := node.target):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
@@ -131,6 +185,8 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
             )
         else:
             results = _evaluated(scope, node, value_of)
+    except Undecided as error:
+        raise Undecided(f"node {scope.node!r} ({node.target}): {str(error).rpartition('): ')[2]}") from error
     except Error as error:
         raise Unsupported(str(error).rpartition("): ")[2]) from None
     if results is None:
@@ -139,7 +195,7 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
     results = list(results) if several else [results]
     if several and any(user.users and user.args[1] not in range(len(results)) for user in node.users):
         raise Unsupported("with its further results in use")
-    if any(result.shape != tuple(example.shape) for result, example in zip(results, examples, strict=False)):
+    if any(result.shape != _numbers(scope, example.shape) for result, example in zip(results, examples, strict=False)):
         raise Unsupported("with these arguments")
     results = [scope.converted(result, dtype_of(example)) for result, example in zip(results, examples, strict=False)]
     return results + [None] * (len(examples) - len(results)) if several else results[0]
@@ -153,12 +209,12 @@ def stand_in(scope: Scope, node: Node) -> Any:
     """An input in the place of a node's value, so that the nodes after it can still be tried."""
 
     def of(example: Any) -> Traced | None:
-        if not isinstance(example, torch.Tensor) or not all(type(n) is int for n in example.shape):
+        if not isinstance(example, torch.Tensor):
             return None
         try:
             return scope.traced(
                 scope.recorder.input(
-                    f"{node.name} {len(scope.recorder.tensors)}", tuple(example.shape), dtype_of(example)
+                    f"{node.name} {len(scope.recorder.tensors)}", _numbers(scope, example.shape), dtype_of(example)
                 )
             )
         except Unsupported:
@@ -174,6 +230,8 @@ def attempt(scope: Scope, node: Node, values: dict[Node, Any]) -> str | None:
         if any(values[each] is None for each in node.all_input_nodes):
             raise Unsupported("it reads what is no tensor of a known shape and type")
         values[node] = translate(scope, node, values.__getitem__)
+    except Undecided:
+        raise
     except Unsupported as error:
         values[node] = stand_in(scope, node)
         return missing(node, error)

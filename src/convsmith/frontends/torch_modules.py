@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ from convsmith.errors import InvalidProblem, ModelError, Unsupported
 from convsmith.frontends.functions import parameter_names, structure_of
 from convsmith.frontends.torch_graphs import attempt, is_check, is_translated, label_of, record_output
 from convsmith.frontends.torch_operators import Scope
+from convsmith.frontends.torch_sizes import example_of, symbols_of
 from convsmith.frontends.torch_state import ModuleState, as_it_was, remembers_calls, watching
 from convsmith.graph.model import Model, Port, Weight, refuse_missing
 from convsmith.graph.views import Shape
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Traced
-from convsmith.runtime.torch_private import pytree, uncompiled
+from convsmith.runtime.torch_private import pytree, sizes_may_be_one, uncompiled
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import is_open
 from convsmith.spec.tensor import TensorSpec
 
 
@@ -101,15 +104,25 @@ class ModuleTracer:
 
     def _examples(self, shapes: Sequence[Shape], make: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
         pairs = zip(self._ports, shapes, strict=True)
-        return tuple(make(shape, dtype=getattr(torch, port.dtype), device=self._devices[0]) for port, shape in pairs)
+        return tuple(
+            make(tuple(map(example_of, shape)), dtype=getattr(torch, port.dtype), device=self._devices[0])
+            for port, shape in pairs
+        )
 
     def _exported(self, shapes: Sequence[Shape]) -> Any:
         examples = self._examples(shapes, torch.empty)
+        dynamic: Any = None
+        if any(is_open(size) for shape in shapes for size in shape):
+            dynamic = torch.export.ShapesCollection()
+            for example, shape in zip(examples, shapes, strict=True):
+                dynamic[example] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if is_open(size)}
         try:
             with as_it_was(self._module, self._state), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                with watching(self._module) as changed:
-                    program = torch.export.export(self._module, examples, strict=False)
-                program = program.run_decompositions(decompositions())
+                symbolic = nullcontext if dynamic is None else sizes_may_be_one
+                with watching(self._module) as changed, symbolic():
+                    program = torch.export.export(self._module, examples, dynamic_shapes=dynamic, strict=False)
+                with symbolic():
+                    program = program.run_decompositions(decompositions())
                 self._state.restore()
                 self._refuse_state(program, changed, shapes)
                 return program
@@ -152,6 +165,8 @@ class ModuleTracer:
             scope.recorder.input(p.name, shape, DType[p.dtype]) for p, shape in zip(self._ports, shapes, strict=True)
         )
         given = {spec.arg.name: scope.traced(next(inputs)) for spec in signature.input_specs if spec.target is None}
+        traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in given]
+        scope.symbols = symbols_of(traced, shapes)
         targets = {spec.arg.name: spec.target for spec in signature.input_specs}
         weight_names = {spec.arg.name for spec in signature.input_specs if spec.kind.name in ("PARAMETER", "BUFFER")}
         values: dict[torch.fx.Node, Any] = {}

@@ -1,16 +1,19 @@
 """ATen's operators in terms of ours. A translation gets its arguments in the order of the schema, defaults included."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from convsmith.graph.operators.table import listed
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
+from convsmith.graph.views import Slice
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution
 from convsmith.ops.layout import plain_layout
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Trace, Traced
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import Ratio, most, same_number
 
 
 class Scope(Trace):
@@ -21,6 +24,7 @@ class Scope(Trace):
         self.node = ""
         self.shape: list[int] = []  # of its first result
         self.dtype = DType.float32
+        self.symbols: Mapping[Any, int] = {}  # the open size that each of PyTorch's symbols stands for
         self.evaluated: dict[
             str, set[str]
         ] = {}  # for each operator that PyTorch ran for us, the constants that it read
@@ -36,7 +40,7 @@ class Scope(Trace):
         values = [each for each in arguments if isinstance(each, Traced)]
         floats = [each.spec.dtype for each in values if not each.spec.dtype.is_integer]
         floats += ([] if self.dtype.is_integer else [self.dtype]) + [
-            DType.float32 for each in arguments if isinstance(each, float)
+            DType.float32 for each in arguments if isinstance(each, float | Ratio)
         ]
         like = floats[0] if floats else DType.int64
         converted = [
@@ -148,7 +152,7 @@ TRANSLATIONS |= {
 }
 for _name in ("alias", "clone", "detach", "lift_fresh_copy"):
     TRANSLATIONS[_name] = lambda s, x, *_: x
-for _name in ("view", "_unsafe_view", "squeeze", "unsqueeze"):
+for _name in ("view", "_unsafe_view", "unsqueeze"):
     TRANSLATIONS[_name] = lambda s, x, *_: x.reshape(s.shape) if x.spec.dtype is s.dtype else None
 for _name, _operator in (("and", "And"), ("or", "Or"), ("xor", "Xor")):
 
@@ -156,6 +160,13 @@ for _name, _operator in (("and", "And"), ("or", "Or"), ("xor", "Xor")):
     def _logical(s: Scope, a: Any, b: Any, operator: str = _operator) -> Traced | None:
         truths = [s("Cast", s.value(each), to="bool") for each in (a, b)]
         return s(operator, *truths) if s.dtype is DType.bool else None
+
+
+@translates("squeeze")
+def _squeeze(s: Scope, x: Traced, dims: Any = None) -> Traced:
+    """An open size that may be one would change the rank."""
+    named = range(x.ndim) if dims is None or not x.ndim else [dim % x.ndim for dim in listed(dims)]
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in named or not same_number(size, 1)])
 
 
 @translates("bitwise_not")
@@ -351,7 +362,7 @@ TRANSLATIONS |= {
 def _variance(s: Scope, x: Traced, *rest: Any) -> Traced:
     dims, correction = rest[:2] if len(rest) == 3 else (None, *rest)
     correction = 1 if correction is None else float(correction)
-    terms = math.prod(x.shape) // max(math.prod(s.shape), 1)
+    terms = math.prod(x.shape) // most(math.prod(s.shape), 1)
     return s("Variance", x, axes=dims or list(range(x.ndim)), divisor=max(terms - correction, 0)).reshape(s.shape)
 
 
@@ -363,18 +374,14 @@ def _split(s: Scope, x: Traced, sizes: list[int], dim: int) -> list[Traced]:
 
 @translates("slice_scatter")
 def _slice_scatter(s: Scope, x: Traced, part: Traced, dim: int, start: Any, end: Any, step: int) -> Traced | None:
-    taken, before = range(x.shape[dim])[start:end], [slice(None)] * (dim % x.ndim)
-    pieces = (
-        x[(*before, slice(taken.start))],
-        s.converted(part, s.dtype),
-        x[(*before, slice(taken.start + len(taken), None))],
-    )
+    taken, before = Slice.within(dim, x.shape[dim], start, end), [slice(None)] * (dim % x.ndim)
+    pieces = (x[(*before, slice(taken.start))], s.converted(part, s.dtype), x[(*before, slice(taken.stop, None))])
     return s("Concat", *pieces, axis=dim) if step == 1 else None
 
 
 @translates("select_scatter")
 def _select_scatter(s: Scope, x: Traced, part: Traced, dim: int, index: int) -> Any:
-    at = index % x.shape[dim]
+    at = index + x.shape[dim] if index < 0 else index
     return _slice_scatter(s, x, s("Unsqueeze", part, axes=[dim]), dim, at, at + 1, 1)
 
 

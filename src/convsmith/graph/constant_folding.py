@@ -8,19 +8,27 @@ from numpy.typing import NDArray
 
 from convsmith.cpu import elementwise
 from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Node, Resample
-from convsmith.graph.views import Reshape
+from convsmith.graph.size_arrays import computed, holds_sizes
+from convsmith.graph.views import Reshape, Slice
+from convsmith.spec.formulas import COPY
+from convsmith.spec.sizes import is_open
 
 MAX_FOLDED_BYTES = 1 << 31
 
 
 def fold(node: Node) -> NDArray[Any] | None:
     op, result, arrays = node.op, node.result, [value.data for value in node.inputs if value.data is not None]
+    numbers = (*result.shape, *(op.formula.scalars if isinstance(op, Compute) else ()))
+    if any(map(is_open, (*numbers, op.start) if isinstance(op, Slice) else numbers)):
+        return None
     if not result.size:
         return np.empty(result.shape, result.dtype.numpy)
     if isinstance(op, Resample) and not node.inputs[0].size:
         return np.broadcast_to(elementwise.downcast(op.start, result.dtype), result.shape)
     if len(arrays) < len(node.inputs) or isinstance(op, Convolve | Attend):
         return None
+    if any(map(holds_sizes, arrays)):
+        return _with_sizes(node, arrays)
     # A broadcast constant takes no room, but what is computed from it may; that is then left to the device.
     copies = isinstance(op, Compute | Resample | Concat) or (isinstance(op, Reshape) and 0 in arrays[0].strides)
     sizes = [value.size for value in (result, *node.inputs)]
@@ -45,3 +53,15 @@ def fold(node: Node) -> NDArray[Any] | None:
     else:
         return op.of(arrays[0])
     return np.broadcast_to(elementwise.downcast(values, result.dtype), result.shape)
+
+
+def _with_sizes(node: Node, arrays: list[NDArray[Any]]) -> NDArray[Any] | None:
+    """Moves or casts open sizes. `tensor.apply` does the arithmetic on them."""
+    op, (source, *tables) = node.op, arrays
+    if isinstance(op, Compute):
+        return computed(None, arrays, node.result.dtype) if op.formula == COPY else None
+    if isinstance(op, Resample):
+        is_gather = op.combine == "copy" and len(tables) == 1 and not op.padding and not holds_sizes(tables[0])
+        is_inside = is_gather and 0 <= tables[0].min() <= tables[0].max() < source.shape[op.axes[0]]
+        return source.take(tables[0][:, 0], op.axes[0]) if is_inside else None
+    return np.concatenate(arrays, op.axis) if isinstance(op, Concat) else op.of(source)  # type: ignore[union-attr]

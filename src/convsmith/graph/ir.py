@@ -34,6 +34,7 @@ class Value:
     producer: "Node | None" = None
     data: NDArray[Any] | None = None
     wide: bool = False  # a lower type for the network leaves it alone; see passes/dynamic_range.py
+    keeps_type: bool = False  # it is on the way to a table of taps, which must not depend on the network's type
     # Where it lies, once layouts are chosen. A view has none of these.
     strides: Shape | None = None
     alignment_bytes: int = WIDEST_ACCESS_BYTES

@@ -16,6 +16,8 @@ from convsmith.graph.operators import OPERATORS
 from convsmith.graph.tensor import Builder, Tensor
 from convsmith.graph.views import Shape
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import Undecided
+from convsmith.spec.substitution import Restorer
 
 MAX_OPERATIONS = 100_000
 
@@ -37,7 +39,7 @@ class Operation(NamedTuple):
     name: str
     inputs: Sequence[str]  # "" for one that is left out; likewise the outputs
     outputs: Sequence[str]
-    attributes: Mapping[str, Any]  # numbers, strings, and lists of them
+    attributes: Mapping[str, Any]  # numbers, strings, lists of them, and open sizes as `substitution.stored` gives them
 
 
 class Weight(NamedTuple):
@@ -99,11 +101,18 @@ class Model:
         for port, shape in zip(self.inputs, shapes, strict=True):
             tensors[port.name] = builder.input(port.name, shape, DType[port.dtype])
         tensors |= {name: builder.constant(data) for name, data in values.items()}
+        restore = Restorer(named_sizes(self.inputs, shapes))
         for operation in self.operations:
-            lower(operation, builder, tensors)
-        builder.graph.outputs = [tensors[port.name].value for port in self.outputs]
+            lower(operation._replace(attributes=restore(operation.attributes)), builder, tensors)
+        builder.graph.outputs = [builder.on_the_device(tensors[port.name].value) for port in self.outputs]
         builder.graph.prune()
         return builder.graph
+
+
+def named_sizes(ports: Sequence[Port], shapes: Sequence[Shape]) -> dict[str, int]:
+    """What these shapes have where the ports have names."""
+    pairs = (zip(port.shape or (), shape, strict=False) for port, shape in zip(ports, shapes, strict=True))
+    return {label: size for pair in pairs for label, size in pair if isinstance(label, str)}
 
 
 def refuse_missing(uses: Sequence[tuple[str, str]]) -> None:
@@ -130,6 +139,8 @@ def lower(operation: Operation, builder: Builder, tensors: dict[str, Tensor]) ->
         results = OPERATORS[operation.operator].lower(builder, inputs, operation.attributes, len(operation.outputs))
         if any(operation.outputs[len(results) :]):
             raise Unsupported(f"convsmith computes only its first {len(results)} outputs")
+    except Undecided as error:
+        raise Undecided(f"{where}: {error}", error.condition) from error
     except Error as error:
         raise type(error)(f"{where}: {error}") from None
     except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:

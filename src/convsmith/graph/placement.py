@@ -1,11 +1,11 @@
 """Where a value lies, once layouts are chosen: in which buffer, and with which strides."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convsmith.graph.ir import Home, Node, Value, behind_views, undoing
 from convsmith.graph.views import Strided, View, order_of
+from convsmith.spec.sizes import gcd
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 
@@ -32,7 +32,7 @@ def try_place(value: Value, then: Sequence[View] = ()) -> Place | None:
         if (moved := view.move(shape, strides)) is None:
             return None
         offset, shape, strides = offset + moved[0] * value.dtype.size_bytes, view.shape_from(shape), moved[1]
-    return Place(value, offset, TensorSpec(shape, strides, value.dtype, math.gcd(offset, value.alignment_bytes)))
+    return Place(value, offset, TensorSpec(shape, strides, value.dtype, gcd(offset, value.alignment_bytes)))
 
 
 def place_of(value: Value, then: Sequence[View] = ()) -> Place:
@@ -72,7 +72,7 @@ def has_contiguous_rows(spec: TensorSpec) -> bool:
 
 def layout_name(spec: TensorSpec) -> str:
     """Such as "float16 NHWC"."""
-    order = [axis for axis in order_of(spec.strides) if spec.shape[axis] > 1]
+    order = [axis for axis in order_of(spec.strides) if spec.shape[axis] != 1]
     letters = {4: "NCHW", 5: "NCDHW"}.get(len(spec.shape), "")
     for axes in (range(len(letters)), channels_last(len(letters))) if letters else ():
         if order == [axis for axis in axes if axis in order]:

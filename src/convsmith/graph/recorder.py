@@ -11,6 +11,13 @@ from convsmith.graph.model import MAX_OPERATIONS, Model, Operation, Port, lower
 from convsmith.graph.tensor import Builder, Tensor
 from convsmith.graph.views import Shape
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import expression_of
+from convsmith.spec.substitution import stored
+
+
+def _port(name: str, shape: Shape, dtype: DType) -> Port:
+    sizes = map(expression_of, shape)
+    return Port(name, tuple(size if isinstance(size, int | str) else None for size in sizes), dtype.name)
 
 
 class Recorder:
@@ -25,26 +32,26 @@ class Recorder:
         return stem if stem not in self.tensors else f"{stem}:{len(self.tensors)}"
 
     def input(self, name: str, shape: Shape, dtype: DType) -> str:
-        self.model.inputs.append(Port(name, shape, dtype.name))
+        self.model.inputs.append(_port(name, shape, dtype))
         self.tensors[name] = self._builder.input(name, shape, dtype)
         return name
 
     def constant(self, data: NDArray[Any], name: str = "constant") -> str:
         """Of a broadcast, only the distinct elements are stored."""
-        stored = unbroadcast(data).copy() if 0 < unbroadcast(data).size < data.size else data
-        self.model.constants[name := self._fresh(name)] = stored
-        self.tensors[name] = self._builder.constant(stored)
-        return name if stored is data else self.call("Expand", name, [name], shape=list(data.shape))
+        kept = unbroadcast(data).copy() if 0 < unbroadcast(data).size < data.size else data
+        self.model.constants[name := self._fresh(name)] = kept
+        self.tensors[name] = self._builder.constant(kept)
+        return name if kept is data else self.call("Expand", name, [name], shape=list(data.shape))
 
     def call(self, operator: str, name: str, inputs: Sequence[str | None], **attributes: Any) -> str:
         if len(self.model.operations) == MAX_OPERATIONS:
             raise ModelError(f"the model has more nodes than the limit, {MAX_OPERATIONS}")
         operation = Operation(operator, name, [each or "" for each in inputs], [self._fresh(name)], attributes)
         lower(operation, self._builder, self.tensors)
-        self.model.operations.append(operation)
+        self.model.operations.append(operation._replace(attributes=stored(attributes)))
         return operation.outputs[0]
 
     def output(self, value: str, name: str) -> str:
         name = self.call("Identity", name, [value])
-        self.model.outputs.append(Port(name, self.tensors[name].shape, self.tensors[name].dtype.name))
+        self.model.outputs.append(_port(name, self.tensors[name].shape, self.tensors[name].dtype))
         return name

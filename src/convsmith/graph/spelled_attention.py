@@ -23,6 +23,7 @@ from convsmith.graph.tensor import Tensor
 from convsmith.spec.dtype import FLOATS, DType
 from convsmith.spec.expression import OPERAND, SCALAR
 from convsmith.spec.formulas import COPY
+from convsmith.spec.sizes import is_open
 
 Argument = Tensor | float
 
@@ -56,6 +57,8 @@ def _last_function(tensor: Tensor) -> tuple[str, list[Argument]]:
     """The function that made it, and its arguments. Before any fusion, each node's formula is one function."""
     node = tensor.value.producer
     if node is None or not isinstance(op := node.op, Compute) or op.axes or op.dequantises:
+        return "", []
+    if any(map(is_open, op.formula.scalars)):
         return "", []
     operands = [Tensor(tensor.builder, value) for value in node.inputs]
     arguments: dict[str, Sequence[Argument]] = {OPERAND: operands, SCALAR: op.formula.scalars}

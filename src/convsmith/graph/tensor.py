@@ -6,18 +6,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.constant_folding import fold
 from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, QuantParams, Resample, Value
+from convsmith.graph.size_arrays import array_of, computed, holds_sizes
 from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, replaced
 from convsmith.spec.dtype import ALL_TYPES, EIGHT_BIT, DType, as_dtype, working_type
 from convsmith.spec.elementwise import Window, identity
 from convsmith.spec.expression import Expression
 from convsmith.spec.formulas import COPY, Formula, Writer
 from convsmith.spec.functions import REDUCTIONS
+from convsmith.spec.sizes import largest, most
+from convsmith.spec.tensor import broadcast
 
 MAX_RANK, MAX_ELEMENTS = 12, 2**40
 _MAX_VIEW_DEPTH = 32  # a copy follows so many views of views, since finding where one lies walks through them all
@@ -28,6 +30,7 @@ class Builder:
     graph: Graph = field(default_factory=Graph)
     origin: str = ""  # the model's node that is being lowered
     count: int = 0
+    makes_a_table: bool = False  # see operators/tap_tables.py
     view_depths: dict[Value, int] = field(default_factory=dict)
     quant_params: dict[Value, QuantParams] = field(
         default_factory=dict
@@ -45,19 +48,41 @@ class Builder:
         return Tensor(self, self.graph.inputs[-1])
 
     def constant(self, data: Any, dtype: DType | None = None) -> "Tensor":
+        """With a `dtype`, the data may hold open sizes."""
         with np.errstate(over="ignore"):
-            array = np.asarray(data, dtype and dtype.numpy)
-        return Tensor(self, Value("constant", array.shape, as_dtype(array.dtype, "a constant", ALL_TYPES), data=array))
+            array = array_of(data, dtype) if dtype else np.asarray(data)
+        dtype = dtype or as_dtype(array.dtype, "a constant", ALL_TYPES)
+        return Tensor(self, Value("constant", array.shape, dtype, data=array))
+
+    def counting(self, count: int, dtype: DType) -> "Tensor":
+        """0, 1, 2 and so on."""
+        whole = self.constant(np.arange(largest(count)), dtype)
+        return whole.slice(0, 0, count)
 
     def add(self, op: Any, inputs: Sequence[Value], shape: Shape, dtype: DType, wide: bool = False) -> "Tensor":
-        if len(shape) > MAX_RANK or math.prod(shape) > MAX_ELEMENTS:
+        if len(shape) > MAX_RANK or math.prod(map(largest, shape)) > MAX_ELEMENTS:
             raise Unsupported(f"a result has shape {shape}; the limits are {MAX_RANK} axes and 2^40 elements")
+        shape = tuple(size if size > 0 else 0 for size in shape)  # an open size must be empty always or never
         self.count += 1
-        node = Node(op, list(inputs), Value(f"{self.origin} #{self.count}", shape, dtype, wide=wide), (self.origin,))
+        result = Value(f"{self.origin} #{self.count}", shape, dtype, wide=wide, keeps_type=self.makes_a_table)
+        node = Node(op, list(inputs), result, (self.origin,))
         if (data := fold(node)) is not None:
-            return self.constant(data)
+            return self.constant(data, dtype if holds_sizes(data) else None)
+        node.inputs = list(map(self.on_the_device, inputs))
         self.graph.nodes.append(node)
         return Tensor(self, node.result)
+
+    def on_the_device(self, value: Value) -> Value:
+        """A constant that holds open sizes is written by launches, which take them as scalars."""
+        if value.data is None or not holds_sizes(value.data):
+            return value
+        builder, parts = replace(self, origin=f"{self.origin} sizes"), []
+        for number in value.data.flat:
+            writer, zero = Writer[Value](), builder.constant([0], value.dtype).value
+            formula, operands = writer.finish(writer.step("add", writer.operand(zero), writer.scalar(number)))
+            compute_type = DType.float64 if value.dtype.is_integer else working_type([value.dtype])
+            parts.append(builder.add(Compute(formula, compute_type, (1,)), operands, (1,), value.dtype, wide=True))
+        return concat(parts, 0).reshape(*value.shape).value
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +134,8 @@ class Tensor:
     def reshape(self, *sizes: int) -> "Tensor":
         """One size may be -1."""
         rest = math.prod(size for size in sizes if size != -1)
-        shape = tuple(self.value.size // max(rest, 1) if size == -1 else size for size in sizes)
-        if sizes.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != self.value.size:
+        shape = tuple(self.value.size // most(rest, 1) if size == -1 else size for size in sizes)
+        if sizes.count(-1) > 1 or any(size < 0 for size in shape) or math.prod(shape) != self.value.size:
             raise InvalidProblem(f"shape {self.shape} cannot be reshaped to {sizes}")
         if shape == self.shape:
             return self
@@ -125,11 +150,9 @@ class Tensor:
         return self if order == tuple(range(self.rank)) else self._view(Permute(order))
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Tensor":
-        whole = range(self.shape[axis := self.axis(axis)])
-        taken = whole[start:stop:step]
-        if len(taken) == 1:
-            taken = range(taken.start, taken.start + 1)
-        return self if taken == whole else self._view(Slice(axis, taken))
+        size = self.shape[axis := self.axis(axis)]
+        taken = Slice.within(axis, size, start, stop, step)
+        return self if taken == Slice(axis, 0, size) else self._view(taken)
 
     def with_rank(self, rank: int) -> "Tensor":
         return self.reshape(*[1] * (rank - self.rank), *self.shape)
@@ -188,13 +211,6 @@ class Tensor:
         return total / terms if self.dtype.is_integer or not terms else total * (1 / terms)
 
 
-def broadcast(*shapes: Sequence[int]) -> Shape:
-    try:
-        return np.broadcast_shapes(*map(tuple, shapes))
-    except ValueError:
-        raise InvalidProblem(f"shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast") from None
-
-
 def apply(name: str, *arguments: Tensor | float, dtype: DType | None = None) -> Tensor:
     """A function of the table. The result has the widest float type among the arguments, or else the first's type."""
     tensors = [each for each in arguments if isinstance(each, Tensor)]
@@ -204,15 +220,23 @@ def apply(name: str, *arguments: Tensor | float, dtype: DType | None = None) -> 
     name = "maximum" if (name, dtype) == ("add", DType.bool) else name  # the sum of two truths is true, and not 2
     builder, shape = tensors[0].builder, broadcast(*(tensor.shape for tensor in tensors))
     compute_type, writer = working_type([dtype, *(tensor.dtype for tensor in tensors)]), Writer[Value]()
+    values = [each if isinstance(each, Tensor) else builder.constant(each, compute_type) for each in arguments]
+    known = [each.value.data for each in values if each.value.data is not None]
+    is_arithmetic_on_sizes = len(known) == len(values) and any(map(holds_sizes, known))
+    if is_arithmetic_on_sizes and not builder.makes_a_table and (sizes := computed(name, known, dtype)) is not None:
+        return builder.constant(sizes, dtype)
+    # A launch needs an operand, so if all the arguments are numbers, an open one becomes that.
+    lacks_operands = len(known) == len(values) and all(unbroadcast(data).size == 1 for data in known)
 
-    def leaf(argument: Tensor | float) -> int:
-        tensor = argument if isinstance(argument, Tensor) else builder.constant(argument, compute_type)
+    def leaf(tensor: Tensor) -> int:
         data = tensor.value.data
-        if data is not None and not compute_type.is_integer and unbroadcast(data).size == 1:
-            return writer.scalar(data.flat[0])
+        if data is not None and unbroadcast(data).size == 1:
+            is_size = holds_sizes(data)
+            if not lacks_operands if is_size else not compute_type.is_integer:
+                return writer.scalar(data.flat[0])
         return writer.operand(tensor.with_rank(len(shape)).value)
 
-    formula, operands = writer.finish(writer.step(name, *map(leaf, arguments)))
+    formula, operands = writer.finish(writer.step(name, *map(leaf, values)))
     wide = all(operand.wide for operand in operands if operand.data is None)
     return builder.add(Compute(formula, compute_type, shape), operands, shape, dtype, wide)
 
@@ -232,8 +256,9 @@ class Taps(NamedTuple):
     """Which inputs each output along an axis reads, as in `spec.elementwise.Table`, and for a sum their weights."""
 
     axis: int
-    indices: Tensor | NDArray[Any]
-    weights: NDArray[Any] | None = None
+    outputs: int  # if that is open, the tables have rows for as many as it can be
+    indices: Tensor
+    weights: Tensor | None = None
     window: Window | None = None
 
 
@@ -260,12 +285,15 @@ def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, 
         start = _integer_fill(start, x.dtype)
     for first in range(0, len(tables), 2):
         pair, shape, inputs = tables[first : first + 2], x.shape, [x.value]
-        for axis, indices, weights, window in pair:
-            reach = max(x.shape) + (window.taps * window.dilation + 2**30 if window else 0)  # a pad is below 2^30
+        # A pad is below 2^30.
+        reach = max(map(largest, x.shape)) + max(w.taps * w.dilation + 2**30 if w else 0 for *_, w in pair)
+        for axis, outputs, indices, weights, _ in pair:
             index_type = DType.int32 if reach < 2**31 else DType.int64
-            inputs.append((indices if isinstance(indices, Tensor) else builder.constant(indices, index_type)).value)
-            inputs += [] if weights is None else [builder.constant(weights, compute_type).value]
-            shape = replaced(shape, axis, indices.shape[0])
+            inputs.append((indices.cast(index_type) if indices.builder.makes_a_table else indices).value)
+            if weights is not None:
+                inputs.append(weights.cast(compute_type, wide=True).value)
+                inputs[-1].keeps_type = False
+            shape = replaced(shape, axis, outputs)
         op = Resample(
             tuple(table.axis for table in pair),
             combine,

@@ -8,6 +8,8 @@ from typing import Any
 from numpy import broadcast_to
 from numpy.typing import NDArray
 
+from convsmith.spec.sizes import ceil_div, least, most, typical
+
 Shape = tuple[int, ...]
 # The elements to add to the offset, and the new strides; None if no strides can describe the result.
 Moved = tuple[int, Shape] | None
@@ -42,10 +44,12 @@ class _ToShape:
 class Reshape(_ToShape):
     def move(self, shape: Shape, strides: Shape) -> Moved:
         """From the innermost axis out, each new axis must fit in a stretch that the old ones step through evenly."""
-        old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
+        old = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
         new, left, step = [], 1, 1
         for size in reversed(self.shape):
             while left % size:
+                if not old:  # open sizes whose products are equal, though their factors do not show it
+                    return None
                 more, stride = old.pop()
                 if left == 1:
                     step = stride
@@ -77,18 +81,36 @@ class Expand(_ToShape):
 @dataclass(frozen=True)
 class Slice:
     axis: int
-    taken: range
+    start: int
+    count: int
+    step: int = 1
+
+    @classmethod
+    def within(cls, axis: int, size: int, start: int | None, stop: int | None, step: int = 1) -> "Slice":
+        """What Python's `[start:stop:step]` takes of an axis of this size."""
+        if not step:
+            raise ValueError("a slice's step cannot be zero")
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+        first, end = (
+            default if index is None else most(index + size, low) if index < 0 else least(index, high)
+            for index, default in zip((start, stop), (low, high) if step > 0 else (high, low), strict=True)
+        )
+        count = most(ceil_div(end - first if step > 0 else first - end, abs(step)), 0)
+        return cls(axis, first if count else 0, count, 1 if count in (0, 1) else step)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count * self.step
 
     def shape_from(self, shape: Shape) -> Shape:
-        return replaced(shape, self.axis, len(self.taken))
+        return replaced(shape, self.axis, self.count)
 
     def move(self, shape: Shape, strides: Shape) -> Moved:
         stride = strides[self.axis]
-        return self.taken.start * stride, replaced(strides, self.axis, stride * self.taken.step)
+        return self.start * stride, replaced(strides, self.axis, stride * self.step)
 
     def of(self, array: NDArray[Any]) -> NDArray[Any]:
-        start, stop, step = self.taken.start, self.taken.stop, self.taken.step
-        return array[(*[slice(None)] * self.axis, slice(start, stop if stop >= 0 else None, step))]
+        return array[(*[slice(None)] * self.axis, slice(self.start, self.stop if self.stop >= 0 else None, self.step))]
 
 
 @dataclass(frozen=True)
@@ -112,7 +134,7 @@ def replaced(values: Sequence[int], index: int, value: int) -> Shape:
 
 def order_of(strides: Sequence[float]) -> Shape:
     """The axes from the outermost in. One that repeats goes outside."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(typical(strides[axis])) or math.inf)))
 
 
 def row_order(strides: Sequence[int]) -> Shape:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from convsmith.program.program import Program
-from convsmith.program.sizes import round_up
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.problem import ProblemT
+from convsmith.spec.sizes import Undecided, round_up
+from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.target import Target
 
 ConfigT = TypeVar("ConfigT")
@@ -32,6 +33,7 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
 
     name: str
     config_type: Any
+    proposes_for_open_sizes = False  # true where sizes decide which kinds of config can run at all
 
     def why_unsupported(self, problem: ProblemT, target: Target) -> str | None:
         """Why no config of this family can run the problem, if that is so."""
@@ -68,10 +70,20 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
         """How much faster than another this config must seem, to be chosen untimed."""
         return 1
 
+    def proposals_for(self, problem: ProblemT, target: Target, pins: Pins) -> Iterator[ConfigT]:
+        """What is worth considering is only a matter of speed, so most families are shown typical sizes."""
+        return self.proposals(problem if self.proposes_for_open_sizes else at_typical_sizes(problem), target, pins)
+
     def configs(self, problem: ProblemT, target: Target, pins: Mapping[str, Any]) -> list[ConfigT] | str:
-        """The supported configs that agree with the pins, or the reason why there is none."""
-        if reason := self.why_unsupported(problem, target):
-            return reason
+        """The supported configs that agree with the pins, or the reason why there is none.
+
+        Arithmetic on open sizes is slow, so each config is checked at the typical ones only. `Ranking` does the rest.
+        """
+        try:
+            if reason := self.why_unsupported(problem, target):
+                return reason
+        except Undecided as error:
+            return str(error)
         kinds = self.config_type.__annotations__
         for field, value in pins.items():
             if field not in kinds:
@@ -79,9 +91,9 @@ class Family(ABC, Generic[ProblemT, ConfigT]):
             if type(value) is not kinds[field] or (kinds[field] is int and not 1 <= value <= _MAX_CHOICE):
                 needed = f"positive int up to {_MAX_CHOICE}" if kinds[field] is int else kinds[field].__name__
                 return f"{field} is {value!r}; it must be a {needed}"
-        found = {
-            c: self.why_config_unsupported(problem, target, c) for c in self.proposals(problem, target, Pins(pins))
-        }
+        proposals = self.proposals_for(problem, target, Pins(pins))
+        example = at_typical_sizes(problem)
+        found = {c: self.why_config_unsupported(example, target, c) for c in proposals}
         sound = [config for config, why_config_unsupported in found.items() if why_config_unsupported is None]
         reasons = list(
             dict.fromkeys(why_config_unsupported for why_config_unsupported in found.values() if why_config_unsupported)
@@ -108,6 +120,8 @@ AnyConvFamily = ConvFamily[Any, Any]
 
 class Wrapper(ConvFamily[ConvT, Any]):
     """Restates problems for another family, whose configs it shares."""
+
+    proposes_for_open_sizes = True
 
     def __init__(self, family: AnyConvFamily) -> None:
         self.inner, self.name, self.config_type = family, family.name, family.config_type

@@ -1,5 +1,6 @@
 """The layers of a traced function, with PyTorch's parameters and defaults. Images have their channels first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from convsmith.ops.layout import Layout
 from convsmith.ops.trace_network import Trace, Traced, trace_for
 from convsmith.spec.dtype import FLOATS
 from convsmith.spec.expression import Expression
+from convsmith.spec.sizes import as_size
 from convsmith.spec.tensor import TensorSpec
 
 Steps = int | Sequence[int]
@@ -195,6 +197,9 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise InvalidProblem("interpolate needs either a size or a scale_factor")
     scales = None if scale_factor is None else np.resize(scale_factor, len(shape)).astype(float).tolist()
-    sizes = np.resize(np.multiply(shape, scales) if scales else np.asarray(size), len(shape)).astype(int).tolist()
+    if scales:
+        sizes = [math.floor(old * scale) for old, scale in zip(shape, scales, strict=True)]
+    else:
+        sizes = list(map(as_size, np.resize(size, len(shape))))  # type: ignore[arg-type]
     operator, attributes = interpolation(shape, sizes, scales, mode, bool(align_corners), antialias)
     return _record("interpolate", operator, input, **attributes)

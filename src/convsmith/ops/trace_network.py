@@ -1,5 +1,6 @@
 """While `cs.compile` traces a function, the operators add nodes to a model and compute nothing."""
 
+import math
 import numbers
 from collections import Counter
 from collections.abc import Callable
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 
 from convsmith.errors import InvalidProblem
 from convsmith.graph.recorder import Recorder
+from convsmith.graph.views import Slice
 from convsmith.ops.snapshots import Snapshots
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype, working_type
+from convsmith.spec.sizes import Size, as_size, is_open
 from convsmith.spec.tensor import TensorSpec
 
 
@@ -40,6 +43,9 @@ class Trace:
             if argument.trace is not self:
                 raise InvalidProblem("the function uses a value that was kept from another trace")
             return argument
+        if is_open(argument):
+            dtype = working_type([like]) if isinstance(argument, Size) or not like.is_integer else DType.float32
+            return self.call("Number", self.label("size"), value=argument, to=dtype.name)
         if isinstance(argument, numbers.Real) or type(argument).__module__ == "ml_dtypes":
             if like.is_integer and not isinstance(argument, numbers.Integral):
                 raise InvalidProblem(f"{argument!r} meets a value of type {like}; convert that with .astype first")
@@ -91,7 +97,7 @@ def _operator(name: str) -> tuple[Callable[..., "Traced"], Callable[..., "Traced
 
 def _spread(sizes: tuple[Any, ...]) -> list[int]:
     """Given one by one, or as one sequence."""
-    return [int(size) for size in (sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes)]
+    return [as_size(size) for size in (sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -134,7 +140,7 @@ class Traced(Symbol):
     permute = transpose
 
     def flatten(self, start_dim: int = 0) -> "Traced":
-        return self.reshape(*self.shape[:start_dim], int(np.prod(self.shape[start_dim:])))
+        return self.reshape(*self.shape[:start_dim], math.prod(self.shape[start_dim:]))
 
     def _reduced(self, operator: str, axis: Any, keepdims: bool) -> "Traced":
         return self._then(operator, axes=None if axis is None else _spread((axis,)), keepdims=int(keepdims))
@@ -154,18 +160,30 @@ class Traced(Symbol):
     def __getitem__(self, key: Any) -> "Traced":
         """By integers, slices, None and an ellipsis."""
         keys = list(key) if isinstance(key, tuple) else [key]
-        if not all(each is None or each is ... or isinstance(each, slice | numbers.Integral) for each in keys):
+        if not all(each is None or each is ... or isinstance(each, slice | numbers.Integral | Size) for each in keys):
             raise InvalidProblem(f"a traced value is indexed by {key!r}; it takes integers, slices, None and ...")
-        shape = np.broadcast_to(0, self.shape)[key].shape
-        keys = [each for each in keys if each is not None]
-        if ... in keys:
-            keys[keys.index(...) : keys.index(...) + 1] = [slice(None)] * (self.ndim + 1 - len(keys))
-        picks = [range(size)[each] for size, each in zip(self.shape, keys, strict=False)]
-        ranges = [range(pick, pick + 1) if isinstance(pick, int) else pick or range(0) for pick in picks]
-        ends = [each.stop if each.stop >= 0 else -size - 1 for each, size in zip(ranges, self.shape, strict=False)]
-        return self._then("Slice", starts=[r.start for r in ranges], ends=ends, steps=[r.step for r in ranges]).reshape(
-            shape
-        )
+        indexed = sum(each is not None and each is not ... for each in keys)
+        if indexed > self.ndim or keys.count(...) > 1:
+            raise IndexError(f"{key!r} is no index of shape {self.shape}")
+        at = keys.index(...) if ... in keys else len(keys)
+        keys[at : at + 1] = [slice(None)] * (self.ndim - indexed)
+        shape, parts = list[int](), list[Slice]()
+        for each in keys:
+            if each is None:
+                shape.append(1)
+                continue
+            size = self.shape[axis := len(parts)]
+            if isinstance(each, slice):
+                start, stop = (None if end is None else as_size(end) for end in (each.start, each.stop))
+                parts.append(Slice.within(axis, size, start, stop, 1 if each.step is None else int(each.step)))
+                shape.append(parts[-1].count)
+            elif -size <= (index := as_size(each)) < size:
+                parts.append(Slice(axis, index + size if index < 0 else index, 1))
+            else:
+                raise IndexError(f"index {each} is out of bounds for axis {axis} of shape {self.shape}")
+        ends = [part.stop if part.stop >= 0 else -size - 1 for part, size in zip(parts, self.shape, strict=True)]
+        starts, steps = [part.start for part in parts], [part.step for part in parts]
+        return self._then("Slice", starts=starts, ends=ends, steps=steps).reshape(shape)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise InvalidProblem(

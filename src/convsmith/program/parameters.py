@@ -3,25 +3,25 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convsmith.program.address import Address, Moves
-from convsmith.program.sizes import Size, round_up
 from convsmith.program.tensor_map import TensorMap
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import Ratio, Size, Undecided, is_open, largest, round_up, typical
 
 MAP_BYTES, MAP_ALIGNMENT_BYTES = 128, 64
 MAX_BLOCK_BYTES = 4096
 
 
 class Patch(NamedTuple):
-    """An integer in a block that depends on open sizes. The image holds its present value."""
+    """An integer in a block that depends on open sizes."""
 
     offset: int
     size_bytes: int
-    value: Size
+    value: int
 
 
 class ScalarSlots(NamedTuple):
@@ -52,11 +52,13 @@ class Field:
 
 def _of_integers(cuda_type: str, codes: str, *values: int, address: Address | None = None) -> Field:
     """A struct of integers with these `struct` codes, after a pointer if an address is given."""
-    image, patches = b"" if address is None else struct.pack("Q", address.offset_bytes), []
+    image, patches = b"" if address is None else struct.pack("Q", typical(address.offset_bytes)), []
     for code, value in zip(codes, values, strict=True):
         if isinstance(value, Size):
             patches.append(Patch(len(image), struct.calcsize(code), value))
-        image += struct.pack(code, value)
+            if code == "i" and largest(value) >= 2**31:
+                raise Undecided(f"{value} does not always fit in 32 bits", value - 2**31)
+        image += struct.pack(code, 0 if isinstance(value, Size) else value)
     pointers = () if address is None else ((0, address),)
     return Field(cuda_type, image, min(len(image), 8), pointers=pointers, patches=tuple(patches))
 
@@ -132,6 +134,18 @@ class ParameterBlock:
     declarations: tuple[str, ...] = ()
     offsets: tuple[tuple[str, int], ...] = ()
 
+    def __post_init__(self) -> None:
+        """Patches whose sizes have been given values go into the image."""
+        if self.patches:
+            image, patches = bytearray(self.image), []
+            for patch in self.patches:
+                offset, size_bytes, value = patch
+                if type(value) is Size:
+                    patches.append(patch)
+                else:
+                    image[offset : offset + size_bytes] = value.to_bytes(8, "little", signed=True)[:size_bytes]
+            vars(self).update(image=bytes(image), patches=tuple(patches))
+
     @classmethod
     def of(cls, fields: Mapping[str, Field]) -> "ParameterBlock":
         """The most aligned fields go first, which leaves no padding between any two."""
@@ -164,8 +178,14 @@ class ParameterBlock:
         """With these scalars in its image for good, so that it takes none from a call."""
         if (slots := self.scalars) is None:
             return self
-        filled = self._with(slots.offset, slots.layout, *(scalars[index] for index in slots.indices))
-        return replace(filled, scalars=None)
+        values, size_bytes = [scalars[index] for index in slots.indices], struct.calcsize(slots.code)
+        opened: list[tuple[int, Any]] = [(at, value) for at, value in enumerate(values) if is_open(value)]
+        patches = (
+            Patch(slots.offset + at * size_bytes, size_bytes, Ratio.of(n).bits(size_bytes) if slots.code in "fd" else n)
+            for at, n in opened
+        )
+        filled = self._with(slots.offset, slots.layout, *(0 if is_open(value) else value for value in values))
+        return replace(filled, scalars=None, patches=(*self.patches, *patches))
 
     def relocated(self, moves: Moves, scalar_indices: Sequence[int] | None = None) -> "ParameterBlock":
         slots = self.scalars

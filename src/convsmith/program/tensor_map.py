@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convsmith.program.address import Address
-from convsmith.program.sizes import round_up
+from convsmith.spec.sizes import round_up
 
 SWIZZLES_BYTES = (32, 64, 128)
 # Drivers up to CUDA 13.1 set a bit in a map's second word that is unsafe for small tensors. CUTLASS clears it too.
@@ -50,7 +50,7 @@ class TensorMap:
         padded = [*axes, *[(1, 0)] * (4 - len(axes))]
         strides, below = [], padded[0][0] * element_bytes
         for size, stride in padded[1:]:
-            strides.append(stride * element_bytes if size > 1 else round_up(below, 16))
+            strides.append(stride * element_bytes if size != 1 else round_up(below, 16))
             below = size * strides[-1]
         full_box = tuple(box) if im2col else (*box, *[1] * (len(padded) - len(box)))
         return cls(Address(buffer), element_bytes, tuple(size for size, _ in padded), tuple(strides), full_box, im2col)

@@ -7,6 +7,8 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from convsmith.spec.sizes import Size
+
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
 
@@ -77,4 +79,4 @@ def _decoder(kind: Any) -> Decoder:
         return _one_of(kind.__members__)
     if fields := {name: _decoder(each) for name, each in get_type_hints(kind).items()}:
         return lambda value: kind(**{n: fields[n](each) for n, each in _checked(value, dict).items() if n in fields})
-    return lambda value: _checked(value, int | float if kind is float else kind)
+    return lambda value: _checked(value, {float: int | float, int: int | Size}.get(kind, kind))

@@ -5,6 +5,8 @@ The eager path calls what PyTorch's own compiler calls, since each public equiva
 """
 
 from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,3 +108,27 @@ def register_backend(backend: Callable[..., Any], name: str) -> None:
 
     if name not in torch.compiler.list_backends(exclude_tags=()):
         _dynamo.register_backend(backend, name)
+
+
+# ---- Symbolic sizes ----
+
+
+def sizes_may_be_one() -> Any:
+    """A context in which a trace makes a guard of `size == 1`. By default PyTorch takes that to be false."""
+    return import_module("torch.fx.experimental._config").patch(backed_size_oblivious=True)
+
+
+def own_expression(size: Any) -> Any:
+    """A SymInt's, from before guards showed its symbols to be equal to others."""
+    return size.node._expr
+
+
+def guards_of(size: Any) -> list[tuple[Any, str, bool]]:
+    """What the trace that has this SymInt assumed: each condition, where it arose, and whether that is in PyTorch."""
+    found = []
+    for guard in size.node.shape_env.guards:
+        frame = guard.sloc.framework_loc
+        path = getattr(frame, "filename", None)
+        place = f"{path}:{frame.lineno}" if path else str(frame)
+        found.append((guard.expr, place, not path or Path(path).is_relative_to(Path(torch.__file__).parent)))
+    return found

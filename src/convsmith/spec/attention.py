@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.tensor import TensorSpec, broadcast
 
 RESULT, QUERY, KEY, VALUE, MASK = range(5)
 MAX_TOKENS = 2**30
@@ -128,7 +126,7 @@ def checked_shapes(shapes: Sequence[Shape], grouped: bool) -> Shapes:
         raise InvalidProblem(f"{given}; a query and a key must have the same width")
     if key[-2] != value[-2]:
         raise InvalidProblem(f"{given}; there must be as many values as keys")
-    if max(query[-2], key[-2]) > MAX_TOKENS:
+    if query[-2] > MAX_TOKENS or key[-2] > MAX_TOKENS:
         raise Unsupported(f"{given}; the limit is 2^30 tokens")
 
     counts = sorted({each[-3] for each in (query, key, value)}) if grouped else []
@@ -138,7 +136,7 @@ def checked_shapes(shapes: Sequence[Shape], grouped: bool) -> Shapes:
         raise Unsupported(f"{given}; of the key's and the value's heads, one must be a multiple of the other")
     try:
         batches = ((*each[:-3], query[-3]) if grouped else each[:-2] for each in (query, key, value))
-        leading = np.broadcast_shapes(*batches)
+        leading = broadcast(*batches)
     except ValueError:
         hint = "" if grouped else ", unless enable_gqa=True lets heads of queries share a head of keys"
         raise InvalidProblem(f"{given}; their leading axes must broadcast{hint}") from None

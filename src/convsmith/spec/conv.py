@@ -18,6 +18,7 @@ from typing import Any, Self
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.expression import Expression
+from convsmith.spec.sizes import largest, least
 from convsmith.spec.tensor import TensorSpec
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -63,7 +64,7 @@ class Axis:
 
     def transposed(self, outputs: int) -> "Axis":
         """From so many of this axis's outputs back to its inputs."""
-        input_dilation = self.stride if outputs > 1 else 1
+        input_dilation = self.stride if largest(outputs) > 1 else 1
         axis = Axis(outputs, self.taps, 1, self.dilation, self.extent - 1 - self.before, 0, input_dilation)
         return axis.with_outputs(self.size)
 
@@ -125,7 +126,6 @@ class ConvProblem:
     transposed: bool = False
     precision: str = "full"  # the math mode, which suits the input's type
     padding_value: int = 0  # what the mode "zeros" pads an 8-bit integer input with: its zero point
-    open_sizes: object = None  # if sizes are expressions: a token that keeps caches from confusing it with their values
 
     def __hash__(self) -> int:
         return self._hash
@@ -289,7 +289,7 @@ class ConvProblem:
     def traffic_bytes(self) -> int:
         """What must cross device memory. A stride wider than the filter skips part of the input."""
         images, channels = self.input.shape[:2]
-        pixels = math.prod(min(axis.size, axis.outputs * axis.taps) for axis in self.axes)
+        pixels = math.prod(least(axis.size, axis.outputs * axis.taps) for axis in self.axes)
         read = images * channels * pixels * self.input.dtype.size_bytes
         return read + sum(tensor.distinct_bytes for tensor in self.tensors[SECOND:])
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import Expression
+from convsmith.spec.sizes import typical
 from convsmith.spec.tensor import TensorSpec
 
 # The tensors of a resampling problem are numbered in this order, with its tables last.
@@ -67,7 +68,9 @@ class ElementwiseProblem(_InNetwork):
     @property
     def main(self) -> int:
         """The index, among the tensors, of the largest operand. Threads follow its order in memory."""
-        return max(range(len(self.results), len(self.tensors)), key=lambda index: self.tensors[index].distinct_bytes)
+        return max(
+            range(len(self.results), len(self.tensors)), key=lambda index: typical(self.tensors[index].distinct_bytes)
+        )
 
     def subject(self) -> dict[str, Any]:
         expression = {"expression": self.expression.as_lists(), "results": self.expression.results}

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from convsmith.spec.expression import LEAVES, OPERAND, SCALAR, Expression, Instruction
+from convsmith.spec.sizes import is_open
 
 T = TypeVar("T", bound=Hashable)
 
@@ -22,7 +23,7 @@ class Writer(Generic[T]):
     def __init__(self) -> None:
         self._instructions: dict[Instruction, int] = {}
         self._operands: dict[T, int] = {}
-        self._scalars: dict[str, int] = {}  # by their text, which tells -0.0 from 0.0 and finds a NaN
+        self._scalars: dict[str | float, int] = {}  # a number by its text, which tells -0.0 from 0.0 and finds a NaN
 
     def step(self, name: str, *inputs: int) -> int:
         return self._instructions.setdefault(Instruction(name, inputs), len(self._instructions))
@@ -31,7 +32,8 @@ class Writer(Generic[T]):
         return self.step(OPERAND, self._operands.setdefault(operand, len(self._operands)))
 
     def scalar(self, value: float) -> int:
-        return self.step(SCALAR, self._scalars.setdefault(repr(float(value)), len(self._scalars)))
+        key = value if is_open(value) else repr(float(value))
+        return self.step(SCALAR, self._scalars.setdefault(key, len(self._scalars)))
 
     def inline(self, formula: Formula, operands: Sequence[int], known: Mapping[int, int] | None = None) -> int:
         """Writes a formula out, and returns its last instruction."""
@@ -71,6 +73,6 @@ class Writer(Generic[T]):
             else:
                 kept.append(Instruction(name, tuple(places[each] for each in inputs)))
         expression = Expression(tuple(kept), tuple(places[each] for each in results) if len(results) > 1 else ())
-        operands, scalars = list(self._operands), list(self._scalars)
-        formula = Formula(expression, tuple(float(scalars[slot]) for slot in slots[SCALAR]))
+        operands, scalars = list(self._operands), [float(key) if isinstance(key, str) else key for key in self._scalars]
+        formula = Formula(expression, tuple(scalars[slot] for slot in slots[SCALAR]))
         return formula, [operands[slot] for slot in slots[OPERAND]]

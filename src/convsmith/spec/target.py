@@ -5,6 +5,7 @@ from enum import Flag, auto
 
 from convsmith.errors import Unsupported
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import largest
 
 KIB = 1024
 REGISTERS_PER_SCHEDULER = 16384
@@ -91,7 +92,7 @@ class Target:
         of another.
         """
         gpu = self.jit_target or self
-        too_many = -(-blocks // self.sm_count) + 1
+        too_many = -(-largest(blocks) // self.sm_count) + 1
         return max(needed, min(gpu.shared_bytes_for(too_many) + 128, self.shared_bytes_per_block))
 
     def registers_for(self, blocks: int, threads: int) -> int:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
+from convsmith.errors import InvalidProblem
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import gcd, largest, most, typical
 
 WIDEST_ACCESS_BYTES = 16
 
@@ -21,7 +23,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= most(shape[axis], 1)
     return tuple(strides)
 
 
@@ -33,8 +35,18 @@ def dense_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides) if same else gapless
 
 
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, -len(shape)):
+            if size < 0 or (size != 1 and result[axis] not in (1, size)):
+                raise InvalidProblem(f"shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast")
+            result[axis] = result[axis] if size == 1 else size
+    return tuple(result)
+
+
 def alignment_of(address: int) -> int:
-    return math.gcd(address, WIDEST_ACCESS_BYTES)
+    return gcd(address, WIDEST_ACCESS_BYTES)
 
 
 @dataclass(frozen=True)
@@ -60,14 +72,15 @@ class TensorSpec:
     @cached_property
     def reach(self) -> tuple[int, int]:
         """The lowest and highest offset of any element from the first."""
-        ends = [max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+        ends = [most(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low = sum(end for end, stride in zip(ends, self.strides, strict=True) if stride < 0)
+        return low, sum(ends) - low
 
     @property
     def needs_wide_offsets(self) -> bool:
         """Whether some element's offset from another does not fit 32 bits."""
         low, high = self.reach
-        return high - low >= 2**31
+        return largest(high - low) >= 2**31
 
     @cached_property
     def span_bytes(self) -> int:
@@ -86,7 +99,7 @@ class TensorSpec:
     def pixel_stride(self) -> int | None:
         """The distance from each pixel to the next, if it is the same across rows, planes and images."""
         inward = channels_last(len(self.shape))[:-1]
-        axes = [(self.shape[axis], self.strides[axis]) for axis in reversed(inward) if self.shape[axis] > 1]
+        axes = [(self.shape[axis], self.strides[axis]) for axis in reversed(inward) if self.shape[axis] != 1]
         even = all(outer == size * inner for (size, inner), (_, outer) in pairwise(axes))
         return (axes[0][1] if axes else 0) if even else None
 
@@ -94,7 +107,7 @@ class TensorSpec:
     def is_planar(self) -> bool:
         """Whether a row's pixels lie closer together than a pixel's channels."""
         step = self.strides[-1] or self.strides[-2] or self.strides[2]
-        return self.shape[1] == 1 or 0 < abs(step) < abs(self.strides[1])
+        return self.shape[1] == 1 or 0 < abs(typical(step)) < abs(typical(self.strides[1]))
 
     @property
     def has_dense_rows(self) -> bool:
@@ -121,9 +134,9 @@ class TensorSpec:
         shape, strides = list(self.shape), list(self.strides)
         if shape[outer] == 1:
             return self
-        if shape[inner] > 1 and strides[outer] != shape[inner] * strides[inner]:
+        if shape[inner] != 1 and strides[outer] != shape[inner] * strides[inner]:
             return None
-        strides[inner], strides[outer] = strides[inner if shape[inner] > 1 else outer], 0
+        strides[inner], strides[outer] = strides[inner if shape[inner] != 1 else outer], 0
         shape[inner], shape[outer] = shape[inner] * shape[outer], 1
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
@@ -136,10 +149,14 @@ class TensorSpec:
 
     def sliced(self, axis: int, picks: range) -> tuple["TensorSpec", int]:
         """The view, and how many bytes past this array's address it begins."""
+        return self.part(axis, picks.start, len(picks), picks.step)
+
+    def part(self, axis: int, start: int, count: int, step: int = 1) -> tuple["TensorSpec", int]:
+        """The same, for sizes that may be open."""
         shape, strides = list(self.shape), list(self.strides)
-        offset_bytes = picks.start * strides[axis] * self.dtype.size_bytes if picks else 0
-        shape[axis], strides[axis] = len(picks), strides[axis] * picks.step if len(picks) > 1 else 0
-        alignment_bytes = math.gcd(self.alignment_bytes, offset_bytes)
+        offset_bytes = start * strides[axis] * self.dtype.size_bytes if count else 0
+        shape[axis], strides[axis] = count, 0 if count in (0, 1) else strides[axis] * step
+        alignment_bytes = gcd(self.alignment_bytes, offset_bytes)
         return TensorSpec(tuple(shape), tuple(strides), self.dtype, alignment_bytes), offset_bytes
 
     def canonical(self) -> "TensorSpec":
@@ -150,7 +167,7 @@ class TensorSpec:
     def compacted(self) -> "TensorSpec":
         """A dense, aligned copy with the axes in the same order. Broadcast axes stay broadcast."""
         stored = [size if stride else 1 for size, stride in zip(self.shape, self.strides, strict=True)]
-        order = sorted(range(len(stored)), key=lambda axis: -abs(self.strides[axis]))
+        order = sorted(range(len(stored)), key=lambda axis: -abs(typical(self.strides[axis])))
         strides = TensorSpec.dense(stored, self.dtype, order).canonical().strides
         return TensorSpec(self.shape, strides, self.dtype)
 
@@ -159,4 +176,4 @@ class TensorSpec:
         if self.strides[axis] != 1:
             return 1
         others = (stride for other, stride in enumerate(self.strides) if other != axis % len(self.strides))
-        return math.gcd(max(self.alignment_bytes // self.dtype.size_bytes, 1), run, *others)
+        return gcd(max(self.alignment_bytes // self.dtype.size_bytes, 1), run, *others)

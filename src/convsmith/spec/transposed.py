@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple
 from convsmith.spec.conv import WEIGHT, Axis, ConvProblem, FpropProblem
 from convsmith.spec.expression import Expression
 from convsmith.spec.problem import ProblemT
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 
@@ -18,12 +19,12 @@ class Part(NamedTuple, Generic[ProblemT]):
     offsets_bytes: dict[int, int]  # by buffer, for those that do not begin where the whole does
 
 
-def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, range, range]:
-    """Its own axis, its weights and its outputs."""
-    taps, outputs = axis.taps_of(phase), range(phase, axis.outputs, axis.input_dilation)
-    own = Axis(axis.size, len(taps), 1, axis.sub_conv.dilation, axis.lead_of(phase)).with_outputs(len(outputs))
-    weights = range(axis.taps - 1 - taps[-1], axis.taps, taps.step) if flip and taps else taps
-    return own, weights[: len(taps)], outputs
+def _phase(axis: Axis, phase: int, flip: bool) -> tuple[Axis, tuple[int, int, int], tuple[int, int, int]]:
+    """Its own axis; and the start, the count and the step of its weights and of its outputs."""
+    taps, outputs = axis.taps_of(phase), ceil_div(axis.outputs - phase, axis.input_dilation)
+    own = Axis(axis.size, len(taps), 1, axis.sub_conv.dilation, axis.lead_of(phase)).with_outputs(outputs)
+    first = axis.taps - 1 - taps[-1] if flip and taps else taps.start
+    return own, (first, len(taps), taps.step), (phase, outputs, axis.input_dilation)
 
 
 def phases_of(problem: FpropProblem) -> Iterator[Part[FpropProblem]]:
@@ -33,7 +34,7 @@ def phases_of(problem: FpropProblem) -> Iterator[Part[FpropProblem]]:
         tensors, offsets = list(problem.tensors), dict.fromkeys(range(WEIGHT, len(problem.tensors)), 0)
         for buffer in offsets:
             for axis, (_, weights, outputs) in enumerate(phase, 2):
-                tensors[buffer], past = tensors[buffer].sliced(axis, weights if buffer == WEIGHT else outputs)
+                tensors[buffer], past = tensors[buffer].part(axis, *(weights if buffer == WEIGHT else outputs))
                 offsets[buffer] += past
         yield Part(replace(problem.with_tensors(tensors), axes=tuple(own for own, _, _ in phase)), offsets)
 

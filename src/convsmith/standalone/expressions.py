@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from convsmith.program.sizes import OPERATIONS, SizeExpression, Term, expression_of, in_order
+from convsmith.spec.sizes import expression_of
+from convsmith.spec.terms import OPERATIONS, SizeExpression, Term, in_order
 
 
 def printed(values: Sequence[int]) -> tuple[list[str], list[str], list[str]]:

@@ -13,9 +13,9 @@ from convsmith.errors import Unsupported
 from convsmith.execute.planner import Planner
 from convsmith.kernels.codegen import conv_config
 from convsmith.program.launch import KernelSpec
-from convsmith.program.sizes import Size
 from convsmith.settings import Options
 from convsmith.spec.conv import Axis, FpropProblem
+from convsmith.spec.sizes import Size
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 from convsmith.tuning.select import Choice, rank
@@ -114,10 +114,10 @@ def _example(
 def opened(problem: FpropProblem, demands: Sequence[Demand]) -> FpropProblem:
     """The same problem, with its batch, its image's sides and its free strides as the sizes of the launcher."""
     (images, channels, rows, columns), filters = problem.input.shape, problem.output.shape[1]
-    batch = Size(images, "batch")
+    batch = Size.like("batch", images)
     height, width = (
-        replace(problem.height, size=Size(rows, "height")),
-        replace(problem.width, size=Size(columns, "width")),
+        replace(problem.height, size=Size.like("height", rows)),
+        replace(problem.width, size=Size.like("width", columns)),
     )
     shapes = (
         (batch, channels, height.size, width.size),
@@ -127,12 +127,12 @@ def opened(problem: FpropProblem, demands: Sequence[Demand]) -> FpropProblem:
     tensors = []
     for name, tensor, shape, demand in zip(ARRAYS, problem.tensors, shapes, demands, strict=False):
         strides = (
-            stride if demand.fixed[axis] or shape[axis] == 1 else Size(stride, f"{name}_stride_{axis}")
+            stride if demand.fixed[axis] or shape[axis] == 1 else Size.like(f"{name}_stride_{axis}", stride)
             for axis, stride in enumerate(tensor.strides)
         )
         tensors.append(replace(tensor, shape=shape, strides=tuple(strides)))
     tensors += (replace(operand, shape=shapes[-1]) for operand in problem.operands)
-    return replace(problem.with_tensors(tensors), axes=(height, width), open_sizes=object())
+    return replace(problem.with_tensors(tensors), axes=(height, width))
 
 
 def _flexible(name: str, problem: FpropProblem, target: Target, demands: tuple[Demand, ...], far_apart: bool) -> Kernel:
@@ -148,7 +148,7 @@ def _flexible(name: str, problem: FpropProblem, target: Target, demands: tuple[D
         if choice.family not in _FIXED_SIZES
         and not choice.kernels.why_config_unsupported(example, target, choice.config)
     )
-    any_gpu = replace(target, sm_count=Size(1, "sm_count"))
+    any_gpu = replace(target, sm_count=Size.like("sm_count", 1))
     return Kernel(name, example, *_single_launch(opened(example, demands), any_gpu, choices), demands, any_size=True)
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.kernels.support.sample_outputs import gather
-from convsmith.program.sizes import round_up
 from convsmith.runtime.driver import cu
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.graphs import Graph
@@ -22,6 +21,7 @@ from convsmith.runtime.launch import BoundKernel
 from convsmith.runtime.memory import Scratch
 from convsmith.runtime.timing import replay_us
 from convsmith.spec.problem import Problem
+from convsmith.spec.sizes import round_up
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 from convsmith.tuning.reference import references_for

@@ -12,6 +12,7 @@ from convsmith.runtime.store import Store, key_of
 from convsmith.runtime.whole_files import write_whole
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
+from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.target import Target
 from convsmith.tuning.select import Choice, options_for
 
@@ -97,7 +98,7 @@ def restored(problem: Problem, target: Target, name: str, config: dict[str, Any]
     family = FAMILIES_BY_KIND[problem.kind].get(name)
     if family is None or isinstance(configs := family.configs(problem, target, config), str):
         return None
-    return Choice(family, configs[0], family.estimate(problem, target, configs[0]))
+    return Choice(family, configs[0], family.estimate(at_typical_sizes(problem), target, configs[0]))
 
 
 def save(record: Record) -> None:

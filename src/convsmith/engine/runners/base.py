@@ -37,6 +37,14 @@ class Runner(ABC):
         self._pool.update(blocks)
         self._blocks[build] = [blocks[constant] for constant in constants]
 
+    def load_class(self, build: Build, contents: Contents) -> None:
+        """For a build of open sizes: all that does not depend on their values."""
+        Runner.load(self, build, contents)
+
+    def load_member(self, build: Build, of_class: Build) -> None:
+        """For the class's build at given sizes."""
+        self._blocks[build] = self._blocks[of_class]
+
     def as_it_stands(self, build: Build) -> Build:
         """With the names of the constants that it reads now, which differ from its own after `overwrite`."""
         constants = tuple(block.constant for block in self._blocks[build])

@@ -2,7 +2,7 @@
 
 import statistics
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from weakref import WeakKeyDictionary, finalize
@@ -15,13 +15,12 @@ from convsmith.engine.runners.base import Results, Runner
 from convsmith.errors import Unsupported
 from convsmith.program.program import Constant, Program, Step
 from convsmith.runtime.driver import cu
-from convsmith.runtime.driver_calls import Event, GraphNode
+from convsmith.runtime.driver_calls import Event, Function, GraphNode
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.graphs import Graph
 from convsmith.runtime.launch import BoundKernel
 from convsmith.runtime.memory import Holdings, Scratch
 from convsmith.runtime.timing import replay_us
-from convsmith.spec.target import Target
 
 _LAPS = 9
 
@@ -32,9 +31,10 @@ class _Replay:
     `bases` are the addresses of the ports and then of the arena. Those of the constants never change.
     """
 
-    def __init__(self, gpu: Gpu, target: Target, program: Program, constants: list[int]) -> None:
+    def __init__(self, gpu: Gpu, program: Program, functions: Iterable[Function], constants: list[int]) -> None:
         self._gpu, self._constants, self._scalars = gpu, constants, program.scalars
-        self._steps = [(step, gpu.bind(step.launches, target)) for step in program.steps]
+        each = iter(functions)
+        self._steps = [(step, [BoundKernel(launch, next(each)) for launch in step.launches]) for step in program.steps]
         self._graph: Graph | None = None
         self._bases: list[int] = []
         self._port_users: list[tuple[set[int], BoundKernel, GraphNode]] = []
@@ -89,6 +89,7 @@ class GpuRunner(Runner):
         self._gpu, self._planner, self._lock = gpu, planner, threading.Lock()
         self._arena, self._arena_bytes = 0, 0
         self._replays = WeakKeyDictionary[Build, _Replay]()
+        self._functions = WeakKeyDictionary[Build, list[Function]]()
         self._unused: list[int] = []  # the addresses of constants that no build refers to any more
         self._captured: set[Build] = set()  # a caller's graph may still read their constants
         with gpu.beside_any_capture():
@@ -106,10 +107,24 @@ class GpuRunner(Runner):
         return blocks
 
     def load(self, build: Build, contents: Contents) -> None:
-        self._planner.compile(build.program.launches, self._gpu)
+        self._load_kernels(build, contents)
+        self.load_member(build, build)
+
+    def load_class(self, build: Build, contents: Contents) -> None:
+        """The arena grows now, so that no call has to wait for that."""
+        self._load_kernels(build, contents)
+        with self._lock:
+            self._reserve(build.program.workspace_bytes)
+
+    def _load_kernels(self, build: Build, contents: Contents) -> None:
+        self._planner.compile(launches := build.program.launches, self._gpu)
         super().load(build, contents)
+        self._functions[build] = [self._gpu.function(launch, self._planner.target) for launch in launches]
+
+    def load_member(self, build: Build, of_class: Build) -> None:
+        super().load_member(build, of_class)
         constants = [block.address for block in self._blocks[build]]
-        self._replays[build] = _Replay(self._gpu, self._planner.target, build.program, constants)
+        self._replays[build] = _Replay(self._gpu, build.program, self._functions[of_class], constants)
 
     def _moves(self, newer: Mapping[Build, Saved]) -> dict[Block, Constant] | None:
         moves: dict[Block, Constant] = {}
@@ -139,15 +154,18 @@ class GpuRunner(Runner):
         self._rename(moves)
         return True
 
-    def _bases(self, build: Build, ports: Sequence[int], stream: int) -> list[int]:
-        """Also makes the stream wait for the arena."""
-        if (needed := build.program.workspace_bytes) > self._arena_bytes:
+    def _reserve(self, arena_bytes: int) -> None:
+        if arena_bytes > self._arena_bytes:
             with self._gpu.beside_any_capture():
                 if self._arena:
                     self._holdings.free(self._arena)
                     self._arena, self._arena_bytes = 0, 0
-                self._arena, self._arena_bytes = self._holdings.allocate(needed), needed
+                self._arena, self._arena_bytes = self._holdings.allocate(arena_bytes), arena_bytes
                 self._holdings.settle()
+
+    def _bases(self, build: Build, ports: Sequence[int], stream: int) -> list[int]:
+        """Also makes the stream wait for the arena."""
+        self._reserve(build.program.workspace_bytes)
         cu.cuStreamWaitEvent(stream, self._holdings.last_use, 0)
         return [*ports, self._arena]
 

@@ -32,11 +32,25 @@ class HostRunner(Runner):
 
     def load(self, build: Build, contents: Contents) -> None:
         super().load(build, contents)
-        program, route = build.program, self._route
-        if route.device == "emulator" and route.target:
+        self._compile(build)
+        self._bind(build)
+
+    def load_class(self, build: Build, contents: Contents) -> None:
+        super().load_class(build, contents)
+        self._compile(build)
+
+    def load_member(self, build: Build, of_class: Build) -> None:
+        super().load_member(build, of_class)
+        self._bind(build)
+
+    def _compile(self, build: Build) -> None:
+        if self._route.device == "emulator" and self._route.target:
             from convsmith.emulator.device import compile_ahead
 
-            compile_ahead(program, route.target)
+            compile_ahead(build.program, self._route.target)
+
+    def _bind(self, build: Build) -> None:
+        program, route = build.program, self._route
         if route.device != "cuda":
             self._launchers[build] = [route.load(replace(program, steps=(step,))) for step in program.steps]
 

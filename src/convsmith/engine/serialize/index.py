@@ -8,6 +8,7 @@ from convsmith.program.address import Address
 from convsmith.program.program import Label
 from convsmith.spec.dtype import DType
 from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.terms import Range
 
 FORMAT = 2  # format 1 is the same without programs, and is read by the same code
 KIND, INDEX, TABLE = "convsmith engine", "engine.json", "programs"
@@ -62,6 +63,7 @@ class BuildEntry(NamedTuple):
     outputs: tuple[TensorSpec | None, ...]
     values: dict[str, str]  # in hexadecimal
     program: ProgramEntry | None = None  # format 1 has none, and neither has an engine that was built for the CPU
+    ranges: tuple[Range, ...] = ()  # for a class of sizes; any number above may then be open, as `stored` writes it
 
 
 class Index(NamedTuple):
@@ -74,3 +76,4 @@ class Index(NamedTuple):
     models: list[ModelEntry]
     builds: list[BuildEntry]
     kit: dict[str, Any] | None  # a KernelBundle, with a list of its cubins' keys
+    ranges: tuple[Range, ...] = ()

@@ -38,8 +38,7 @@ def bound(path: Path, contents: EngineFile, options: Options, rebuild: bool) -> 
         bundle = replace(bundle, cubins={}, nvrtc=None)
     programs = ProgramCache(contents.network, contents.types, way, options, bundle, rebuild, contents.builds)
     try:
-        for request in list(contents.builds)[:1]:
-            programs.get(request)
+        programs.load_saved()
     except (InvalidProblem, ModelError) as error:
         raise ModelError(f"{path}: {error}") from None
     return programs

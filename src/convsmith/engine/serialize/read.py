@@ -1,7 +1,7 @@
 """Reads an engine file of any released format. It runs no pass and generates no source."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.engine.build import Build, Request, Saved
+from convsmith.engine.dims import Dim, range_of
 from convsmith.engine.network import Network, Types, nested
 from convsmith.engine.planner import KernelBundle
 from convsmith.engine.serialize import table
@@ -23,6 +24,9 @@ from convsmith.program.program import Constant, Program, Step
 from convsmith.runtime.compile_pool import usable_cores
 from convsmith.runtime.records import decoded
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import Size
+from convsmith.spec.substitution import Restorer
+from convsmith.spec.terms import Range
 
 
 @dataclass(frozen=True)
@@ -98,22 +102,39 @@ def _serves(build: Build, request: Request, outputs: int) -> bool:
     return build.inputs == request.inputs and len(build.outputs) == outputs and filled
 
 
+def _sizes(ranges: Iterable[Range]) -> dict[str, int]:
+    dims = (Dim(each.name, min=each.least, max=each.most, opt=each.typical, step=each.step) for each in ranges)
+    return {dim.name: Size.within(range_of(dim)) for dim in dims}
+
+
+def _with_open_sizes(build: Any) -> Any:
+    ranges = decoded(tuple[Range, ...], build.get("ranges", []))
+    return Restorer(_sizes(ranges))(build) if ranges else build
+
+
 def _engine_file(index: Index, members: Mapping[str, bytes]) -> EngineFile:
     arrays = [
         np.frombuffer(members[f"constants/{number}"], each.dtype.numpy).reshape(each.shape)
         for number, each in enumerate(index.constants)
     ]
-    network = Network(index.inputs, [_model(each, arrays) for each in index.models])
+    network = Network(index.inputs, [_model(each, arrays) for each in index.models], ranges=index.ranges)
     ports = [*network.inputs, *(port for model in network.models for port in (*model.inputs, *model.outputs))]
     counts = {len(each.inputs) for each in index.models} | {len(each.inputs) for each in index.builds}
     if not network.models or counts != {len(network.inputs)} or any(p.dtype not in DType.__members__ for p in ports):
         raise ValueError("it has no model, or its parts disagree on the inputs")
+    names = [each.name for each in network.ranges]
+    if not _sizes(network.ranges).keys() <= {size for port in network.inputs for size in port.shape or ()} or any(
+        each.ranges and [own.name for own in each.ranges] != names for each in index.builds
+    ):
+        raise ValueError("its parts disagree on the ranges")
     bundle = None
     if index.kit is not None:
         cubins = {key: members[f"cubins/{key}"] for key in index.kit["cubins"]}
         bundle = replace(decoded(KernelBundle, index.kit | {"cubins": {}}), cubins=cubins)
 
-    programs = table.decode(members[TABLE]) if TABLE in members else []
+    programs = (
+        table.decode(members[TABLE], (_sizes(b.ranges) for b in index.builds if b.program)) if TABLE in members else []
+    )
     sources = {name.removeprefix("sources/"): text.decode() for name, text in members.items() if "sources/" in name}
     builds: dict[Request, Saved | None] = {}
     for each in index.builds:
@@ -121,6 +142,7 @@ def _engine_file(index: Index, members: Mapping[str, bytes]) -> EngineFile:
             tuple(spec.canonical() for spec in each.inputs),
             tuple(spec and spec.canonical() for spec in each.outputs),
             tuple((p.name, bytes.fromhex(each.values[p.name])) for p in network.inputs if p.name in each.values),
+            each.ranges,
         )
         saved = _saved(each.program, programs[each.program.position], members, sources) if each.program else None
         if saved and (bundle is None or not _serves(saved[0], request, len(network.outputs))):
@@ -143,6 +165,8 @@ def read(path: Path, content: bytes | None = None) -> EngineFile:
         with ThreadPoolExecutor(usable_cores()) as pool:  # the checksums take most of the time
             members = dict(zip(archive.namelist(), pool.map(archive.read, archive.namelist()), strict=True))
         try:
-            return _engine_file(decoded(Index, index), members)
+            return _engine_file(
+                decoded(Index, index | {"builds": list(map(_with_open_sizes, index["builds"]))}), members
+            )
         except Error as error:
             raise ModelError(f"{path}: {error}") from None

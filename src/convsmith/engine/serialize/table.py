@@ -4,19 +4,20 @@ docs/engine-format.md specifies it. The writer and the reader below go through t
 """
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from convsmith.program.address import Address
 from convsmith.program.launch import KernelSpec
-from convsmith.program.parameters import ParameterBlock
+from convsmith.program.parameters import ParameterBlock, Patch
 from convsmith.program.program import Constant, Program
-from convsmith.program.sizes import OPERATIONS, SizeExpression, Term, expression_of, in_order
 from convsmith.program.tensor_map import Im2col, TensorMap
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import applied, expression_of
 from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.terms import OPERATIONS, Range, SizeExpression, Term, in_order
 
 T = TypeVar("T")
 MAGIC, VERSION = b"CSMITHPT", 1
@@ -31,15 +32,6 @@ class Blob(NamedTuple):
     offset: int  # of its first byte, in the file
     size_bytes: int
     crc: int = 0  # the zip's own, for a loader that does not read the zip's directory
-
-
-class Range(NamedTuple):
-    """The values that an open size may take."""
-
-    name: str
-    least: int
-    most: int
-    step: int = 1
 
 
 class Entry(NamedTuple):
@@ -208,21 +200,20 @@ class _Reader:
     def launch(self, blobs: Sequence[Blob]) -> tuple[Blob, KernelSpec]:
         cubin, name, (x, y, z, shared_bytes) = blobs[self.word()], self.raw().decode(), self.values(4)
         threads, cluster, dependent = self.word(), (self.word(), self.word(), self.word()), bool(self.word())
-        image = bytearray(self.raw())
-        for offset, size_bytes, value in self.listed(lambda: (*self.take(2), *self.values(1))):
-            image[offset : offset + size_bytes] = value.to_bytes(8, "little", signed=True)[:size_bytes]
+        image, patches = self.raw(), tuple(self.listed(lambda: Patch(self.word(), self.word(), *self.values(1))))
         pointers = tuple(self.listed(lambda: (self.word(), self.address())))
-        block = ParameterBlock(bytes(image), pointers, tuple(self.listed(lambda: (self.word(), self.tensor_map()))))
+        maps = tuple(self.listed(lambda: (self.word(), self.tensor_map())))
+        block = ParameterBlock(image, pointers, maps, patches=patches)
         return cubin, KernelSpec(
             name, "", {}, "", block, (x, y, z), threads, shared_bytes, cluster, dependent=dependent
         )
 
     def program(self, blobs: Sequence[Blob], sizes: Mapping[str, int]) -> Decoded:
         given = [sizes[name] for name, _ in self.listed(lambda: (self.raw().decode(), self.take(3)))]
-        operations, values = list(OPERATIONS.values()), self._values
+        operations, values = list(OPERATIONS), self._values
         for code, a, b in self.listed(lambda: self.take(3)):
             if code >= _FIRST_OPERATION:
-                values.append(operations[code - _FIRST_OPERATION].apply(values[a], values[b]))
+                values.append(applied(operations[code - _FIRST_OPERATION], values[a], values[b]))
             else:
                 values.append(given[a] if code == _SIZE else a)
         tensors, (workspace_bytes,) = self.listed(self.tensor), self.values(1)
@@ -231,10 +222,11 @@ class _Reader:
         return Decoded(tuple(spec for spec, _ in tensors), written, workspace_bytes, constants, launches)
 
 
-def decode(content: bytes, sizes: Mapping[str, int] | None = None) -> list[Decoded]:
-    """Every program of a table, with these values for any open sizes."""
+def decode(content: bytes, sizes: Iterable[Mapping[str, int]] = ()) -> list[Decoded]:
+    """Every program of a table. Each takes the next of these values for its open sizes, which may be open still."""
     table = _Reader(np.frombuffer(content, _WORD, offset=len(MAGIC)).tolist())
     if not content.startswith(MAGIC) or table.word() != VERSION:
         raise ValueError("its program table is of another kind")
     _capability, blobs = table.word(), table.listed(lambda: Blob(table.raw().decode(), *table.take(2)))
-    return table.listed(lambda: _Reader(table.take(table.word())).program(blobs, sizes or {}))
+    each = iter(sizes)
+    return table.listed(lambda: _Reader(table.take(table.word())).program(blobs, next(each, {})))

@@ -18,6 +18,7 @@ from convsmith.program.program import Constant, Step
 from convsmith.runtime.records import encoded
 from convsmith.runtime.store import key_of
 from convsmith.spec.dtype import DType
+from convsmith.spec.substitution import stored
 from convsmith.spec.target import target_named
 
 
@@ -68,7 +69,7 @@ def _index(
     for request, saved in builds.items():
         program = _program_entry(sum(each.program is not None for each in entries), saved[0]) if saved else None
         values = {name: data.hex() for name, data in request.values}
-        entries.append(index.BuildEntry(request.inputs, request.outputs, values, program))
+        entries.append(index.BuildEntry(request.inputs, request.outputs, values, program, request.ranges))
     return index.Index(
         index.KIND,
         index.FORMAT,
@@ -79,6 +80,7 @@ def _index(
         models,
         entries,
         encoded(replace(programs.bundle, cubins={})) | {"cubins": list(cubins)} if programs.bundle else None,
+        network.ranges,
     )
 
 
@@ -89,7 +91,7 @@ def write(file: BinaryIO, programs: ProgramCache) -> None:
     packed = {constant: contents[constant] for build, contents in saved for constant in build.program.constants}
     sources = {key_of(launch.source): launch.source for build, _ in saved for launch in build.program.launches}
     with _Archive(file) as archive:
-        archive.compress(index.INDEX, json.dumps(encoded(_index(programs, builds, arrays, sources))))
+        archive.compress(index.INDEX, json.dumps(stored(encoded(_index(programs, builds, arrays, sources)))))
         blob_of, packed_sizes = dict[Constant, int](), {constant.size_bytes for constant in packed}
         for number, data in enumerate(arrays):
             blob = archive.store(f"constants/{number}", content := data.tobytes())
@@ -105,7 +107,9 @@ def write(file: BinaryIO, programs: ProgramCache) -> None:
             archive.compress(f"sources/{key}", source)
         names = [port.name for port in (*network.inputs, *network.outputs)]
         entries = [
-            table.Entry(each[0].program, names, (), bool(asked.values)) for asked, each in builds.items() if each
+            table.Entry(each[0].program, names, asked.ranges, bool(asked.values))
+            for asked, each in builds.items()
+            if each
         ]
         capability = target_named(bundle.arch).capability
         archive.store(

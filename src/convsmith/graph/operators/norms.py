@@ -6,10 +6,11 @@ import numpy as np
 
 from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.arithmetic import equal, floating, magnitude
-from convsmith.graph.operators.pooling import grid
 from convsmith.graph.operators.table import chosen, operator
+from convsmith.graph.operators.tap_tables import positions, spread
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
 from convsmith.graph.views import Reshape
+from convsmith.spec.dtype import DType
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -120,8 +121,9 @@ def _in_groups(x: Tensor) -> Tensor:
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     if size < 1:
         raise InvalidProblem(f"size is {size}; it must be positive")
-    wide, window = floating(x).upcast(), grid(range(x.shape[x.axis(1)]), size) - (size - 1) // 2
-    energy = resample(wide * wide, [Taps(1, window, np.full(window.shape, alpha / size))], "sum")
+    wide, channels = floating(x).upcast(), x.shape[x.axis(1)]
+    window = spread(positions(x, channels, DType.float64), size) - (size - 1) // 2
+    energy = resample(wide * wide, [Taps(1, channels, window, window * 0 + alpha / size)], "sum")
     return (x * apply("power", energy + bias, -beta)).cast(x.dtype)
 
 

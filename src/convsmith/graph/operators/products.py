@@ -9,9 +9,10 @@ from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
 from convsmith.graph.quantised import product
 from convsmith.graph.spelled_attention import recognised
-from convsmith.graph.tensor import Tensor, broadcast
+from convsmith.graph.tensor import Tensor
 from convsmith.spec.conv import NO_AXIS, Axis
 from convsmith.spec.dtype import checked_precision
+from convsmith.spec.tensor import broadcast
 
 
 @operator("Conv")

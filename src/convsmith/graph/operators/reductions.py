@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.arithmetic import either, equal, magnitude
 from convsmith.graph.operators.table import listed, operator
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.spec.dtype import DType, working_type
 from convsmith.spec.elementwise import identity
+from convsmith.spec.sizes import largest
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -62,8 +61,8 @@ def _register_position(name: str, kind: str) -> None:
         """The first or last place that holds the extreme. A NaN is more extreme than any number."""
         if not (length := x.shape[axis := x.axis(axis)]):
             raise InvalidProblem(f"axis {axis} of shape {x.shape} is empty")
-        counts_in = DType.int64 if length > 2**24 else working_type([x.dtype])
-        places = x.builder.constant(np.arange(length), counts_in).reshape(length, *[1] * (x.rank - 1 - axis))
+        counts_in = DType.int64 if largest(length) > 2**24 else working_type([x.dtype])
+        places = x.builder.counting(length, counts_in).reshape(length, *[1] * (x.rank - 1 - axis))
         hits = either(equal(x, x.reduce(kind, [axis])), equal(equal(x, x), 0))
         found = apply("where", hits, places, 0 if select_last_index else length)
         found.value.wide = True

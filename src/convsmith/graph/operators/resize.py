@@ -6,20 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convsmith.errors import InvalidProblem
-from convsmith.graph.operators.pooling import check_table, grid
 from convsmith.graph.operators.table import chosen, operator
+from convsmith.graph.operators.tap_tables import check_table, clipped, positions, spread
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import is_open, largest, most, same_number
 
-Array = NDArray[Any]
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda at: -apply("floor", -(at - 0.5)),
+    "round_prefer_ceil": lambda at: apply("floor", at + 0.5),
+    "floor": lambda at: apply("floor", at),
+    "ceil": lambda at: -apply("floor", -at),
 }
 
 
@@ -32,67 +31,95 @@ class _Stretch:
     exact: float
     region: tuple[float, float]
 
-    def coordinates(self, mode: str) -> Array:
+    def coordinates(self, x: Tensor, mode: str) -> Tensor:
         """Where each output lies among the inputs."""
-        old, new, exact, (start, end), index = self.old, self.new, self.exact, self.region, grid(range(self.new), 1)
+        old, new, exact, (start, end) = self.old, self.new, self.exact, self.region
+        index = positions(x, new, DType.float64)
 
-        def centres() -> Any:
-            return (index + 0.5) * old / exact
+        def scaled(at: Tensor) -> Tensor:
+            """A fixed scale keeps open sizes out of the table."""
+            return at / (exact / old) if is_open(old) and not is_open(exact / old) else at * old / exact
 
-        def corners() -> Any:
+        def corners() -> Tensor:
             """ONNX's reference divides by the unrounded length here; PyTorch and ONNX Runtime do not."""
-            return index * (old - 1) / max(new - 1, 1)
+            return index * (old - 1) / most(new - 1, 1)
 
-        modes: dict[str, Callable[[], Array]] = {
-            "half_pixel": lambda: centres() - 0.5,
-            "half_pixel_symmetric": lambda: centres() - 0.5 + old / 2 * (1 - new / exact),
-            "pytorch_half_pixel": lambda: centres() - 0.5 if new > 1 else np.zeros_like(index, float),
-            "tf_half_pixel_for_nn": centres,
-            "asymmetric": lambda: index * old / exact,
+        modes: dict[str, Callable[[], Tensor]] = {
+            "half_pixel": lambda: scaled(index + 0.5) - 0.5,
+            "half_pixel_symmetric": lambda: scaled(index + 0.5) - 0.5 + old / 2 * (1 - new / exact),
+            "pytorch_half_pixel": lambda: scaled(index + 0.5) - 0.5 if new > 1 else index * 0,
+            "tf_half_pixel_for_nn": lambda: scaled(index + 0.5),
+            "asymmetric": lambda: scaled(index),
             "align_corners": corners,
             "tf_crop_and_resize": lambda: (
-                start * (old - 1) + (end - start) * (corners() + ((old - 1) / 2 if new == 1 else 0))
+                (corners() + (0 if new > 1 else (old - 1) / 2)) * (end - start) + start * (old - 1)
             ),
         }
-        return np.asarray(chosen("coordinate_transformation_mode", mode, modes)(), np.float64)
+        coordinates: Tensor = chosen("coordinate_transformation_mode", mode, modes)()
+        return coordinates
 
 
 def _stretches(old: list[int], roi: Any, scales: Any, sizes: Any, policy: str) -> list[_Stretch]:
     """Given both, as from PyTorch, the sizes decide the result's shape and the scales its coordinates."""
-    if not (scales or sizes) or any(each and (len(each) != len(old) or min(each) <= 0) for each in (scales, sizes)):
+    if not (scales or sizes) or any(
+        each and (len(each) != len(old) or any(n <= 0 for n in each)) for each in (scales, sizes)
+    ):
         raise InvalidProblem(f"scales is {scales} and sizes is {sizes}; one must be positive, with {len(old)} entries")
     fit = chosen("keep_aspect_ratio_policy", policy, {"stretch": None, "not_larger": min, "not_smaller": max})
     if sizes and fit:
         scales = [fit(new / length for new, length in zip(sizes, old, strict=True))] * len(old)
-        sizes = [int(scale * length + 0.5) for scale, length in zip(scales, old, strict=True)]
+        sizes = [math.floor(scale * length + 0.5) for scale, length in zip(scales, old, strict=True)]
     exact = [scale * length for scale, length in zip(scales, old, strict=True)] if scales else sizes
-    sizes = sizes or [int(np.float32(length)) for length in exact]
+    sizes = sizes or [math.floor(length if is_open(length) else np.float32(length)) for length in exact]
     regions = (
         zip(roi[: len(old)], roi[len(old) :], strict=True) if len(roi or ()) == 2 * len(old) else [(0, 1)] * len(old)
     )
     return [_Stretch(*each) for each in zip(old, sizes, exact, regions, strict=True)]
 
 
-def _cubic(distance: Array, a: float) -> Array:
-    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    near = (distance * (a + 2) - (a + 3)) * (distance * distance) + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return apply("where", apply("less", 1, distance), apply("where", apply("less", distance, 2), far, 0), near)
 
 
 def _reach(a: float | None, width: float) -> int:
     """How many inputs count on either side of an output."""
-    return math.ceil(width * (1 if a is None else 2))
+    return largest(math.ceil(width * (1 if a is None else 2)))
 
 
-def _weighted(at: Array, old: int, a: float | None, width: float, exclude_outside: int) -> tuple[Array, Array]:
+def _weighted(at: Tensor, old: int, a: float | None, width: float, exclude_outside: int) -> tuple[Tensor, Tensor]:
     """Linear, or cubic with the coefficient `a`; either `width` times as wide."""
     reach = _reach(a, width)
-    indices = grid(np.floor(at[:, 0]).astype(np.int64) - reach + 1, 2 * reach)
-    distance = np.abs(indices - at) / width
-    weights = np.maximum(1 - distance, 0) if a is None else _cubic(distance, a)
+    indices = spread(apply("floor", at) - reach + 1, 2 * reach)
+    distance, inside = apply("abs", indices - at) / width, clipped(indices, 0, old - 1)
+    weights = apply("maximum", -distance + 1, 0) if a is None else _cubic(distance, a)
     if exclude_outside:
-        weights *= (indices >= 0) & (indices < old)
-    reductions = weights.sum(axis=1, keepdims=True)
-    return np.where(weights != 0, np.clip(indices, 0, old - 1), -1), weights / np.where(reductions, reductions, 1)
+        weights = weights * apply("equal", indices, inside)
+    totals = weights.reduce("sum", [1])
+    return apply("where", weights, inside, -1), weights / apply("where", totals, totals, 1)
+
+
+def _nearest(axis: int, old: int, new: int, indices: Tensor) -> list[Taps]:
+    """No table if each output takes the input at its own place. A whole scale needs no clipping, and so no size."""
+    known, repeats = indices.value.data, new // most(old, 1)
+    is_whole = not is_open(repeats) and new == old * repeats > 0
+    if is_whole and known is not None and np.array_equal(known[:, 0], np.arange(len(known)) // repeats):
+        return [Taps(axis, new, indices)] if repeats > 1 else []
+    return [Taps(axis, new, clipped(indices, 0, old - 1))]
+
+
+@operator("Nearest")
+def nearest(x: Tensor, *, sizes: list[int], scales: list[float] | None, offset: float) -> Tensor:
+    """Our own: PyTorch's resizing of the last axes. Its float32 arithmetic decides which input an output takes."""
+    tables = []
+    for index, (axis, new) in enumerate(zip(x.axes(range(-len(sizes), 0)), sizes, strict=True)):
+        old = x.shape[axis]
+        ignores_scale = not scales or (not offset and (same_number(new, old) or same_number(new, 2 * old)))
+        step = 1 / scales[index] if scales and not ignores_scale else old / new
+        at = (positions(x, new, DType.float32) + offset) * step
+        tables += _nearest(axis, old, new, apply("floor", at).cast(DType.float64))
+    return resample(x, tables, "copy")
 
 
 @operator("Resize", static=("roi", "scales", "sizes"))
@@ -117,25 +144,28 @@ def resize(
     tables: list[Taps] = []
     outside = []
     stretches = _stretches([x.shape[axis] for axis in along], roi, scales, sizes, keep_aspect_ratio_policy)
-    widths = [max(each.old / each.exact, 1) if antialias and each.old else 1 for each in stretches]
+    widths = [max(1, each.old / each.exact) if antialias and each.old else 1 for each in stretches]
     for stretch, width in zip(stretches, widths, strict=True):
         check_table(stretch.new, 1 if mode == "nearest" else 2 * _reach(a, width))
     for axis, stretch, width in zip(along, stretches, widths, strict=True):
-        old = stretch.old
-        at = stretch.coordinates(coordinate_transformation_mode) if old else np.zeros((0, 1))
-        if np.array_equal(at[:, 0], np.arange(old)):
+        old, new = stretch.old, stretch.new
+        if not old:
+            continue
+        at = stretch.coordinates(x, coordinate_transformation_mode)
+        if new == old and at.value.data is not None and np.array_equal(at.value.data[:, 0], np.arange(largest(old))):
             continue
         if mode == "nearest":
             # Scales are float32, so a coordinate that should be whole may miss by their rounding.
-            legacy = "floor" if stretch.exact >= old else "ceil"  # what runtimes do before opset 11
-            rounded = chosen("nearest_mode", legacy if nearest_mode == "legacy" else nearest_mode, _ROUNDINGS)(
-                at.astype(np.float32)
-            )
-            tables.append(Taps(axis, np.clip(rounded, 0, old - 1)))
+            rounding = nearest_mode
+            if rounding == "legacy":  # what runtimes do before opset 11
+                rounding = "floor" if stretch.exact >= old else "ceil"
+            rounded = chosen("nearest_mode", rounding, _ROUNDINGS)(at.cast(DType.float32, rounds=True))
+            tables += _nearest(axis, old, new, rounded.cast(DType.float64))
         else:
-            tables.append(Taps(axis, *_weighted(at, old, a, width, exclude_outside)))
+            tables.append(Taps(axis, new, *_weighted(at, old, a, width, exclude_outside)))
         if coordinate_transformation_mode == "tf_crop_and_resize":
-            outside.append(((at < 0) | (at > old - 1)).reshape(-1, *[1] * (x.rank - 1 - axis)))
+            is_outside = apply("equal", apply("equal", at, clipped(at, 0, old - 1)), 0, dtype=DType.bool)
+            outside.append(is_outside.slice(0, 0, new).reshape(-1, *[1] * (x.rank - 1 - axis)))
 
     if mode == "nearest":
         y = resample(x, tables, "copy")
@@ -146,5 +176,5 @@ def resize(
     else:
         y = resample(x, tables, "sum")
     for mask in outside:
-        y = apply("where", x.builder.constant(mask), extrapolation_value, y)
+        y = apply("where", Tensor(x.builder, mask.value), extrapolation_value, y)
     return y

@@ -11,6 +11,7 @@ from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.operators.table import chosen, listed, operator
 from convsmith.graph.tensor import Builder, Tensor, concat
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import ceil_div, is_open, largest, least, most, same_number
 
 _MAX_RANGE = 1 << 28
 
@@ -34,14 +35,25 @@ def constant_of_shape(shape: Any, value: Tensor | None = None, *, builder: Build
 def count_from(start: Any, limit: Any, delta: Any, like: Tensor, stash_type: int = 1) -> Tensor:
     """`like` gives the type."""
     (start,), (limit,), (delta,) = listed(start), listed(limit), listed(delta)
-    if (count := max(math.ceil((limit - start) / delta), 0)) > _MAX_RANGE:
+    if largest(count := most(math.ceil((limit - start) / delta), 0)) > _MAX_RANGE:
         raise Unsupported(f"it has {count} elements; the limit is 2^28")
-    return like.builder.constant(start + np.arange(count) * delta, like.dtype)
+    if is_open(start) or is_open(delta):
+        counted: Tensor = like.builder.counting(count, like.dtype) * delta + start
+        return counted.cast(like.dtype)
+    return like.builder.constant(start + np.arange(largest(count)) * delta, like.dtype).slice(0, 0, count)
+
+
+@operator("Number")
+def number(*, value: float, to: str, builder: Builder) -> Tensor:
+    """Our own: a number that depends on open sizes."""
+    return builder.constant(value, DType[to])
 
 
 @operator("Reshape", static=("shape",))
 def reshape(x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
-    return x.reshape(*(size if size or allowzero else x.shape[x.axis(i)] for i, size in enumerate(listed(shape))))
+    return x.reshape(
+        *(size if allowzero or not same_number(size, 0) else x.shape[x.axis(i)] for i, size in enumerate(listed(shape)))
+    )
 
 
 @operator("Flatten")
@@ -52,7 +64,9 @@ def flatten(x: Tensor, axis: int = 1) -> Tensor:
 
 @operator("Squeeze", static=("axes",))
 def squeeze(x: Tensor, axes: Any = None) -> Tensor:
-    dropped = x.axes([] if axes is None else listed(axes)) or [i for i, size in enumerate(x.shape) if size == 1]
+    dropped = x.axes([] if axes is None else listed(axes)) or [
+        i for i, size in enumerate(x.shape) if same_number(size, 1)
+    ]
     if any(x.shape[axis] != 1 for axis in dropped):
         raise InvalidProblem(f"axes {axes} of shape {x.shape} do not all have length one")
     return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in dropped))
@@ -95,11 +109,11 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
 def split_up(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, output_count: int) -> list[Tensor]:
     length, count = x.shape[x.axis(axis)], num_outputs or output_count
     if split:
-        if sum(split) != length or min(split) < 0:
+        if sum(split) != length or any(size < 0 for size in split):
             raise InvalidProblem(f"split is {split}, which does not add up to the axis's {length}")
         edges = [0, *accumulate(split)]
     else:
-        edges = [min(-(-length // count) * part, length) for part in range(min(count, output_count) + 1)]
+        edges = [least(ceil_div(length, count) * part, length) for part in range(min(count, output_count) + 1)]
     return [x.slice(axis, start, stop) for start, stop in pairwise(edges)]
 
 

@@ -46,7 +46,7 @@ class Operator:
         data = tensor.value.data
         if data is None or data.size > _MAX_STATIC_ELEMENTS:
             raise Unsupported(f"its {self._names[position]} depends on a layer's values; it must be a short constant")
-        return data.tolist() if tensor.dtype.is_integer else data.astype(float).tolist()
+        return data.tolist() if tensor.dtype.is_integer or data.dtype.hasobject else data.astype(float).tolist()
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import InvalidProblem
-from convsmith.graph.operators.pooling import check_table
 from convsmith.graph.operators.table import chosen
+from convsmith.spec.sizes import as_size, same_number
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _ENDLESS = 1e30  # a scale under which every output lies at the start
@@ -40,7 +40,7 @@ def pool_attributes(dims: int, size: Any, stride: Any, padding: Any, dilation: A
 
 def padding_of(sides: Sequence[int], mode: str, value: float | None = None) -> dict[str, Any]:
     return {
-        "pads": [int(side) for side in (*sides[::2], *sides[1::2])],
+        "pads": [as_size(side) for side in (*sides[::2], *sides[1::2])],
         "axes": [-1 - axis for axis in range(len(sides) // 2)],
         "value": value if isinstance(value, int) else float(value or 0),
         "mode": chosen("mode", mode, _PADDINGS),
@@ -52,20 +52,12 @@ def interpolation(
 ) -> tuple[str, dict[str, Any]]:
     """The operator and its attributes, for the last axes."""
     if (offset := chosen("mode", mode, INTERPOLATIONS)) is not None:
-        check_table(max(sizes), 1)
-        indices = []
-        for axis, (old, new) in enumerate(zip(shape, sizes, strict=True)):
-            # In float32, as PyTorch does: that decides which input a borderline output takes.
-            step = np.float32(1 / scales[axis]) if scales else np.float32(old) / np.float32(new)
-            if not offset and new in (old, 2 * old):
-                step = np.float32(old / new)
-            indices.append(np.minimum((np.arange(new, dtype=np.float32) + np.float32(offset)) * step, old - 1))
-        return "Take", {"indices": [each.astype(int).tolist() for each in indices]}
+        return "Nearest", {"sizes": sizes, "scales": scales, "offset": offset}
     if scales and (antialias or mode != "bicubic"):  # an axis that keeps its length is copied, whatever its scale
-        scales = [1.0 if old == new else scale for old, new, scale in zip(shape, sizes, scales, strict=True)]
+        scales = [1.0 if same_number(old, new) else scale for old, new, scale in zip(shape, sizes, scales, strict=True)]
     if antialias and align_corners:  # PyTorch then takes only its scale from the corners, and still centres the pixels
         scales = [
-            (new - 1) / (old - 1) if min(old, new) > 1 else _ENDLESS for old, new in zip(shape, sizes, strict=True)
+            (new - 1) / (old - 1) if old > 1 and new > 1 else _ENDLESS for old, new in zip(shape, sizes, strict=True)
         ]
         align_corners = False
     return "Resize", {

@@ -6,6 +6,7 @@ from dataclasses import replace
 from convsmith.errors import InvalidProblem
 from convsmith.graph.operators.table import chosen
 from convsmith.spec.conv import Axis
+from convsmith.spec.sizes import most
 
 Sizes = Sequence[int] | None
 _LIMIT = 2**30
@@ -40,7 +41,7 @@ def window_axes(
     odd_pixel_first, axes = chosen("auto_pad", auto_pad, _ODD_PIXEL_FIRST), []
     for axis in _as_given(sizes, taps, strides, dilations, pads, auto_pad):
         if odd_pixel_first is not None:
-            total = max((axis.size - 1) // axis.stride * axis.stride + axis.extent - axis.size, 0)
+            total = most((axis.size - 1) // axis.stride * axis.stride + axis.extent - axis.size, 0)
             before = (total + odd_pixel_first) // 2
             axis = replace(axis, before=before, after=total - before)
         if axis.extent > axis.padded + (axis.stride - 1 if overhangs else 0):

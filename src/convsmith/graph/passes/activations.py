@@ -8,6 +8,7 @@ from convsmith.graph.passes.merging import operands_of
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import OPERAND, SCALAR
 from convsmith.spec.formulas import Formula, Writer
+from convsmith.spec.sizes import is_open
 
 
 def simplify_activations(graph: Graph) -> None:
@@ -36,9 +37,9 @@ def _simplified(formula: Formula, operands: list[Value], is_16_bit: bool) -> tup
 
 
 def _number(formula: Formula, index: int) -> float:
-    """NaN if the step is none."""
+    """NaN unless the step is a fixed number."""
     name, inputs = formula.expression.instructions[index]
-    return formula.scalars[inputs[0]] if name == SCALAR else math.nan
+    return formula.scalars[inputs[0]] if name == SCALAR and not is_open(formula.scalars[inputs[0]]) else math.nan
 
 
 def _beside(formula: Formula, index: int, name: str, number: float, tolerance: float = 0) -> int | None:

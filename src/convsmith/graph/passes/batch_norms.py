@@ -9,6 +9,7 @@ from convsmith.graph.ir import Convolve, Graph, Node, Value
 from convsmith.spec.expression import ACCUMULATOR, LEAVES, OPERAND, SCALAR
 from convsmith.spec.formulas import Writer
 from convsmith.spec.functions import FUNCTIONS
+from convsmith.spec.sizes import is_open
 
 
 def fold_batch_norms(graph: Graph) -> None:
@@ -22,7 +23,7 @@ def by_filter(node: Node, op: Convolve, index: int) -> Any:
     """A step's value for each filter, if it is such a constant."""
     name, inputs = op.formula.expression.instructions[index]
     if name == SCALAR:
-        return op.formula.scalars[inputs[0]]
+        return None if is_open(number := op.formula.scalars[inputs[0]]) else number
     data = node.inputs[2 + inputs[0]].data if name == OPERAND else None
     return data.ravel().astype(np.float64) if data is not None and data.size == data.shape[1] else None
 

@@ -15,7 +15,7 @@ _MAX_NESTING = 8  # of buffers in buffers, since finding where a value lies walk
 def parts_of(node: Node, op: Concat) -> Iterator[tuple[Value, Slice]]:
     ends = accumulate(value.shape[op.axis] for value in node.inputs)
     for value, end in zip(node.inputs, ends, strict=True):
-        yield value, Slice(op.axis, range(end - value.shape[op.axis], end))
+        yield value, Slice(op.axis, end - value.shape[op.axis], value.shape[op.axis])
 
 
 def rejoin_splits(graph: Graph) -> None:
@@ -27,13 +27,13 @@ def rejoin_splits(graph: Graph) -> None:
             for value in node.inputs:
                 joined.append(value)
                 cut = value.producer
-                if not (cut and isinstance(cut.op, Slice) and cut.op.axis == node.op.axis and cut.op.taken.step == 1):
+                if not (cut and isinstance(cut.op, Slice) and cut.op.axis == node.op.axis and cut.op.step == 1):
                     whole = None
                     continue
-                if cut.op.taken.start == 0:
+                if cut.op.start == 0:
                     first, whole, reached = len(joined) - 1, cut.inputs[0], 0
-                whole = whole if whole is cut.inputs[0] and cut.op.taken.start == reached else None
-                if whole and (reached := cut.op.taken.stop) == whole.shape[node.op.axis]:
+                whole = whole if whole is cut.inputs[0] and cut.op.start == reached else None
+                if whole and (reached := cut.op.stop) == whole.shape[node.op.axis]:
                     joined[first:], whole = [whole], None
             node.inputs = joined
     graph.prune()
@@ -57,7 +57,7 @@ def _within_its_owner(whole: Value, part: Slice) -> tuple[Value, tuple[Slice | S
     """A part of a part is one part of the outer concat, however deeply they nest."""
     home = whole.home
     if home and len(home.views) == 1 and isinstance(outer := home.views[0], Slice) and outer.axis == part.axis:
-        return home.owner, (Slice(part.axis, outer.taken[part.taken.start : part.taken.stop]),)
+        return home.owner, (Slice(part.axis, outer.start + part.start * outer.step, part.count, outer.step),)
     owner = whole
     for _ in range(_MAX_NESTING):
         if owner.home is None:
@@ -75,14 +75,14 @@ def _join_parts(node: Node, op: Concat, users: Users) -> None:
     """If a later concat already holds all the parts side by side, the result is that stretch of it."""
     home = node.inputs[0].home
     if home and len(home.views) == 1 and isinstance(first := home.views[0], Slice) and first.axis == op.axis:
-        stretch = Slice(op.axis, range(first.taken.start, first.taken.start + node.result.shape[op.axis]))
+        stretch = Slice(op.axis, first.start, node.result.shape[op.axis])
         if all(same_place(place_of(v), place_of(home.owner, (stretch, part))) for v, part in parts_of(node, op)):
             rehouse(node.result, home.owner, (stretch,), users)
 
 
 def _is_as_good(new: TensorSpec, old: TensorSpec) -> bool:
     """Whether its contiguous axis, and the width of an access along that, stay."""
-    axes = [axis for axis in order_of(old.strides) if old.shape[axis] > 1]
+    axes = [axis for axis in order_of(old.strides) if old.shape[axis] != 1]
     if not axes:
         return True
     inner, (new, old) = axes[-1], (new.canonical(), old.canonical())

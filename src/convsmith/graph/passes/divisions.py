@@ -10,6 +10,7 @@ from convsmith.graph.ir import Compute, Convolve, Graph, Value
 from convsmith.graph.passes.merging import operands_of
 from convsmith.spec.expression import SCALAR
 from convsmith.spec.formulas import Formula, Writer
+from convsmith.spec.sizes import is_open
 
 
 def simplify_divisions(graph: Graph) -> None:
@@ -31,4 +32,5 @@ def _exact_divisors(formula: Formula) -> dict[int, float]:
     steps = formula.expression.instructions
     divisors = {index: steps[step.inputs[1]] for index, step in enumerate(steps) if step.name == "divide"}
     numbers = {index: formula.scalars[step.inputs[0]] for index, step in divisors.items() if step.name == SCALAR}
-    return {index: n for index, n in numbers.items() if abs(math.frexp(n)[0]) == 0.5 and abs(math.frexp(n)[1]) < 100}
+    fixed = {index: n for index, n in numbers.items() if not is_open(n)}
+    return {index: n for index, n in fixed.items() if abs(math.frexp(n)[0]) == 0.5 and abs(math.frexp(n)[1]) < 100}

@@ -18,6 +18,7 @@ from convsmith.graph.ir import Compute, Concat, Graph, Node, Resample, Value
 from convsmith.graph.views import View
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import LEAVES, OPERAND
+from convsmith.spec.sizes import extremes
 
 # The smallest normal number of each 16-bit type, and the largest finite one.
 _RANGES = {DType.float16: (2.0**-14, 65504.0), DType.bfloat16: (2.0**-126, 255 * 2.0**120)}
@@ -65,6 +66,12 @@ def _function_of(node: Node) -> str:
     return node.op.formula.expression.instructions[-1].name if isinstance(node.op, Compute) else ""
 
 
+def _numbers(op: Compute | Concat | Resample) -> list[float]:
+    """One that depends on open sizes counts at both its extremes."""
+    scalars = op.formula.scalars if isinstance(op, Compute) else (op.start,) if isinstance(op, Resample) else ()
+    return [number for scalar in scalars for number in extremes(scalar)]
+
+
 def _makes_a_statistic(node: Node, dtype: DType, read_by_reductions: set[Value]) -> bool:
     if not isinstance(op := node.op, Compute):
         return False
@@ -74,7 +81,7 @@ def _makes_a_statistic(node: Node, dtype: DType, read_by_reductions: set[Value])
     is_square = name == "multiply" and arguments[0] == arguments[1]
     from_integers = name in LEAVES and node.inputs[0].dtype.is_integer and node.inputs[0].dtype.size_bytes >= 4
     smallest, largest = _RANGES[dtype]
-    scalars = [1 / n if name == "divide" and abs(n) > largest else n for n in op.formula.scalars]
+    scalars = [1 / n if name == "divide" and abs(n) > largest else n for n in _numbers(op)]
     return bool(
         op.axes
         or name in ("power", "exp")
@@ -90,7 +97,7 @@ def _adds_large(node: Node, dtype: DType) -> bool:
     op, name = node.op, _function_of(node)
     if not isinstance(op, Compute | Concat | Resample):
         return False
-    scalars = op.formula.scalars if isinstance(op, Compute) else (op.start,) if isinstance(op, Resample) else ()
+    scalars = _numbers(op)
     arrays: list[Any] = [value.data for value in node.inputs if value.data is not None and not value.dtype.is_integer]
     largest = _RANGES[dtype][1]
     for constant in (np.array(scalars), *map(unbroadcast, arrays)):

@@ -10,6 +10,7 @@ from convsmith.graph.ir import Attend, Convolve, Graph, Node, Resample, Value, b
 from convsmith.graph.placement import has_contiguous_rows, layout_name, place_of, try_place
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.graph.views import Reshape, Shape, View, order_of, row_order
+from convsmith.spec.sizes import typical
 from convsmith.spec.tensor import channels_last, dense_strides
 
 _FEW_CHANNELS = 8  # below this, a convolution reads planes about as fast
@@ -58,13 +59,15 @@ def _order(node: Node) -> Shape | None:
         return channels_last(len(shape))
     sources = node.inputs[:1] if isinstance(node.op, Resample) else node.inputs
     specs = [(value.data is None, place_of(value).spec, value.producer is not None) for value in sources]
-    _, main, _ = max(specs, key=lambda each: (each[0], each[1].distinct_bytes // each[1].dtype.size_bytes, each[2]))
+    _, main, _ = max(
+        specs, key=lambda each: (each[0], typical(each[1].distinct_bytes) // each[1].dtype.size_bytes, each[2])
+    )
     return order_of(main.strides)
 
 
 def _reads_planes(node: Node) -> bool:
     x = place_of(node.inputs[0]).spec
-    return x.shape[1] > 1 and x.size > x.shape[0] * x.shape[1] and x.strides[1] != 1
+    return x.shape[1] != 1 and x.size != x.shape[0] * x.shape[1] and x.strides[1] != 1
 
 
 def _wants_channels_last(node: Node, advisor: Advisor | None) -> bool:
@@ -76,9 +79,10 @@ def _strides_to_reshape(source: Value, shape: Shape) -> Shape:
     """Strides from which the reshape is a view, and that keep the source's innermost axis innermost if they can."""
 
     def spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+        sizes = list(map(typical, sizes))
         return [(step, step * size) for size, step in zip(sizes, dense_strides(sizes), strict=True)]
 
-    old = list(zip(spans(source.shape), place_of(source).spec.strides, strict=True))
+    old = list(zip(spans(source.shape), map(typical, place_of(source).spec.strides), strict=True))
     nearest = [
         min(
             (abs(stride) or math.inf for (low, high), stride in old if max(low, first) < min(high, end)),

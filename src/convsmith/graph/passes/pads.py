@@ -7,6 +7,7 @@ import numpy as np
 from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import largest, smallest
 from convsmith.spec.tensor import channels_last, dense_strides
 
 
@@ -31,7 +32,9 @@ def _folded(node: Node, op: Convolve) -> bool:
         old = axes[index]
         axes[index] = replace(old, size=old.size - before - after, before=old.before + before, after=old.after + after)
     # A kernel reflects or wraps once at most.
-    if mode not in ("zeros", "replicate") and any(max(axis.before, axis.after) >= axis.size for axis in axes.values()):
+    if mode not in ("zeros", "replicate") and any(
+        max(axis.before, axis.after) >= smallest(axis.size) for axis in axes.values()
+    ):
         return False
     node.op = replace(op, axes=tuple(axes.values()), padding_mode=mode)
     node.inputs[0], node.origins = pad.inputs[0], tuple(dict.fromkeys(pad.origins + node.origins))
@@ -57,7 +60,9 @@ def spell_out_zero_points(graph: Graph, advisor: Advisor | None) -> None:
             node.op, node.inputs[0] = replace(op, axes=unpadded, padding_value=0), padded
             apart_us = advisor.copy_us(x.size + padded.size) + advisor.time_us(conv_problem(node))
             if inside.padded and apart_us < advisor.time_us(inside):
-                rows = [np.arange(-axis.before, axis.size + axis.after, dtype=np.int32)[:, None] for axis in axes]
+                rows = [
+                    np.arange(-axis.before, largest(axis.size + axis.after), dtype=np.int32)[:, None] for axis in axes
+                ]
                 tables = [Value("indices", each.shape, DType.int32, data=each, strides=(1, 1)) for each in rows]
                 pad = Resample((2, 3), "copy", op.padding_value, DType.int32)
                 nodes.append(Node(pad, [x, *tables], padded, node.origins[:1], bridges=("pads with the zero point",)))

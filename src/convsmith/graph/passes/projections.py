@@ -66,5 +66,5 @@ def _merged(layers: list[Node]) -> list[Node]:
     )
     origins = tuple(dict.fromkeys(origin for layer in layers for origin in layer.origins))
     for layer, end in zip(layers, ends, strict=True):
-        layer.op, layer.inputs = Slice(1, range(end - layer.result.shape[1], end)), [result]
+        layer.op, layer.inputs = Slice(1, end - layer.result.shape[1], layer.result.shape[1]), [result]
     return [Node(replace(ops[0], formula=Formula(Expression().after_bias())), inputs, result, origins)]

@@ -13,6 +13,7 @@ from convsmith.graph.views import Reshape
 from convsmith.spec.dtype import FLOATS
 from convsmith.spec.expression import OPERAND, SCALAR
 from convsmith.spec.formulas import Writer
+from convsmith.spec.sizes import is_open
 
 _LEAST_SLOPE = 2.0**-7  # a smaller one would push ordinary negative values among float16's subnormal numbers
 
@@ -29,7 +30,11 @@ def _slope_of(node: Node) -> float | None:
     if not isinstance(op := node.op, Compute) or node.is_bridge or op.rounds or node.result.dtype not in FLOATS:
         return None
     is_one = op.formula.expression.instructions == ((OPERAND, (0,)), (SCALAR, (0,)), ("leaky_relu", (0, 1)))
-    return op.formula.scalars[0] if is_one and _LEAST_SLOPE <= op.formula.scalars[0] <= 1 else None
+    return (
+        op.formula.scalars[0]
+        if is_one and not is_open(op.formula.scalars[0]) and _LEAST_SLOPE <= op.formula.scalars[0] <= 1
+        else None
+    )
 
 
 def _can_be_extended(node: Node | None, source: Value) -> bool:

@@ -83,7 +83,7 @@ def _merged(node: Node, shortcut: Node) -> list[Node]:
         part = each.inputs[0]
         for index, axis in enumerate(op.axes, 2):
             if axis.stride > 1:
-                nodes.append(viewed(part, Slice(index, range(0, axis.size, axis.stride))))
+                nodes.append(viewed(part, Slice.within(index, axis.size, 0, None, axis.stride)))
                 part = nodes[-1].result
         parts.append(part)
     shape = replaced(parts[0].shape, 1, parts[0].shape[1] + parts[1].shape[1])

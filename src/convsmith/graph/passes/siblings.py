@@ -10,6 +10,7 @@ from convsmith.graph.passes.merging import MAX_OPERANDS, MAX_STEPS
 from convsmith.graph.placement import place_of
 from convsmith.graph.views import order_of
 from convsmith.spec.formulas import Writer
+from convsmith.spec.sizes import typical
 
 _MAX_RESULTS = 4
 
@@ -31,7 +32,7 @@ def _way_of_reading(node: Node) -> object:
     op = node.op
     if not isinstance(op, Compute) or node.is_bridge or not (node.inputs and node.result.size):
         return None
-    main, result = max(node.inputs, key=lambda value: value.size), place_of(node.result).spec.canonical()
+    main, result = max(node.inputs, key=lambda value: typical(value.size)), place_of(node.result).spec.canonical()
     return main.shape == op.space and (
         main,
         op.axes,

@@ -48,7 +48,7 @@ def _retype(node: Node, dtype: DType | None) -> None:
     op, result = node.op, node.result
     if isinstance(op, View):
         result.dtype = node.inputs[0].dtype
-    elif dtype is not None:
+    elif dtype is not None and not result.keeps_type:
         if result.dtype in FLOATS:
             result.dtype = dtype.compute_type if result.wide else dtype
         if (

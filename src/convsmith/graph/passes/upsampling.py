@@ -13,6 +13,7 @@ from convsmith.errors import Unsupported
 from convsmith.graph.ir import Convolve, Graph, Node, Resample
 from convsmith.graph.problems import Advisor, channels_last_problem
 from convsmith.spec.conv import FpropProblem
+from convsmith.spec.sizes import is_open, largest, smallest
 
 
 def fold_upsampling(graph: Graph, advisor: Advisor | None) -> None:
@@ -43,7 +44,9 @@ def _factors(node: Node) -> dict[int, int]:
     factors = {axis: node.result.shape[axis] // source.shape[axis] for axis in op.axes if axis > 1}
     repeats = (
         table.data is not None
-        and np.array_equal(table.data.ravel(), np.arange(source.shape[axis]).repeat(factors[axis]))
+        and not is_open(factors[axis])
+        and node.result.shape[axis] == source.shape[axis] * factors[axis]
+        and np.array_equal(table.data.ravel(), np.arange(largest(source.shape[axis])).repeat(factors[axis]))
         for axis, table in zip(op.axes, node.inputs[1:], strict=True)
     )
     return factors if len(factors) == len(op.axes) and all(repeats) else {}
@@ -67,7 +70,10 @@ def _fold(node: Node, op: Convolve, upsampling: list[Node], factors: dict[int, i
             for shift in range(factor)
         )
         weight = sum(np.pad(weight.astype(op.compute_type.numpy, copy=False), each) for each in sides)
-    if min(axis.size for index, axis in axes.items() if index in factors) < 2 or not np.isfinite(weight).all():
+    if (
+        min(smallest(axis.size) for index, axis in axes.items() if index in factors) < 2
+        or not np.isfinite(weight).all()
+    ):
         return
 
     apart = channels_last_problem(node)

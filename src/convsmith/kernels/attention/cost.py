@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from convsmith.kernels.attention.tile import Tile, folds_scale
 from convsmith.kernels.costs import costs_of, soft_max
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.attention import AttentionProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 _LANES_PER_SM, _SHARED_BYTES_PER_CLOCK = 128, 128

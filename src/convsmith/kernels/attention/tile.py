@@ -11,8 +11,9 @@ from convsmith.kernels.elementwise.indexing import Dimension
 from convsmith.program import parameters as fields
 from convsmith.program.parameters import Field
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.attention import RESULT, AttentionProblem, max_width
+from convsmith.spec.sizes import ceil_div, gcd, largest, round_up, smallest, typical
+from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 
@@ -40,7 +41,7 @@ class Tile(NamedTuple):
         return sum(ceil_div(keys, self.keys) for keys in seen) / len(seen)
 
     def is_one_key_tile(self, problem: AttentionProblem) -> bool:
-        return 0 < problem.keys <= self.keys
+        return 0 < largest(problem.keys) <= self.keys
 
     def staging_pitch(self, problem: AttentionProblem) -> int:
         return min(self.values * problem.result.dtype.size_bytes, _LINE_BYTES) + PADDING_BYTES
@@ -62,7 +63,7 @@ def even_sizes(total: int, limits: Iterable[int], unit: int) -> list[int]:
 
 def vector(tensor: TensorSpec) -> int:
     """How many elements of a row one access can move."""
-    longest = math.gcd(tensor.shape[-1], WIDEST_ACCESS_BYTES // tensor.dtype.size_bytes)
+    longest = gcd(tensor.shape[-1], WIDEST_ACCESS_BYTES // tensor.dtype.size_bytes)
     return tensor.canonical().vector_width(len(tensor.shape) - 1, longest)
 
 
@@ -78,9 +79,10 @@ def folds_scale(problem: AttentionProblem) -> bool:
 
 def _grouped_heads(problem: AttentionProblem, target: Target) -> int:
     """The most heads that divide the rest evenly, and whose keys and values fill no more than half of L2."""
-    head_bytes = (problem.key.distinct_bytes + problem.value.distinct_bytes) // problem.heads + 1
-    most = max(min(target.l2_bytes // 2 // head_bytes, problem.heads, 4 * target.sm_count), 1)
-    return next(count for count in range(most, 0, -1) if problem.heads % count == 0)
+    heads = typical(problem.heads)
+    head_bytes = typical(problem.key.distinct_bytes + problem.value.distinct_bytes) // heads + 1
+    most = max(min(target.l2_bytes // 2 // head_bytes, heads, 4 * target.sm_count), 1)
+    return problem.heads if most == heads else next(n for n in range(most, 0, -1) if gcd(problem.heads) % n == 0)
 
 
 def program(
@@ -98,7 +100,7 @@ def program(
     """Each of the `coordinates` has a step for each leading axis. The kernel computes it like an array's offset."""
     element, mask, leading = problem.query.dtype, problem.mask, problem.query.shape[:-2]
     strides = [*(tensor.canonical().strides for tensor in problem.tensors), *((*each, 0, 0) for each in coordinates)]
-    last_keys, folds = (problem.keys - 1) % tile.keys + 1, folds_scale(problem)
+    last_keys, folds = smallest((problem.keys - 1) % tile.keys) + 1, folds_scale(problem)
     valid_keys = max(count for count in (0, tile.keys - _EDGE_KEYS, tile.keys) if count <= last_keys)
     scale = problem.scale * (math.log2(math.e) if folds else 1)
     launch = indexing.launch(
@@ -142,7 +144,7 @@ def program(
         },
         multiply_adds=round(
             tile.count(problem)
-            * tile.mean_key_tiles(problem)
+            * tile.mean_key_tiles(at_typical_sizes(problem))
             * tile.queries
             * tile.keys
             * (problem.width + tile.values)

@@ -13,6 +13,7 @@ from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem, FpropProblem
+from convsmith.spec.sizes import largest
 from convsmith.spec.tensor import TensorSpec
 
 MAX_GRID_X = 2**31 - 1
@@ -26,7 +27,7 @@ def pixel_operands(problem: ConvProblem) -> list[int]:
 
 def needs_wide_counts(problem: ConvProblem) -> bool:
     sides = (length for axis in problem.axes for length in (axis.padded, axis.size, axis.stride))
-    return max(problem.pixels, *sides) >= NARROW_COUNT_LIMIT
+    return max(map(largest, (problem.pixels, *sides))) >= NARROW_COUNT_LIMIT
 
 
 def _addressed(axis: Axis) -> int:

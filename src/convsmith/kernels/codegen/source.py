@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from convsmith.program.parameters import ParameterBlock
-from convsmith.program.sizes import Size
+from convsmith.spec.sizes import Size, Undecided
 
 PTX_BEGIN, PTX_END = "// ==== PTX layer ====\n", "// ==== end of the PTX layer ====\n"
 
@@ -43,7 +43,8 @@ def _expanded(name: str, seen: set[str]) -> str:
 def _constant(name: str, value: int | bool | Code) -> str:
     if isinstance(value, Code):
         return f"static constexpr auto {name} = {value.text};"
-    assert not isinstance(value, Size), f"{name} would compile an open size into the kernel"
+    if isinstance(value, Size):
+        raise Undecided(f"its kernel's {name} would be {value}, which is open")
     return f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.direct.output_tile import HELD_WORDS
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import ConvProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 SECTOR_BYTES = 32

@@ -12,8 +12,8 @@ from convsmith.kernels.family import ConvFamily, ConvT
 from convsmith.kernels.transforms import wgrad
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div, least, most, round_up
 from convsmith.spec.conv import WEIGHT, ConvProblem, WgradProblem
+from convsmith.spec.sizes import ceil_div, least, most, round_up
 from convsmith.spec.target import Feature, Target
 
 # A block computes one tile; or many in turn; or many, with the next one's load in flight.

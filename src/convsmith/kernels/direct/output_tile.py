@@ -10,8 +10,8 @@ from convsmith.kernels.core import pdl
 from convsmith.kernels.epilogue import epilogue
 from convsmith.program import parameters as fields
 from convsmith.program.parameters import Field
-from convsmith.program.sizes import ceil_div, least
 from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem
+from convsmith.spec.sizes import ceil_div, largest, least, smallest
 from convsmith.spec.target import Feature, Target
 
 MAX_TILES = 2**30
@@ -88,7 +88,9 @@ def constants(problem: ConvProblem, target: Target, tile: Tile, borders: Sequenc
         "PADDING_D": Code(f"Padding::{borders[0]}"),
         "PADDING_H": Code(f"Padding::{borders[-2]}"),
         "PADDING_W": Code(f"Padding::{borders[-1]}"),
-        "WIDE_PADDING": any(max(axis.before, axis.after) >= axis.size for axis in problem.sub_convs),
+        "WIDE_PADDING": any(
+            max(largest(axis.before), largest(axis.after)) >= smallest(axis.size) for axis in problem.sub_convs
+        ),
         "X_BY_PIXEL": problem.input.is_planar,
         "Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
         "HELD_WORDS": HELD_WORDS,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convsmith.kernels.direct.cost import Transfer
-from convsmith.program.sizes import round_up
+from convsmith.spec.sizes import round_up
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 

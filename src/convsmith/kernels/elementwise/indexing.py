@@ -20,6 +20,7 @@ from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import RESULT, ElementwiseProblem
 from convsmith.spec.functions import FUNCTIONS, REDUCTIONS
 from convsmith.spec.problem import ProblemT
+from convsmith.spec.sizes import gcd, largest, typical
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 
@@ -39,9 +40,9 @@ def dimensions(
     shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Iterable[int], leader: int
 ) -> list[Dimension]:
     """These axes in the memory order of the `leader` array, innermost first, and merged where every array allows."""
-    given = [Dimension(shape[axis], tuple(each[axis] for each in strides)) for axis in axes if shape[axis] > 1]
+    given = [Dimension(shape[axis], tuple(each[axis] for each in strides)) for axis in axes if shape[axis] != 1]
     joined: list[Dimension] = []
-    for outer in sorted(given, key=lambda dimension: abs(dimension.strides[leader]) or math.inf):
+    for outer in sorted(given, key=lambda dimension: abs(typical(dimension.strides[leader])) or math.inf):
         if joined and outer.strides == tuple(joined[-1].size * stride for stride in joined[-1].strides):
             joined[-1] = joined[-1]._replace(size=joined[-1].size * outer.size)
         else:
@@ -51,7 +52,7 @@ def dimensions(
 
 def run_along(dimension: Dimension, longest: int, *dtypes: DType) -> int:
     """The length of a thread's run: one access of the narrowest of these types, if that divides the dimension."""
-    return math.gcd(dimension.size, longest, WIDEST_ACCESS_BYTES // min(dtype.size_bytes for dtype in dtypes))
+    return gcd(dimension.size, longest, WIDEST_ACCESS_BYTES // min(dtype.size_bytes for dtype in dtypes))
 
 
 def access_width(index: int, array: TensorSpec, run: Dimension, others: Iterable[Dimension]) -> int:
@@ -59,7 +60,7 @@ def access_width(index: int, array: TensorSpec, run: Dimension, others: Iterable
     if run.strides[index] != 1:
         return 0 if run.strides[index] == 0 else 1
     aligned = max(array.alignment_bytes // array.dtype.size_bytes, 1)
-    return math.gcd(aligned, run.size, *(other.strides[index] for other in others if other.size > 1))
+    return gcd(aligned, run.size, *(other.strides[index] for other in others if other.size != 1))
 
 
 def bit_set(members: Iterable[int]) -> Code:
@@ -130,7 +131,7 @@ class Streaming(Family[ProblemT, StreamingConfig]):
     def proposals(self, problem: ProblemT, target: Target, pins: Pins) -> Iterator[StreamingConfig]:
         """The usual one comes first, and so wins untimed. Small blocks spread a small launch over more SMs."""
         run, count = self.tiling(problem, LONGEST_RUN)
-        blocks = (256, 128) if count >= 512 * target.sm_count else (128, 256)
+        blocks = (256, 128) if typical(count) >= 512 * target.sm_count else (128, 256)
         runs = [LONGEST_RUN, run // 2] if run > 1 else [LONGEST_RUN]
         return (StreamingConfig(*each) for each in product(pins.among("threads", blocks), pins.among("run", runs)))
 
@@ -166,11 +167,11 @@ def launch(
     **rest: Any,
 ) -> KernelSpec:
     """Threads count through the `walked` dimensions, and each covers those of its `tile` by itself."""
-    wide_counts = max(blocks * threads, *counts.values()) >= 2**30
+    wide_counts = max(map(largest, (blocks * threads, *counts.values()))) >= 2**30
     wide_offsets = any(tensor.needs_wide_offsets for tensor in tensors)
 
     def strides(dimensions: Sequence[Dimension]) -> Field:
-        each = (stride if d.size > 1 else 0 for d in dimensions for stride in d.strides)
+        each = (stride if d.size != 1 else 0 for d in dimensions for stride in d.strides)
         return fields.array([fields.integer(stride, wide_offsets) for stride in each])
 
     block = ParameterBlock.of(

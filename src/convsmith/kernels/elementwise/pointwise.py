@@ -7,8 +7,8 @@ from convsmith.kernels.elementwise import indexing
 from convsmith.kernels.elementwise.indexing import Dimension, Streaming, StreamingConfig
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.elementwise import RESULT, ElementwiseProblem
+from convsmith.spec.sizes import ceil_div, typical
 from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS = 64
@@ -32,14 +32,14 @@ def _rows_that_share(problem: ElementwiseProblem, run: Dimension, rest: Dimensio
     """How many adjacent runs along the outer dimension a thread takes, so that they share its broadcast operands."""
     operands = range(len(problem.results), len(problem.tensors))
     shared = sum(bool(run.strides[index]) and not outer.strides[index] for index in operands)
-    if not shared or run.size * rest.size * problem.results[0].dtype.size_bytes < _WRITTEN_BYTES:
+    if not shared or run.size * typical(rest.size) * problem.results[0].dtype.size_bytes < _WRITTEN_BYTES:
         return 1
     threads, words = problem.results[0].size // run.size, run.size * problem.compute_type.size_bytes // 4
     fitting = (
         count
         for count in (4, 2)
         if outer.size % count == 0
-        and threads >= count * _ENOUGH_THREADS
+        and typical(threads) >= count * _ENOUGH_THREADS
         and (count * (len(operands) - shared) + shared) * words <= _MAX_HELD_WORDS
     )
     return next(fitting, 1)
@@ -64,7 +64,7 @@ def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
         near, far = rest.cut(max(lanes for lanes in range(1, most + 1) if rest.size % lanes == 0))
         outer.remove(crossing)
         walked = [near, steps, far, *outer]
-    return _Tile(run, rows, [dimension for dimension in walked if dimension.size > 1] or walked[:1])
+    return _Tile(run, rows, [dimension for dimension in walked if dimension.size != 1] or walked[:1])
 
 
 class Pointwise(Streaming[ElementwiseProblem]):

@@ -14,10 +14,10 @@ from convsmith.kernels.family import Family, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.elementwise import ElementwiseProblem, identity
 from convsmith.spec.expression import Expression
 from convsmith.spec.functions import REDUCTIONS
+from convsmith.spec.sizes import ceil_div, largest, smallest, typical
 from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
@@ -55,18 +55,19 @@ class _Rows:
         strides = [tensor.canonical().strides for tensor in tensors]
         self.kept = indexing.dimensions(shape, strides, set(range(len(shape))) - set(problem.axes), main)
         self.reduced = indexing.dimensions(shape, strides, problem.axes, main)
+        kept, reduced = (abs(typical(part[0].strides[main])) for part in (self.kept, self.reduced))
         # Whether a thread's run goes across neighbouring rows, and not along one.
-        self.across = 0 < abs(self.kept[0].strides[main]) < (abs(self.reduced[0].strides[main]) or math.inf)
+        self.across = 0 < kept < (reduced or math.inf)
         cut = self.kept if self.across else self.reduced
         self.run, cut[0] = cut[0].cut(indexing.run_along(cut[0], indexing.LONGEST_RUN, tensors[main].dtype))
         self.count, self.runs = (math.prod(each.size for each in part) for part in (self.kept, self.reduced))
 
         # A block that reads less than a sector at a time loads the rest of it in vain.
-        run_length = self.run.size * cut[0].size if abs(self.run.strides[main]) == 1 else 1
+        run_length = self.run.size * typical(cut[0].size) if abs(self.run.strides[main]) == 1 else 1
         self.overfetch = 1 + _SECTOR_BYTES / (run_length * tensors[main].dtype.size_bytes)
 
         stored = math.prod(problem.results[0].shape[axis] for axis in problem.axes)
-        self.keeps_shape = stored > 1 or problem.results[0].shape == shape
+        self.keeps_shape = stored != 1 or problem.results[0].shape == shape
         self.stored_runs = stored if self.across else ceil_div(stored, self.run.size)
         self.batch_starts = _batch_starts(problem.expression)
         self.row_constants = [i for i, each in enumerate(strides) if not any(each[axis] for axis in problem.axes)]
@@ -81,10 +82,10 @@ class _Rows:
     def usual_lanes(self, target: Target) -> int:
         """A power of two. Few lanes combine their partials sooner. More can hold a row, or fill the GPU."""
         least = 1 if self.across else self.together
-        per_lane = self.runs if self.across and self.runs > 8 * self.held else max(self.held, 1)
-        lanes = 1
-        while lanes < min(self.runs, self.most_lanes) and (
-            lanes < least or lanes * per_lane < self.runs or self.count * lanes < 256 * target.sm_count
+        lanes, runs, count = 1, typical(self.runs), typical(self.count)
+        per_lane = runs if self.across and runs > 8 * self.held else max(self.held, 1)
+        while lanes < min(runs, self.most_lanes) and (
+            lanes < least or lanes * per_lane < runs or count * lanes < 256 * target.sm_count
         ):
             lanes *= 2
         return lanes
@@ -97,7 +98,7 @@ class _Rows:
 
     def held_runs(self, lanes: int) -> int:
         """How many runs each lane keeps in registers; 0 if the row does not fit them, and is read again."""
-        return ceil_div(self.runs, lanes) if self.runs <= lanes * self.held else 0
+        return ceil_div(runs, lanes) if (runs := largest(self.runs)) <= lanes * self.held else 0
 
 
 _rows_of = lru_cache(maxsize=256)(_Rows)
@@ -148,7 +149,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
     def why_config_unsupported(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> str | None:
         if config.lanes & (config.lanes - 1) or config.lanes > _rows_of(problem).most_lanes:
             return f"lanes must be a power of two, up to {_rows_of(problem).most_lanes} here"
-        if config.split > (length := problem.space[split_axis(problem)]):
+        if config.split > (length := smallest(problem.space[split_axis(problem)])):
             return f"split is {config.split}; here it can be at most {length}"
         return None
 

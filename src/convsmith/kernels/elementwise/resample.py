@@ -7,8 +7,8 @@ from convsmith.kernels.elementwise import indexing
 from convsmith.kernels.elementwise.indexing import Dimension, Streaming, StreamingConfig
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.elementwise import FIRST_SOURCE, RESULT, ResampleProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
 _MAX_UNROLLED_TAPS = 25
@@ -23,7 +23,7 @@ def _tile(problem: ResampleProblem, longest: int) -> tuple[Dimension, list[Dimen
     inner, *outer = indexing.dimensions(shape, strides, range(len(shape)), RESULT)
     shares_taps = not any(inner.strides[FIRST_SOURCE + 1 :])
     run, rest = inner.cut(indexing.run_along(inner, longest, x.dtype) if shares_taps else 1)
-    return run, [dimension for dimension in (rest, *outer) if dimension.size > 1] or [rest]
+    return run, [dimension for dimension in (rest, *outer) if dimension.size != 1] or [rest]
 
 
 def _table_types(problem: ResampleProblem) -> list[str]:

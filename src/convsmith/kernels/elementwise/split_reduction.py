@@ -16,9 +16,10 @@ from typing import NamedTuple
 from convsmith.kernels.elementwise import moments
 from convsmith.kernels.elementwise.moments import Moments
 from convsmith.program.address import Address
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.formulas import Formula, Writer
+from convsmith.spec.sizes import ceil_div, gcd, is_open, round_up, smallest, typical
+from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.tensor import TensorSpec
 
 _VECTOR = 8  # a slice of a contiguous axis is a multiple of this, so that every slice is as aligned as the first
@@ -48,7 +49,7 @@ class _View(NamedTuple):
     address: Address
 
     def sliced(self, axis: int, start: int, stop: int) -> "_View":
-        spec, offset_bytes = self.spec.sliced(axis, range(start, stop))
+        spec, offset_bytes = self.spec.part(axis, start, stop - start)
         return _View(spec, self.address.plus(offset_bytes))
 
     def cut(self, axis: int, length: int) -> "_View":
@@ -70,7 +71,7 @@ class _View(NamedTuple):
 def split_axis(problem: ElementwiseProblem) -> int:
     """The longest of the reduced axes, and among equals the outermost in memory."""
     strides = problem.tensors[problem.main].strides
-    return max(problem.axes, key=lambda axis: (problem.space[axis], abs(strides[axis])))
+    return max(problem.axes, key=lambda axis: (typical(problem.space[axis]), abs(typical(strides[axis]))))
 
 
 def _deferred_axes(problem: ElementwiseProblem, split: int) -> tuple[int, ...]:
@@ -78,7 +79,7 @@ def _deferred_axes(problem: ElementwiseProblem, split: int) -> tuple[int, ...]:
 
     A slice's launch keeps them, so that its threads read whole lines across the rows. The next launch reduces them.
     """
-    main, axes = problem.tensors[problem.main], problem.axes
+    main, axes = at_typical_sizes(problem.tensors[problem.main]), problem.axes
     kept = [abs(main.strides[axis]) for axis, size in enumerate(main.shape) if size > 1 and axis not in axes]
     inner = (axis for axis in axes if axis != split and any(abs(main.strides[axis]) < stride for stride in kept))
     return tuple(a for a in inner if abs(main.strides[a]) * main.shape[a] * main.dtype.size_bytes < _LINE_BYTES)
@@ -86,7 +87,10 @@ def _deferred_axes(problem: ElementwiseProblem, split: int) -> tuple[int, ...]:
 
 def _slice_length(size: int, split: int, unit: int) -> int:
     """A multiple of the unit. One that divides the size is preferred, since a shorter last slice takes a launch."""
-    wanted = min(round_up(ceil_div(size, split), unit), size)
+    wanted = min(round_up(ceil_div(typical(size), split), unit), typical(size))
+    if is_open(size):  # so is the number of slices. Unless a factor of the size will do, the last is never empty
+        factor = max(length for length in range(1, wanted + 1) if gcd(size) % length == 0)
+        return factor if 4 * factor >= wanted else max(min(wanted, (smallest(size) - 1) // unit * unit), 1)
     near = (size // count for count in range(split, split // 2, -1) if size % count == 0)
     return next((length for length in near if length % math.gcd(unit, size) == 0), wanted)
 
@@ -163,7 +167,7 @@ class _Splitter:
         problem = self.problem
         shape = [1 if a in problem.axes and a not in self.deferred else size for a, size in enumerate(problem.space)]
         shape[self.axis], strides = slices, problem.tensors[problem.main].strides
-        order = sorted(range(len(shape)), key=lambda axis: (axis != self.axis, -abs(strides[axis])))
+        order = sorted(range(len(shape)), key=lambda axis: (axis != self.axis, -abs(typical(strides[axis]))))
         view = _View(
             TensorSpec.dense(shape, problem.compute_type, order).canonical(),
             Address(len(problem.tensors), self.workspace_bytes),
@@ -175,7 +179,7 @@ class _Splitter:
         """The partial results of fewer slices, if the few blocks that combine them would otherwise be slow."""
         axis, shape = self.axis, next(iter(partials.values())).spec.shape
         factor = max(each for each in range(1, _MOST_MERGED + 1) if shape[axis] % each == 0)
-        if math.prod(shape[a] for a in self.problem.axes) <= _MANY_PARTIALS or factor == 1:
+        if math.prod(typical(shape[a]) for a in self.problem.axes) <= _MANY_PARTIALS or factor == 1:
             return partials
         writer, fewer = Writer[_View](), self.allocate_partials(reductions, shape[axis] // factor)
         read = {each: writer.operand(view.cut(axis, factor)) for each, view in partials.items()}
@@ -238,7 +242,8 @@ def split_up(problem: ElementwiseProblem, split: int) -> Split:
     axis = split_axis(problem)
     splitter, size = _Splitter(problem, axis, _deferred_axes(problem, axis)), problem.space[axis]
     length = _slice_length(size, split, _VECTOR if problem.tensors[problem.main].strides[axis] == 1 else 1)
-    whole, rest = divmod(size, length)
+    whole = (size - 1) // length if size % length else size // length
+    rest = size - whole * length
     for reductions in splitter.rounds():
         partials = splitter.allocate_partials(reductions, ceil_div(size, length))
         splitter.reduce_slices(partials, 0, whole, length, 0)

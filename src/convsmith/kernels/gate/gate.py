@@ -13,10 +13,10 @@ from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import ParameterBlock
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import INPUT, WEIGHT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.fused import GateProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 

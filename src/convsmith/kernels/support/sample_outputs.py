@@ -4,7 +4,7 @@ from convsmith.kernels.codegen.source import assemble
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import ParameterBlock
-from convsmith.program.sizes import ceil_div
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.tensor import TensorSpec
 
 _THREADS = 128

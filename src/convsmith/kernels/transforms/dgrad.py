@@ -9,8 +9,8 @@ from convsmith.kernels.transforms import splitk_reduce
 from convsmith.program.address import Address
 from convsmith.program.launch import KernelSpec
 from convsmith.program.program import Program
-from convsmith.program.sizes import round_up
 from convsmith.spec.conv import OUTPUT, FpropProblem
+from convsmith.spec.sizes import round_up
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 from convsmith.spec.transposed import Part, has_border, phases_of, with_margins
@@ -45,9 +45,9 @@ class PhaseLaunches(Wrapper[FpropProblem]):
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[Any]:
         """Only the best for the longest phase. Estimating every config on every phase would delay a first call."""
         if self._is_whole(problem):
-            return self.inner.proposals(problem, target, pins)
+            return self.inner.proposals_for(problem, target, pins)
         longest = _working(problem)[0]
-        configs = list(self.inner.proposals(longest, target, pins))
+        configs = list(self.inner.proposals_for(longest, target, pins))
         if len(_unlike(problem)) == 1 or len(configs) <= _MAX_PROPOSALS:
             return iter(configs)
         sound = [config for config in configs if not self.inner.why_config_unsupported(longest, target, config)]
@@ -101,7 +101,7 @@ class FoldedPadding(Wrapper[FpropProblem]):
         return self.inner.why_unsupported(_seen(problem), target)
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[Any]:
-        return self.inner.proposals(_seen(problem), target, pins)
+        return self.inner.proposals_for(_seen(problem), target, pins)
 
     def why_config_unsupported(self, problem: FpropProblem, target: Target, config: Any) -> str | None:
         return self.inner.why_config_unsupported(_seen(problem), target, config)

@@ -93,7 +93,7 @@ class FoldedDepth(Wrapper[ConvProblem]):
         return self.inner.why_unsupported(in_two_dimensions(problem), target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[Any]:
-        return self.inner.proposals(in_two_dimensions(problem), target, pins)
+        return self.inner.proposals_for(in_two_dimensions(problem), target, pins)
 
     def why_config_unsupported(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
         return self.inner.why_config_unsupported(in_two_dimensions(problem), target, config)

@@ -13,8 +13,8 @@ from convsmith.kernels.transforms.relayout import Copy
 from convsmith.kernels.transforms.split_batch import parts_of
 from convsmith.program.address import Address
 from convsmith.program.program import Program
-from convsmith.program.sizes import round_up
 from convsmith.spec.conv import INPUT, SECOND, Axis, ConvProblem, FpropProblem, WgradProblem
+from convsmith.spec.sizes import largest, round_up
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 from convsmith.spec.transposed import Part
@@ -119,7 +119,7 @@ class OperandPrep(Wrapper[ConvProblem]):
             if name not in _relayouts(problem) or (name != "none" and not problem.pixels):
                 continue
             if not self.inner.why_unsupported(seen := _form(self.inner, problem, name).problem, target):
-                for config in self.inner.proposals(seen, target, rest):
+                for config in self.inner.proposals_for(seen, target, rest):
                     yield config if name == "none" else config._replace(relayout=name)
 
     def why_config_unsupported(self, problem: ConvProblem, target: Target, config: Any) -> str | None:
@@ -134,10 +134,10 @@ class OperandPrep(Wrapper[ConvProblem]):
         """The workspace holds the family's own, and then the copies."""
         parts, copies = _form(self.inner, problem, config.relayout)
         plans, workspace = [self.inner.build(part.problem, target, config) for part in parts], len(problem.tensors)
-        offsets, end = {}, max(plan.workspace_bytes for plan in plans)
+        offsets, end = {}, max(largest(plan.workspace_bytes) for plan in plans)
         for buffer, copy in copies.items():
             offsets[buffer] = round_up(end, _COPY_ALIGNMENT_BYTES)
-            end = offsets[buffer] + copy.result.span_bytes
+            end = offsets[buffer] + largest(copy.result.span_bytes)
 
         labels = {"family": self.name, "config": config._asdict()}
         launches = [relayout.launch(problem, copies, offsets, workspace, target, **labels)] if copies else []

@@ -12,8 +12,8 @@ from convsmith.kernels.epilogue.epilogue import pixel_vector
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import INPUT, SECOND, ConvProblem
+from convsmith.spec.sizes import ceil_div, largest, least, round_up
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec, channels_last
 
@@ -98,7 +98,7 @@ def launch(
 ) -> KernelSpec:
     """Copies each of these buffers to its offset in the workspace."""
     blocks = sum(copy.blocks for copy in copies.values())
-    wide = max(blocks * _THREADS, *(copy.pixels for copy in copies.values())) >= 2**30
+    wide = max(largest(blocks) * _THREADS, *(largest(copy.pixels) for copy in copies.values())) >= 2**30
     types = {"Element": next(iter(copies.values())).source.dtype.cuda_name, "Count": "i64" if wide else "int"}
     parameters: dict[str, Field] = {"f_blocks": fields.integer(copies[SECOND].blocks if SECOND in copies else 0)}
     for wanted, letter, alias in ((INPUT, "x", "InputCopy"), (SECOND, "f", "WeightCopy")):
@@ -110,7 +110,9 @@ def launch(
             f"{letter}_copy": fields.view(workspace, offset_bytes=offsets[buffer]),
             f"{letter}_sides": fields.array([fields.divisor(side) for side in planes.shape[2:]]),
             f"{letter}_pixels": fields.integer(copy.pixels, wide),
-            f"{letter}_prefetch": pdl.span(buffer, copy.source, target, min(blocks, target.sm_count), buffer == wanted),
+            f"{letter}_prefetch": pdl.span(
+                buffer, copy.source, target, least(blocks, target.sm_count), buffer == wanted
+            ),
         }
     block, constants = ParameterBlock.of(parameters), pdl.constants(target)
     what = "_and_".join(operand_name(problem, buffer) for buffer in sorted(copies))

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from convsmith.kernels.codegen.conv_config import needs_wide_offsets
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import WEIGHT, FpropProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.transposed import Part
 
 _MAX_PARTS = 64

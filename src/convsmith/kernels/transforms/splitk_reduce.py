@@ -11,9 +11,9 @@ from convsmith.kernels.epilogue import epilogue
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import FIRST_OPERAND, FpropProblem
 from convsmith.spec.epilogue import EpilogueSpec
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 from convsmith.spec.transposed import margins

@@ -14,9 +14,9 @@ from convsmith.kernels.transforms import splitk_reduce
 from convsmith.program import parameters as fields
 from convsmith.program.parameters import Field
 from convsmith.program.program import Program
-from convsmith.program.sizes import round_up
 from convsmith.spec.conv import OUTPUT, ConvProblem
 from convsmith.spec.expression import Expression
+from convsmith.spec.sizes import round_up
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 

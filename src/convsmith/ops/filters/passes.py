@@ -11,11 +11,11 @@ import numpy as np
 from convsmith.ops.filters.recipe import Sweep, Window
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
-from convsmith.program.sizes import round_up
 from convsmith.spec.conv import Axis
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import ACCUMULATOR, Expression, Instruction
 from convsmith.spec.filter import FILL, FIRST_WEIGHT, HEIGHT, MAX_SEPARABLE_TAPS, NUDGE, WIDTH, FilterProblem
+from convsmith.spec.sizes import round_up
 from convsmith.spec.tensor import TensorSpec
 
 # A call's arrays are these two, then the weights that are on a GPU.

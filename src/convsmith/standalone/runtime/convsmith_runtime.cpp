@@ -289,7 +289,21 @@ struct Reader {
 
 using Value = size_t;  // the index of one of a program's expressions
 using Values = vector<i64>;
-enum Code { CONSTANT, SIZE, ADD, SUBTRACT, MULTIPLY, DIVIDE, LEAST, MOST, SHIFT_LEFT, BIT_LENGTH };
+enum Code {
+  CONSTANT,
+  SIZE,
+  ADD,
+  SUBTRACT,
+  MULTIPLY,
+  DIVIDE,
+  LEAST,
+  MOST,
+  SHIFT_LEFT,
+  BIT_LENGTH,
+  REAL_DIVIDE,
+  REAL_MULTIPLY,
+  TO_FLOAT32
+};
 
 struct Blob {
   string name;
@@ -377,7 +391,7 @@ struct ProgramReader : Reader {
   }
 
   Expression expression(size_t earlier) {
-    const i64 code = word(CONSTANT, BIT_LENGTH);
+    const i64 code = word(CONSTANT, TO_FLOAT32);
     if (code == CONSTANT) return {code, word(), word()};
     if (code == SIZE) return {code, index(program.ranges.size()), word()};
     return {code, index(earlier), index(earlier)};
@@ -462,6 +476,14 @@ static Table read_table(File& file) {
 }
 
 // The arithmetic wraps, so that no file can make it undefined.
+template <class To, class From>
+static To bits_as(From from) {
+  To to;
+  static_assert(sizeof to == sizeof from);
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 static Values evaluated(const Program& program, const Values& sizes) {
   Values values;
   for (const auto [code, first, second] : program.expressions) {
@@ -481,6 +503,9 @@ static Values evaluated(const Program& program, const Values& sizes) {
     if (code == BIT_LENGTH) {
       for (result = 0; result < 64 && u64(a) >> result;) ++result;
     }
+    if (code == REAL_DIVIDE) result = bits_as<i64>(double(a) / double(b));
+    if (code == REAL_MULTIPLY) result = bits_as<i64>(bits_as<double>(a) * bits_as<double>(b));
+    if (code == TO_FLOAT32) result = bits_as<uint32_t>(float(bits_as<double>(a)));
     values.push_back(result);
   }
   return values;

@@ -10,9 +10,9 @@ from convsmith.kernels.attention.tile import FRAGMENT_ROWS, PADDING_BYTES, Tile
 from convsmith.kernels.core.warp_mma import K_BLOCK_BYTES, instruction_bytes
 from convsmith.kernels.family import Family, Pins
 from convsmith.program.program import Program
-from convsmith.program.sizes import round_up
 from convsmith.spec.attention import AttentionProblem
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import round_up
 from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
 
 # Beside the accumulators: addresses, and for each fragment the softmax's state and the operands of a product.

@@ -11,8 +11,8 @@ from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_from_registers_wrapper, wgmma_wrapper
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import round_up
 from convsmith.spec.attention import KEY, QUERY, VALUE, AttentionProblem
+from convsmith.spec.sizes import round_up
 from convsmith.spec.target import Feature, Target
 
 _WARPGROUP_ROWS, _MAX_N = 64, 256

@@ -15,8 +15,8 @@ from convsmith.kernels.direct.mainloop import DirectFamily, Traits
 from convsmith.kernels.direct.smem_tile import PixelSmemTile, unbanked
 from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.family import Pins
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import FpropProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
 
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from convsmith.kernels.direct import output_tile
 from convsmith.kernels.direct.smem_tile import PixelSmemTile
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_WIDTH = 8  # of a group, in channels and in filters

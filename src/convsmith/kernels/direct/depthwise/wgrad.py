@@ -11,8 +11,8 @@ from convsmith.kernels.direct import output_tile
 from convsmith.kernels.direct.depthwise import layout
 from convsmith.kernels.direct.mainloop import DirectFamily, Traits, reducing_parts
 from convsmith.kernels.family import Pins
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import WgradProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
 
 

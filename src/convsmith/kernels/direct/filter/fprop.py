@@ -17,10 +17,10 @@ from convsmith.program.address import Address
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import ParameterBlock
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import WEIGHT, FpropProblem
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.filter import FIRST_WEIGHT, FilterProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec, dense_strides
 

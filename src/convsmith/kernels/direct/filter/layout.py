@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from convsmith.kernels.direct import output_tile
 from convsmith.program.parameters import MAX_BLOCK_BYTES
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.filter import HEIGHT, MAX_SEPARABLE_TAPS, FilterProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
 
 SCALAR_BYTES = MAX_BLOCK_BYTES - 512  # what the other parameters leave

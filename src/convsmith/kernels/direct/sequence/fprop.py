@@ -12,8 +12,8 @@ from convsmith.kernels.direct.output_tile import MAX_TILES, lattice_of, usually_
 from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import INPUT, NO_AXIS, WEIGHT, FpropProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import SCHEDULERS_PER_SM, Feature, Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
 

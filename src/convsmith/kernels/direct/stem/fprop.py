@@ -14,8 +14,8 @@ from convsmith.kernels.direct.stem import layout
 from convsmith.kernels.direct.stem.layout import FILTER_TILES, STRIP, WindowLayout
 from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.family import Pins
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import FpropProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Feature, Target
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.direct import output_tile
 from convsmith.kernels.direct.smem_tile import PixelSmemTile, RowSmemTile, SmemTile, unbanked
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
 
 STRIP = 16

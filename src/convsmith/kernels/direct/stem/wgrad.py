@@ -13,8 +13,8 @@ from convsmith.kernels.direct.smem_tile import PixelSmemTile, unbanked
 from convsmith.kernels.direct.stem import layout
 from convsmith.kernels.direct.stem.layout import FILTER_TILES, STRIP, WindowLayout
 from convsmith.kernels.family import Pins
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import WgradProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
 

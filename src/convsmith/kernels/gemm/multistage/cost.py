@@ -6,8 +6,8 @@ from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.epilogue.epilogue import pixel_vector
 from convsmith.kernels.gemm.multistage import mainloop
 from convsmith.kernels.transforms import wgrad
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import ConvProblem, WgradProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 
 

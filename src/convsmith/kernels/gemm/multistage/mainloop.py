@@ -11,9 +11,9 @@ from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.transforms import splitk_reduce, wgrad
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.expression import Expression
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import MAX_REGISTERS_PER_THREAD, Feature, Target
 from convsmith.spec.tensor import TensorSpec, channels_last
 

@@ -9,9 +9,9 @@ from convsmith.kernels.codegen.source import Code, Constants
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.dtype import DType
+from convsmith.spec.sizes import ceil_div, least, round_up, typical
 from convsmith.spec.target import Feature, Target
 
 SWIZZLE_PERIOD_BYTES = 1024
@@ -41,8 +41,8 @@ def why_unsupported(problem: ConvProblem, target: Target) -> str | None:
 
 
 def is_memory_bound(problem: ConvProblem) -> bool:
-    work = problem.flops * problem.input.dtype.size_bytes / 2 * (3 if problem.precision == "tf32x3" else 1)
-    return work / problem.traffic_bytes < _MEMORY_BOUND_FLOPS_PER_BYTE
+    work = typical(problem.flops) * problem.input.dtype.size_bytes / 2 * (3 if problem.precision == "tf32x3" else 1)
+    return work / typical(problem.traffic_bytes) < _MEMORY_BOUND_FLOPS_PER_BYTE
 
 
 @cache
@@ -192,7 +192,7 @@ class FpropTraits:
         if config.keep_filters:
             slots = max(slots // columns, 1) * columns
         slots = slots // problem.phases * problem.phases or slots
-        self.blocks = min(self.tiles, slots) if self.persistent else self.tiles
+        self.blocks = least(self.tiles, slots) if self.persistent else self.tiles
 
     def _divide_shared_memory(self, target: Target, config: WgmmaConfig) -> None:
         self.pixel_stage_bytes = round_up(self.pixel_bytes, SWIZZLE_PERIOD_BYTES)

@@ -19,8 +19,8 @@ from convsmith.kernels.gemm.sm90.config import (
 )
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import ConvProblem, WgradProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
 

@@ -27,9 +27,9 @@ from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.program.tensor_map import TensorMap
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, WEIGHT, FpropProblem
+from convsmith.spec.sizes import ceil_div, most, typical
 from convsmith.spec.target import Target
 
 # (schedule, tile_n)
@@ -81,19 +81,20 @@ def _input_map(problem: FpropProblem, config: WgmmaConfig, traits: FpropTraits) 
     return conv_maps.plane_map(problem) if config.load == "planar" else conv_maps.im2col_map(problem, config.tile_m)
 
 
+@lru_cache(maxsize=16)
 def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
     """A kernel's first loads queue behind its prefetches. So those pay if they are small, or needed first anyway."""
     few_bytes = target.l2_bytes // 12
-    if problem.weight.span_bytes > few_bytes // 2 and problem.traffic_bytes > 2 * few_bytes:
+    if problem.weight.span_bytes > few_bytes // 2 and typical(problem.traffic_bytes) > 2 * few_bytes:
         return "none"
-    return "both" if sm90.is_memory_bound(problem) or problem.input.span_bytes < few_bytes else "filters"
+    return "both" if sm90.is_memory_bound(problem) or typical(problem.input.span_bytes) < few_bytes else "filters"
 
 
 def _ways_to_run(
     problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
 ) -> Iterator[tuple[str, int, int, bool, str]]:
     """The rest of a config, given its tile. Only the choices that can matter with this many tiles are listed."""
-    tiles = ceil_div(problem.pixels, tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
+    tiles = ceil_div(typical(problem.pixels), tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
     (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
     fastest = next(store for store, reason in _unsupported_stores(problem, load).items() if not reason)
     splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
@@ -108,6 +109,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
     name = "wgmma"
     config_type = WgmmaConfig
     forms_addresses = False
+    proposes_for_open_sizes = True
 
     def why_unsupported(self, problem: FpropProblem, target: Target) -> str | None:
         if reason := sm90.why_unsupported(problem, target):
@@ -131,7 +133,9 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             if not pins and tile_n > 64 and tile_n >= 2 * problem.k:
                 continue
             across = conv_maps.PATCH_STRIP * parts_m if load == "patch" else problem.width.outputs
-            covering = problem.pixels if load == "im2col" else problem.height.outputs * across
+            covering = (
+                typical(problem.pixels) if load == "im2col" else typical(problem.height.outputs) * typical(across)
+            )
             widths = range(16 * parts_m, min(widest + 1, covering + 16 * parts_m), 16 * parts_m)
             for tile_m in pins.among("tile_m", widths):
                 for rest in _ways_to_run(problem, target, pins, tile_m, tile_n, load):
@@ -176,12 +180,12 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         accumulators = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         loads = sm90.LoadTraits.of(problem, config.load == "planar")  # the other traits take longer to work out
         registers = target.registers_for(config.blocks_per_sm, 128 * consumers * parts_m * parts_n + loads.threads)
-        if accumulators + fusion.registers > (most := sm90.most_accumulators(registers, loads.promotes)):
+        if accumulators + fusion.registers > (limit := sm90.most_accumulators(registers, loads.promotes)):
             return "the tile does not fit the registers"
         traits = traits_of(problem, target, config)
         # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
         needs_more = (config.store == "threads" or traits.residual is not None) and not loads.promotes
-        if needs_more and accumulators + fusion.registers + 8 > most:
+        if needs_more and accumulators + fusion.registers + 8 > limit:
             return "the tile does not fit the registers"
         if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(traits.pixel_loads, MAX_CLUSTER)}"
@@ -223,7 +227,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             recipe = conv_maps.result_map(problem, traits.store_rows, config.load, FIRST_OPERAND + traits.residual)
             parameters["residual_map"] = fields.mapped(recipe)
         if problem.phased:
-            parameters["tiles_per_wave"] = fields.divisor(max(traits.blocks // problem.phases, 1))
+            parameters["tiles_per_wave"] = fields.divisor(most(traits.blocks // problem.phases, 1))
         if config.load != "im2col":
             parameters["patches_across"] = fields.divisor(traits.patches_across)
         if traits.patch:

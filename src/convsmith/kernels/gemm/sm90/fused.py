@@ -15,12 +15,12 @@ from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import INPUT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.expression import LEAVES, OPERAND
 from convsmith.spec.fused import FusedProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
 _PLAIN, _REDUCE = Wgmma(), Reduce()
@@ -108,6 +108,7 @@ def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split |
 class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     name = "wgmma"
     config_type = WgmmaConfig
+    proposes_for_open_sizes = True
 
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         conv = problem.conv
@@ -137,7 +138,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         rows = ceil_div(config.tile_m * traits.loads.row_bytes, _PROLOGUE_RUN_BYTES * threads)
         if rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
             return "a thread's rows would be of more than two images"
-        straddles = config.load == "im2col" and images > 1 and conv.pixels // images % traits.warpgroup_m
+        straddles = config.load == "im2col" and images != 1 and conv.pixels // images % traits.warpgroup_m
         return "a warpgroup's pixels would not all be of one image" if problem.reduction and straddles else None
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:

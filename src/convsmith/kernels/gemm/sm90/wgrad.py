@@ -14,8 +14,8 @@ from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
-from convsmith.program.sizes import ceil_div
 from convsmith.spec.conv import GRADIENT, INPUT, WgradProblem
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
 _SHAPES = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2))  # (tile_n, warpgroups)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from convsmith.program.sizes import ceil_div, round_up
 from convsmith.program.tensor_map import IM2COL_BITS, SWIZZLES_BYTES, Im2col, TensorMap
 from convsmith.spec.conv import GRADIENT, INPUT, NO_AXIS, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
+from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 ROW_BYTES = max(SWIZZLES_BYTES)
