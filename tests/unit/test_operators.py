@@ -111,8 +111,6 @@ def test_jax_arrays(dtype):
         assert (y.dtype, y.item()) == (dtype, 19)
         with pytest.raises(cs.InvalidProblem, match="read-only"):
             cs.conv2d(x, x, out=y)
-        with pytest.raises(cs.InvalidProblem, match="outside jit"):
-            jax.jit(cs.conv2d)(x, x)
 
 
 def test_an_unknown_library_gets_a_dlpack_array():

@@ -1,4 +1,4 @@
-"""Carries a convolution from its arguments to whatever takes it: a launch, a network, or PyTorch's machinery."""
+"""Carries a convolution from its arguments to whatever takes it: a launch, a network, PyTorch or JAX."""
 
 from functools import cache
 from types import ModuleType
@@ -12,6 +12,7 @@ from convsmith.ops.layers import record_convolution
 from convsmith.ops.trace_epilogue import IDENTITY, as_function, is_compiled_by_torch, trace
 from convsmith.ops.trace_network import current_trace
 from convsmith.runtime.arrays import LIBRARIES, library_of
+from convsmith.runtime.arrays.library import TracedByJax
 from convsmith.settings import current_options
 
 
@@ -41,7 +42,11 @@ def convolve(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, epil
     arrays = [first, second] if bias is None else [first, second, bias]
     if library.tracks(arrays if traced is IDENTITY and out is None else [*arrays, out, *traced.arrays]):
         return _tracked().convolve_tracked(settings, options, stream, first, second, bias, traced, out, short_key)
-    return launch(options, stream, settings, library, library.autocast(arrays, stream), traced, out, short_key)
+    try:
+        return launch(options, stream, settings, library, library.autocast(arrays, stream), traced, out, short_key)
+    except TracedByJax:  # any of the arrays may be the tracer, and looking at each first would slow every call
+        from convsmith.ops.jax.transforms import convolve_traced
+    return convolve_traced(settings, options, stream, [first, second, bias][: 2 + (bias is not None)], traced, out)
 
 
 @cache

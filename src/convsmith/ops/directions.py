@@ -10,6 +10,13 @@ from convsmith.spec.conv import Axis
 from convsmith.spec.tensor import TensorSpec
 
 CONVOLUTION, TRANSPOSED, INPUT_GRADIENT, WEIGHT_GRADIENT = "conv", "conv_transpose", "conv_input", "conv_weight"
+FIRST, SECOND, GRADIENT = range(3)
+# For each operator, how the gradient of each of its operands comes about: by which operator, and from what.
+DERIVATIVES = {
+    CONVOLUTION: ((INPUT_GRADIENT, GRADIENT, SECOND), (WEIGHT_GRADIENT, FIRST, GRADIENT)),
+    INPUT_GRADIENT: ((CONVOLUTION, GRADIENT, SECOND), (WEIGHT_GRADIENT, GRADIENT, FIRST)),
+    WEIGHT_GRADIENT: ((INPUT_GRADIENT, SECOND, GRADIENT), (CONVOLUTION, FIRST, GRADIENT)),
+}
 
 
 class Settings(NamedTuple):

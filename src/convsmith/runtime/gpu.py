@@ -179,3 +179,9 @@ def gpu_at(ordinal: int) -> Gpu:
 def current_ordinal() -> int:
     """The GPU that this thread's array library last selected, or the first."""
     return int(cu.cuCtxGetDevice()) if int(cu.cuCtxGetCurrent()) else 0
+
+
+def ordinal_holding(address: int) -> int:
+    attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    with gpu_at(current_ordinal()).current():
+        return int(cu.cuPointerGetAttribute(attribute, address))

@@ -69,6 +69,8 @@ def _quantiser(dtype: DType) -> Function:
 
 # Each rounds its first argument, adds its second, and saturates.
 QUANTISERS = {dtype: f"to_{dtype}" for dtype in (DType.int8, DType.uint8, DType.int16, DType.uint16, DType.int32)}
+# Rounding commutes with these, so they need no wider type for the accumulators.
+EXACT_ACTIVATIONS = ("relu", "relu6")
 # These map integers to integers, so an integer convolution computes them exactly.
 EXACT_ON_INTEGERS = ("add", "subtract", "negative", "minimum", "maximum", "abs", "relu", "relu6")
 

@@ -57,7 +57,7 @@ class Target:
     jit_target: "Target | None" = None  # a newer GPU that runs this build, and whose SMs may hold more of its blocks
 
     def __hash__(self) -> int:
-        return self.capability + self.sm_count  # the cost model asks very often
+        return hash(self.capability + self.sm_count)  # the cost model asks very often
 
     @property
     def arch(self) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convsmith.ops import call_cache
-from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT
+from convsmith.ops.directions import DERIVATIVES
 from convsmith.ops.launch import launch
 from convsmith.ops.trace_epilogue import IDENTITY
 from convsmith.runtime.arrays import library_of
@@ -16,13 +16,6 @@ from convsmith.runtime.arrays.torch_tensors import described_together
 from convsmith.settings import Options
 
 _TORCH = library_of(torch.empty(0), "a tensor")
-FIRST, SECOND, GRADIENT = range(3)
-# For each operator, how the gradient of each of its operands comes about: by which operator, and from what.
-DERIVATIVES = {
-    CONVOLUTION: ((INPUT_GRADIENT, GRADIENT, SECOND), (WEIGHT_GRADIENT, FIRST, GRADIENT)),
-    INPUT_GRADIENT: ((CONVOLUTION, GRADIENT, SECOND), (WEIGHT_GRADIENT, GRADIENT, FIRST)),
-    WEIGHT_GRADIENT: ((INPUT_GRADIENT, SECOND, GRADIENT), (CONVOLUTION, FIRST, GRADIENT)),
-}
 
 
 class Layer(NamedTuple):

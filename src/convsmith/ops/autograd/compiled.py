@@ -9,6 +9,7 @@ from convsmith.ops.autograd.derivatives import run
 from convsmith.ops.autograd.recipe import recipe_for
 from convsmith.ops.trace_epilogue import as_function
 from convsmith.settings import current_options
+from convsmith.spec.functions import EXACT_ACTIVATIONS
 
 
 def _convolved(settings: tuple[Any, ...], first: Any, second: Any, bias: Any, wide: bool) -> Any:
@@ -34,7 +35,7 @@ def convolve_compiled(
         return _outside_the_graph(eager, settings, first, second, bias, epilogue, out)
     if epilogue is None and out is None:
         return _convolved(settings, first, second, bias, False)
-    wide = out is not None or not (isinstance(epilogue, str) and epilogue in tracked.EXACT_ACTIVATIONS)
+    wide = out is not None or not (isinstance(epilogue, str) and epilogue in EXACT_ACTIVATIONS)
     result = tracked.finished(_convolved(settings, first, second, bias, wide), as_function(epilogue), out)
     result = _downcast(result, settings, first, out)
     return result if out is None else out.copy_(result)

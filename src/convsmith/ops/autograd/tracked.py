@@ -24,10 +24,9 @@ from convsmith.runtime.arrays.torch_tensors import (
 from convsmith.settings import Options
 from convsmith.spec.dtype import DType, as_dtype
 from convsmith.spec.expression import ACCUMULATOR
+from convsmith.spec.functions import EXACT_ACTIVATIONS
 from convsmith.spec.tensor import TensorSpec
 
-# Rounding commutes with these, so they need no wider type for the accumulators.
-EXACT_ACTIVATIONS = ("relu", "relu6")
 _OPTIONAL = (type(None), Tensor)
 
 

@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import DeviceError, InvalidProblem
-from convsmith.runtime import driver
 from convsmith.runtime.arrays.array import DLPACK_CPU, DLPACK_UNSIGNED, Array, set_type_code
-from convsmith.runtime.arrays.library import Allocator, ArrayInfo, Library, Signature, spec_from_byte_strides
+from convsmith.runtime.arrays.library import (
+    Allocator,
+    ArrayInfo,
+    Library,
+    Signature,
+    TracedByJax,
+    spec_from_byte_strides,
+)
 from convsmith.runtime.arrays.lifetimes import LEGACY_STREAM, ProducerStream, order_streams
-from convsmith.runtime.driver import cu
-from convsmith.runtime.gpu import current_ordinal, gpu_at
+from convsmith.runtime.gpu import current_ordinal, gpu_at, ordinal_holding
 from convsmith.runtime.nvrtc import INSTALL_HINT
 from convsmith.spec.dtype import DType, dtype_name
 from convsmith.spec.tensor import TensorSpec, dense_strides
@@ -68,11 +73,7 @@ def _by_cuda_array_interface(interface: dict[str, Any], stream: int, held: list[
         raise BufferError("it has a mask, which would be ignored")
     (address, read_only), shape, dtype = interface["data"], tuple(interface["shape"]), np.dtype(interface["typestr"])
     strides = tuple(interface.get("strides") or (stride * dtype.itemsize for stride in dense_strides(shape)))
-    gpu = current_ordinal()
-    if address:
-        attribute = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        with gpu_at(gpu).current():
-            gpu = int(cu.cuPointerGetAttribute(attribute, address))
+    gpu = ordinal_holding(address) if address else current_ordinal()
     if producer := interface.get("stream"):
         order_streams(gpu_at(gpu), first=producer, then=stream)
         held.append(ProducerStream(producer))
@@ -94,7 +95,7 @@ class Jax(Foreign):
         import jax
 
         if isinstance(array, jax.core.Tracer):
-            raise InvalidProblem("a JAX array is being traced; call convsmith outside jit, grad and vmap")
+            raise TracedByJax("a JAX array is being traced, and only the convolutions work inside jit, grad and vmap")
         return super().describe(array, stream, held)
 
     def _host_view(self, array: Any) -> Any:

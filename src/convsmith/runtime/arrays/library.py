@@ -18,6 +18,10 @@ Allocator = Callable[[int | None], tuple[Any, int]]
 Shortcut = Callable[[list[int], int], Any]
 
 
+class TracedByJax(InvalidProblem):
+    """An array is a tracer, which has no memory."""
+
+
 @dataclass(frozen=True)
 class ArrayInfo:
     spec: TensorSpec
