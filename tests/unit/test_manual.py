@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import convsmith as cs
 from tests.models import classifier, noise
-from tests.networks import import_torchvision
+from tests.networks import Function, import_torchvision
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 ROOT = Path(__file__).parents[2]
@@ -73,6 +74,13 @@ def test_networks(tmp_path, monkeypatch):
         b=None,
     )
     np.testing.assert_equal(names["engine"](example), names["y"])
+
+
+def test_serving():
+    model = Function(lambda x, conv: conv(x), torch.nn.Conv2d(3, 2, 1, 16)).requires_grad_(False)
+    names = run("docs/serving.md", cs=cs, jax=jax, model=model, example=torch.zeros(1, 3, 224, 224))
+    torch.testing.assert_close(names["engine"](x := torch.rand(2, 3, 256, 256)), model(x), atol=0.01, rtol=0)
+    assert (names["step"](np.ones((1, 3, 3, 1), "float32"), np.ones((1, 4, 4, 1), "float32")) < 1).all()
 
 
 def test_training():

@@ -1,6 +1,7 @@
 """Reports, forced choices, what a binary is specialised on, and the untuned choice."""
 
 import json
+import random
 
 import pytest
 
@@ -8,6 +9,9 @@ import convsmith as cs
 from convsmith.kernels.registry import FAMILIES
 from convsmith.program.parameters import divisor
 from convsmith.program.tensor_map import Im2col, TensorMap
+from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.spec.dtype import DType
+from convsmith.spec.tensor import TensorSpec
 
 
 def explain(
@@ -134,3 +138,23 @@ def test_division_by_multiplication_is_exact():
 )
 def test_tensor_map_limits(axes, box, walk, message):
     assert message in TensorMap.of(0, 2, axes, box, walk).why_unsupported()
+
+
+@pytest.mark.parametrize(
+    ("operator", "weight", "keywords", "frame"),
+    [
+        (cs.conv1d, (512, 80, 7), {"padding": 3}, 1),
+        (cs.conv_transpose1d, (512, 256, 8), {"stride": 4, "padding": 2}, 1),
+        (cs.conv1d, (256, 256, 11), {"padding": 25, "dilation": 5}, 4),
+        (cs.conv1d, (32, 32, 3), {"padding": 1}, 256),
+    ],
+)
+def test_a_vocoders_layer_needs_few_kernels_for_all_its_lengths(operator, weight, keywords, frame):
+    """Its input is channels-last, as it is in HiFi-GAN, and its weight is as PyTorch keeps it."""
+    channels, chance, sources = weight[operator is cs.conv1d], random.Random(0), set()
+    for length in (frames * frame for frames in (50, 2000, *chance.sample(range(50, 2000), 16))):
+        x = Symbol(TensorSpec.dense((1, channels, length), DType.float16, (0, 2, 1)))
+        with cs.options(arch="sm_90"):
+            report = cs.explain(operator, x, cs.symbol(weight, "float16"), **keywords)
+        sources.update(launch.source for launch in report.launches)
+    assert len(sources) <= 4

@@ -109,8 +109,9 @@ class EnginePlanner(Planner):
     # ---- Choices ----
 
     def _best_estimate(self, problem: Problem) -> Choice:
+        """For these very sizes, since an engine that must take others has ranges."""
         if problem not in self._estimates:
-            self._estimates[problem] = super()._best_estimate(problem)
+            self._estimates[problem] = self.ranking(problem).untuned()
         return self._estimates[problem]
 
     def _untimed(self, problem: Problem) -> Decision:

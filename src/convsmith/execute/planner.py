@@ -14,6 +14,7 @@ from convsmith.spec.sizes import largest
 from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.target import Target
 from convsmith.tuning import progress, saved
+from convsmith.tuning.length_classes import choice_by_class
 from convsmith.tuning.measure import Sample
 from convsmith.tuning.select import Choice, Ranking, options_for, rank
 from convsmith.tuning.tuner import time_choices
@@ -69,7 +70,7 @@ class Planner:
         return Decision(self._best_estimate(problem))
 
     def _best_estimate(self, problem: Problem) -> Choice:
-        return self.ranking(problem).untuned()
+        return choice_by_class(problem, self.target, self.options) or self.ranking(problem).untuned()
 
     def _keep(self, problem: Problem, decision: Decision) -> None:
         self._decisions[problem] = decision

@@ -46,9 +46,12 @@ class Ranking:
     # For a problem of open sizes, only building a choice shows whether one kernel serves them all.
     why_unbuildable: Callable[[Choice], Undecided | None] = lambda _: None
 
+    def in_untuned_order(self) -> list[Choice]:
+        return sorted(self.choices, key=lambda each: each.estimate_us * each.kernels.handicap(each.config))
+
     def untuned(self) -> Choice:
         errors = []
-        for choice in sorted(self.choices, key=lambda each: each.estimate_us * each.kernels.handicap(each.config)):
+        for choice in self.in_untuned_order():
             if (error := self.why_unbuildable(choice)) is None:
                 return choice
             errors.append(error)
