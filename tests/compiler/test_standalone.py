@@ -46,7 +46,7 @@ def test_the_expressions_give_what_a_build_for_other_sizes_would(name):
             entry = entry._replace(ranges=[table.Range(each, 0, 2**62) for each in sizes])
             entry = entry._replace(program=replace(entry.program, scalars=(0,) * 4))
             content = table.encode(80, [table.Blob("cubin", 0, 0)], [entry], lambda _: 0, {})
-            ((_, got),) = table.decode(content, sizes)[0].launches
+            ((_, got),) = table.decode(content, [sizes])[0].launches
             (wanted,) = kernel.choice.build(other, replace(target, sm_count=sm_count)).launches
             assert (wanted.source, wanted.grid) == (kernel.launch.source, got.grid)
             assert without_prefetches(got, wanted) == without_prefetches(wanted, wanted)

@@ -41,7 +41,7 @@ def test_an_expression_gives_what_the_same_arithmetic_does_at_any_sizes(seed):
         for a, b in product(*(each.values for each in RANGES)):
             wanted, point = (*computed(seed, a, b), 1 << (a * 3).bit_length()), {"a": a, "b": b}
             assert tuple(evaluate(expression_of(each), point) for each in symbolic) == wanted
-            assert Template(symbolic).at(point) == Restorer(point)(stored(symbolic)) == wanted
+            assert Template(symbolic).at(point) == tuple(Restorer(point)(stored(symbolic))) == wanted
 
 
 def test_what_is_decided_holds_throughout_the_ranges(seed):
