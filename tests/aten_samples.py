@@ -41,6 +41,7 @@ _REACHED_BY = {
     "convolution": r"conv(_transpose)?[123]d",
     "copy": "pad.circular|fill",
     "index": "__getitem__",
+    r"grid_sampler_\dd": r"grid_sample(r_\dd)?",
     "linalg_vector_norm": "linalg.vector_norm|normalize",
     "hardtanh": "hardtanh|relu6",
     "elu": "elu|selu|celu",

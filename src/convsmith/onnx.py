@@ -56,7 +56,7 @@ class Backend(base.Backend):
         """Keywords that `cs.compile` knows are passed on. With no device, the options choose."""
         known = {
             name: kwargs[name]
-            for name in ("shapes", "dtype", "precision", "io_dtype", "keep_float32", "calibration")
+            for name in ("shapes", "dtype", "precision", "io_dtype", "keep_float32", "calibration", "seed")
             if name in kwargs
         }
         chooses = device is not None and current_options()[0].device != "emulator"

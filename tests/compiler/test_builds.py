@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache as memoised
 
 import numpy as np
+import onnx
 import pytest
 
 import convsmith as cs
@@ -212,3 +213,25 @@ def test_an_empty_log_leaves_python_intact():
     """NVRTC writes into the buffer that it is given, and Python shares its one-byte bytes objects."""
     assert nvrtc.compile_source("__global__ void nothing() {}", "compute_75").log == ""
     assert bytes([32]).hex() == "20"
+
+
+ORDERED = """<ir_version: 9, opset_import: ["": 17]>
+    g (float[1, 20000, 4] boxes, float[1, 2, 20000] scores, int64[300, 1] rows, float[300, 2, 20000] updates)
+    => (int64[k, 3] kept, float[1, 2, 300] best, float[1, 2, 20000] sums, float[1, 2, 20000] added, float[8] noise)
+    <int64[1] count = {300}, int64 last = {2}> {
+        kept = NonMaxSuppression (boxes, scores, count)
+        best, places = TopK (scores, count)
+        sums = CumSum (scores, last)
+        added = ScatterND <reduction = "add"> (scores, rows, updates)
+        noise = RandomNormal <shape = [8]> () }"""
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_ordered_kernels_build_within_the_limits(arch, dtype):
+    with Place("emulator", arch).options():
+        report = cs.compile(onnx.parser.parse_model(ORDERED), dtype=dtype, io_dtype=dtype).explain()
+    assert {step.kind for step in report.steps} >= {"scan", "sort", "scatter", "suppress", "advance"}
+    for step in report.steps:
+        for launch in step.launches if step.kind in ("scan", "sort", "scatter", "suppress", "advance") else ():
+            assert_sound(launch, TARGETS[arch])

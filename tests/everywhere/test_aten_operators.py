@@ -1,10 +1,13 @@
 """Each ATen operator that we translate, in every type, on PyTorch's OpInfo samples. It must agree, or be refused."""
 
+import re
+
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import convsmith as cs
+from convsmith.frontends.torch_indexing import INDEXING
 from convsmith.frontends.torch_operators import TRANSLATIONS
 from tests.aten_samples import TYPES, calls_of, translated
 from tests.networks import Function
@@ -12,6 +15,8 @@ from tests.places import CPU, EMULATORS, GPUS, on
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4, torch.float64: 1e-7}
+# test_indexing.py has those that OpInfo does not reach.
+SAMPLED = sorted(name for name in TRANSLATIONS | INDEXING if not re.search(r"\.|cudnn|col2im", name))
 
 
 def results_in_float64(call):
@@ -30,7 +35,15 @@ def defined(call, wanted):
     return (source.double().trunc() == wanted.double()) | (wanted.dtype == torch.bool)
 
 
+def with_ties_in_order(call):
+    """topk leaves the order of equal elements open, and ours is that of a stable sort."""
+    x, k, dim, largest, _ = (*call.args, *(-1, True, True)[len(call.args) - 2 :])
+    ranked = x.sort(stable=True, dim=dim, descending=largest)
+    return call._replace(result=[each.narrow(dim, 0, k) if x.ndim else each for each in ranked])
+
+
 def compare(call, results):
+    call = with_ties_in_order(call) if "topk" in str(call.operator) else call
     for index, (got, wanted) in enumerate(zip(results, pytree.tree_leaves(call.result), strict=True)):
         if got is None:
             continue
@@ -46,7 +59,7 @@ def compare(call, results):
 
 
 @on([CPU, GPUS[-1]])
-@pytest.mark.parametrize("name", sorted(name for name in TRANSLATIONS if not name.startswith("convsmith.")))
+@pytest.mark.parametrize("name", SAMPLED)
 def test_opinfo_samples(place, name, request):
     compared = 0
     with place.options():

@@ -12,15 +12,16 @@ import pytest
 from onnx.backend.test import loader
 
 import convsmith as cs
-from convsmith.graph.operators import OPERATORS
+from convsmith.frontends.onnx_restated import RESTATED
+from convsmith.graph.operators import OPERATORS, random
 from convsmith.onnx import Backend
 from tests.cases import turn_of
 from tests.places import CPU, EMULATORS, GPUS, on
 
-CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample"])
+CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample", *RESTATED])
 # docs/networks.md gives the reasons.
 LEFT_OUT = re.compile(
-    r"FNUZ|E5M2|E8M0|FLOAT4|INT4|INT2|e5m2|e2m1|int4|int2|string|sequence|_opt$|training_dropout(?!_zero)|with_argmax"
+    r"FNUZ|E5M2|E8M0|FLOAT4|INT4|INT2|e5m2|e2m1|int4|int2|string|sequence|(if|loop\d+)_seq|_opt$|training_dropout(?!_zero)"
 )
 # Here ONNX's reference differs from ONNX Runtime and PyTorch, which we follow.
 DISPUTED = re.compile(r"resize_downsample_scales_(linear|cubic)_align_corners")
@@ -69,7 +70,7 @@ def run(case, model, data, device):
 
 
 @on([CPU, EMULATORS[-1], GPUS[0], GPUS[-1]])
-@pytest.mark.parametrize("operator", CLAIMED)
+@pytest.mark.parametrize("operator", [each for each in CLAIMED if each not in random.NAMES])
 def test_backend_cases(place, operator):
     device = "CPU" if place is CPU else "CUDA"
     first, *rest = cases()[operator]

@@ -59,8 +59,8 @@ def test_nodes_may_come_in_any_order():
 
 
 def test_one_error_lists_all_that_is_missing():
-    model = onnx_model(f"{PORTS} {{ [one] a = Tan(x) b = Tan(a) [two] c = other.Relu(b) [three] y = Linear(c, c) }}")
-    with pytest.raises(cs.ModelError, match=r"(?s)Tan, at node 'one' and 1 more.*other.Relu.*Linear") as error:
+    model = onnx_model(f"{PORTS} {{ [one] a = Det(x) b = Det(a) [two] c = other.Relu(b) [three] y = Linear(c, c) }}")
+    with pytest.raises(cs.ModelError, match=r"(?s)Det, at node 'one' and 1 more.*other.Relu.*Linear") as error:
         cs.compile(model)
     assert isinstance(error.value, cs.Unsupported)
     assert not Backend.is_compatible(model)

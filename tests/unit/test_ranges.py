@@ -177,7 +177,7 @@ def test_the_command_line_takes_trtexecs_flags(convsmith, tmp_path, monkeypatch)
 def test_the_backend_builds_dynamic_shapes_for_ranges(builds, caplog, is_whole):
     def function(x, conv):
         y = conv(x).relu().flatten(1)
-        return y.mean(1) if is_whole else y.cumsum(1)
+        return y.mean(1) if is_whole else y.logcumsumexp(1)
 
     torch._dynamo.reset()
     module, lengths = Function(function, nn.Conv1d(2, 4, 3)).requires_grad_(False), (20, 17, 45, 63)
@@ -187,4 +187,4 @@ def test_the_backend_builds_dynamic_shapes_for_ranges(builds, caplog, is_whole):
             torch._dynamo.mark_dynamic(x, 2)
             torch.testing.assert_close(compiled(x), module(x))
     assert len(builds) == (1 if is_whole else len(lengths))
-    assert ("for each of its sizes: with open sizes, it lacks aten.cumsum" in caplog.text) is not is_whole
+    assert ("for each of its sizes: with open sizes, it lacks aten.logcumsumexp" in caplog.text) is not is_whole

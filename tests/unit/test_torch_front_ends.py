@@ -197,9 +197,9 @@ def part_in_training():
         (lambda: Function(lambda x: x if x.sum() > 0 else -x), cs.ModelError, "torch.compile"),
         (lambda: Function(lambda x: x.add_(1)), cs.Unsupported, "changes 'x' in place"),
         (
-            lambda: Function(lambda x, fold: fold(x.cumsum(1)).sort()[0].tan(), nn.Unfold(2)),
+            lambda: Function(lambda x, pool: pool(x.logcumsumexp(1)).median(), nn.FractionalMaxPool2d(2, 3)),
             cs.ModelError,
-            "(?s)aten.cumsum.*'parts.0'.*aten.sort.*aten.tan",
+            "(?s)aten.logcumsumexp.*aten.fractional_max_pool2d.*'parts.0'.*aten.median",
         ),
     ],
 )
@@ -211,12 +211,12 @@ def test_modules_that_cannot_be_compiled(make, error, message):
 def test_the_backend_leaves_the_rest_to_pytorch_and_says_what(caplog):
     def layers(x, first, second):
         y = first(x)
-        return second(y[:, :4].cumsum(1)) + y, y[0].mT
+        return second(y[:, :4].logcumsumexp(1)) + y, y[0].mT
 
     module = Function(layers, block(8, 8, 3), block(4, 8))
     with torch.no_grad(), caplog.at_level(logging.INFO, "convsmith"):
         torch.testing.assert_close(torch.compile(module, backend="convsmith")(X), module(X), check_stride=True)
-    assert "leaves to PyTorch: 1 x aten.cumsum.default" in caplog.text
+    assert "leaves to PyTorch: 1 x aten.logcumsumexp.default" in caplog.text
     assert caplog.text.count("built an engine") == 2
 
 

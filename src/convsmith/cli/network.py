@@ -42,6 +42,7 @@ Mean = Annotated[
 ]
 Std = Annotated[str | None, typer.Option(help="What they are then divided by.")]
 Kept = Annotated[list[str] | None, typer.Option(help="Nodes that --dtype leaves alone, with commas between.")]
+Outputs = Annotated[list[str] | None, typer.Option(help="Cut the model at these values, with commas between.")]
 Arch = Annotated[str | None, typer.Option(help="Build for this GPU, such as sm_75.")]
 Tune = Annotated[str | None, typer.Option(help="off, estimate, quick or full.")]
 Explain = Annotated[bool, typer.Option("--explain", help="List every step and kernel.")]
@@ -54,10 +55,12 @@ def _options(**given: Any) -> AbstractContextManager[None]:
     return cs.options(**{name: value for name, value in given.items() if value})
 
 
+def _names(given: Sequence[str] | None) -> list[str]:
+    return [name.strip() for each in given or () for name in each.split(",") if name.strip()]
+
+
 def _types(dtype: str | None, io_dtype: str | None, precision: str, kept: Sequence[str] | None) -> Types:
-    return Types.checked(
-        dtype, io_dtype, precision, [n.strip() for each in kept or () for n in each.split(",") if n.strip()]
-    )
+    return Types.checked(dtype, io_dtype, precision, _names(kept))
 
 
 def _engine(
@@ -66,17 +69,19 @@ def _engine(
     samples: Path | None,
     in_shapes: str | None,
     photograph: Photograph,
+    outputs: Sequence[str] | None,
     ranges: RangeFlags = _NO_RANGES,
 ) -> tuple[cs.Engine, list[Path]]:
     """With the files that it was made from. An engine file is not among them, as all of it is saved again."""
     if not (model.is_file() and is_engine(model)):
-        read = read_onnx(model)
+        read = read_onnx(model, _names(outputs) if outputs else None)
         batches = samples and read_samples(samples, read.inputs, in_shapes or ranges.opt or ranges.least, photograph)
         engine = unbuilt(read, types, batches, ranges.shapes(read.inputs))
         return engine, [*read.files, *(sample_files(samples) if samples else ())]
-    if types != Types() or samples or any(ranges):
+    if types._replace(seed=None) != Types() or samples or outputs or any(ranges):
         raise cs.InvalidProblem(
-            f"{model} is an engine, whose types and ranges are settled; to change them, build it again from its model"
+            f"{model} is an engine, whose ranges, outputs and types are settled; "
+            "to change them, build it again from its model"
         )
     return cs.load(model), []
 
@@ -136,7 +141,7 @@ def run(
     resize: Resize = None,
     mean: Mean = None,
     std: Std = None,
-    seed: Annotated[int, typer.Option(min=0, help="For random inputs.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="For random inputs, and the random operators of an ONNX model.")] = 0,
     dtype: Dtype = None,
     io_dtype: IoDtype = None,
     precision: Precision = "full",
@@ -156,13 +161,15 @@ def run(
     ] = False,
     json: Json = False,
     calibrate: Calibrate = None,
+    outputs: Outputs = None,
 ) -> None:
     """Run a network on files, a photograph or random data."""
-    photograph = Photograph(resize, mean, std)
+    types, photograph = (
+        _types(dtype, io_dtype, precision, keep_float32)._replace(seed=seed),
+        Photograph(resize, mean, std),
+    )
     with _options(device=device, arch=arch, tune=tune):
-        engine, sources = _engine(
-            model, _types(dtype, io_dtype, precision, keep_float32), calibrate, in_shapes, photograph
-        )
+        engine, sources = _engine(model, types, calibrate, in_shapes, photograph, outputs)
     ports = engine.inputs
     shapes = shapes_in(in_shapes, ports) if in_shapes else [None] * len(ports) if input else _saved_shapes(engine)
     arrays, origins = read_inputs(ports, input or (), shapes, photograph, seed)
@@ -170,22 +177,23 @@ def run(
     saved = [save_outputs / name for name in _file_names([p.name for p in engine.outputs])] if save_outputs else []
     for path in filter(None, (*saved, trace)):
         refuse_to_replace(path, [model, *sources, *map(Path, origins)])
-    results = engine.flat_outputs(*arrays)
+    by_name = {port.name: array for port, array in zip(ports, arrays, strict=True)}
+    results = engine.flat_outputs(by_name)
 
-    outputs = [_summary(port.name, result) for port, result in zip(engine.outputs, results, strict=True)]
+    summaries = [_summary(port.name, result) for port, result in zip(engine.outputs, results, strict=True)]
     if save_outputs:
         save_outputs.mkdir(parents=True, exist_ok=True)
-        for summary, result, path in zip(outputs, results, saved, strict=True):
+        for summary, result, path in zip(summaries, results, saved, strict=True):
             np.save(file := io.BytesIO(), result.astype(np.float32) if result.dtype.name in _NOT_IN_NUMPY else result)
             write_whole(path, file.getvalue())
             summary["file"] = str(path)
-    reports: dict[str, Any] = {"explain": engine.explain(*arrays)} if explain else {}
+    reports: dict[str, Any] = {"explain": engine.explain(by_name)} if explain else {}
     if profile or trace:
-        reports["profile"] = engine.profile(*arrays)
+        reports["profile"] = engine.profile(by_name)
         if trace:
             reports["profile"].save(trace)
     if check:
-        reports["check"] = engine.check(*arrays)
+        reports["check"] = engine.check(by_name)
 
     inputs = [
         {"name": p.name, "shape": a.shape, "dtype": p.dtype, "from": o}
@@ -196,7 +204,7 @@ def run(
             {
                 "device": engine.device,
                 "inputs": inputs,
-                "outputs": outputs,
+                "outputs": summaries,
                 **{k: r.as_dict() for k, r in reports.items()},
             }
         )
@@ -204,7 +212,7 @@ def run(
         print(f"ran on {engine.device}")
         for port, array, origin in zip(ports, arrays, origins, strict=True):
             print(printable(f"input {port._replace(shape=array.shape)}, from {origin}"))
-        print(*map(_line, outputs), *(f"\n{report}" for report in reports.values()), sep="\n")
+        print(*map(_line, summaries), *(f"\n{report}" for report in reports.values()), sep="\n")
     if check and not reports["check"].ok:
         raise typer.Exit(1)
 
@@ -233,6 +241,7 @@ def build(
     opt_shapes: OptShapes = None,
     max_shapes: MaxShapes = None,
     shape_steps: ShapeSteps = None,
+    outputs: Outputs = None,
 ) -> None:
     """Compile a network into an engine file. With --arch this needs no GPU."""
     output = output or model.with_suffix(".engine")
@@ -241,7 +250,9 @@ def build(
     with _options(arch=arch, tune=tune):
         types, photograph = _types(dtype, io_dtype, precision, keep_float32), Photograph(resize, mean, std)
         ranges = RangeFlags(min_shapes, opt_shapes, max_shapes, shape_steps)
-        engine, sources = _engine(model, types, calibrate, in_shapes[0] if in_shapes else None, photograph, ranges)
+        engine, sources = _engine(
+            model, types, calibrate, in_shapes[0] if in_shapes else None, photograph, outputs, ranges
+        )
         wants_tuning = current_options()[0].tune in EFFORTS
     photograph.require_used()
     refuse_to_replace(output, sources)
@@ -250,8 +261,8 @@ def build(
     reports = []
     for shapes in [shapes_in(each, engine.inputs) for each in in_shapes or ()] or [_saved_shapes(engine)]:
         pairs = zip(engine.inputs, shapes, strict=True)
-        engine.prepare(*(symbols := [cs.symbol(known_shape(port, shape), port.dtype) for port, shape in pairs]))
-        reports.append(engine.explain(*symbols))
+        engine.prepare(symbols := {p.name: cs.symbol(known_shape(p, shape), p.dtype) for p, shape in pairs})
+        reports.append(engine.explain(symbols))
     engine.save(output)
     if json:
         print_json(
@@ -263,5 +274,7 @@ def build(
     if dims := engine.dims.values():
         print(printable(f"It takes {'; '.join(str(range_of(dim)) for dim in dims)}."))
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) for {reports[0].device}.")
-    if engine.device == "cpu":
+    if any(step.kind == "wait" for step in reports[0].steps):
+        print("Its sizes depend on data, so it holds no GPU code; each segment is compiled when it first runs.")
+    elif engine.device == "cpu":
         print("It holds no GPU code, which a GPU will compile when it loads it; --arch builds that here.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from convsmith.cpu import elementwise
+from convsmith.cpu import elementwise, ordered
 from convsmith.cpu.attention import attend
 from convsmith.cpu.conv import convolve
 from convsmith.cpu.filter import filter_planes
@@ -13,6 +13,7 @@ from convsmith.cpu.gradients import convolve_transposed, weight_gradient
 from convsmith.program.program import Launcher, Program
 from convsmith.runtime.memory import view_at
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
+from convsmith.spec.ordered import OrderedProblem
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -34,6 +35,11 @@ def _resample(problem: ResampleProblem, arrays: Arrays, scalars: Sequence[float]
     result[...] = elementwise.downcast(values, problem.result.dtype)
 
 
+def _ordered(problem: OrderedProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
+    (result, *operands), how = arrays, (problem.kind, problem.function, problem.compute_type)
+    result[...] = ordered.computed(*how, result.shape, problem.result.dtype, *operands)
+
+
 # By a problem's kind. Each takes the problem, an array for each of its tensors, and its scalars.
 IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
     **dict.fromkeys(("fprop", "fprop3d"), convolve),
@@ -44,6 +50,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Any, Arrays, Sequence[float]], None]] = {
     "reduce": _compute,
     "resample": _resample,
     "attention": attend,
+    **dict.fromkeys(ordered.KINDS, _ordered),
 }
 
 

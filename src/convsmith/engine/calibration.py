@@ -10,9 +10,10 @@ from convsmith.engine.accuracy_check import each_result
 from convsmith.engine.dispatch import Caller, in_order, on_the_host
 from convsmith.engine.network import Network, Types
 from convsmith.engine.program_cache import ProgramCache
-from convsmith.errors import InvalidProblem
+from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.execute.route import Route
 from convsmith.graph.model import Port
+from convsmith.graph.segments import segments_of
 from convsmith.program.program import Step
 from convsmith.settings import Options
 from convsmith.spec.dtype import EIGHT_BIT, FLOATS, DType
@@ -115,6 +116,11 @@ def calibrated(network: Network, types: Types, route: Route, calibration: Any) -
             "--calibrate FOLDER; or a quantised ONNX model (QDQ, QLinearConv or ConvInteger); or choose float16"
         )
 
+    if segments := segments_of(network.models[0]):
+        name, node = next(iter(segments[0].waits.items()))
+        raise Unsupported(
+            f"node {node!r} computes a size, {name!r}, so the model cannot be calibrated; cut it there with outputs="
+        )
     programs = ProgramCache(
         network,
         Types(keep_float32=types.keep_float32),

@@ -16,6 +16,7 @@ from convsmith.graph.fusion import fused
 from convsmith.graph.ir import Graph
 from convsmith.graph.lowering import Lowered, lowered
 from convsmith.graph.model import Model
+from convsmith.graph.operators import random
 from convsmith.graph.passes import passes
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
@@ -79,6 +80,8 @@ def _optimised(
     values = {
         name: np.frombuffer(data, specs[name].dtype.numpy).reshape(specs[name].shape) for name, data in request.values
     }
+    if random.STATE in model.constants:
+        values[random.STATE] = random.state_for(types.seed)
     graph = model.graph([spec.shape for spec in request.inputs], values)
     outputs = _output_specs(model, graph.outputs, request.outputs, types)
     for value, spec in zip(graph.inputs, request.inputs, strict=True):

@@ -77,7 +77,7 @@ class Caller:
         self, programs: ProgramCache, inputs: Sequence[Port], outputs: Sequence[Port], stream: Stream = NO_STREAM
     ) -> None:
         self._stream = stream
-        self._programs, self._inputs, self._outputs = programs, inputs, outputs
+        self._programs, self.inputs, self._outputs = programs, inputs, outputs
         shaping = programs.network.models[0].shaping_inputs()
         self._shaping = [(index, port.name) for index, port in enumerate(inputs) if port.name in shaping]
         self._ready: dict[tuple[Any, ...], _Ready] = {}
@@ -88,8 +88,8 @@ class Caller:
 
     def request(self, arrays: Sequence[Any], outs: Sequence[Any] = ()) -> Request:
         """Checks the arrays, which may be symbols."""
-        infos = [info_of(array, f"input {port.name!r}") for port, array in zip(self._inputs, arrays, strict=True)]
-        for port, info in zip(self._inputs, infos, strict=True):
+        infos = [info_of(array, f"input {port.name!r}") for port, array in zip(self.inputs, arrays, strict=True)]
+        for port, info in zip(self.inputs, infos, strict=True):
             if info.spec.dtype.name != port.dtype:
                 advice = "convert it" if info.spec.dtype.is_integer else "convert it, or compile with io_dtype"
                 raise InvalidProblem(
@@ -201,7 +201,7 @@ class Caller:
         return ready
 
     def _check_aliasing(self, specs: Sequence[TensorSpec], addresses: Sequence[int], first_output: int) -> None:
-        names = [port.name for port in (*self._inputs, *self._outputs)]
+        names = [port.name for port in (*self.inputs, *self._outputs)]
         for index in range(first_output, len(specs)):
             for other in range(index):
                 if share_elements(addresses[index], specs[index], addresses[other], specs[other]):

@@ -1,11 +1,13 @@
 """What an engine is made from: a model, or one for each shape that it was traced with, and the types to run it in."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from numbers import Integral
 from typing import Any, NamedTuple
 
+from convsmith.engine.arguments import Arguments
 from convsmith.engine.new_weights import Weights, with_weights
 from convsmith.errors import InvalidProblem
 from convsmith.graph.model import Model, Port, named_sizes
@@ -22,12 +24,13 @@ class Types(NamedTuple):
     io_dtype: DType | None = None
     precision: str = "full"
     keep_float32: tuple[str, ...] = ()
-    ranges: tuple[
-        tuple[str, float, float], ...
-    ] = ()  # from calibration: a value's name, and the range that it is quantised to
+    ranges: tuple[tuple[str, float, float], ...] = ()  # from calibration: each value's name and quantised range
+    seed: int | None = None  # of the random operators
 
     @classmethod
-    def checked(cls, dtype: Any, io_dtype: Any, precision: Any, keep_float32: Any, ranges: Any = ()) -> "Types":
+    def checked(
+        cls, dtype: Any, io_dtype: Any, precision: Any, keep_float32: Any, ranges: Any = (), seed: Any = None
+    ) -> "Types":
         checked_precision(precision)
         names = (
             tuple(keep_float32)
@@ -41,7 +44,9 @@ class Types(NamedTuple):
         spans = tuple((str(name), float(low), float(high)) for name, low, high in ranges)
         if not all(-math.inf < low <= 0 <= high < math.inf for _, low, high in spans):
             raise InvalidProblem("a calibrated range is not finite, or does not hold zero")
-        return cls(inner, outer, precision, names, spans)
+        if seed is not None and not isinstance(seed, Integral):
+            raise InvalidProblem(f"seed is {seed!r}; it must be an integer")
+        return cls(inner, outer, precision, names, spans, None if seed is None else int(seed))
 
     def at_the_edge(self, dtype: DType) -> DType:
         """The type in which the caller gives or gets a value of the model."""
@@ -96,6 +101,9 @@ class Network:
     nest: Callable[[list[Any]], Any] | None = field(default=None, repr=False)  # the outputs, as the original does
     new_weights: Weights = field(default_factory=dict, repr=False)  # that replace those which a later trace finds
     ranges: tuple[Range, ...] = ()  # of those named sizes of the inputs that have one
+    arguments: Arguments | None = None  # of a module or a function
+    # The network for a call of another form, given by position and by keyword.
+    for_call: Callable[[Sequence[Any], Mapping[str, Any]], "Network"] | None = field(default=None, repr=False)
 
     @property
     def outputs(self) -> list[Port]:

@@ -1,18 +1,21 @@
 """What `explain` and `profile` return."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from convsmith.engine.build import Build
+from convsmith.engine.network import Network
 from convsmith.errors import printable
+from convsmith.graph.model import Port
 from convsmith.graph.placement import layout_name
 from convsmith.program.launch import KernelSpec
 from convsmith.program.program import Step
 from convsmith.runtime.whole_files import write_whole
+from convsmith.spec.tensor import TensorSpec
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -24,9 +27,15 @@ def _megabytes(size_bytes: int) -> str:
     return f"{size_bytes / 1e6:.3g} MB" if size_bytes < 1e9 else f"{size_bytes / 1e6:.0f} MB"
 
 
+class Built(NamedTuple):
+    build: Build
+    network: Network
+    waits: Mapping[str, str]  # the values that the host reads after it, each with the node that makes it
+
+
 @dataclass(frozen=True)
 class StepReport:
-    kind: str  # "conv", "attention", "pointwise", "reduce", "resample", "concat" or "bridge"
+    kind: str  # as in a step's Label; or "wait", where the host reads a size from the device
     nodes: tuple[str, ...]  # of the model
     bridges: tuple[str, ...]  # the changes of type or layout that it makes, in words
     result: str
@@ -47,7 +56,9 @@ class StepReport:
 
     @property
     def kernels(self) -> str:
-        return " + ".join(launch.name for launch in self.launches) or "NumPy"
+        return " + ".join(launch.name for launch in self.launches) or (
+            "the host reads it" if self.kind == "wait" else "NumPy"
+        )
 
     def as_dict(self) -> dict[str, Any]:
         shown = ("name", "family", "config", "grid", "cluster", "threads", "shared_bytes")
@@ -67,6 +78,36 @@ class EngineReport:
     alive_bytes: int
     constant_bytes: int
     notes: list[str]
+
+    @classmethod
+    def of(
+        cls, device: str, inputs: Sequence[Port], outputs: Sequence[Port], builds: Sequence[Built]
+    ) -> "EngineReport":
+        """Of a model, or of its segments. Each of those has an arena of its own."""
+        steps, given, made = list[StepReport](), dict[str, TensorSpec](), dict[str, TensorSpec]()
+        for build, network, waits in builds:
+            steps += map(StepReport.of, build.program.steps)
+            steps += (StepReport("wait", (node,), (), name, ()) for name, node in waits.items())
+            given |= zip((port.name for port in network.inputs), build.inputs, strict=True)
+            made |= zip((port.name for port in network.outputs), build.outputs, strict=True)
+
+        def described(port: Port, spec: TensorSpec | None) -> str:
+            return (
+                f"{port.name}: {'x'.join(map(str, spec.shape)) or 'scalar'} {layout_name(spec)}" if spec else str(port)
+            )
+
+        notes = [note for each in builds for note in each.build.notes]
+        notes += ["the steps after the last wait are built when real inputs give its size"] * bool(builds[-1].waits)
+        return cls(
+            device,
+            [described(port, given.get(port.name)) for port in inputs],
+            [described(port, made.get(port.name)) for port in outputs],
+            steps,
+            sum(each.build.program.workspace_bytes for each in builds),
+            sum(each.build.alive_bytes for each in builds),
+            sum(constant.size_bytes for each in builds for constant in each.build.program.constants),
+            notes,
+        )
 
     @property
     def launches(self) -> list[KernelSpec]:

@@ -2,35 +2,32 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from convsmith.engine.calibration import calibrated
-from convsmith.engine.dims import Dim, range_of, unfit_for_ranges
+from convsmith.engine.dims import Dim, range_of
 from convsmith.engine.dispatch import in_order, info_of
 from convsmith.engine.engine import Engine
-from convsmith.engine.network import Network, Types, opened_shapes
+from convsmith.engine.network import Network, Types
 from convsmith.engine.program_cache import ProgramCache
 from convsmith.engine.serialize.load import engine_route
 from convsmith.engine.serialize.read import is_engine
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
 from convsmith.execute.route import Residence
-from convsmith.frontends.functions import FunctionTracer, parameter_names
 from convsmith.frontends.onnx_models import read_onnx
-from convsmith.graph.model import Model, Port
-from convsmith.graph.views import Shape
+from convsmith.frontends.traced_models import Sizes, detached, opened_ports, traced
+from convsmith.graph.model import Model
+from convsmith.graph.segments import segments_of
 from convsmith.ops.geometry import whole_number
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.settings import current_options, current_stream
 from convsmith.spec.dtype import FLOATS, DType, checked_precision
-from convsmith.spec.sizes import Undecided
 from convsmith.spec.tensor import TensorSpec
 from convsmith.spec.terms import Range
-
-Sizes = tuple[int | str | None, ...]
 
 
 def compile(
@@ -42,13 +39,17 @@ def compile(
     io_dtype: Any = None,
     keep_float32: Sequence[str] = (),
     calibration: Any = None,
+    seed: int | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> Engine:
     """Turn a network into an engine, on the device that the options in force choose.
 
     Args:
-        model: an ONNX model (its path, its bytes or a ModelProto), a PyTorch module in eval mode, or a function of
-            convsmith's operators. Its weights are copied.
-        examples: an array or a `cs.symbol` for each input. An ONNX model needs none.
+        model: an ONNX model (its path, its bytes or a ModelProto), a PyTorch module in eval mode, a method of one,
+            an ExportedProgram, or a function of convsmith's operators. Its weights are copied.
+        examples: an array or a `cs.symbol` for each input. They may nest in lists, tuples and dicts, where a leaf
+            that is no array is fixed. An ONNX model or an ExportedProgram needs none.
         shapes: sizes by input name. For ONNX, the values of open sizes to build for first. For a module or a function,
             None or a name opens a size. An open size is built for at the first sight of each value. A `Dim`
             opens a size of any model, and the engine is built for its whole range at once.
@@ -58,67 +59,54 @@ def compile(
         io_dtype: the type of the engine's float inputs and outputs; None keeps the model's.
         keep_float32: the nodes, or modules, that a lower `dtype` leaves alone.
         calibration: for an 8-bit `dtype`: batches of sample inputs, each an array, or a sequence or mapping of them.
+        seed: for the model's random operators. With one, a new engine's calls always draw the same numbers.
+        kwargs: further examples, by keyword.
+        outputs: for an ONNX model, the names of the values at which to cut it. What they do not need is dropped.
 
     Raises:
         ModelError: the model is damaged, or uses operators that convsmith lacks; the message lists them all.
         InvalidProblem: the arguments do not fit the model.
     """
-    types = Types.checked(dtype, io_dtype, precision, keep_float32)
+    types = Types.checked(dtype, io_dtype, precision, keep_float32, seed=seed)
     given, ranges = _checked_shapes(shapes)
-    examples = tuple(each.detach() if hasattr(each, "detach") else each for each in examples)
-    infos = [info_of(each, f"example {number}") for number, each in enumerate(examples, 1)]
-    specs, torch = [info.spec for info in infos], sys.modules.get("torch")
-    gpu = next((info.gpu for info in infos if info.gpu is not None), None)
-    wants_gpu = all(library_of(each, "an example").host_arrays_use_gpu for each in examples)
+    if not isinstance(named := {} if kwargs is None else kwargs, Mapping):
+        raise InvalidProblem(f"kwargs is a {type(kwargs).__name__}; it must be a dict of keyword arguments")
+    torch, dynamic = sys.modules.get("torch"), dict[int, Sizes]()
+    if torch and isinstance(model, torch.export.ExportedProgram):
+        from convsmith.frontends.torch_modules import unpacked
 
-    if torch and isinstance(model, torch.nn.Module):
-        from convsmith.frontends.torch_modules import ModuleTracer, module_ports
+        model, own, own_named, dynamic = unpacked(model)
+        examples, named = (examples, named) if examples or named else (own, own_named)
 
-        ports = _opened(module_ports(model, specs, types.io_dtype), given)
-        tracer = ModuleTracer(model, ports, gpu)
-        network = Network(ports, [_first_trace(tracer, ports, specs, ranges)], tracer, tracer.nest, ranges=ranges)
-        if all(isinstance(each, Symbol) for each in examples):
-            gpu = tracer.gpu
-    elif callable(model):
-        names = parameter_names(model, len(specs))
-        ports = _opened([Port(name, s.shape, s.dtype.name) for name, s in zip(names, specs, strict=True)], given)
-        trace = FunctionTracer(model, ports)
-        network = Network(ports, [_first_trace(trace, ports, specs, ranges)], trace, ranges=ranges)
+    if callable(model):
+        if outputs is not None:
+            raise InvalidProblem("outputs is for an ONNX model; have the module or function return what you want")
+        network, arrays, gpu = traced(model, examples, named, given, dynamic, ranges, types.io_dtype)
     else:
-        network = _onnx_network(read_onnx(_onnx_source(model)), given, ranges)
+        network = _onnx_network(read_onnx(_onnx_source(model), outputs), given, ranges)
+        arrays, gpu = list(map(detached, in_order(network.inputs, examples, named, "input"))), None
+    real = {port.name: each for port, each in zip(network.inputs, arrays, strict=True) if each is not None}
+    places = (info_of(each, f"the example for {name!r}").gpu for name, each in real.items())
+    gpu = next((place for place in places if place is not None), gpu)
+    wants_gpu = all(library_of(each, "an example").host_arrays_use_gpu for each in real.values())
     types.kept(network.models[0])
 
     options, _ = current_options()
-    symbolic = not examples or any(isinstance(each, Symbol) for each in examples)
+    symbolic = not real or any(isinstance(each, Symbol) for each in real.values())
     way = engine_route(options, Residence(gpu, wants_gpu, symbolic))
     _warn_of_an_idle_precision(types, network)
     engine = Engine(ProgramCache(network, calibrated(network, types, way, calibration), way, options), current_stream())
-    if (inputs := _first_inputs(engine, network, examples, given)) is not None:
-        engine.prepare(*inputs)
+    if (inputs := _first_inputs(engine, network, arrays, given)) is not None:
+        engine.prepare({port.name: each for port, each in zip(network.inputs, inputs, strict=True)})
     return engine
-
-
-def _first_trace(
-    trace: Callable[[Sequence[Shape]], Model],
-    ports: Sequence[Port],
-    examples: Sequence[TensorSpec],
-    ranges: Sequence[Range],
-) -> Model:
-    shapes = [spec.shape for spec in examples]
-    if ranges:
-        Network(list(ports), [], ranges=tuple(ranges)).checked_sizes(shapes)
-    try:
-        return trace(opened_shapes(ports, shapes, ranges) if ranges else shapes)
-    except Undecided as error:
-        raise unfit_for_ranges(error) from error
 
 
 def _onnx_network(model: Model, shapes: Mapping[str, Sizes], ranges: tuple[Range, ...]) -> Network:
     """A range's name takes the place of the model's own for that axis."""
     names, ports = {each.name for each in ranges}, []
-    if ranges and (shaping := sorted(model.shaping_inputs())):
+    if ranges and not segments_of(model) and (shaping := sorted(model.shaping_inputs())):
         raise Unsupported(f"the values of input {shaping[0]!r} decide a shape, so the model cannot be built for ranges")
-    for port, wanted in zip(model.inputs, _opened(model.inputs, shapes), strict=True):
+    for port, wanted in zip(model.inputs, opened_ports(model.inputs, shapes), strict=True):
         if not names.isdisjoint(shape := wanted.shape or ()):
             own = (None,) * len(shape) if port.shape is None else port.shape
             if len(own) != len(shape) or any(
@@ -193,15 +181,12 @@ def _checked_shapes(shapes: Any) -> tuple[dict[str, Sizes], tuple[Range, ...]]:
         ) from None
 
 
-def _opened(ports: list[Port], shapes: Mapping[str, Sizes]) -> list[Port]:
-    pairs = zip(ports, in_order(ports, (), shapes, "input"), strict=True)
-    return [port if shape is None else port._replace(shape=shape) for port, shape in pairs]
-
-
 def _first_inputs(engine: Engine, network: Network, examples: Sequence[Any], shapes: Mapping[str, Sizes]) -> Any:
     """Arrays or symbols in the engine's types; None while a size or a needed value is unknown."""
-    inputs, shaping = [], network.models[0].shaping_inputs()
-    ports = _opened(engine.inputs, shapes)
+    inputs, model = [], network.models[0]
+    shaping = next((each.shaping_inputs(model) for each in segments_of(model)), None)
+    shaping = model.shaping_inputs() if shaping is None else shaping
+    ports = opened_ports(engine.inputs, shapes)
     usual: dict[object, int] = {each.name: each.typical for each in network.ranges}
     for port, model_port, example in zip(ports, network.inputs, in_order(ports, examples, {}, "input"), strict=True):
         if example is None:

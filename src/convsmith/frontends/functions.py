@@ -1,10 +1,10 @@
 """Traces a Python function of symbols into a model."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from convsmith.engine.arguments import Example
 from convsmith.errors import InvalidProblem
 from convsmith.graph.model import Model, Port
 from convsmith.graph.views import Shape
@@ -12,22 +12,6 @@ from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Trace, Traced, current_trace
 from convsmith.spec.dtype import DType
 from convsmith.spec.sizes import Undecided
-
-
-def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
-    """Of the first `count` arguments."""
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        return [f"input_{index}" for index in range(count)]
-    try:
-        bound = signature.bind(*range(count)).arguments
-    except TypeError as error:
-        raise InvalidProblem(f"the model takes {signature}, and {count} examples do not fit that: {error}") from None
-    spread = (
-        [f"{name}_{i}" for i in range(len(got))] if isinstance(got, tuple) else [name] for name, got in bound.items()
-    )
-    return [name for names in spread for name in names]
 
 
 def structure_of(result: Any, is_leaf: Callable[[Any], bool], leaves: dict[str, Any], name: str = "") -> Any:
@@ -54,19 +38,19 @@ def structure_of(result: Any, is_leaf: Callable[[Any], bool], leaves: dict[str, 
 class FunctionTracer:
     """The arrays that the function closes over become constants."""
 
-    def __init__(self, function: Callable[..., Any], ports: Sequence[Port]) -> None:
-        self._function, self._ports = function, ports
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
         self._snapshots = Snapshots()
 
-    def __call__(self, shapes: Sequence[Shape]) -> Model:
+    def trace(self, example: Example, ports: Sequence[Port], shapes: Sequence[Shape]) -> Model:
         trace, leaves = Trace(self._snapshots), dict[str, Traced]()
         recorder = trace.recorder
-        names = [recorder.input(p.name, shape, DType[p.dtype]) for p, shape in zip(self._ports, shapes, strict=True)]
+        names = [recorder.input(p.name, shape, DType[p.dtype]) for p, shape in zip(ports, shapes, strict=True)]
         token = current_trace.set(trace)
         try:
-            result = self._function(*map(trace.traced, names))
+            result = example.call(self.function, {name: trace.traced(name) for name in names})
         except Undecided as error:
-            (_, own, *_) = traceback.extract_tb(error.__traceback__)
+            (_, _, own, *_) = traceback.extract_tb(error.__traceback__)
             raise Undecided(f"at {own.filename}:{own.lineno}, {error}") from error
         except (TypeError, AttributeError) as error:
             raise InvalidProblem(

@@ -1,6 +1,6 @@
 """Restates the nodes of older opsets in the terms of the newest. An input that was once an attribute needs no help."""
 
-from convsmith.graph.model import Operation
+from convsmith.graph.operation import Operation
 
 _BROADCASTERS = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater", "Gemm")
 
@@ -25,6 +25,8 @@ def upgraded(operation: Operation, opset: int) -> list[Operation]:
             attributes["scales"] = [1, 1, attributes.pop("height_scale"), attributes.pop("width_scale", 1)]
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "legacy"}
         attributes["mode"] = str(attributes.get("mode", "nearest")).removeprefix("bi")
+    elif operator == "RoiAlign" and opset < 16:
+        attributes["coordinate_transformation_mode"] = "output_half_pixel"
     elif operator == "Range":
         inputs += inputs[:1]
     return [*before, Operation(operator, name, inputs, outputs, attributes)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convsmith.errors import ModelError, Unsupported
-from convsmith.graph.model import Operation
+from convsmith.graph.operation import Operation
 
 DOMAIN = "com.microsoft"
 _ONE_INPUT = ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softmax")

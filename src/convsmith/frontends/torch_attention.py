@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from convsmith.frontends.torch_operators import Scope, Translation
+from convsmith.frontends.torch_operators import Scope, Translation, lacks
 from convsmith.ops.trace_network import Traced
 
 _PADDING_MASK = 1  # the `mask_type` of a mask that has an entry for each token of each sequence
@@ -10,10 +10,10 @@ _PADDING_MASK = 1  # the `mask_type` of a mask that has an entry for each token 
 
 def _attention(
     s: Scope, query: Traced, key: Traced, value: Traced, mask: Any, dropout: float, causal: bool, scale: Any, gqa: Any
-) -> Traced | None:
+) -> Traced:
     """If `gqa` is None, the operator groups queries by itself wherever there are fewer heads of keys."""
     if dropout:
-        return None
+        lacks(f"with dropout_p={dropout}")
     gqa = query.ndim > 2 if gqa is None else gqa
     return s("ScaledDotProductAttention", query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=gqa)
 
@@ -24,16 +24,15 @@ def _kernel(*names: str) -> Translation:
     Its further results are for the backward pass.
     """
 
-    def translation(s: Scope, query: Traced, key: Traced, value: Traced, *rest: Any) -> list[Traced] | None:
-        if len(rest) != len(names):  # an overload for float8
-            return None
+    def translation(s: Scope, query: Traced, key: Traced, value: Traced, *rest: Any) -> list[Traced]:
+        if len(rest) != len(names):
+            lacks("with scales for float8")
         given = dict(zip(names, rest, strict=True))
         # FlashAttention's causal mask ends at the last key, and not at the first.
         if given.get("causal_from_the_end") and query.shape[-2] != key.shape[-2]:
-            return None
+            lacks("with is_causal=True, and other numbers of queries and keys")
         causal = bool(given.get("causal") or given.get("causal_from_the_end"))
-        result = _attention(s, query, key, value, given.get("mask"), given["dropout"], causal, given["scale"], None)
-        return None if result is None else [result]
+        return [_attention(s, query, key, value, given.get("mask"), given["dropout"], causal, given["scale"], None)]
 
     return translation
 

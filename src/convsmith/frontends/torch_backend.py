@@ -1,7 +1,7 @@
 """The backend for `torch.compile`: each run of operators that we have becomes an engine, and the rest stays PyTorch's.
 
 Weights are inputs of those engines, read where they lie at each call. So a change to one is always seen, even through
-`.data`, and one compiled graph can serve many modules.
+`.data`, and one compiled graph can serve many modules. With the option `freeze`, they are constants instead.
 """
 
 import logging
@@ -15,12 +15,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from convsmith import settings
+from convsmith.engine.dispatch import on_the_host
 from convsmith.engine.engine import Engine
 from convsmith.engine.network import Network, Types
 from convsmith.engine.program_cache import ProgramCache
 from convsmith.errors import Error, InvalidProblem, Unsupported
 from convsmith.execute.route import Residence, route
 from convsmith.frontends.torch_backward import convolution_backward
+from convsmith.frontends.torch_frozen import Frozen
 from convsmith.frontends.torch_graphs import (
     attempt,
     is_check,
@@ -46,11 +48,14 @@ _OPTIONS, _TYPES = ("device", "arch", "tune", "family", "config"), ("dtype", "pr
 def backend(
     module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
-    """`options` takes those of `cs.options`, and `dtype`, `precision` and `keep_float32`. Mode "max-autotune" tunes."""
+    """`options` takes those of `cs.options`, `dtype`, `precision`, `keep_float32` and `freeze`.
+
+    Mode "max-autotune" tunes.
+    """
     given = {**({"tune": "full"} if mode and mode.startswith("max-autotune") else {}), **(options or {})}
-    if unknown := sorted(given.keys() - {*_OPTIONS, *_TYPES}):
+    if unknown := sorted(given.keys() - {*_OPTIONS, *_TYPES, "freeze"}):
         raise InvalidProblem(
-            f"the convsmith backend has no option {unknown[0]!r}; it has {', '.join(_OPTIONS + _TYPES)}"
+            f"the convsmith backend has no option {unknown[0]!r}; it has {', '.join(_OPTIONS + _TYPES)} and freeze"
         )
     types = Types.checked(given.get("dtype"), None, given.get("precision", "full"), given.get("keep_float32", ()))
     if types.dtype in EIGHT_BIT:
@@ -64,7 +69,15 @@ def backend(
     }
     decompositions[torch.ops.aten.convolution_backward.default] = partial(convolution_backward, chosen, types.precision)
     split = partial(_split, types=types, options=chosen)
-    return aot_backend(lambda graph: _Specialised(graph, split), decompositions)(module, examples)
+    if given.get("freeze") and torch.is_grad_enabled() and any(getattr(e, "requires_grad", False) for e in examples):
+        raise InvalidProblem("freeze is for inference; call the model under torch.no_grad()")
+
+    def forward(graph: GraphModule) -> Callable[..., Any]:
+        if not given.get("freeze"):
+            return _Specialised(graph, split)
+        return Frozen(lambda weights: _Specialised(graph, partial(split, frozen=weights)))
+
+    return aot_backend(forward, decompositions)(module, examples)
 
 
 class _Specialised:
@@ -195,8 +208,13 @@ class _Splitter:
         options: settings.Options,
         ranges: Mapping[Any, Range],
         arguments: Sequence[Any],
+        frozen: Mapping[int, Callable[[], Any]],
     ) -> None:
-        """With `ranges`, engines are built at once, for tensors that lie as these `arguments` of the graph do."""
+        """With `ranges`, engines are built at once, for tensors that lie as these `arguments` of the graph do.
+
+        `frozen` gives the tensors of the arguments, by position, that become constants.
+        """
+        self._frozen = {node: frozen[n] for n, node in enumerate(graph.find_nodes(op="placeholder")) if n in frozen}
         self._types, self._options, self._ranges, self._ours = types, options, ranges, _ours(graph, ranges)
         self._arguments = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
         self._free = {node for node in self._ours if _costs_nothing(node)}
@@ -233,6 +251,8 @@ class _Splitter:
             elif node not in values and node in self._free:
                 known = {each: value_of(each) for each in node.all_input_nodes}
                 values[node] = translate(scope, node, known.__getitem__)
+            elif node not in values and node in self._frozen:
+                values[node] = scope.constant(on_the_host(self._frozen[node]().detach(), f"the weight {node.name!r}"))
             elif node not in values:
                 values[node] = stand_in(scope, node)
                 inputs.append(node)
@@ -283,5 +303,6 @@ def _split(
     *,
     types: Types,
     options: settings.Options,
+    frozen: Mapping[int, Callable[[], Any]] | None = None,
 ) -> GraphModule:
-    return GraphModule(module, _Splitter(module.graph, types, options, ranges or {}, arguments).graph)
+    return GraphModule(module, _Splitter(module.graph, types, options, ranges or {}, arguments, frozen or {}).graph)

@@ -12,7 +12,10 @@ from torch.fx import Node
 
 from convsmith.errors import Error, Unsupported
 from convsmith.frontends.torch_attention import ATTENTION
+from convsmith.frontends.torch_indexing import INDEXING
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
+from convsmith.frontends.torch_random import RANDOM
+from convsmith.frontends.torch_recurrent import RECURRENT
 from convsmith.frontends.torch_sizes import SYMBOLIC, converted
 from convsmith.graph.views import Shape, order_of
 from convsmith.ops.trace_network import Traced
@@ -21,7 +24,8 @@ from convsmith.spec.dtype import DType, dtype_name
 from convsmith.spec.sizes import Undecided, is_open
 from convsmith.spec.tensor import TensorSpec
 
-_TRANSLATIONS = ChainMap(TRANSLATIONS, ATTENTION)  # not a copy, since other modules register theirs later
+ALL_TRANSLATIONS = ChainMap(TRANSLATIONS, INDEXING, ATTENTION, RECURRENT, RANDOM)
+WRAPPED = "compiled_by_convsmith"  # the attribute under which a module is exported
 _FILLS = ("empty", "full", "ones", "zeros")  # also as new_..., and as ..._like
 _ON_NUMBERS = {
     "add()": "Add",
@@ -42,7 +46,7 @@ def name_of(target: Any) -> str:
 
 
 def is_translated(target: Any) -> bool:
-    return name_of(target) in _TRANSLATIONS
+    return name_of(target) in ALL_TRANSLATIONS
 
 
 def is_check(node: Node) -> bool:
@@ -59,7 +63,7 @@ def dtype_of(tensor: Any) -> DType:
 def label_of(node: Node) -> str:
     """The path of the layer that the node is; or that of the module that it is in, and its function."""
     path, kind = next(reversed((node.meta.get("nn_module_stack") or {"": ("", "")}).values()))
-    path = path.removeprefix("L['self']").lstrip(".")
+    path = path.removeprefix("L['self']").removeprefix(WRAPPED).lstrip(".")
     is_layer = "torch.nn.modules" in str(kind) and "container" not in str(kind)
     return str(path if path and is_layer else f"{path}.{node.name}".lstrip("."))
 
@@ -160,6 +164,22 @@ def _number(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
     )
 
 
+def _results(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
+    refusal = Unsupported("")
+    if is_translated(node.target):
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
+        rest = (kwargs.get(each.name, each.default_value) for each in schema_arguments(node.target)[len(args) :])
+        try:
+            return ALL_TRANSLATIONS[name_of(node.target)](scope, *args, *rest)
+        except Undecided:
+            raise
+        except Unsupported as error:
+            refusal = error
+    if (results := _evaluated(scope, node, value_of)) is None:
+        raise refusal
+    return results
+
+
 def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
     """The node's value, or a list of them. Raises Unsupported, with the reason if it has one."""
     if node.target is operator.getitem:
@@ -173,30 +193,22 @@ def translate(scope: Scope, node: Node, value_of: Callable[[Node], Any]) -> Any:
         raise Unsupported("its result is no tensor of a known shape")
     scope.node, scope.dtype = label_of(node), dtype_of(examples[0])
     scope.shape = list(_numbers(scope, examples[0].shape))
-    results: Any
+    scope.wants_indices = several and (not node.users or any(u.users and u.args[1] == 1 for u in node.users))
     try:
         if _restrides_nothing(scope, node):
             return value_of(node.all_input_nodes[0])
-        if is_translated(target := node.target):
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
-            rest = schema_arguments(target)[len(args) :]
-            results = _TRANSLATIONS[name_of(target)](
-                scope, *args, *(kwargs.get(each.name, each.default_value) for each in rest)
-            )
-        else:
-            results = _evaluated(scope, node, value_of)
+        results = _results(scope, node, value_of)
     except Undecided as error:
         raise Undecided(f"node {scope.node!r} ({node.target}): {str(error).rpartition('): ')[2]}") from error
     except Error as error:
         raise Unsupported(str(error).rpartition("): ")[2]) from None
-    if results is None:
-        raise Unsupported("with these arguments" if is_translated(target) else "")
 
     results = list(results) if several else [results]
     if several and any(user.users and user.args[1] not in range(len(results)) for user in node.users):
         raise Unsupported("with its further results in use")
-    if any(result.shape != _numbers(scope, example.shape) for result, example in zip(results, examples, strict=False)):
-        raise Unsupported("with these arguments")
+    for result, example in zip(results, examples, strict=False):
+        if result.shape != (wanted := _numbers(scope, example.shape)):
+            raise Unsupported(f"where it gives shape {wanted}, as ours would give {result.shape}")
     results = [scope.converted(result, dtype_of(example)) for result, example in zip(results, examples, strict=False)]
     return results + [None] * (len(examples) - len(results)) if several else results[0]
 

@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
+from convsmith.engine.arguments import Example
 from convsmith.engine.dispatch import on_the_host
 from convsmith.errors import InvalidProblem, ModelError, Unsupported
-from convsmith.frontends.functions import parameter_names, structure_of
-from convsmith.frontends.torch_graphs import attempt, is_check, is_translated, label_of, record_output
+from convsmith.frontends.functions import structure_of
+from convsmith.frontends.torch_graphs import WRAPPED, attempt, is_check, is_translated, label_of, record_output
 from convsmith.frontends.torch_operators import Scope
 from convsmith.frontends.torch_sizes import example_of, symbols_of
 from convsmith.frontends.torch_state import ModuleState, as_it_was, remembers_calls, watching
@@ -18,10 +20,13 @@ from convsmith.graph.model import Model, Port, Weight, refuse_missing
 from convsmith.graph.views import Shape
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Traced
-from convsmith.runtime.torch_private import pytree, sizes_may_be_one, uncompiled
-from convsmith.spec.dtype import DType
+from convsmith.runtime.torch_private import is_exported, pytree, sizes_may_be_one, uncompiled
+from convsmith.spec.dtype import DType, dtype_name
 from convsmith.spec.sizes import is_open
-from convsmith.spec.tensor import TensorSpec
+
+
+def _own_name(target: str) -> str:
+    return target.removeprefix(f"{WRAPPED}.")
 
 
 def _weights(module: torch.nn.Module) -> list[torch.Tensor]:
@@ -52,20 +57,12 @@ def _named_weights(
     }
 
 
-def module_ports(module: torch.nn.Module, examples: Sequence[TensorSpec], io_dtype: DType | None) -> list[Port]:
-    """An example may have the engine's `io_dtype` in place of the module's own type."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise Unsupported("the module is TorchScript; compile the module that it was made from, or export it to ONNX")
-    for path, each in module.named_modules():
+def _refuse_training(module: torch.nn.Module) -> None:
+    """An exported program has no mode: its operators have theirs."""
+    for path, each in () if is_exported(module) else module.named_modules():
         if each.training:
             where = f"its part {path!r} is" if path else "the module is"
             raise InvalidProblem(f"{where} in training mode, and an engine only infers; call model.eval() first")
-    if not examples:
-        raise InvalidProblem("a module needs an example for each input, as in cs.compile(module, x)")
-    own = next((DType.__members__.get(str(w.dtype)[6:]) for w in _weights(module) if w.is_floating_point()), None)
-    dtypes = [own if own and each.dtype is io_dtype else each.dtype for each in examples]
-    names = parameter_names(module.forward, len(examples))
-    return [Port(name, each.shape, dtype.name) for name, each, dtype in zip(names, examples, dtypes, strict=True)]
 
 
 def decompositions() -> Any:
@@ -76,20 +73,57 @@ def decompositions() -> Any:
     return table
 
 
-class ModuleTracer:
-    """Every trace sees the module as the first did: the same attributes, and the same values of its weights."""
+class Source:
+    """A module, or a method of one. Every trace sees the same attributes and weights as the first did."""
 
-    def __init__(self, module: torch.nn.Module, ports: Sequence[Port], example_gpu: int | None) -> None:
-        self._module, self._ports = uncompiled(module), ports
-        self._state = ModuleState(self._module)
+    def __init__(self, model: Any, example_gpu: int | None) -> None:
+        is_method = not isinstance(model, torch.nn.Module)
+        self.module = uncompiled(model.__self__ if is_method else model)
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise Unsupported(
+                "the module is TorchScript; compile the module that it was made from, or export it to ONNX"
+            )
+        _refuse_training(self.module)
+        self.called: Callable[..., Any] = model if is_method else self.module
+        self.function: Callable[..., Any] = model if is_method else self.module.forward
+        self.state = ModuleState(self.module)
         # With no weights, only a trace can show where the tensors lie that the module holds or closes over.
-        self._devices = [weight.device for weight in _weights(module)[:1]] or [
+        self.devices = [weight.device for weight in _weights(self.module)[:1]] or [
             torch.device("cpu"),
-            *{tensor.device for tensor in self._state.tensors if tensor.is_cuda},
+            *{tensor.device for tensor in self.state.tensors if tensor.is_cuda},
             *([] if example_gpu is None else [torch.device("cuda", example_gpu)]),
         ]
-        self._snapshots = Snapshots()
-        self._weights: dict[str, Any] = {}
+        self.snapshots = Snapshots()
+        self.weights: dict[str, Any] = {}
+
+    @property
+    def gpu(self) -> int | None:
+        return self.devices[0].index if self.devices[0].type == "cuda" else None
+
+    @property
+    def dtype(self) -> DType | None:
+        floats = (weight for weight in _weights(self.module) if weight.is_floating_point())
+        return next((DType.__members__.get(dtype_name(weight.dtype)) for weight in floats), None)
+
+
+class _Flat(torch.nn.Module):
+    """Takes the engine's inputs, and makes the example's call with them."""
+
+    def __init__(self, source: Source, example: Example, ports: Sequence[Port]) -> None:
+        super().__init__()
+        setattr(self, WRAPPED, source.module)
+        self._names, self._call = [port.name for port in ports], partial(example.call, source.called)
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self._call(dict(zip(self._names, tensors, strict=True)))
+
+
+class ModuleTracer:
+    """For the calls of one form."""
+
+    def __init__(self, source: Source, example: Example, ports: Sequence[Port]) -> None:
+        self._source, self._ports, self._flat = source, ports, _Flat(source, example, ports)
+        self._module, self._state, self._devices = source.module, source.state, source.devices
         self._leaves: list[Any] = []
         self._tree: Any = None
 
@@ -97,10 +131,6 @@ class ModuleTracer:
         """As the module does, in its own classes."""
         arrays = iter(outputs)
         return pytree.tree_unflatten([next(arrays) if leaf is Traced else leaf for leaf in self._leaves], self._tree)
-
-    @property
-    def gpu(self) -> int | None:
-        return self._devices[0].index if self._devices[0].type == "cuda" else None
 
     def _examples(self, shapes: Sequence[Shape], make: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
         pairs = zip(self._ports, shapes, strict=True)
@@ -119,8 +149,8 @@ class ModuleTracer:
         try:
             with as_it_was(self._module, self._state), torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 symbolic = nullcontext if dynamic is None else sizes_may_be_one
-                with watching(self._module) as changed, symbolic():
-                    program = torch.export.export(self._module, examples, dynamic_shapes=dynamic, strict=False)
+                with watching(self._module, self._flat) as changed, symbolic():
+                    program = torch.export.export(self._flat, examples, dynamic_shapes=dynamic, strict=False)
                 with symbolic():
                     program = program.run_decompositions(decompositions())
                 self._state.restore()
@@ -139,10 +169,16 @@ class ModuleTracer:
                 'use torch.compile(backend="convsmith")'
             ) from error
 
+    def _own_name(self, spec: Any) -> str:
+        """Of what an output of the program overwrites."""
+        if spec.kind.name == "USER_INPUT_MUTATION":
+            return self._ports[int(spec.target.rpartition("_")[2])].name
+        return _own_name(spec.target)
+
     def _refuse_state(self, program: Any, changed: Sequence[str], shapes: Sequence[Shape]) -> None:
         """`changed` has the attributes that the module's call assigned."""
         outputs, generator = program.graph_signature.output_specs, torch.Generator().manual_seed(0)
-        if written := [spec.target for spec in outputs if spec.kind.name != "USER_OUTPUT"]:
+        if written := [self._own_name(spec) for spec in outputs if spec.kind.name != "USER_OUTPUT"]:
             raise Unsupported(f"the module changes {written[0]!r} in place, and an engine writes only its outputs")
 
         def random(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -150,16 +186,17 @@ class ModuleTracer:
             signs = torch.rand(shape, generator=generator) - 0.5
             return (signs if dtype.is_floating_point else signs > 0).to(device, dtype)
 
-        if changed and remembers_calls(self._module, lambda: self._examples(shapes, random)):
+        if changed and remembers_calls(self._flat, lambda: self._examples(shapes, random)):
             raise Unsupported(
                 f"the module changes {changed[0]!r}, and its results depend on its earlier calls; an engine writes "
                 "only its outputs, so pass that state in as an input, and return its new value"
             )
 
     def __call__(self, shapes: Sequence[Shape]) -> Model:
-        module_ports(self._module, [TensorSpec.dense(shape, DType.float32) for shape in shapes], None)
-        program, scope = self._exported(shapes), Scope(self._snapshots)
+        _refuse_training(self._module)
+        program, scope = self._exported(shapes), Scope(self._source.snapshots)
         del self._devices[1:]
+        scope.may_draw = True
         signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
         inputs = (
             scope.recorder.input(p.name, shape, DType[p.dtype]) for p, shape in zip(self._ports, shapes, strict=True)
@@ -175,20 +212,20 @@ class ModuleTracer:
             if node.name in given:
                 values[node] = given[node.name]
             elif node.op == "placeholder" and node.users:
-                weight, target = weights[targets[node.name]], targets[node.name]
+                weight, target = weights[targets[node.name]], _own_name(targets[node.name])
                 if node.name not in weight_names:  # a plain tensor, which the module's code may make from the shapes
                     values[node] = scope.value(weight)
                     continue
                 target = aliases[target][0] if target in aliases else target
-                if target not in self._weights:
-                    self._weights[target] = on_the_host(weight.detach(), f"the weight {target!r}")
-                values[node] = scope.constant(self._weights[target])
+                if target not in self._source.weights:
+                    self._source.weights[target] = on_the_host(weight.detach(), f"the weight {target!r}")
+                values[node] = scope.constant(self._source.weights[target])
                 used[target] = values[node].name
             elif node.op == "get_attr":
                 values[node] = None
             elif node.op == "call_function" and not is_check(node) and (what := attempt(scope, node, values)):
                 lacking.append((what, label_of(node)))
-        refuse_missing(lacking)
+        refuse_missing(lacking, 'torch.compile(backend="convsmith") leaves these to PyTorch, and takes the rest.')
 
         results = next(iter(program.graph.find_nodes(op="output"))).args[0]
         self._leaves = [Traced if isinstance(each, torch.fx.Node) else each for each in results]
@@ -202,3 +239,18 @@ class ModuleTracer:
         scope.recorder.model.check()
         scope.recorder.model.weights = _named_weights(scope, aliases, used)
         return scope.recorder.model
+
+
+def unpacked(
+    program: Any,
+) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any], dict[int, Any]]:
+    """An exported program's module and examples; and by the id of each example, its shape with dynamic sizes open."""
+    given, named = program.example_inputs or ((), {})
+    inputs = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None}
+    traced = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in inputs]
+    shapes = {
+        id(example): tuple(size if isinstance(size, int) else None for size in value.shape)
+        for example, value in zip(pytree.tree_leaves((given, named)), traced, strict=False)
+        if isinstance(value, torch.Tensor)
+    }
+    return program.module(), given, named, shapes

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
-from convsmith.graph.operators.table import listed
+from convsmith.errors import Unsupported
+from convsmith.graph.operator_table import listed
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
-from convsmith.graph.views import Slice
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution
 from convsmith.ops.layout import plain_layout
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Trace, Traced
 from convsmith.spec.dtype import DType
+from convsmith.spec.functions import TRIGONOMETRY
 from convsmith.spec.sizes import Ratio, most, same_number
 
 
@@ -24,16 +26,20 @@ class Scope(Trace):
         self.node = ""
         self.shape: list[int] = []  # of its first result
         self.dtype = DType.float32
+        self.wants_indices = False  # whether its second result is used
+        self.may_draw = False  # random numbers
         self.symbols: Mapping[Any, int] = {}  # the open size that each of PyTorch's symbols stands for
-        self.evaluated: dict[
-            str, set[str]
-        ] = {}  # for each operator that PyTorch ran for us, the constants that it read
+        self.evaluated: dict[str, set[str]] = {}  # the constants that each operator read which PyTorch ran for us
 
     def label(self, stem: str) -> str:
         return self.node
 
     def __call__(self, operator: str, *arguments: Any, **attributes: Any) -> Traced:
         return self.call(operator, self.node, *arguments, **attributes)
+
+    def several(self, operator: str, count: int, *arguments: Any, **attributes: Any) -> list[Traced]:
+        inputs = [None if each is None else each.name for each in arguments]
+        return list(map(self.traced, self.recorder.several(operator, count, self.node, inputs, attributes)))
 
     def promoted(self, operator: str, *arguments: Any, **attributes: Any) -> Traced:
         """With integer tensors made float where PyTorch would, and numbers in a type that keeps them."""
@@ -57,16 +63,27 @@ class Scope(Trace):
         return value if value.spec.dtype is dtype else self("Narrow", value, to=dtype.name)
 
 
-Translation = Callable[..., Traced | Sequence[Traced | None] | None]
+Translation = Callable[..., Traced | Sequence[Traced | None]]
+T = TypeVar("T", bound=Translation)
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-def translates(*names: str) -> Callable[[Translation], Translation]:
-    def register(translation: Translation) -> Translation:
-        TRANSLATIONS.update(dict.fromkeys(names, translation))
+def lacks(what: str) -> NoReturn:
+    """`what` names the argument at fault, and follows the operator's name in the message."""
+    raise Unsupported(what)
+
+
+def registering(table: dict[str, Translation]) -> Callable[..., Callable[[T], T]]:
+    """Makes a decorator that enters a translation in the table under the given names."""
+
+    def register(names: Sequence[str], translation: T) -> T:
+        table.update(dict.fromkeys(names, translation))
         return translation
 
-    return register
+    return lambda *names: partial(register, names)
+
+
+translates = registering(TRANSLATIONS)
 
 
 def _as(operator: str, count: int, **attributes: Any) -> Translation:
@@ -83,7 +100,7 @@ def _scaled(s: Scope, value: Any, factor: Any) -> Any:
 _UNARY = "Relu Sigmoid Tanh Exp Log Sqrt Erf Sin Cos Abs Neg Floor Ceil Reciprocal Mish HardSwish"
 _BINARY = {"mul": "Mul", "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min"}
 _BINARY |= {"eq": "Equal", "lt": "Less", "gt": "Greater", "le": "LessOrEqual", "ge": "GreaterOrEqual"}
-TRANSLATIONS |= {name.lower(): _as(name, 1) for name in _UNARY.split()}
+TRANSLATIONS |= {name.lower(): _as(name, 1) for name in (*_UNARY.split(), *map(str.capitalize, TRIGONOMETRY))}
 TRANSLATIONS |= {name: _as(operator, 2) for name, operator in _BINARY.items()}
 TRANSLATIONS |= {name: _as("Apply", 1, function=name) for name in ("silu", "hardsigmoid", "rsqrt", "expm1", "log1p")}
 TRANSLATIONS |= {
@@ -107,7 +124,7 @@ TRANSLATIONS |= {
         if input_scale == 1
         else s("Celu", x, alpha=alpha)
         if (scale, input_scale) == (1, 1 / alpha)
-        else None
+        else lacks(f"with input_scale={input_scale}")
     ),
     "softplus": lambda s, x, beta, threshold: s.promoted(
         "Where",
@@ -118,6 +135,9 @@ TRANSLATIONS |= {
     "_softmax": lambda s, x, dim, _: s("Softmax", x, axis=dim),
     "_safe_softmax": lambda s, x, dim, _: s("Softmax", s.converted(x, s.dtype), axis=dim, zeroes=1),
     "isnan": lambda s, x: s("IsNaN", x),
+    "isinf": lambda s, x: s("IsNaN" if x.spec.dtype.is_integer else "IsInf", x),  # neither holds of an integer
+    "atan2": _as("Atan2", 2),
+    "trunc": lambda s, x: x if s.dtype.is_integer else _truncated(s, x),
     "_log_softmax": lambda s, x, dim, _: s("LogSoftmax", x, axis=dim),
     "mm": _as("MatMul", 2),
     "bmm": _as("MatMul", 2),
@@ -153,13 +173,14 @@ TRANSLATIONS |= {
 for _name in ("alias", "clone", "detach", "lift_fresh_copy"):
     TRANSLATIONS[_name] = lambda s, x, *_: x
 for _name in ("view", "_unsafe_view", "unsqueeze"):
-    TRANSLATIONS[_name] = lambda s, x, *_: x.reshape(s.shape) if x.spec.dtype is s.dtype else None
+    TRANSLATIONS[_name] = lambda s, x, *_: x.reshape(s.shape) if x.spec.dtype is s.dtype else lacks("as another type")
 for _name, _operator in (("and", "And"), ("or", "Or"), ("xor", "Xor")):
 
     @translates(f"logical_{_name}", f"bitwise_{_name}")
-    def _logical(s: Scope, a: Any, b: Any, operator: str = _operator) -> Traced | None:
-        truths = [s("Cast", s.value(each), to="bool") for each in (a, b)]
-        return s(operator, *truths) if s.dtype is DType.bool else None
+    def _logical(s: Scope, a: Any, b: Any, operator: str = _operator) -> Traced:
+        if s.dtype is not DType.bool:
+            return s.promoted(f"Bitwise{operator}", a, b)
+        return s(operator, *(s("Cast", s.value(each), to="bool") for each in (a, b)))
 
 
 @translates("squeeze")
@@ -170,13 +191,17 @@ def _squeeze(s: Scope, x: Traced, dims: Any = None) -> Traced:
 
 
 @translates("bitwise_not")
-def _bitwise_not(s: Scope, x: Traced) -> Traced | None:
-    return s("Not", x) if s.dtype is DType.bool else None
+def _bitwise_not(s: Scope, x: Traced) -> Traced:
+    return s("Not" if s.dtype is DType.bool else "BitwiseNot", x)
 
 
 @translates("round")
-def _round(s: Scope, x: Traced, decimals: int = 0) -> Traced | None:
-    return None if decimals else s("Round", x)
+def _round(s: Scope, x: Traced, decimals: int = 0) -> Traced:
+    return lacks(f"with decimals={decimals}") if decimals else s("Round", x)
+
+
+def _truncated(s: Scope, x: Traced) -> Traced:
+    return s("Where", s.promoted("Less", x, 0), s("Ceil", x), s("Floor", x))
 
 
 @translates("pow")
@@ -195,9 +220,11 @@ def _power(s: Scope, base: Any, exponent: Any) -> Traced:
 
 
 @translates("div")
-def _divide(s: Scope, a: Any, b: Any, rounding: str | None = None) -> Traced | None:
+def _divide(s: Scope, a: Any, b: Any, rounding: str | None = None) -> Traced:
     if rounding is not None and not s.dtype.is_integer:
-        return None
+        if rounding == "floor":
+            return s.promoted("FloorDiv", a, b)
+        return _truncated(s, s("Cast", s.promoted("Div", a, b), to=s.dtype.name))
     if rounding == "floor":
         a = s.promoted("Sub", a, s.promoted("Mod", a, b))
     return s.promoted("Div", a, b)
@@ -250,13 +277,14 @@ def _instance_norm(
 
 
 @translates("_native_batch_norm_legit", "native_batch_norm")
-def _batch_norm(s: Scope, x: Traced, weight: Any, bias: Any, *rest: Any) -> list[Traced] | None:
+def _batch_norm(s: Scope, x: Traced, weight: Any, bias: Any, *rest: Any) -> list[Traced]:
     """Without running statistics, and on one image, it is an instance norm."""
     *statistics, training, _, eps = rest
     if not training:
         return [s("BatchNormalization", x, weight, bias, *statistics, epsilon=eps)]
-    alone = x.shape[0] == 1 and all(each is None for each in statistics)
-    return [s("InstanceNormalization", x, weight, bias, epsilon=eps)] if alone else None
+    if x.shape[0] != 1 or any(each is not None for each in statistics):
+        lacks("with training=True")
+    return [s("InstanceNormalization", x, weight, bias, epsilon=eps)]
 
 
 def _batched(s: Scope, dims: int, x: Traced, operator: str, **attributes: Any) -> Traced:
@@ -266,7 +294,11 @@ def _batched(s: Scope, dims: int, x: Traced, operator: str, **attributes: Any) -
 def _register_for(dims: int) -> None:
     @translates(f"max_pool{dims}d_with_indices")
     def max_pool(s: Scope, x: Traced, *window: Any) -> list[Traced]:
-        return [_batched(s, dims, x, "MaxPool", **pool_attributes(dims, *window))]
+        x, attributes = x if x.ndim == dims + 2 else x[None], pool_attributes(dims, *window)
+        results = [s("MaxPool", x, **attributes)]
+        if s.wants_indices:
+            results.append(s("MaxPoolPlaces", x, results[0], window=attributes, across_planes=0))
+        return [each.reshape(s.shape) for each in results]
 
     @translates(f"avg_pool{dims}d")
     def average_pool(
@@ -353,7 +385,7 @@ TRANSLATIONS |= {
     "argmax": lambda s, x, dim, _: _position(s, "ArgMax", x, dim),
     "argmin": lambda s, x, dim, _: _position(s, "ArgMin", x, dim),
     "linalg_vector_norm": lambda s, x, order, dims, *_: (
-        _reduced(s, f"ReduceL{int(order)}", x, dims) if order in (1, 2) else None
+        _reduced(s, f"ReduceL{int(order)}", x, dims) if order in (1, 2) else lacks(f"with ord={order}")
     ),
 }
 
@@ -370,26 +402,3 @@ def _variance(s: Scope, x: Traced, *rest: Any) -> Traced:
 def _split(s: Scope, x: Traced, sizes: list[int], dim: int) -> list[Traced]:
     starts = [sum(sizes[:index]) for index in range(len(sizes))]
     return [s("Slice", x, starts=[at], ends=[at + size], axes=[dim]) for at, size in zip(starts, sizes, strict=True)]
-
-
-@translates("slice_scatter")
-def _slice_scatter(s: Scope, x: Traced, part: Traced, dim: int, start: Any, end: Any, step: int) -> Traced | None:
-    taken, before = Slice.within(dim, x.shape[dim], start, end), [slice(None)] * (dim % x.ndim)
-    pieces = (x[(*before, slice(taken.start))], s.converted(part, s.dtype), x[(*before, slice(taken.stop, None))])
-    return s("Concat", *pieces, axis=dim) if step == 1 else None
-
-
-@translates("select_scatter")
-def _select_scatter(s: Scope, x: Traced, part: Traced, dim: int, index: int) -> Any:
-    at = index + x.shape[dim] if index < 0 else index
-    return _slice_scatter(s, x, s("Unsqueeze", part, axes=[dim]), dim, at, at + 1, 1)
-
-
-@translates("index")
-def _index(s: Scope, x: Traced, indices: list[Traced | None]) -> Traced | None:
-    given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
-    return (
-        s("Gather", x, given[0][1], axis=given[0][0])
-        if len(given) == 1 and given[0][1].dtype in ("int32", "int64")
-        else None
-    )

@@ -80,8 +80,8 @@ def as_it_was(module: torch.nn.Module, state: ModuleState) -> Iterator[None]:
 
 
 @contextmanager
-def watching(module: torch.nn.Module) -> Iterator[list[str]]:
-    """Yields a list that gets the attributes which a call of the module changes.
+def watching(module: torch.nn.Module, caller: torch.nn.Module) -> Iterator[list[str]]:
+    """Yields a list that gets the attributes of the module which a call of `caller` changes.
 
     The call's changes are undone as it returns, since some releases of `torch.export` refuse a module that has any.
     """
@@ -92,8 +92,8 @@ def watching(module: torch.nn.Module) -> Iterator[list[str]]:
         states.pop().restore()
 
     hooks = (
-        module.register_forward_pre_hook(lambda *_: states.append(ModuleState(module)), prepend=True),
-        module.register_forward_hook(after_the_call),
+        caller.register_forward_pre_hook(lambda *_: states.append(ModuleState(module)), prepend=True),
+        caller.register_forward_hook(after_the_call),
     )
     with hooks[0], hooks[1]:
         yield changes

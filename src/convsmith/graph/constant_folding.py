@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convsmith.cpu import elementwise
-from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Node, Resample
+from convsmith.cpu import elementwise, ordered
+from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Node, Ordered, Resample
 from convsmith.graph.size_arrays import computed, holds_sizes
 from convsmith.graph.views import Reshape, Slice
 from convsmith.spec.formulas import COPY
@@ -27,6 +27,10 @@ def fold(node: Node) -> NDArray[Any] | None:
         return np.broadcast_to(elementwise.downcast(op.start, result.dtype), result.shape)
     if len(arrays) < len(node.inputs) or isinstance(op, Convolve | Attend):
         return None
+    if isinstance(op, Ordered):
+        if op.kind == "advance" or any(map(holds_sizes, arrays)):
+            return None
+        return ordered.computed(op.kind, op.function, op.compute_type, result.shape, result.dtype, *arrays)
     if any(map(holds_sizes, arrays)):
         return _with_sizes(node, arrays)
     # A broadcast constant takes no room, but what is computed from it may; that is then left to the device.

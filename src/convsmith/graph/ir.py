@@ -1,4 +1,4 @@
-"""The typed graph: values of known shape and type, made by five kinds of work and four kinds of view."""
+"""The typed graph: values of known shape and type, made by six kinds of work and four kinds of view."""
 
 import math
 from collections import defaultdict
@@ -104,13 +104,22 @@ class Attend(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Ordered:
+    """A scan, a sort or another of the problems in spec/ordered.py, whose operands are its inputs."""
+
+    kind: str
+    function: str
+    compute_type: DType
+
+
+@dataclass(frozen=True)
 class Concat:
     axis: int
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    op: Convolve | Attend | Compute | Resample | Concat | View
+    op: Convolve | Attend | Compute | Resample | Ordered | Concat | View
     inputs: list[Value]
     result: Value
     origins: tuple[str, ...]  # the model's nodes that it does the work of

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Graph, Node, Resample
+from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Graph, Node, Ordered, Resample
 from convsmith.graph.passes.concats import parts_of, same_place
 from convsmith.graph.placement import Place, layout_name, place_of
 from convsmith.graph.problems import attention_problem, conv_problem, elementwise_problem, resample_problem
@@ -11,6 +11,7 @@ from convsmith.program.program import Label
 from convsmith.spec.dtype import working_type
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.formulas import COPY
+from convsmith.spec.ordered import OrderedProblem
 from convsmith.spec.problem import Problem
 
 
@@ -41,6 +42,11 @@ def _lowered(node: Node) -> Iterator[Lowered]:
         yield Lowered(attention_problem(node, op), (*results, *sources), (), label("attention"))
     elif isinstance(op, Resample):
         yield Lowered(resample_problem(node, op), (*results, *sources), (op.start,), label("resample"))
+    elif isinstance(op, Ordered):
+        result, *operands = (place.spec.canonical() for place in (*results, *sources))
+        own = OrderedProblem(op.kind, result, tuple(operands), op.compute_type, op.function)
+        names = tuple(value.name for value in (node.result, *node.inputs)[: len(own.written)])
+        yield Lowered(own, (*results, *sources), (), label(op.kind)._replace(values=names))
     elif node.is_bridge:
         name = node.inputs[0].name
         change = f"{name} from {layout_name(sources[0].spec)} to {layout_name(results[0].spec)}"

@@ -3,23 +3,23 @@
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from convsmith.errors import Error, MissingOperators, ModelError, Unsupported
+from convsmith.errors import MissingOperators, ModelError, Unsupported
 from convsmith.graph.ir import Graph
+from convsmith.graph.operation import MAX_OPERATIONS, Operation, lower
 from convsmith.graph.operators import OPERATORS
-from convsmith.graph.tensor import Builder, Tensor
+from convsmith.graph.tensor import Builder
 from convsmith.graph.views import Shape
 from convsmith.spec.dtype import DType
-from convsmith.spec.sizes import Undecided
 from convsmith.spec.substitution import Restorer
 
-MAX_OPERATIONS = 100_000
+_MAX_NAMES = 8
 
 
 class Port(NamedTuple):
@@ -32,14 +32,6 @@ class Port(NamedTuple):
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
         return f"{self.name}: {'x'.join(sizes) or 'scalar'} {self.dtype}"
-
-
-class Operation(NamedTuple):
-    operator: str  # a key of OPERATORS
-    name: str
-    inputs: Sequence[str]  # "" for one that is left out; likewise the outputs
-    outputs: Sequence[str]
-    attributes: Mapping[str, Any]  # numbers, strings, lists of them, and open sizes as `substitution.stored` gives them
 
 
 class Weight(NamedTuple):
@@ -103,7 +95,13 @@ class Model:
         tensors |= {name: builder.constant(data) for name, data in values.items()}
         restore = Restorer(named_sizes(self.inputs, shapes))
         for operation in self.operations:
-            lower(operation._replace(attributes=restore(operation.attributes)), builder, tensors)
+            try:
+                lower(operation._replace(attributes=restore(operation.attributes)), builder, tensors)
+            except Unsupported as error:
+                is_onnx = self.weights is None and type(error) is Unsupported
+                if is_onnx and (advice := where_to_cut(self, [operation.name])):
+                    raise Unsupported(f"{error}. {advice}") from None
+                raise
         builder.graph.outputs = [builder.on_the_device(tensors[port.name].value) for port in self.outputs]
         builder.graph.prune()
         return builder.graph
@@ -115,7 +113,7 @@ def named_sizes(ports: Sequence[Port], shapes: Sequence[Shape]) -> dict[str, int
     return {label: size for pair in pairs for label, size in pair if isinstance(label, str)}
 
 
-def refuse_missing(uses: Sequence[tuple[str, str]]) -> None:
+def refuse_missing(uses: Sequence[tuple[str, str]], advice: str = "") -> None:
     """Each use is what is missing, and the node that needs it."""
     nodes = defaultdict(list)
     for operator, name in uses:
@@ -125,30 +123,33 @@ def refuse_missing(uses: Sequence[tuple[str, str]]) -> None:
             f"\n  {operator}, at node {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")
             for operator, names in nodes.items()
         )
-        raise MissingOperators(
-            f"the model needs what convsmith lacks:{lines}\n"
-            'Cut these out of it; or, for a PyTorch model, torch.compile(backend="convsmith") leaves them to PyTorch.'
-        )
+        raise MissingOperators(f"the model needs what convsmith lacks:{lines}\n{advice}".rstrip())
 
 
-def lower(operation: Operation, builder: Builder, tensors: dict[str, Tensor]) -> None:
-    """Add the operation's nodes to the graph, and its results to `tensors`."""
-    builder.origin, where = operation.name, f"node {operation.name!r} ({operation.operator})"
-    inputs = [tensors[name] if name else None for name in operation.inputs]
-    try:
-        results = OPERATORS[operation.operator].lower(builder, inputs, operation.attributes, len(operation.outputs))
-        if any(operation.outputs[len(results) :]):
-            raise Unsupported(f"convsmith computes only its first {len(results)} outputs")
-    except Undecided as error:
-        raise Undecided(f"{where}: {error}", error.condition) from error
-    except Error as error:
-        raise type(error)(f"{where}: {error}") from None
-    except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
-        raise ModelError(f"{where} is malformed: {error}") from error
-    for name, result in zip(operation.outputs, results, strict=False):
-        tensors[name] = result
-        if result.value.producer and result.value.producer.origins == (operation.name,):
-            result.value.name = name
+def where_to_cut(model: Model, failing: Collection[str]) -> str:
+    """Advice, if anything is computed before the nodes of these names. The operations need be in no order."""
+    readers = defaultdict(list)
+    for operation in model.operations:
+        for name in operation.inputs:
+            readers[name].append(operation)
+
+    def downstream(names: Iterable[str], goes_through: Callable[[Operation], bool]) -> set[str]:
+        found, waiting = set[str](), list(names)
+        while waiting:
+            if (name := waiting.pop()) and name not in found:
+                found.add(name)
+                waiting += (result for each in readers[name] if goes_through(each) for result in each.outputs)
+        return found
+
+    given = {port.name for port in model.inputs}
+    lost = downstream((name for each in model.operations if each.name in failing for name in each.outputs), bool)
+    sound = downstream(given, lambda each: each.operator not in ("Shape", "Size")) - given - lost
+    read = (name for each in model.operations if not lost.isdisjoint(each.outputs) for name in each.inputs)
+    edge = [name for name in dict.fromkeys((*read, *(port.name for port in model.outputs))) if name in sound]
+    if not edge:
+        return ""
+    more = f", and {len(edge) - _MAX_NAMES} more values," if edge[_MAX_NAMES:] else ""
+    return f"With outputs={edge[:_MAX_NAMES]}{more} it is cut before that; the command line has --outputs."
 
 
 def _sorted(model: Model) -> list[Operation]:

@@ -1,13 +1,14 @@
 """Writes a model one operation at a time, and works out each result's shape and type on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import ModelError
-from convsmith.graph.model import MAX_OPERATIONS, Model, Operation, Port, lower
+from convsmith.graph.model import Model, Port
+from convsmith.graph.operation import MAX_OPERATIONS, Operation, lower
 from convsmith.graph.tensor import Builder, Tensor
 from convsmith.graph.views import Shape
 from convsmith.spec.dtype import DType
@@ -44,12 +45,19 @@ class Recorder:
         return name if kept is data else self.call("Expand", name, [name], shape=list(data.shape))
 
     def call(self, operator: str, name: str, inputs: Sequence[str | None], **attributes: Any) -> str:
+        return self.several(operator, 1, name, inputs, attributes)[0]
+
+    def several(
+        self, operator: str, count: int, name: str, inputs: Sequence[str | None], attributes: Mapping[str, Any]
+    ) -> list[str]:
+        """The first `count` results of one operation."""
         if len(self.model.operations) == MAX_OPERATIONS:
             raise ModelError(f"the model has more nodes than the limit, {MAX_OPERATIONS}")
-        operation = Operation(operator, name, [each or "" for each in inputs], [self._fresh(name)], attributes)
+        outputs = [self._fresh(f"{name} result {number}" if number else name) for number in range(count)]
+        operation = Operation(operator, name, [each or "" for each in inputs], outputs, attributes)
         lower(operation, self._builder, self.tensors)
         self.model.operations.append(operation._replace(attributes=stored(attributes)))
-        return operation.outputs[0]
+        return outputs
 
     def output(self, value: str, name: str) -> str:
         name = self.call("Identity", name, [value])

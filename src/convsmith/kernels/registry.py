@@ -24,6 +24,7 @@ from convsmith.kernels.gemm.multistage.simt import Simt
 from convsmith.kernels.gemm.sm90.fprop import Wgmma
 from convsmith.kernels.gemm.sm90.fused import WgmmaFused
 from convsmith.kernels.gemm.sm90.wgrad import WgmmaWgrad
+from convsmith.kernels.ordered import families as ordered
 from convsmith.kernels.transforms.dgrad import FoldedPadding, PhaseLaunches
 from convsmith.kernels.transforms.fold_depth import FoldedDepth
 from convsmith.kernels.transforms.operand_prep import OperandPrep
@@ -50,6 +51,7 @@ FAMILIES_BY_KIND = {
     "pointwise": _by_name(Pointwise()),
     "reduce": _by_name(Reduce()),
     "resample": _by_name(Resample()),
+    **{family.name: _by_name(family) for family in ordered.FAMILIES},
     "fused": _by_name(WgmmaFused()),
     "gate": _by_name(Gate()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),

@@ -23,7 +23,8 @@ class Constant(NamedTuple):
 class Label(NamedTuple):
     """What reports say of a network's step."""
 
-    kind: str = ""  # "conv", "attention", "pointwise", "reduce", "resample", "concat" or "bridge"
+    # "conv", "attention", "pointwise", "reduce", "resample", "concat", "bridge", or a kind of spec/ordered.py
+    kind: str = ""
     values: tuple[str, ...] = ()  # the name of each of its results
     nodes: tuple[str, ...] = ()  # of the model
     bridges: tuple[str, ...] = ()  # the changes of type or layout that it makes, in words

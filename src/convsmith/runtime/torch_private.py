@@ -65,6 +65,11 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def is_exported(module: torch.nn.Module) -> bool:
+    """Whether `ExportedProgram.module` made it."""
+    return isinstance(module, import_module("torch.export._unlift")._StatefulGraphModule)
+
+
 def is_exporting() -> bool:
     """Dynamo takes the public function for true, under `torch.compile` as well."""
     return getattr(torch.compiler, "_is_exporting_flag", False)
@@ -95,6 +100,16 @@ def aot_backend(forward: Callable[..., Any], decompositions: dict[Any, Callable[
         bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
         decompositions=decompositions,
     )
+
+
+def weight_positions() -> list[int]:
+    """While a backend is given a graph: which of its arguments are parameters and buffers."""
+    return list(import_module("torch._guards").TracingContext.get().fw_metadata.static_input_indices)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the changes in place, except those through `.data` and those of an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def traced_on_fakes(function: Callable[..., Any], *arguments: Any) -> torch.fx.GraphModule:

@@ -16,7 +16,7 @@ from convsmith.spec.tensor import TensorSpec
 RESULT, FIRST_SOURCE = range(2)
 
 
-class _InNetwork:
+class InNetwork:
     """The previous launch has just written its operands. A network drops the steps that have nothing to compute."""
 
     cold: tuple[int, ...] = ()
@@ -33,7 +33,7 @@ class _InNetwork:
 
 
 @dataclass(frozen=True)
-class ElementwiseProblem(_InNetwork):
+class ElementwiseProblem(InNetwork):
     """An expression at each point of a space, with one tensor for each of its results.
 
     Any reductions in it run along `axes`. The results then all have either full length on those axes, or one.
@@ -107,7 +107,7 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ResampleProblem(_InNetwork):
+class ResampleProblem(InNetwork):
     """Pooling, resizing, padding and gathering: each output combines a few inputs along one or two axes.
 
     "sum" weighs them, "maximum" takes the greatest, and "copy" has one tap. The call's one scalar is where each starts,

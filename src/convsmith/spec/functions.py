@@ -1,6 +1,7 @@
 """The functions that a kernel's expression may use, in CUDA C++, NumPy and PyTorch. No activation swallows a NaN."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -74,6 +75,7 @@ EXACT_ACTIVATIONS = ("relu", "relu6")
 # These map integers to integers, so an integer convolution computes them exactly.
 EXACT_ON_INTEGERS = ("add", "subtract", "negative", "minimum", "maximum", "abs", "relu", "relu6")
 
+TRIGONOMETRY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 _HARDSIGMOID = "(ptx::minimum(ptx::maximum({0} + 3, {T}(0)), {T}(6)) * {T}(1.0 / 6))"
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -125,6 +127,13 @@ FUNCTIONS = {
     "log": Function("ptx::log({0})", np.log),
     "sin": Function("ptx::sin({0})", np.sin),
     "cos": Function("ptx::cos({0})", np.cos),
+    **{name: Function(f"ptx::{name}({{0}})", getattr(np, re.sub("^a", "arc", name))) for name in TRIGONOMETRY},
+    "atan2": Function("ptx::atan2({0}, {1})", np.arctan2),
+    "bitwise_and": Function("{0} & {1}", np.bitwise_and),
+    "bitwise_or": Function("{0} | {1}", np.bitwise_or),
+    "bitwise_xor": Function("{0} ^ {1}", np.bitwise_xor),
+    "shift_left": Function("u64({1}) < 64 ? {T}(u64({0}) << {1}) : 0", np.left_shift),
+    "shift_right": Function("u64({1}) < 64 ? {0} >> {1} : {0} >> 63 >> 1", np.right_shift),
     "floor": Function("ptx::floor({0})", np.floor),
     "rsqrt": Function("ptx::rsqrt({0})", lambda x: 1 / np.sqrt(x)),
     "power": Function("ptx::pow({0}, {1})", np.power),

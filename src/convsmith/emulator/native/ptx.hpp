@@ -42,7 +42,18 @@ LIBM(floor, floor)
 LIBM(log, log)
 LIBM(sin, sin)
 LIBM(cos, cos)
+LIBM(tan, tan)
+LIBM(asin, asin)
+LIBM(acos, acos)
+LIBM(atan, atan)
+LIBM(sinh, sinh)
+LIBM(cosh, cosh)
+LIBM(asinh, asinh)
+LIBM(acosh, acosh)
+LIBM(atanh, atanh)
 #undef LIBM
+inline f32 atan2(f32 y, f32 x) { return __builtin_atan2f(y, x); }
+inline f64 atan2(f64 y, f64 x) { return __builtin_atan2(y, x); }
 inline f32 pow(f32 x, f32 y) { return __builtin_powf(x, y); }
 inline f64 pow(f64 x, f64 y) { return __builtin_pow(x, y); }
 inline f32 fmod(f32 x, f32 y) { return __builtin_fmodf(x, y); }

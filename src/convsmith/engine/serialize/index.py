@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from convsmith.engine.arguments import Arguments
 from convsmith.engine.build import Basis
-from convsmith.graph.model import Operation, Port, Weight
+from convsmith.graph.model import Port, Weight
+from convsmith.graph.operation import Operation
 from convsmith.program.address import Address
 from convsmith.program.program import Label
 from convsmith.spec.dtype import DType
@@ -77,3 +79,4 @@ class Index(NamedTuple):
     builds: list[BuildEntry]
     kit: dict[str, Any] | None  # a KernelBundle, with a list of its cubins' keys
     ranges: tuple[Range, ...] = ()
+    arguments: Arguments | None = None

@@ -117,7 +117,10 @@ def _engine_file(index: Index, members: Mapping[str, bytes]) -> EngineFile:
         np.frombuffer(members[f"constants/{number}"], each.dtype.numpy).reshape(each.shape)
         for number, each in enumerate(index.constants)
     ]
-    network = Network(index.inputs, [_model(each, arrays) for each in index.models], ranges=index.ranges)
+    models = [_model(each, arrays) for each in index.models]
+    network = Network(index.inputs, models, ranges=index.ranges, arguments=index.arguments)
+    if index.arguments and sorted(index.arguments.inputs) != sorted(port.name for port in index.inputs):
+        raise ValueError("its arguments are not its inputs")
     ports = [*network.inputs, *(port for model in network.models for port in (*model.inputs, *model.outputs))]
     counts = {len(each.inputs) for each in index.models} | {len(each.inputs) for each in index.builds}
     if not network.models or counts != {len(network.inputs)} or any(p.dtype not in DType.__members__ for p in ports):

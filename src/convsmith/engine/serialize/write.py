@@ -81,6 +81,7 @@ def _index(
         entries,
         encoded(replace(programs.bundle, cubins={})) | {"cubins": list(cubins)} if programs.bundle else None,
         network.ranges,
+        network.arguments,
     )
 
 

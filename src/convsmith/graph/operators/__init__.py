@@ -1,29 +1,45 @@
 """The operators of a model. They have ONNX's names and, but for a few of our own, the meaning of its newest opset."""
 
+from convsmith.graph.operator_table import OPERATORS
 from convsmith.graph.operators import (
     arithmetic,
     attention,
+    control_flow,
+    einsum,
+    gathering,
     indexing,
     norms,
+    ordering,
     pooling,
     products,
     quantisation,
+    random,
+    recurrent,
     reductions,
     resize,
+    sampling,
     shapes,
+    unpooling,
 )
-from convsmith.graph.operators.table import OPERATORS
 
 __all__ = [
     "OPERATORS",
     "arithmetic",
     "attention",
+    "control_flow",
+    "einsum",
+    "gathering",
     "indexing",
     "norms",
+    "ordering",
     "pooling",
     "products",
     "quantisation",
+    "random",
+    "recurrent",
     "reductions",
     "resize",
+    "sampling",
     "shapes",
+    "unpooling",
 ]

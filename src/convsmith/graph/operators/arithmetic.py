@@ -1,21 +1,29 @@
 """Activations, broadcast arithmetic, comparisons and casts."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.operators.table import chosen, listed, operator
+from convsmith.graph.operator_table import chosen, listed, operator
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.spec.dtype import ALL_TYPES, DType, as_dtype
-from convsmith.spec.functions import FUNCTIONS
+from convsmith.spec.functions import FUNCTIONS, TRIGONOMETRY
 
+_SHIFTS = {"LEFT": "shift_left", "RIGHT": "shift_right"}
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 
 def floating(x: Tensor) -> Tensor:
     if x.dtype.is_integer:
         raise InvalidProblem(f"its input has type {x.dtype}; it must have a float type")
+    return x
+
+
+def integer(x: Tensor) -> Tensor:
+    if not x.dtype.is_integer:
+        raise InvalidProblem(f"its input has type {x.dtype}; it must have an integer type")
     return x
 
 
@@ -56,7 +64,7 @@ def _of_a_float(function: str) -> Callable[[Tensor], Tensor]:
 
 for _name in ("Sqrt", "Exp", "Log", "Floor", "Round", "Erf", "Sin", "Cos"):
     operator(_name)(_of_a_float(_name.lower()))
-for _name in ("Sigmoid", "Tanh", "HardSwish", "Mish", "Softplus"):
+for _name in ("Sigmoid", "Tanh", "HardSwish", "Mish", "Softplus", *map(str.capitalize, TRIGONOMETRY)):
     operator(_name)(_of_a_float(_name.lower()))
 
 _ONE_LINERS: dict[str, Callable[..., Tensor]] = {
@@ -79,6 +87,12 @@ _ONE_LINERS: dict[str, Callable[..., Tensor]] = {
     "LessOrEqual": lambda a, b: either(less(a, b), equal(a, b)),
     "GreaterOrEqual": lambda a, b: either(less(b, a), equal(a, b)),
     "IsNaN": lambda x: equal(equal(x, x), 0),
+    "Atan2": lambda a, b: apply("atan2", floating(a), b),  # our own
+    "BitwiseAnd": lambda a, b: apply("bitwise_and", integer(a), b),
+    "BitwiseOr": lambda a, b: apply("bitwise_or", integer(a), b),
+    "BitwiseXor": lambda a, b: apply("bitwise_xor", integer(a), b),
+    "BitwiseNot": lambda x: -integer(x) - 1,
+    "BitShift": lambda a, b, direction: apply(chosen("direction", direction, _SHIFTS), integer(a), b),
     "Not": lambda x: equal(x, 0),
     "And": lambda a, b: a * b,
     "Or": either,
@@ -100,6 +114,21 @@ for _name, _function in _ONE_LINERS.items():
 def sign(x: Tensor) -> Tensor:
     unit = apply("subtract", less(0, x), less(x, 0), dtype=x.dtype)
     return unit if x.dtype.is_integer else apply("where", equal(x, x), unit, x)
+
+
+@operator("IsInf")
+def is_infinite(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    ends = (-math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan)
+    return either(*(equal(floating(x), end) for end in ends))
+
+
+@operator("FloorDiv")
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Our own: Python's // of floats. The floor of the rounded quotient would make 1 // 0.1 ten."""
+    a, b, dtype = floating(a).upcast(), b.upcast(), apply("add", a, b).dtype
+    rest = apply("fmod", a, b)
+    signs_differ = apply("where", less(b, 0), less(0, rest), less(rest, 0))
+    return apply("where", equal(b, 0), a / b, apply("round", (a - rest) / b) - signs_differ).cast(dtype)
 
 
 @operator("Celu")

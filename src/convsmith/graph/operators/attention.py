@@ -8,10 +8,10 @@ import numpy as np
 from convsmith.errors import InvalidProblem
 from convsmith.graph.attention import attend, fits
 from convsmith.graph.ir import Attend
+from convsmith.graph.operator_table import chosen, operator
 from convsmith.graph.operators.arithmetic import less
 from convsmith.graph.operators.norms import softmax
 from convsmith.graph.operators.products import stored_matmul
-from convsmith.graph.operators.table import chosen, operator
 from convsmith.graph.tensor import Tensor, apply, concat
 from convsmith.spec.attention import check_types, checked_shapes, default_scale
 from convsmith.spec.dtype import DType

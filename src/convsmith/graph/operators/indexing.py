@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import InvalidProblem
+from convsmith.graph.operator_table import chosen, listed, operator
 from convsmith.graph.operators.arithmetic import less
-from convsmith.graph.operators.table import chosen, listed, operator
-from convsmith.graph.operators.tap_tables import check_table, clipped, positions
+from convsmith.graph.operators.tap_tables import check_table, clipped, for_a_table, positions
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
 from convsmith.spec.dtype import DType
 from convsmith.spec.sizes import is_open, largest, most
@@ -54,7 +54,7 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 def _column(x: Tensor, indices: Any) -> Tensor:
-    return positions(x, 0).builder.constant(np.reshape(indices, (-1, 1)), DType.int64)
+    return for_a_table(x).builder.constant(np.reshape(indices, (-1, 1)), DType.int64)
 
 
 @operator("Take")

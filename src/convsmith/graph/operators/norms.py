@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from convsmith.errors import InvalidProblem
+from convsmith.graph.operator_table import chosen, operator
 from convsmith.graph.operators.arithmetic import equal, floating, magnitude
-from convsmith.graph.operators.table import chosen, operator
 from convsmith.graph.operators.tap_tables import positions, spread
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
 from convsmith.graph.views import Reshape

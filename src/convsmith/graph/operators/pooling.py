@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from convsmith.errors import InvalidProblem
+from convsmith.graph.operator_table import operator
 from convsmith.graph.operators.arithmetic import floating
-from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.tap_tables import check_table, clipped, positions, spread
 from convsmith.graph.operators.windows import Sizes, window_axes
 from convsmith.graph.tensor import Taps, Tensor, apply, resample

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.ir import Convolve
-from convsmith.graph.operators.table import operator
+from convsmith.graph.operator_table import operator
 from convsmith.graph.operators.windows import Sizes, transposed_axes, window_axes
 from convsmith.graph.quantised import product
 from convsmith.graph.spelled_attention import recognised

@@ -3,9 +3,9 @@
 from typing import Any
 
 from convsmith.errors import InvalidProblem, Unsupported
+from convsmith.graph.operator_table import operator
 from convsmith.graph.operators.arithmetic import floating, overflowing
 from convsmith.graph.operators.products import check_ranks, conv, convolution, matmul, with_a_height
-from convsmith.graph.operators.table import operator
 from convsmith.graph.operators.windows import Sizes, window_axes
 from convsmith.graph.quantised import centred_product, dequantised, quantised, quantiser
 from convsmith.graph.tensor import Tensor, apply

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from convsmith.errors import InvalidProblem
+from convsmith.graph.operator_table import listed, operator
 from convsmith.graph.operators.arithmetic import either, equal, magnitude
-from convsmith.graph.operators.table import listed, operator
 from convsmith.graph.tensor import Tensor, apply
 from convsmith.spec.dtype import DType, working_type
 from convsmith.spec.elementwise import identity

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import InvalidProblem
-from convsmith.graph.operators.table import chosen, operator
+from convsmith.graph.operator_table import chosen, operator
 from convsmith.graph.operators.tap_tables import check_table, clipped, positions, spread
 from convsmith.graph.tensor import Taps, Tensor, apply, resample
 from convsmith.spec.dtype import DType
@@ -77,7 +77,7 @@ def _stretches(old: list[int], roi: Any, scales: Any, sizes: Any, policy: str) -
     return [_Stretch(*each) for each in zip(old, sizes, exact, regions, strict=True)]
 
 
-def _cubic(distance: Tensor, a: float) -> Tensor:
+def cubic(distance: Tensor, a: float) -> Tensor:
     near = (distance * (a + 2) - (a + 3)) * (distance * distance) + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return apply("where", apply("less", 1, distance), apply("where", apply("less", distance, 2), far, 0), near)
@@ -93,7 +93,7 @@ def _weighted(at: Tensor, old: int, a: float | None, width: float, exclude_outsi
     reach = _reach(a, width)
     indices = spread(apply("floor", at) - reach + 1, 2 * reach)
     distance, inside = apply("abs", indices - at) / width, clipped(indices, 0, old - 1)
-    weights = apply("maximum", -distance + 1, 0) if a is None else _cubic(distance, a)
+    weights = apply("maximum", -distance + 1, 0) if a is None else cubic(distance, a)
     if exclude_outside:
         weights = weights * apply("equal", indices, inside)
     totals = weights.reduce("sum", [1])

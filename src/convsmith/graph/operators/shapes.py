@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.operators.table import chosen, listed, operator
+from convsmith.graph.operator_table import chosen, listed, operator
 from convsmith.graph.tensor import Builder, Tensor, concat
 from convsmith.spec.dtype import DType
 from convsmith.spec.sizes import ceil_div, is_open, largest, least, most, same_number

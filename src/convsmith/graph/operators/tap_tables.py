@@ -23,11 +23,19 @@ def check_table(outputs: int, taps: int) -> None:
         raise Unsupported(f"it has {outputs} outputs of {taps} taps along one axis; the limit is 2^28 in all")
 
 
+def for_a_table(x: Tensor) -> Tensor:
+    """What is computed from this keeps its types. It is counted apart, as calibrated ranges are saved by count."""
+    return (
+        x
+        if x.builder.makes_a_table
+        else Tensor(replace(x.builder, origin=f"{x.builder.origin} table", makes_a_table=True), x.value)
+    )
+
+
 def positions(x: Tensor, outputs: int, dtype: DType = DType.int64) -> Tensor:
-    """A column of 0, 1, 2 and so on. Its values are counted apart, since calibrated ranges are saved by such counts."""
+    """A column of 0, 1, 2 and so on."""
     check_table(outputs, 1)
-    builder = replace(x.builder, origin=f"{x.builder.origin} table", makes_a_table=True)
-    return builder.constant(np.arange(largest(outputs))[:, None], dtype)
+    return for_a_table(x).builder.constant(np.arange(largest(outputs))[:, None], dtype)
 
 
 def spread(firsts: Tensor, taps: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.errors import InvalidProblem
-from convsmith.graph.operators.table import chosen
+from convsmith.graph.operator_table import chosen
 from convsmith.spec.sizes import as_size, same_number
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}

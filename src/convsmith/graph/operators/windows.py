@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from convsmith.errors import InvalidProblem
-from convsmith.graph.operators.table import chosen
+from convsmith.graph.operator_table import chosen
 from convsmith.spec.conv import Axis
 from convsmith.spec.sizes import most
 

@@ -2,7 +2,7 @@
 
 Activations are stored in the network's type. Any other value stays float32, unless it is only a factor of products:
 
-- A statistic: a reduction, a power or an exponential; a product that only reductions read; a value made from a
+- A statistic: a reduction, a scan, a power or an exponential; a product that only reductions read; a value made from a
   32- or 64-bit integer, or with a number too small for the type; and whatever is computed from statistics alone.
 - A value that may hold a constant too large for the type, such as scores with a mask of -1e9.
 
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from convsmith.cpu.elementwise import unbroadcast
-from convsmith.graph.ir import Compute, Concat, Graph, Node, Resample, Value
+from convsmith.graph.ir import Compute, Concat, Graph, Node, Ordered, Resample, Value
 from convsmith.graph.views import View
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import LEAVES, OPERAND
@@ -74,7 +74,7 @@ def _numbers(op: Compute | Concat | Resample) -> list[float]:
 
 def _makes_a_statistic(node: Node, dtype: DType, read_by_reductions: set[Value]) -> bool:
     if not isinstance(op := node.op, Compute):
-        return False
+        return isinstance(op, Ordered) and op.kind == "scan"
     name, arguments = op.formula.expression.instructions[-1]
     whole = [value for value in node.inputs if value.data is None and value.shape == op.space]
     is_product = name in ("multiply", "divide") and len(whole) == 2

@@ -6,7 +6,7 @@ A convolution writes channels-last, attention has contiguous rows, and everythin
 import math
 from collections.abc import Sequence
 
-from convsmith.graph.ir import Attend, Convolve, Graph, Node, Resample, Value, bridge
+from convsmith.graph.ir import Attend, Convolve, Graph, Node, Ordered, Resample, Value, bridge
 from convsmith.graph.placement import has_contiguous_rows, layout_name, place_of, try_place
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.graph.views import Reshape, Shape, View, order_of, row_order
@@ -25,6 +25,9 @@ def choose_layouts(graph: Graph, advisor: Advisor | None) -> None:
         for index in range(node.factors) if isinstance(node.op, Attend) else ():
             if not has_contiguous_rows(spec := place_of(node.inputs[index]).spec):
                 nodes.append(_bridged(node, index, dense_strides(spec.shape, row_order(spec.strides))))
+        for index in range(1, len(node.inputs)) if isinstance(node.op, Resample) else ():
+            if not has_contiguous_rows(spec := place_of(node.inputs[index]).spec):  # a table's taps
+                nodes.append(_bridged(node, index, dense_strides(spec.shape)))
         if not isinstance(node.op, View):
             if result.strides is None:
                 result.strides = dense_strides(result.shape, _order(node))
@@ -51,6 +54,8 @@ def _bridged(node: Node, index: int, strides: Shape) -> Node:
 
 def _order(node: Node) -> Shape | None:
     shape = node.result.shape
+    if isinstance(node.op, Ordered):
+        return None
     if isinstance(node.op, Attend):
         return row_order(place_of(node.inputs[0]).spec.strides)
     if isinstance(node.op, Convolve) or (

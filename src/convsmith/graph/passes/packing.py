@@ -17,9 +17,18 @@ _SEARCHED_FOR_REPEATS = 1 << 16  # elements
 
 def pack_constants(graph: Graph) -> None:
     places = [(node, i) for node in graph.nodes for i, value in enumerate(node.inputs) if value.data is not None]
+    distinct = {_key(*place): place for place in places}  # an unrolled loop reads one weight many times
     with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it converts
-        for (node, index), packed in zip(places, list(pool.map(_packed, places)), strict=True):
-            node.inputs[index] = packed
+        packed = dict(zip(distinct, pool.map(_packed, distinct.values()), strict=True))
+    for (node, index), value in zip(places, [packed[_key(*place)] for place in places], strict=True):
+        node.inputs[index] = value
+
+
+def _key(node: Node, index: int) -> object:
+    data: Any = node.inputs[index].data
+    if index >= node.factors or not isinstance(node.op, Convolve):
+        return node, index
+    return data.ctypes.data, data.shape, data.strides, data.dtype, node.inputs[index].dtype
 
 
 def _packed(place: tuple[Node, int]) -> Value:

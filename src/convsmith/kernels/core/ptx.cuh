@@ -68,6 +68,26 @@ DEVICE f32 sin(f32 x) { return ::sinf(x); }
 DEVICE f64 sin(f64 x) { return ::sin(x); }
 DEVICE f32 cos(f32 x) { return ::cosf(x); }
 DEVICE f64 cos(f64 x) { return ::cos(x); }
+DEVICE f32 tan(f32 x) { return ::tanf(x); }
+DEVICE f64 tan(f64 x) { return ::tan(x); }
+DEVICE f32 asin(f32 x) { return ::asinf(x); }
+DEVICE f64 asin(f64 x) { return ::asin(x); }
+DEVICE f32 acos(f32 x) { return ::acosf(x); }
+DEVICE f64 acos(f64 x) { return ::acos(x); }
+DEVICE f32 atan(f32 x) { return ::atanf(x); }
+DEVICE f64 atan(f64 x) { return ::atan(x); }
+DEVICE f32 sinh(f32 x) { return ::sinhf(x); }
+DEVICE f64 sinh(f64 x) { return ::sinh(x); }
+DEVICE f32 cosh(f32 x) { return ::coshf(x); }
+DEVICE f64 cosh(f64 x) { return ::cosh(x); }
+DEVICE f32 asinh(f32 x) { return ::asinhf(x); }
+DEVICE f64 asinh(f64 x) { return ::asinh(x); }
+DEVICE f32 acosh(f32 x) { return ::acoshf(x); }
+DEVICE f64 acosh(f64 x) { return ::acosh(x); }
+DEVICE f32 atanh(f32 x) { return ::atanhf(x); }
+DEVICE f64 atanh(f64 x) { return ::atanh(x); }
+DEVICE f32 atan2(f32 y, f32 x) { return ::atan2f(y, x); }
+DEVICE f64 atan2(f64 y, f64 x) { return ::atan2(y, x); }
 DEVICE f32 rsqrt(f32 x) { return ::rsqrtf(x); }
 DEVICE f64 rsqrt(f64 x) { return 1 / ::sqrt(x); }
 DEVICE f32 pow(f32 x, f32 y) { return ::powf(x, y); }

@@ -40,6 +40,10 @@ def _find(array: Any) -> Library | None:
     return None
 
 
+def is_array(value: Any) -> bool:
+    return type(value) in LIBRARIES or _find(value) is not None
+
+
 def library_of(array: Any, argument: str) -> Library:
     if library := LIBRARIES.get(type(array)):
         return library
