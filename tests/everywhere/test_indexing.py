@@ -1,5 +1,7 @@
 """Modules that index, scatter, sort, sample, recur or draw, both as they are and exported to ONNX."""
 
+import importlib
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 import convsmith as cs
-from tests.networks import Function, error_of, exported, leaves
+from convsmith.frontends.torch_indexing import INDEXING
+from convsmith.frontends.torch_operators import Scope
+from tests.networks import Function, error_of, exported, import_torchvision, leaves
 from tests.places import CPU, EMULATORS, GPUS, on
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -124,6 +128,17 @@ def test_random_numbers_follow_the_seed_and_their_distributions(place):
     assert abs(uniform.std() - 12**-0.5) < 0.01
     draws = np.stack([each.flatten() for each in (normal, second, uniform, calls[1][0], other(x)[0], normal.roll(1))])
     assert np.abs(np.corrcoef(draws) - np.eye(len(draws))).max() < 0.04
+
+
+def test_torchvisions_roi_align():
+    """Its own kernel is absent beside a CPU build of PyTorch, so the reference is its version in Python."""
+    import_torchvision()
+    reference = importlib.import_module("torchvision.ops.roi_align")._roi_align.__wrapped__
+    x, regions = example(), torch.tensor([[1, 0.5, 1, 13, 9], [0, 4, 2, 5.5, 12.5]])
+    for arguments in ((0.5, 3, 2, 2, True), (0.5, 2, 3, -1, False)):
+        (scope := Scope()).node = "regions"
+        result = INDEXING["torchvision.roi_align"](scope, scope.value(x), scope.value(regions), *arguments)
+        assert error_of(scope.recorder.tensors[result.name].value.data, reference(x, regions, *arguments)) < 1e-5
 
 
 def test_onnx_random_operators():

@@ -17,9 +17,13 @@ from convsmith.graph.operators import OPERATORS, random
 from convsmith.onnx import Backend
 from tests.cases import turn_of
 from tests.places import CPU, EMULATORS, GPUS, on
+from tools import operator_table
 
 CLAIMED = sorted([*filter(onnx.defs.has, OPERATORS), "Constant", "Upsample", *RESTATED])
-# docs/networks.md gives the reasons.
+# ONNX defines these by functions of the claimed ones.
+BY_FUNCTIONS = ["AffineGrid", "CenterCropPad", "HannWindow", "MeanVarianceNormalization", "RMSNormalization"]
+BY_FUNCTIONS += ["ReduceLogSum", "ReduceLogSumExp", "RotaryEmbedding"]
+# docs/network-operators.md gives the reasons.
 LEFT_OUT = re.compile(
     r"FNUZ|E5M2|E8M0|FLOAT4|INT4|INT2|e5m2|e2m1|int4|int2|string|sequence|(if|loop\d+)_seq|_opt$|training_dropout(?!_zero)"
 )
@@ -52,7 +56,7 @@ def cases():
     for case in every:
         model, data = stored_case(Path(case.model_dir)) if case.model is None else (case.model, case.data_sets)
         operators = [node.op_type for node in model.graph.node]
-        if set(operators) <= set(CLAIMED) and "expanded" not in case.name:
+        if set(operators) <= {*CLAIMED, *BY_FUNCTIONS} and "expanded" not in case.name:
             found[operators[-1]].append((case, model, data))
     return found
 
@@ -85,6 +89,13 @@ def test_backend_cases(place, operator):
                 run(case, model, data, device)
 
 
-def test_the_docs_list_every_operator():
-    page = (Path(__file__).parents[2] / "docs" / "networks.md").read_text()
-    assert [operator for operator in CLAIMED if not re.search(rf"\b{operator}\b", page)] == []
+@pytest.mark.parametrize("operator", BY_FUNCTIONS)
+def test_operators_that_onnx_defines_by_functions(operator):
+    assert cases()[operator]
+    for each in cases()[operator]:
+        run(*each, "CPU")
+
+
+def test_the_table_of_operators_is_current():
+    assert operator_table.PAGE.read_text() == operator_table.page()
+    assert [operator for operator in CLAIMED if not re.search(rf"\b{operator}\b", operator_table.page())] == []

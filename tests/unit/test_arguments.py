@@ -1,6 +1,9 @@
 """What `compile` takes beside a module and flat tensors, and what it says when it refuses."""
 
 import gc
+import json
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -130,6 +133,11 @@ def test_a_refusal_names_the_layer_and_the_argument_once():
     ]
 
 
+def test_what_follows_from_a_refusal_is_not_listed():
+    with pytest.raises(cs.Unsupported, match=r"lacks:\n  aten\.index\.Tensor \(its size depends on data\).*\ntorch"):
+        cs.compile(Function(lambda x: x[x > 0] * 2), X)
+
+
 MODEL = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17, "theirs": 1]>
     g (float[4] x, float[4] late) => (float[4] y) {
         boxes = Relu (x)
@@ -170,3 +178,10 @@ def test_freeze_folds_weights_and_still_sees_other_modules_and_changes(caplog):
         close(compiled[0](X), modules[0](X))
     with pytest.raises(Exception, match="freeze is for inference"):
         compiled[0](X)
+
+
+def test_the_commands_cut_too(tmp_path):
+    onnx.save(MODEL, tmp_path / "model.onnx")
+    command = ["convsmith", "run", tmp_path / "model.onnx", "--outputs", "boxes, flags", "--json"]
+    result = subprocess.run([sys.executable, "-m", *command], capture_output=True, check=True)
+    assert [each["name"] for each in json.loads(result.stdout)["outputs"]] == ["boxes", "flags"]

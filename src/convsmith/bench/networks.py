@@ -38,7 +38,7 @@ class NetworkResult:
     best_peer_us: float | None = None
 
 
-def enliven(model: nn.Module, images: torch.Tensor) -> nn.Module:
+def enliven(model: nn.Module, *images: torch.Tensor) -> nn.Module:
     """Random weights that keep every layer's values near one.
 
     A freshly made network would hide errors, and run faster than a trained one: its batch norms do nothing, its
@@ -52,13 +52,14 @@ def enliven(model: nn.Module, images: torch.Tensor) -> nn.Module:
                 if part.bias is not None:
                     part.bias.normal_(0, 0.1)
             elif isinstance(part, nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm):
-                part.weight.uniform_(0.5, 1)
-                part.bias.uniform_(0.3, 1)
+                for values, least in ((part.weight, 0.5), (part.bias, 0.3)):
+                    if values is not None:
+                        values.uniform_(least, 1)
             if isinstance(scale := getattr(part, "layer_scale", None), torch.Tensor):
                 scale.uniform_(0.1, 0.5)
         for norm in norms:
             norm.train().momentum = 1.0
-        model(images)
+        model(*images)
         for norm in norms:
             norm.get_buffer("running_var").add_(0.05)  # a few images leave some channels almost constant
     return model.eval()

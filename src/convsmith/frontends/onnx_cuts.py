@@ -7,6 +7,14 @@ from typing import Any
 from convsmith.errors import InvalidProblem
 
 
+def every_node(graph: Any) -> Iterator[Any]:
+    """With those of the bodies of If and Loop."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from every_node(attribute.g)
+
+
 def read_by(node: Any) -> Iterator[str]:
     """Its inputs, and whatever its bodies read."""
     yield from node.input

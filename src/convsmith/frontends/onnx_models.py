@@ -10,7 +10,7 @@ import numpy as np
 
 from convsmith.errors import ModelError, Unsupported
 from convsmith.frontends import onnx_runtime_operators as contributed
-from convsmith.frontends.onnx_cuts import cut, read_by
+from convsmith.frontends.onnx_cuts import cut, every_node, read_by
 from convsmith.frontends.onnx_files import array_of, element_type, library, parsed
 from convsmith.frontends.onnx_opsets import upgraded
 from convsmith.frontends.onnx_restated import RESTATED, restated
@@ -32,13 +32,13 @@ def read_onnx(source: Any, outputs: Sequence[str] | None = None) -> Model:
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{origin} is not an ONNX model, or is cut short: it has no outputs or no opset")
     try:
-        graph = _inlined(proto if outputs is None else cut(proto, outputs)).graph
-        return _Reader(path, opset or library().defs.onnx_opset_version()).read(graph)
+        opset = opset or library().defs.onnx_opset_version()
+        return _Reader(path, opset).read(_inlined(proto if outputs is None else cut(proto, outputs), opset).graph)
     except ModelError as error:
         raise type(error)(f"{origin}: {error}") from None
 
 
-def _inlined(proto: Any) -> Any:
+def _inlined(proto: Any, opset: int) -> Any:
     """Also spells out each operator that we lack and that ONNX defines by a function."""
     from onnx import inliner, shape_inference
 
@@ -46,14 +46,27 @@ def _inlined(proto: Any) -> Any:
         proto = inliner.inline_local_functions(proto) if proto.functions else proto
     except Exception as error:  # it is C++, and raises several kinds
         raise ModelError(f"its functions cannot be inlined: {error}") from None
-    lacking = {node.op_type for node in proto.graph.node if node.domain in _STANDARD and not _is_known(node.op_type)}
+    lacking = {
+        node.op_type for node in every_node(proto.graph) if node.domain in _STANDARD and not is_known(node.op_type)
+    }
     if lacking and (defined := sorted(lacking & defined_by_functions())):
         with suppress(Exception):  # the operators are then reported as missing
             typed = shape_inference.infer_shapes(proto)
+            for node in every_node(typed.graph):
+                if node.op_type in defined and node.domain in _STANDARD:
+                    _add_defaults(node, opset)
             return inliner.inline_selected_functions(
                 typed, [("", name) for name in defined], inline_schema_functions=True
             )
     return proto
+
+
+def _add_defaults(node: Any, opset: int) -> None:
+    """The inliner drops an attribute that is not given, and the function's nodes would then use their own defaults."""
+    given = {each.name for each in node.attribute}
+    for name, attribute in library().defs.get_schema(node.op_type, opset).attributes.items():
+        if name not in given and attribute.default_value.name:
+            node.attribute.append(attribute.default_value)
 
 
 def defined_by_functions() -> set[str]:
@@ -61,7 +74,7 @@ def defined_by_functions() -> set[str]:
     return {each.name for each in schemas if each.has_function or each.has_context_dependent_function}
 
 
-def _is_known(operator: str) -> bool:
+def is_known(operator: str) -> bool:
     return operator in ("Constant", "Upsample", *RESTATED) or (operator in OPERATORS and library().defs.has(operator))
 
 
@@ -164,7 +177,7 @@ class _Reader:
         is_contributed = node.domain == contributed.DOMAIN and operator in contributed.KNOWN
         if node.domain not in _STANDARD and not is_contributed:
             raise Unsupported(f"{_text(node.domain)}.{operator}")
-        is_standard = _is_known(operator)
+        is_standard = is_known(operator)
         if not is_standard and not is_contributed:
             raise Unsupported(operator)
         attributes, captured = dict[str, Any](), set[str]()

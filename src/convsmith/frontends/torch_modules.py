@@ -224,7 +224,9 @@ class ModuleTracer:
             elif node.op == "get_attr":
                 values[node] = None
             elif node.op == "call_function" and not is_check(node) and (what := attempt(scope, node, values)):
-                lacking.append((what, label_of(node)))
+                causes = (each for each in node.all_input_nodes if each.op == "call_function" and values[each] is None)
+                if not any(causes):  # which are listed already
+                    lacking.append((what, label_of(node)))
         refuse_missing(lacking, 'torch.compile(backend="convsmith") leaves these to PyTorch, and takes the rest.')
 
         results = next(iter(program.graph.find_nodes(op="output"))).args[0]

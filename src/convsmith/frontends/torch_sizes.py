@@ -93,6 +93,8 @@ def _converted(expression: Any, symbols: Mapping[Any, int]) -> Any:
         return int(expression) if expression.is_Integer else float(expression)
     if expression in symbols:
         return symbols[expression]
+    if expression.is_Symbol and expression.name[0] == "u":  # as PyTorch names an unbacked size
+        raise Unsupported("its size depends on data")
     if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
         raise Unsupported(f"it has a size, {expression}, that does not follow from the inputs' shapes")
     return function(*(_converted(each, symbols) for each in expression.args))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from convsmith.errors import MissingOperators, ModelError, Unsupported
 from convsmith.graph.ir import Graph
-from convsmith.graph.operation import MAX_OPERATIONS, Operation, lower
+from convsmith.graph.operation import MAX_OPERATIONS, Operation, lower, static_inputs
 from convsmith.graph.operators import OPERATORS
 from convsmith.graph.tensor import Builder
 from convsmith.graph.views import Shape
@@ -82,7 +82,7 @@ class Model:
             operator = OPERATORS[operation.operator]
             if operator.reads_values and not wanted.isdisjoint(operation.outputs):
                 wanted.update(operation.inputs)
-            wanted.update(name for index, name in enumerate(operation.inputs) if operator.is_static(index))
+            wanted |= static_inputs(operation)
             wanted.discard("")
         return wanted & {port.name for port in self.inputs}
 

@@ -9,6 +9,11 @@ from convsmith.graph.tensor import Builder, Tensor
 from convsmith.spec.sizes import Undecided
 
 MAX_OPERATIONS = 100_000
+# No operand of these is larger than the result, so the host can repeat them once it has read a size from the device.
+SIZE_ARITHMETIC = {"Identity", "Unsqueeze", "Squeeze", "Reshape", "Concat", "Add", "Sub", "Mul", "Div", "Max", "Min"}
+# With these too, the host takes apart an input that holds sizes.
+ON_SIZES = SIZE_ARITHMETIC | {"Cast", "Gather", "Slice", "Split", "Expand", "ReduceProd", "Floor", "Ceil", "Neg"}
+ON_SIZES |= {"Equal", "Where", "Not"}
 
 
 class Operation(NamedTuple):
@@ -17,6 +22,19 @@ class Operation(NamedTuple):
     inputs: Sequence[str]  # "" for one that is left out; likewise the outputs
     outputs: Sequence[str]
     attributes: Mapping[str, Any]  # numbers, strings, lists of them, and open sizes as `substitution.stored` gives them
+
+
+def static_inputs(operation: Operation) -> set[str]:
+    """Those whose values must be known when the graph is made, also for the sake of the operations of a body."""
+    operator, inner = OPERATORS[operation.operator], set[str]()
+    for key in ("then_branch", "else_branch", "body"):
+        for each in reversed([Operation(*row) for row in operation.attributes.get(key, {}).get("operations", ())]):
+            if each.operator in ON_SIZES and not inner.isdisjoint(each.outputs):
+                inner.update(each.inputs)
+            inner |= static_inputs(each)
+    captured = list(zip(operation.attributes.get("captured", ())[::-1], operation.inputs[::-1], strict=False))
+    own = {name for index, name in enumerate(operation.inputs) if operator.is_static(index)}
+    return (own | {outside for inside, outside in captured if inside in inner}) - {""}
 
 
 def lower(operation: Operation, builder: Builder, tensors: dict[str, Tensor], names_values: bool = True) -> None:

@@ -7,14 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from convsmith.graph.model import Model, Port
-from convsmith.graph.operation import Operation
+from convsmith.graph.operation import ON_SIZES, SIZE_ARITHMETIC, Operation, static_inputs
 from convsmith.graph.operators import OPERATORS
-
-# No operand of these is larger than the result, so the host can repeat them after the wait.
-_SIZE_ARITHMETIC = {"Identity", "Unsqueeze", "Squeeze", "Reshape", "Concat", "Add", "Sub", "Mul", "Div", "Max", "Min"}
-# With these too, an input that holds sizes is taken apart on the host, and needs no wait.
-_ON_SIZES = _SIZE_ARITHMETIC | {"Cast", "Gather", "Slice", "Split", "Expand", "ReduceProd", "Floor", "Ceil", "Neg"}
-_ON_SIZES |= {"Equal", "Where", "Not"}
 
 
 class Segment(NamedTuple):
@@ -34,20 +28,20 @@ class Segment(NamedTuple):
         return self.model(whole, [Port(name, None, "") for name in self.inputs]).shaping_inputs()
 
 
-def _operands(operation: Operation, static: bool) -> list[str]:
+def _values_read(operation: Operation) -> list[str]:
     operator = OPERATORS[operation.operator]
-    return [name for index, name in enumerate(operation.inputs) if name and operator.is_static(index) == static]
+    return [name for at, name in enumerate(operation.inputs) if operator.reads_values and not operator.is_static(at)]
 
 
 def _computed(model: Model) -> set[str]:
     """The values that only the device can know."""
     given, computed = {port.name for port in model.inputs}, set[str]()
     for operation in model.operations:
-        read = _operands(operation, static=False) if OPERATORS[operation.operator].reads_values else []
+        read = _values_read(operation)
         if operation.operator == "RandomKey" or not computed.isdisjoint(read):
             computed.update(operation.outputs)
         elif not given.isdisjoint(read):
-            (given if operation.operator in _ON_SIZES else computed).update(operation.outputs)
+            (given if operation.operator in ON_SIZES else computed).update(operation.outputs)
     return computed - {""}
 
 
@@ -57,12 +51,12 @@ def _waits(model: Model, computed: Collection[str]) -> tuple[dict[str, str], set
     for operation in reversed(model.operations):
         found = [name for name in operation.outputs if name in wanted and name in computed]
         makes_a_float = operation.operator == "Cast" and "float" in operation.attributes.get("to", "")
-        if found and (operation.operator in _SIZE_ARITHMETIC or makes_a_float):
+        if found and (operation.operator in SIZE_ARITHMETIC or makes_a_float):
             derived.update(found)
             wanted.update(operation.inputs)
         else:
             waits |= dict.fromkeys(found, operation.name)
-        wanted.update(_operands(operation, static=True))
+        wanted.update(static_inputs(operation))
     return waits, derived
 
 
