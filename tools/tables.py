@@ -83,7 +83,7 @@ def headline_networks(results: Results) -> str:
 def headline_notes(results: Results) -> str:
     (int8,) = results["int8-network"]["networks"]
     steps = [row for row in results["training"]["training"] if row["network"] == "resnet50"]
-    graph, eager, inference = (row["pytorch_us"] / row["convsmith_us"] for row in steps)
+    graph, eager, inference = (row["pytorch_us"] / row["convsmith_us"] for row in steps[:3])  # the converted model's
     return (
         f"In [int8](docs/precision.md), ResNet-50 takes {int8['convsmith_us']:.0f} us at batch 32. Converted and "
         f"untuned, its training step runs at\n{eager:.2f}x the speed of eager PyTorch's, and {graph:.2f}x with both in "
@@ -184,7 +184,7 @@ def training(results: Results) -> str:
     for row in results["training"]["training"]:
         theirs, ours = row["pytorch_us"] / 1e3, row["convsmith_us"] / 1e3
         lines.append([row["network"], row["what"], f"{theirs:.2f}", f"{ours:.2f}", f"**{theirs / ours:.2f}x**"])
-    return table("Network, Work, PyTorch (ms), Converted (ms), Speed-up", lines)
+    return table("Network, Work, PyTorch (ms), convsmith (ms), Speed-up", lines)
 
 
 def call_costs(results: Results) -> str:

@@ -164,7 +164,7 @@ def test_torch_compile_trains_on_our_kernels(device, backend, converts):
     compiled = torch.compile(cs.torch.convert(model) if converts else model, backend=backend, fullgraph=True)
     torch.testing.assert_close(trained(compiled, x), trained(original, x))
     ran = convolutions_run_by(lambda: trained(compiled, x, 1))
-    assert {"convsmith::conv2d_input", "convsmith::conv2d_weight"} <= ran
+    assert ({"convsmith::conv2d_input", "convsmith::conv2d_weight"} <= ran) is (backend != "convsmith")  # not engines
     assert not any(name.startswith("aten::conv") for name in ran)
 
 

@@ -159,9 +159,25 @@ def test_an_impossible_output_padding_in_a_model():
         cs.compile(onnx_model(G, W, strides=[2, 2], output_padding=[2, 0]))
 
 
+@pytest.mark.parametrize("dtype", [None, "float16", "int8"])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, g: cs.conv2d_weight(x, (6, 2, 3, 2), g, 2, 1, 1, 2, flip=True), ((2, 4, 5, 6), (2, 6, 3, 4))),
+        (
+            lambda x, g: cs.conv1d_weight(x, (6, 3, 4), g, 1, 1, layout="NWC", padding_mode="reflect"),
+            ((2, 5, 4), (2, 5, 6)),
+        ),
+        (lambda x, g: cs.conv3d_weight(x, (3, 2, 2, 1, 2), g), ((2, 3, 3, 3), (3, 2, 3, 2))),
+    ],
+)
+def test_a_weights_gradient_in_a_network(function, shapes, dtype):
+    arrays = [np.random.default_rng(0).integers(-3, 4, shape).astype("f4") for shape in shapes]
+    engine = cs.compile(function, *arrays, dtype=dtype, calibration=[arrays] if dtype == "int8" else None)
+    np.testing.assert_array_equal(engine(*arrays), function(*arrays))
+
+
 def test_what_a_network_lacks():
-    with pytest.raises(cs.Unsupported, match="engines do not train"):
-        cs.compile(lambda x: cs.conv2d_weight(x, W.shape, G, 2, 1), X)
     with pytest.raises(cs.Unsupported, match="takes 'zeros'"):
         cs.compile(lambda g: cs.conv_transpose2d(g, W, padding=1, padding_mode="reflect"), G)
     np.testing.assert_array_equal(

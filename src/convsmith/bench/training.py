@@ -1,4 +1,4 @@
-"""A converted model against the original: a training step in a CUDA graph and eagerly, and eager inference."""
+"""Times a training step: a converted model against the original, and our backend against `torch.compile`'s own."""
 
 import copy
 import statistics
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from convsmith.bench.networks import made
+from convsmith.bench.modern_networks import MODERN_NETWORKS
+from convsmith.bench.networks import SIDE, made
 from convsmith.errors import DeviceError
+from convsmith.frontends.torch_backend import backend
 from convsmith.frontends.torch_layers import convert
 
 Step = Callable[[], Any]
@@ -26,6 +28,9 @@ class Result:
     what: str
     pytorch_us: float
     convsmith_us: float
+    pytorch_peak_bytes: int | None = None
+    convsmith_peak_bytes: int | None = None
+    first_step_s: float | None = None  # ours, with whatever the cache holds
 
 
 def compare_training(name: str, batch: int) -> list[Result]:
@@ -54,15 +59,60 @@ def compare_training(name: str, batch: int) -> list[Result]:
     return [Result(name, what, times["pytorch"], times["convsmith"]) for what, times in rows.items()]
 
 
-def _step(model: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> Step:
+def compare_compiled(name: str, batch: int) -> list[Result]:
+    """Channels-last, under autocast to bfloat16. In the CUDA graph, a step is the two passes and the loss."""
+    original, x = _with_an_input(name, batch)
+    with torch.no_grad():
+        shape = original.eval()(x[:1]).shape
+    labels = torch.randint(shape[1], (batch, *shape[2:]), device="cuda")
+    torch.compiler.reset()
+    models: dict[str, Any] = {
+        "pytorch": torch.compile(original.train(), dynamic=False),
+        "convsmith": torch.compile(copy.deepcopy(original), backend=backend, dynamic=False),
+    }
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        passes = {side: _step(model, x, labels, torch.bfloat16, updates=False) for side, model in models.items()}
+        started = time.perf_counter()
+        passes["convsmith"]().item()
+        first_step_s = time.perf_counter() - started
+        steps = {side: _step(model, x, labels, torch.bfloat16) for side, model in models.items()}
+        _check(steps, name)
+        uncaptured, replays, peaks = _race(steps), {}, []
+        for side, step in passes.items():  # in a capture, our arenas too come from PyTorch's allocator
+            models[side].zero_grad()
+            torch.cuda.reset_peak_memory_stats()
+            before, replays[side] = torch.cuda.memory_allocated(), _captured(step).replay
+            peaks.append(torch.cuda.max_memory_allocated() - before)
+        replayed = _race(replays)
+    what, (theirs, ours) = f"torch.compile at batch {batch}", peaks
+    return [
+        Result(
+            name, f"{what}, in a CUDA graph", replayed["pytorch"], replayed["convsmith"], theirs, ours, first_step_s
+        ),
+        Result(name, f"{what}, with SGD and no graph", uncaptured["pytorch"], uncaptured["convsmith"]),
+    ]
+
+
+def _with_an_input(name: str, batch: int) -> tuple[Any, torch.Tensor]:
+    volume = next((each for each in MODERN_NETWORKS if each.name == name and len(each.shape) == 5), None)
+    model: Any = volume.module() if volume else made(name)
+    x = torch.randn(batch, *(volume.shape[1:] if volume else (3, SIDE, SIDE)), device="cuda")
+    layout = torch.channels_last_3d if volume else torch.channels_last
+    return model.to("cuda", memory_format=layout), x.contiguous(memory_format=layout)
+
+
+def _step(
+    model: nn.Module, x: torch.Tensor, labels: torch.Tensor, dtype: torch.dtype = torch.float16, updates: bool = True
+) -> Step:
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 
     def step() -> torch.Tensor:
         optimiser.zero_grad()
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast(x.device.type, dtype):
             loss = nn.functional.cross_entropy(model(x), labels)
         loss.backward()
-        optimiser.step()
+        if updates:
+            optimiser.step()
         return loss.detach()
 
     return step
@@ -76,9 +126,7 @@ def _check(steps: Mapping[str, Step], name: str) -> None:
         losses.append(torch.stack([step() for _ in range(_WARM_UPS)]))
     if not torch.allclose(losses[0], losses[1], rtol=0.02):
         theirs, ours = (each.tolist() for each in losses)
-        raise DeviceError(
-            f"the converted {name} has losses {ours}, and PyTorch {theirs}; this is a bug, please report it"
-        )
+        raise DeviceError(f"our {name} has losses {ours}, and PyTorch {theirs}; this is a bug, please report it")
 
 
 def _captured(step: Step) -> torch.cuda.CUDAGraph:

@@ -23,15 +23,20 @@ class _Network(NamedTuple):
     name: str
     model: str  # torchvision's name
     batch: int
+    is_compiled: bool = False
 
 
+_COMPILED_STEPS = (("resnet50", 128), ("resnet50", 32), ("efficientnet_b0", 64), ("convnext_tiny", 64), ("unet3d", 1))
 _NETWORKS, _MODERN, _TRAINING = "networks", "modern", "training"
 OWN_SUITES: dict[str, list[Any]] = {
     **FILTER_SUITES,
     ATTENTION_SUITE: attention_suite(),
     _MODERN: MODERN_NETWORKS,
     _NETWORKS: [_Network(f"{m}-b{n}", m, n) for m in ("resnet50", "mobilenet_v2", "convnext_tiny") for n in (1, 32)],
-    _TRAINING: [_Network(f"{m}-b32", m, 32) for m in ("resnet50", "mobilenet_v2")],
+    _TRAINING: [
+        *(_Network(f"{m}-b32", m, 32) for m in ("resnet50", "mobilenet_v2")),
+        *(_Network(f"compiled-{m}-b{n}", m, n, is_compiled=True) for m, n in _COMPILED_STEPS),
+    ],
 }
 _SUITES = ", ".join([*suite_names(), *OWN_SUITES])
 _LAYOUTS = dict.fromkeys(("NWC", "NHWC", "NDHWC"), "NHWC") | dict.fromkeys(("NCW", "NCHW", "NCDHW"), "NCHW")
@@ -90,7 +95,7 @@ def bench(
         from convsmith.bench.host import first_call_s, warm_call_us
         from convsmith.bench.modern import compare_modern
         from convsmith.bench.networks import compare_network
-        from convsmith.bench.training import compare_training
+        from convsmith.bench.training import compare_compiled, compare_training
 
         results: dict[str, Any] = {}
         for suite, its_layers in chosen.items():
@@ -117,9 +122,10 @@ def bench(
                 rows = [asdict(compare_attention(layer, element, tune)) for layer in its_layers]
                 results[suite] = {"layers": rows, **_summary(rows)}
             elif suite == _TRAINING:
-                results[suite] = {
-                    "steps": [asdict(row) for n in its_layers for row in compare_training(n.model, n.batch)]
-                }
+                steps = (
+                    (compare_compiled if n.is_compiled else compare_training)(n.model, n.batch) for n in its_layers
+                )
+                results[suite] = {"steps": [asdict(row) for each in steps for row in each]}
             elif suite in FILTER_SUITES:
                 rows = [asdict(compare_filter(case, tune)) for case in its_layers]
                 results[suite] = {"layers": rows, **_summary(rows)}
@@ -260,7 +266,7 @@ def _print_networks(suite: dict[str, Any]) -> None:
 
 def _print_training(suite: dict[str, Any]) -> None:
     print_table(
-        ("network", "what", "PyTorch", "converted", "speed-up"),
+        ("network", "what", "PyTorch", "convsmith", "speed-up", "peak MB, theirs", "ours", "first step, s"),
         (
             (
                 r["network"],
@@ -268,6 +274,8 @@ def _print_training(suite: dict[str, Any]) -> None:
                 f"{r['pytorch_us']:.0f}",
                 f"{r['convsmith_us']:.0f}",
                 f"{r['pytorch_us'] / r['convsmith_us']:.2f}x",
+                *(f"{r[key] / 1e6:.0f}" if r[key] else "" for key in ("pytorch_peak_bytes", "convsmith_peak_bytes")),
+                f"{r['first_step_s']:.0f}" if r["first_step_s"] else "",
             )
             for r in suite["steps"]
         ),

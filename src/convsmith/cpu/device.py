@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.cpu import elementwise, ordered
@@ -21,8 +22,11 @@ Arrays = Sequence[NDArray[Any]]
 def _compute(problem: ElementwiseProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
     operands, expression = arrays[len(problem.results) :], problem.expression
     values = elementwise.evaluate(expression, operands, scalars, problem.compute_type, problem.space, problem.axes)
-    for index, spec, result in zip(expression.results, problem.results, arrays, strict=False):
-        result[...] = elementwise.downcast(values[index], spec.dtype)
+    made = [values[index] for index in expression.results]
+    if len(made) > 1:  # one may be a view of an operand that another is written over
+        made = list(map(np.array, made))
+    for value, spec, result in zip(made, problem.results, arrays, strict=False):
+        result[...] = elementwise.downcast(value, spec.dtype)
 
 
 def _resample(problem: ResampleProblem, arrays: Arrays, scalars: Sequence[float]) -> None:
@@ -31,7 +35,12 @@ def _resample(problem: ResampleProblem, arrays: Arrays, scalars: Sequence[float]
     for table in problem.tables:
         rows = slice(result.shape[table.axis])  # a table for an open size has more
         tables.append((table.axis, next(rest)[rows], next(rest)[rows] if table.weights else None, table.window))
-    values = elementwise.resample(source, tables, problem.combine, scalars[0], problem.compute_type)
+    if problem.combine == "argmax":
+        values = elementwise.choices_of_maxima(source, tables, problem.compute_type)
+    elif problem.combine == "route":
+        values = elementwise.routed(source, next(rest), tables, problem.compute_type)
+    else:
+        values = elementwise.resample(source, tables, problem.combine, scalars[0], problem.compute_type)
     result[...] = elementwise.downcast(values, problem.result.dtype)
 
 

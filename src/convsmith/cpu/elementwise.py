@@ -1,6 +1,7 @@
 """Expressions and resampling, on whole arrays."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -123,3 +124,32 @@ def resample(x: NDArray[Any], tables: Sequence[Taps], combine: str, start: float
                 )
         values = np.asarray(total)
     return values.transpose(back)
+
+
+def _each_tap(tables: Sequence[Taps], *arrays: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
+    """For each combination of the axes' taps: whether it is inside, the sum of its weights, and what it reads."""
+    counts = (range(window.taps if window else indices.shape[1]) for _, indices, _, window in tables)
+    for taps in product(*counts):
+        weight: Any = 0
+        inside, taken = True, arrays
+        for tap, (axis, indices, weights, window) in zip(taps, tables, strict=True):
+            column = indices[:, 0].astype(np.int64) + tap * window.dilation if window else indices[:, tap]
+            along = (-1, *[1] * (arrays[0].ndim - 1 - axis))
+            inside = inside & ((column >= 0) & (column < arrays[0].shape[axis])).reshape(along)
+            weight = weight + (0 if weights is None else weights[:, tap].reshape(along))
+            taken = tuple(each.take(column, axis, mode="clip") for each in taken)
+        yield inside, weight, *taken
+
+
+def choices_of_maxima(x: NDArray[Any], tables: Sequence[Taps], compute_type: DType) -> Any:
+    best: Any = 0
+    choices: Any = -1
+    for number, (inside, _, values) in enumerate(_each_tap(tables, x.astype(compute_type.numpy))):
+        is_better = inside & ((choices < 0) | (values > best) | (values != values))
+        best, choices = np.where(is_better, values, best), np.where(is_better, number, choices)
+    return choices
+
+
+def routed(x: NDArray[Any], choices: NDArray[Any], tables: Sequence[Taps], compute_type: DType) -> Any:
+    taps = _each_tap(tables, x.astype(compute_type.numpy), choices)
+    return sum(np.where(inside & (chosen == number), values, 0) for inside, number, values, chosen in taps)

@@ -18,6 +18,8 @@ from convsmith.graph.lowering import Lowered, lowered
 from convsmith.graph.model import Model
 from convsmith.graph.operators import random
 from convsmith.graph.passes import passes
+from convsmith.graph.updates import with_safe_updates
+from convsmith.graph.weight_casts import with_weights_cast_together
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
 from convsmith.spec.attention import AttentionProblem
@@ -40,8 +42,13 @@ def compile_network(
     restructures = not calibrates and types.dtype not in EIGHT_BIT
     graph, outputs = _optimised(model, types, request, planner, restructures)
     work = lowered(graph)
+    if planner and model.trains:
+        work = with_weights_cast_together(work, set(graph.inputs))
     if planner and restructures and not (planner.options.family or planner.options.config):
         work = fused(work, graph.outputs, planner)
+    if model.updates:
+        values_of = dict(zip((p.name for p in model.inputs + model.outputs), graph.inputs + graph.outputs, strict=True))
+        work = with_safe_updates(work, {values_of[new]: values_of[old] for new, old in model.updates.items()})
     tune({each.problem: _sample(each) for each in work})
 
     ports = {value: Address(index) for index, value in enumerate(graph.inputs + graph.outputs)}
@@ -86,11 +93,16 @@ def _optimised(
     outputs = _output_specs(model, graph.outputs, request.outputs, types)
     for value, spec in zip(graph.inputs, request.inputs, strict=True):
         value.dtype, value.strides, value.alignment_bytes = spec.dtype, spec.strides, spec.alignment_bytes
-    named = [(port.name, spec) for port, spec in zip(model.outputs, outputs, strict=True)]
+    named = [
+        (port.name, specs[model.updates[port.name]] if port.name in model.updates else spec)
+        for port, spec in zip(model.outputs, outputs, strict=True)
+    ]
+    named = [(name, replace(spec, strides=()) if name in model.any_layout else spec) for name, spec in named]
     ranges = {name: (low, high) for name, low, high in types.ranges}
-    for rewrite in passes(types.dtype, types.kept(model), named, planner, types.precision, ranges, restructures):
+    kept = types.kept(model)
+    for rewrite in passes(types.dtype, kept, named, planner, types.precision, ranges, restructures, model.trains):
         rewrite(graph)
-    return graph, outputs
+    return graph, [replace(s, strides=v.strides or ()) for (_, s), v in zip(named, graph.outputs, strict=True)]
 
 
 def _output_specs(

@@ -80,6 +80,8 @@ class Caller:
         self._programs, self.inputs, self._outputs = programs, inputs, outputs
         shaping = programs.network.models[0].shaping_inputs()
         self._shaping = [(index, port.name) for index, port in enumerate(inputs) if port.name in shaping]
+        updates, positions = programs.network.models[0].updates, {port.name: n for n, port in enumerate(inputs)}
+        self._updates = {n: positions[updates[port.name]] for n, port in enumerate(outputs) if port.name in updates}
         self._ready: dict[tuple[Any, ...], _Ready] = {}
         self._captured: list[Any] = []  # arenas that a caller's graph may still use
 
@@ -158,7 +160,8 @@ class Caller:
             if outs and outs[index] is not None:
                 results.append(outs[index])
             else:
-                result, address = allocate(chosen_stream)
+                over = self._updates.get(index)
+                result, address = allocate(chosen_stream) if over is None else (arrays[over], addresses[over])
                 addresses[count + index : count + index + 1] = [address]
                 results.append(result)
         if outs:
@@ -191,7 +194,8 @@ class Caller:
             spec if out is None else info_of(out, "out").spec
             for spec, out in zip(build.outputs, outs or [None] * len(build.outputs), strict=True)
         ]
-        given = (*(info_of(array, "an input").spec for array in arrays), *outputs)
+        inputs = [info_of(array, "an input").spec for array in arrays]
+        given = (*inputs, *(inputs[self._updates[n]] if n in self._updates else s for n, s in enumerate(outputs)))
         allocators = tuple(library.allocator(spec, place) for spec in build.outputs)
         ready = _Ready(build, given, allocators, route.gpu is not None and place is None)
         if final:

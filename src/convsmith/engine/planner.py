@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -21,9 +22,11 @@ from convsmith.spec.problem import Problem
 from convsmith.spec.sizes import typical
 from convsmith.spec.substitution import Template
 from convsmith.spec.target import Target
-from convsmith.tuning import saved
+from convsmith.tuning import progress, saved
 from convsmith.tuning.measure import Sample
 from convsmith.tuning.select import Choice
+
+_PATIENCE_S = 1.0  # before progress is shown
 
 
 class KeptChoice(NamedTuple):
@@ -68,6 +71,7 @@ class EnginePlanner(Planner):
         self.bundle, self._may_compile = bundle, may_compile
         self._estimates: dict[Problem, Choice] = {}
         self._asked: set[str] = set()
+        self.shows_progress = False
 
     @contextmanager
     def one_build(self) -> Iterator[set[str]]:
@@ -151,7 +155,11 @@ class EnginePlanner(Planner):
                 self.bundle.cubins[key_of(launch.source)] = binaries.binary(launch.source, architecture)
                 self.bundle.nvrtc = max(nvrtc.version(), self.bundle.nvrtc or (0, 0))
 
-        compile_all(provide, launches)
+        def watch(jobs: list[Any]) -> Iterable[Any]:
+            is_slow = self.shows_progress and wait(jobs, _PATIENCE_S).not_done
+            return progress.shown(jobs, len(jobs), f"compiling {len(jobs)} kernels") if is_slow else jobs
+
+        compile_all(provide, launches, watch)
 
     def _require_compiler(self, purpose: str) -> None:
         if not self._may_compile:

@@ -67,6 +67,7 @@ class ProgramCache:
             if not bundle or bundle.arch != target.arch:
                 self.bundle, self._saved = (bundle := KernelBundle.empty(target)), {}
             self.planner = EnginePlanner(target, options, bundle, may_compile)
+            self.planner.shows_progress = network.models[0].trains
             if route.gpu:
                 self.runner = GpuRunner(route.gpu, self.planner)
         self.lock = ProcessLock()

@@ -1,23 +1,49 @@
-"""The backward pass of `torch.compile`: its convolutions become convsmith's operators, and the rest stays PyTorch's."""
+"""The decompositions under `torch.compile`, which state both passes in operators that convsmith has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from convsmith.frontends import torch_norms
+from convsmith.frontends.torch_gradients import max_pool_backward
+from convsmith.frontends.torch_graphs import is_translated
 from convsmith.ops.autograd.calls import Call, Layer
 from convsmith.ops.autograd.derivatives import gradients
 from convsmith.ops.autograd.recipe import padding_after
 from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT
 from convsmith.ops.layout import plain_layout
+from convsmith.runtime.torch_private import core_decompositions
 from convsmith.settings import Options
 from convsmith.spec.dtype import PRECISIONS, dtype_name
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def convolution_backward(
+def decompositions(options: Options, precision: str, trains: bool) -> dict[Any, Callable[..., Any]]:
+    aten = torch.ops.aten
+    table = {op: rule for op, rule in core_decompositions().items() if not is_translated(op)} | torch_norms.STATEFUL
+    table[aten.convolution_backward.default] = partial(_convolution_backward, options, precision)
+    table[aten.max_pool2d_with_indices_backward.default] = partial(max_pool_backward, 2)
+    table[aten.max_pool3d_with_indices_backward.default] = partial(max_pool_backward, 3)
+    table[aten.native_dropout.default] = _dropout
+    return table | (torch_norms.FOR_GRADIENTS if trains else {})
+
+
+def _dropout(x: Tensor, ratio: float, trains: bool | None) -> Any:
+    """The mask does not depend on x, so PyTorch can draw it before the engine runs."""
+    if trains is False or not 0 < ratio < 1:
+        return NotImplemented
+    order = sorted(range(x.ndim), key=lambda axis: -x.stride()[axis])
+    mask = torch.ops.aten.bernoulli.p(
+        torch.empty_permuted(x.shape, order, dtype=torch.bool, device=x.device), 1 - ratio
+    )
+    return x * mask * (1 / (1 - ratio)), mask
+
+
+def _convolution_backward(
     options: Options,
     precision: str,
     gradient: Tensor,

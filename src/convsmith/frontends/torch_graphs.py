@@ -12,11 +12,13 @@ from torch.fx import Node
 
 from convsmith.errors import Error, Unsupported
 from convsmith.frontends.torch_attention import ATTENTION
+from convsmith.frontends.torch_gradients import GRADIENTS
 from convsmith.frontends.torch_indexing import INDEXING
 from convsmith.frontends.torch_operators import TRANSLATIONS, Scope
 from convsmith.frontends.torch_random import RANDOM
 from convsmith.frontends.torch_recurrent import RECURRENT
 from convsmith.frontends.torch_sizes import SYMBOLIC, converted
+from convsmith.graph.size_arrays import holds_sizes
 from convsmith.graph.views import Shape, order_of
 from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import OpOverload, schema_arguments
@@ -24,7 +26,7 @@ from convsmith.spec.dtype import DType, dtype_name
 from convsmith.spec.sizes import Undecided, is_open
 from convsmith.spec.tensor import TensorSpec
 
-ALL_TRANSLATIONS = ChainMap(TRANSLATIONS, INDEXING, ATTENTION, RECURRENT, RANDOM)
+ALL_TRANSLATIONS = ChainMap(TRANSLATIONS, INDEXING, GRADIENTS, ATTENTION, RECURRENT, RANDOM)
 WRAPPED = "compiled_by_convsmith"  # the attribute under which a module is exported
 _FILLS = ("empty", "full", "ones", "zeros")  # also as new_..., and as ..._like
 _ON_NUMBERS = {
@@ -81,7 +83,7 @@ def record_output(scope: Scope, value: Traced, name: str, example: torch.Tensor)
 
 
 def _as_tensor(scope: Scope, value: Traced) -> torch.Tensor | None:
-    if (data := scope.recorder.tensors[value.name].value.data) is None:
+    if (data := scope.recorder.tensors[value.name].value.data) is None or holds_sizes(data):
         return None
     if data.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):
         return torch.from_numpy(np.array(data, np.float32)).to(getattr(torch, data.dtype.name))

@@ -8,7 +8,8 @@ from typing import Any, NoReturn, TypeVar
 from convsmith.errors import Unsupported
 from convsmith.graph.operator_table import listed
 from convsmith.graph.operators.translations import interpolation, padding_of, pool_attributes
-from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, Settings
+from convsmith.graph.views import Permute
+from convsmith.ops.directions import CONVOLUTION, INPUT_GRADIENT, WEIGHT_GRADIENT, Settings
 from convsmith.ops.layers import record_convolution
 from convsmith.ops.layout import plain_layout
 from convsmith.ops.snapshots import Snapshots
@@ -27,6 +28,7 @@ class Scope(Trace):
         self.shape: list[int] = []  # of its first result
         self.dtype = DType.float32
         self.wants_indices = False  # whether its second result is used
+        self.trains = False  # whether it is a pass of a training step, whose casts may be skipped as Inductor's are
         self.may_draw = False  # random numbers
         self.symbols: Mapping[Any, int] = {}  # the open size that each of PyTorch's symbols stands for
         self.evaluated: dict[str, set[str]] = {}  # the constants that each operator read which PyTorch ran for us
@@ -139,11 +141,10 @@ TRANSLATIONS |= {
     "atan2": _as("Atan2", 2),
     "trunc": lambda s, x: x if s.dtype.is_integer else _truncated(s, x),
     "_log_softmax": lambda s, x, dim, _: s("LogSoftmax", x, axis=dim),
-    "mm": _as("MatMul", 2),
     "bmm": _as("MatMul", 2),
     "linear": lambda s, x, weight, bias: s("Linear", x, weight, bias),
     "addmm": lambda s, c, a, b, beta, alpha: s("Gemm", a, b, c, alpha=alpha, beta=beta),
-    "_to_copy": lambda s, x, *_: s("Cast", x, to=s.dtype.name),
+    "_to_copy": lambda s, x, *_: s("Narrow" if s.trains else "Cast", x, to=s.dtype.name),
     "copy": lambda s, _, x, *__: s("Expand", s("Cast", x, to=s.dtype.name), shape=s.shape),
     "expand": lambda s, x, *_: s("Expand", x, shape=s.shape),
     "repeat": lambda s, x, counts: s("Tile", x.reshape([1] * (len(counts) - x.ndim) + [*x.shape]), repeats=counts),
@@ -170,6 +171,7 @@ TRANSLATIONS |= {
         s("BatchNormalization", x, weight, bias, mean, variance, epsilon=eps)
     ],
 }
+TRANSLATIONS["prims.convert_element_type"] = TRANSLATIONS["_to_copy"]
 for _name in ("alias", "clone", "detach", "lift_fresh_copy"):
     TRANSLATIONS[_name] = lambda s, x, *_: x
 for _name in ("view", "_unsafe_view", "unsqueeze"):
@@ -264,7 +266,16 @@ def _our_own(operator: str) -> Translation:
     return translation
 
 
-TRANSLATIONS.update({"convsmith.conv2d": _our_own(CONVOLUTION), "convsmith.conv2d_input": _our_own(INPUT_GRADIENT)})
+for _name, _direction in (("", CONVOLUTION), ("_input", INPUT_GRADIENT), ("_weight", WEIGHT_GRADIENT)):
+    TRANSLATIONS[f"convsmith.conv2d{_name}"] = _our_own(_direction)
+
+
+@translates("mm")
+def _matrix_product(s: Scope, a: Traced, b: Traced) -> Traced:
+    producer = s.recorder.tensors[a.name].value.producer
+    if s.trains and producer and isinstance(producer.op, Permute) and not s.dtype.is_integer:
+        return s("TransposedMatMul", a.permute(1, 0), b)
+    return s.promoted("MatMul", a, b)
 
 
 @translates("instance_norm")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.cpu import elementwise, ordered
-from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Node, Ordered, Resample
+from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Node, Ordered, Resample, WeightGradient
 from convsmith.graph.size_arrays import computed, holds_sizes
 from convsmith.graph.views import Reshape, Slice
 from convsmith.spec.formulas import COPY
@@ -25,8 +25,13 @@ def fold(node: Node) -> NDArray[Any] | None:
         return np.empty(result.shape, result.dtype.numpy)
     if isinstance(op, Resample) and not node.inputs[0].size:
         return np.broadcast_to(elementwise.downcast(op.start, result.dtype), result.shape)
-    if len(arrays) < len(node.inputs) or isinstance(op, Convolve | Attend):
+    if (
+        len(arrays) < len(node.inputs)
+        or node.factors
+        or (isinstance(op, Resample) and op.combine in ("argmax", "route"))
+    ):
         return None
+    assert not isinstance(op, Convolve | WeightGradient | Attend)
     if isinstance(op, Ordered):
         if op.kind == "advance" or any(map(holds_sizes, arrays)):
             return None

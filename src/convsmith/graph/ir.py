@@ -1,4 +1,4 @@
-"""The typed graph: values of known shape and type, made by six kinds of work and four kinds of view."""
+"""The typed graph: values of known shape and type, made by seven kinds of work and four kinds of view."""
 
 import math
 from collections import defaultdict
@@ -72,6 +72,15 @@ class Convolve:
 
 
 @dataclass(frozen=True)
+class WeightGradient:
+    """Its inputs are a convolution's image and the gradient of its result. The axes are those of that convolution."""
+
+    axes: tuple[Axis, ...]
+    groups: int
+    precision: str = "full"
+
+
+@dataclass(frozen=True)
 class Compute:
     """A formula at each point of a space, with reductions along `axes`. Its inputs broadcast to the space."""
 
@@ -85,7 +94,7 @@ class Compute:
 
 @dataclass(frozen=True)
 class Resample:
-    """Its inputs are the source, and for each axis its indices and, for a sum, its weights."""
+    """Its inputs are the source, and for each axis its indices and, for a sum, its weights. See ResampleProblem."""
 
     axes: Shape
     combine: str
@@ -93,6 +102,10 @@ class Resample:
     compute_type: DType
     padding: tuple[str, tuple[tuple[int, int], ...]] | None = None  # if it only pads: the mode, and each axis's sides
     windows: tuple[Window | None, ...] = (None, None)  # of each axis, if its table holds only first taps
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.combine in ("sum", "route")
 
 
 class Attend(NamedTuple):
@@ -119,7 +132,7 @@ class Concat:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    op: Convolve | Attend | Compute | Resample | Ordered | Concat | View
+    op: Convolve | WeightGradient | Attend | Compute | Resample | Ordered | Concat | View
     inputs: list[Value]
     result: Value
     origins: tuple[str, ...]  # the model's nodes that it does the work of
@@ -138,7 +151,7 @@ class Node:
     @property
     def factors(self) -> int:
         """How many of its inputs, from the first on, it multiplies as matrices. They all have one type."""
-        return 2 if isinstance(self.op, Convolve) else 3 if isinstance(self.op, Attend) else 0
+        return 2 if isinstance(self.op, Convolve | WeightGradient) else 3 if isinstance(self.op, Attend) else 0
 
     @property
     def multiplies_bytes(self) -> bool:
@@ -153,7 +166,9 @@ class Node:
     @property
     def only_selects(self) -> bool:
         """Whether each result is one of its inputs or a constant, so that quantising could as well come first."""
-        return isinstance(self.op, View | Concat) or (isinstance(self.op, Resample) and self.op.combine != "sum")
+        return isinstance(self.op, View | Concat) or (
+            isinstance(self.op, Resample) and self.op.combine in ("copy", "maximum")
+        )
 
 
 def bridge(source: Value, dtype: DType, purpose: str) -> Node:

@@ -3,10 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Graph, Node, Ordered, Resample
+from convsmith.graph.ir import Attend, Compute, Concat, Convolve, Graph, Node, Ordered, Resample, WeightGradient
 from convsmith.graph.passes.concats import parts_of, same_place
 from convsmith.graph.placement import Place, layout_name, place_of
-from convsmith.graph.problems import attention_problem, conv_problem, elementwise_problem, resample_problem
+from convsmith.graph.problems import (
+    attention_problem,
+    conv_problem,
+    elementwise_problem,
+    resample_problem,
+    wgrad_problem,
+)
 from convsmith.program.program import Label
 from convsmith.spec.dtype import working_type
 from convsmith.spec.elementwise import ElementwiseProblem
@@ -38,6 +44,10 @@ def _lowered(node: Node) -> Iterator[Lowered]:
     if isinstance(op, Convolve):
         places = (*sources[:2], *results, *sources[2:])
         yield Lowered(conv_problem(node), places, op.formula.scalars, label("conv")._replace(precision=op.precision))
+    elif isinstance(op, WeightGradient):
+        yield Lowered(
+            wgrad_problem(node, op), (*sources, *results), (), label("wgrad")._replace(precision=op.precision)
+        )
     elif isinstance(op, Attend):
         yield Lowered(attention_problem(node, op), (*results, *sources), (), label("attention"))
     elif isinstance(op, Resample):
@@ -50,7 +60,7 @@ def _lowered(node: Node) -> Iterator[Lowered]:
     elif node.is_bridge:
         name = node.inputs[0].name
         change = f"{name} from {layout_name(sources[0].spec)} to {layout_name(results[0].spec)}"
-        copy = _copy(sources[0], results[0], Label("bridge", (name,), (), (change,)))
+        copy = copy_step(sources[0], results[0], Label("bridge", (name,), (), (change,)))
         if isinstance(op, Compute) and op.formula != COPY:  # it quantises
             copy = replace(copy, problem=elementwise_problem(node, op), scalars=op.formula.scalars)
         yield copy
@@ -60,10 +70,10 @@ def _lowered(node: Node) -> Iterator[Lowered]:
     elif isinstance(op, Concat):
         for index, (value, part) in enumerate(parts_of(node, op)):
             if not same_place(source := place_of(value), into := place_of(node.result, (part,))):
-                yield _copy(source, into, label("concat")._replace(values=(f"{node.result.name} part {index}",)))
+                yield copy_step(source, into, label("concat")._replace(values=(f"{node.result.name} part {index}",)))
 
 
-def _copy(source: Place, result: Place, label: Label) -> Lowered:
+def copy_step(source: Place, result: Place, label: Label) -> Lowered:
     compute_type = working_type([source.spec.dtype, result.spec.dtype])
     operand = replace(source.spec.canonical(), shape=result.spec.shape)  # a constant may be broadcast
     problem = ElementwiseProblem((result.spec.canonical(),), (operand,), COPY.expression, compute_type)

@@ -52,6 +52,10 @@ class Model:
     structure: Any = None  # how the outputs are nested, if not as a flat tuple
     weights: dict[str, Weight] | None = None  # None where each constant has the user's own name for it, as in ONNX
     files: set[Path] = field(default_factory=set)  # that it was read from; an engine file does not keep these
+    # The rest are for one pass of a training step, which is never saved.
+    trains: bool = False
+    updates: dict[str, str] = field(default_factory=dict)  # the outputs that are written over inputs, and those inputs
+    any_layout: set[str] = field(default_factory=set)  # the outputs that may lie in whichever way costs least
 
     def check(self) -> None:
         """Also puts the operations in an order in which they can run."""

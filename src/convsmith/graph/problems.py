@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from convsmith.graph.ir import Attend, Compute, Convolve, Node, Resample, Value
+from convsmith.graph.ir import Attend, Compute, Convolve, Node, Resample, Value, WeightGradient
 from convsmith.graph.placement import place_of
 from convsmith.graph.views import Shape
 from convsmith.spec.attention import AttentionProblem
-from convsmith.spec.conv import FpropProblem
+from convsmith.spec.conv import FpropProblem, WgradProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, Table
 from convsmith.spec.problem import Problem
 from convsmith.spec.tensor import TensorSpec, channels_last
@@ -61,6 +61,11 @@ def conv_problem(node: Node, spec_of: Callable[..., TensorSpec] = _spec) -> Fpro
     )
 
 
+def wgrad_problem(node: Node, op: WeightGradient) -> WgradProblem:
+    x, gradient = map(_spec, node.inputs)
+    return WgradProblem(x, _spec(node.result), op.axes, op.groups, precision=op.precision, gradient=gradient)
+
+
 def attention_problem(node: Node, op: Attend) -> AttentionProblem:
     query, key, value, *masks = node.inputs
     mask = _spec(masks[0], (*query.shape[:-1], key.shape[-2])) if masks else None
@@ -76,10 +81,11 @@ def elementwise_problem(node: Node, op: Compute) -> ElementwiseProblem:
 
 def resample_problem(node: Node, op: Resample) -> ResampleProblem:
     x, *rest = node.inputs
+    choices = _spec(rest.pop()) if op.combine == "route" else None
     specs = map(_spec, rest)
     tables = tuple(
-        Table(axis, next(specs), next(specs) if op.combine == "sum" else None, window)
+        Table(axis, next(specs), next(specs) if op.is_weighted else None, window)
         for axis, window in zip(op.axes, op.windows, strict=False)
     )
     fixed = all(value.data is not None for value in rest)
-    return ResampleProblem(_spec(node.result), _spec(x), tables, op.combine, op.compute_type, fixed)
+    return ResampleProblem(_spec(node.result), _spec(x), tables, op.combine, op.compute_type, fixed, choices)

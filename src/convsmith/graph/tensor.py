@@ -276,8 +276,16 @@ def _integer_fill(value: float, dtype: DType) -> int:
     return int(value)
 
 
-def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, padding: Any = None) -> Tensor:
-    """A node takes two axes. `start` is what an output gets that reads nothing."""
+def resample(
+    x: Tensor,
+    tables: Sequence[Taps],
+    combine: str,
+    start: float = 0,
+    padding: Any = None,
+    dtype: DType | None = None,
+    choices: Tensor | None = None,
+) -> Tensor:
+    """A node takes two axes. `start` is what an output gets that reads nothing. The result may have its own `dtype`."""
     builder, compute_type = x.builder, selecting_type(x.dtype)
     if combine == "maximum":
         start = identity(combine, compute_type)
@@ -303,7 +311,7 @@ def resample(x: Tensor, tables: Sequence[Taps], combine: str, start: float = 0, 
         )
         if padding:
             op = replace(op, padding=(padding[0], tuple(padding[1][axis] for axis in op.axes)))
-        x = builder.add(op, inputs, shape, x.dtype, x.value.wide)
+        x = builder.add(op, inputs + ([choices.value] if choices else []), shape, dtype or x.dtype, x.value.wide)
     return x
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from convsmith.program.program import Program
 from convsmith.spec.conv import ConvProblem
@@ -14,6 +14,10 @@ from convsmith.spec.target import Target
 ConfigT = TypeVar("ConfigT")
 ConvT = TypeVar("ConvT", bound=ConvProblem)
 _MAX_CHOICE = 2**16
+
+
+class NoConfig(NamedTuple):
+    """For a family that has nothing to choose."""
 
 
 class Pins(dict[str, Any]):

@@ -14,6 +14,7 @@ from convsmith.kernels.direct.filter.fprop import Filter
 from convsmith.kernels.direct.sequence.fprop import Sequence
 from convsmith.kernels.direct.stem.fprop import Stem
 from convsmith.kernels.direct.stem.wgrad import StemWgrad
+from convsmith.kernels.elementwise.casts import Casts
 from convsmith.kernels.elementwise.pointwise import Pointwise
 from convsmith.kernels.elementwise.reduce import Reduce
 from convsmith.kernels.elementwise.resample import Resample
@@ -53,6 +54,7 @@ FAMILIES_BY_KIND = {
     "resample": _by_name(Resample()),
     **{family.name: _by_name(family) for family in ordered.FAMILIES},
     "fused": _by_name(WgmmaFused()),
+    "casts": _by_name(Casts()),
     "gate": _by_name(Gate()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

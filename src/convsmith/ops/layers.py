@@ -30,15 +30,11 @@ def _record(function: str, operator: str, *arguments: Any, **attributes: Any) ->
 def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any, bias: Any, epilogue: Any) -> Traced:
     """`epilogue` is a function or None."""
     direction, names, _ = OPERATORS[settings.operator]
-    if direction == "wgrad":
-        raise Unsupported(
-            f"a network has no conv{settings.dims}d_weight, since engines do not train; call it outside cs.compile"
-        )
     given = dict(zip((*names, "bias"), (first, second, bias), strict=True))
     values = {name: trace.value(array) for name, array in given.items() if array is not None}
     statement = state(settings, {name: info_of(value, name) for name, value in values.items()}, Expression())
     frame, problem = statement.frame, statement.problem
-    label, own = trace.label(f"{settings.operator}{settings.dims}d"), frame.layouts[0]
+    label, own = trace.label(f"{settings.operator}{settings.dims}d"), frame.layouts[2]
 
     def as_stated(value: Traced, given: Layout, spec: TensorSpec) -> Traced:
         ordered = trace.call("Transpose", label, value, perm=np.argsort(given.axes).tolist())
@@ -47,8 +43,9 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
     x, weight = map(as_stated, (values[name] for name in names), frame.layouts, (frame.first, frame.second))
     pads = [axis.before for axis in frame.axes] + [axis.after for axis in frame.axes]
     steps = {"strides": [axis.stride for axis in frame.axes], "dilations": [axis.dilation for axis in frame.axes]}
-    if settings.flip:
-        weight = weight[(..., *[slice(None, None, -1)] * len(frame.axes))]
+    reversed_taps = (..., *[slice(None, None, -1)] * len(frame.axes))
+    if settings.flip and direction != "wgrad":
+        weight = weight[reversed_taps]
     if direction == "dgrad":
         if problem.padding_mode != "zeros":
             raise Unsupported(
@@ -61,9 +58,12 @@ def record_convolution(trace: Trace, settings: Settings, first: Any, second: Any
         x, pads = trace.call("Pad", label, x, pads=pads, axes=list(range(2, x.ndim)), mode=mode), [0] * len(pads)
     operator = "ConvTranspose" if direction == "dgrad" else "Conv"
     permission = {} if problem.precision == "full" else {"precision": problem.precision}
-    y = trace.call(
-        operator, label, x, weight, values.get("bias"), group=problem.groups, pads=pads, **steps, **permission
-    )
+    attributes = {"group": problem.groups, "pads": pads, **steps, **permission}
+    if direction == "wgrad":  # where the second factor is the result's gradient
+        y = trace.call("ConvWeightGradient", label, x, weight, kernel_shape=list(frame.shape[2:]), **attributes)
+        y = y[reversed_taps] if settings.flip else y
+    else:
+        y = trace.call(operator, label, x, weight, values.get("bias"), **attributes)
     y = trace.call("Reshape", label, y, shape=[y.shape[axis] for axis in sorted(own.axes)], allowzero=1)
     y = trace.call("Transpose", label, y, perm=[sorted(own.axes).index(axis) for axis in own.axes])
     if {problem.input.dtype, problem.output.dtype} <= set(FLOATS):

@@ -23,7 +23,7 @@ class Constant(NamedTuple):
 class Label(NamedTuple):
     """What reports say of a network's step."""
 
-    # "conv", "attention", "pointwise", "reduce", "resample", "concat", "bridge", or a kind of spec/ordered.py
+    # "conv", "wgrad", "attention", "pointwise", "reduce", "resample", "concat", "bridge", "casts", or an ordered kind
     kind: str = ""
     values: tuple[str, ...] = ()  # the name of each of its results
     nodes: tuple[str, ...] = ()  # of the model

@@ -41,7 +41,12 @@ class CompilePool:
         return [self._jobs[source] for source in distinct]
 
 
-def compile_all(build: Callable[[KernelSpec], object], launches: Iterable[KernelSpec]) -> None:
+def compile_all(
+    build: Callable[[KernelSpec], object],
+    launches: Iterable[KernelSpec],
+    watch: Callable[[list[Future[object]]], Iterable[Future[object]]] = iter,
+) -> None:
+    """`watch` hands the jobs on, and may show how many have ended."""
     with CompilePool(build) as pool:
-        for job in pool.submit(launches):
+        for job in watch(pool.submit(launches)):
             job.result()

@@ -84,21 +84,42 @@ def schema_arguments(operator: Any) -> list[Any]:
     return list(operator._schema.arguments)
 
 
+def is_functional(operator: Any) -> bool:
+    return isinstance(operator, OpOverload) and not operator._schema.is_mutable
+
+
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import core_aten_decompositions
 
     return dict(core_aten_decompositions())
 
 
-def aot_backend(forward: Callable[..., Any], decompositions: dict[Any, Callable[..., Any]]) -> Any:
-    """A backend that gives `forward` the forward pass's ATen graph, and runs the backward pass's as it is."""
+def aot_backend(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    decompositions: dict[Any, Callable[..., Any]],
+    visit_both: Callable[[Any, Any, int], None],
+) -> Any:
+    """A backend that gives each pass's ATen graph to its function. A graph ends by copying to the inputs it changes.
+
+    As for Inductor, a minimum cut chooses what is saved and what is recomputed. `visit_both` then gets the two graphs,
+    and the number of the forward pass's own results.
+    """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def partition(*arguments: Any, num_fwd_outputs: int, **keywords: Any) -> Any:
+        graphs = min_cut_rematerialization_partition(*arguments, num_fwd_outputs=num_fwd_outputs, **keywords)
+        visit_both(*graphs, num_fwd_outputs)
+        return graphs
 
     return aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(forward(graph)),
-        bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+        bw_compiler=lambda graph, _: make_boxed_func(backward(graph)),
+        partition_fn=partition,
         decompositions=decompositions,
+        keep_inference_input_mutations=True,
     )
 
 

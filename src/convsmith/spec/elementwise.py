@@ -112,6 +112,9 @@ class ResampleProblem(InNetwork):
 
     "sum" weighs them, "maximum" takes the greatest, and "copy" has one tap. The call's one scalar is where each starts,
     and so what an output gets that reads nothing.
+
+    Two more serve a max pool's gradient. "argmax" gives the row-major number of the first tap that holds the maximum.
+    "route" adds up the inputs whose element of `choices` equals the sum of their tap's weights.
     """
 
     result: TensorSpec
@@ -120,6 +123,7 @@ class ResampleProblem(InNetwork):
     combine: str
     compute_type: DType
     fixed_tables: bool = False  # no launch writes them
+    choices: TensorSpec | None = None  # in the input's shape
 
     kind = "resample"
     written = (RESULT,)
@@ -130,7 +134,8 @@ class ResampleProblem(InNetwork):
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        return (self.result, self.input, *(array for table in self.tables for array in table.arrays))
+        arrays = (array for table in self.tables for array in table.arrays)
+        return (self.result, self.input, *arrays, *([self.choices] if self.choices else []))
 
     def subject(self) -> dict[str, Any]:
         tables = [(table.axis, table.window) for table in self.tables]
@@ -145,7 +150,7 @@ class ResampleProblem(InNetwork):
         result, input, *rest = tensors
         arrays = iter(rest)
         tables = tuple(t._replace(indices=next(arrays), weights=t.weights and next(arrays)) for t in self.tables)
-        return replace(self, result=result, input=input, tables=tables)
+        return replace(self, result=result, input=input, tables=tables, choices=next(arrays, None))
 
 
 def identity(function: str, dtype: DType) -> Any:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from convsmith.spec.conv import OUTPUT, WEIGHT, FpropProblem
-from convsmith.spec.elementwise import ElementwiseProblem
+from convsmith.spec.elementwise import ElementwiseProblem, InNetwork
 from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
 
@@ -141,3 +141,33 @@ class GateProblem:
         count = len(self.second.tensors)
         first = self.first.with_tensors([tensors[0], tensors[count], self.first.output, *tensors[count + 1 :]])
         return replace(self, first=first, second=self.second.with_tensors([self.second.input, *tensors[WEIGHT:count]]))
+
+
+@dataclass(frozen=True)
+class CastsProblem(InNetwork):
+    """Several weights, each converted to another type. All are filters x taps x channels, and dense.
+
+    A result lies in that order, and a source has its channels before its taps.
+    """
+
+    results: tuple[TensorSpec, ...]
+    sources: tuple[TensorSpec, ...]
+
+    kind = "casts"
+
+    def __str__(self) -> str:
+        return f"the casts of {len(self.results)} weights to {self.results[0].dtype}"
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return self.results + self.sources
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return tuple(range(len(self.results)))
+
+    def subject(self) -> dict[str, Any]:
+        return {}
+
+    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
+        return replace(self, results=tuple(tensors[: len(self.results)]), sources=tuple(tensors[len(self.results) :]))

@@ -1,4 +1,4 @@
-"""Shows on standard error how far tuning has come: a bar on a terminal, and a line to a stage elsewhere."""
+"""Shows on standard error how far a long task has come: a bar on a terminal, and a line to a stage elsewhere."""
 
 import sys
 from collections.abc import Iterable, Iterator

@@ -34,6 +34,11 @@ def _taps_within(firsts: Tensor, axis: Axis, outputs: int, start: int, stop: int
     return -below(start) + (axis.taps if ends_inside else below(stop))
 
 
+def first_taps(x: Tensor, index: int, axis: Axis, ceil_mode: int) -> Taps:
+    firsts = positions(x, outputs := _outputs(axis, ceil_mode), DType.float64) * axis.stride - axis.before
+    return Taps(index, outputs, firsts, None, Window(axis.taps, axis.dilation))
+
+
 def _windowed(x: Tensor, axes: Sequence[Axis], ceil_mode: int, counted: Callable[..., Tensor] | None = None) -> Tensor:
     """The maximum, or the sum over how many taps are `counted`. A table holds only the first tap of each window."""
     whole, tables = [], []
@@ -41,9 +46,9 @@ def _windowed(x: Tensor, axes: Sequence[Axis], ceil_mode: int, counted: Callable
         if (outputs, axis.before) == (1, 0) and axis.taps == axis.size == axis.extent:
             whole.append(index)
         elif (outputs, axis.before, axis.taps) != (axis.size, 0, 1) or (axis.stride > 1 and outputs != 1):
-            firsts = positions(x, outputs, DType.float64) * axis.stride - axis.before
-            weights = counted and apply("divide", 1, apply("maximum", counted(firsts, axis, outputs), 1))
-            tables.append(Taps(index, outputs, firsts, weights, Window(axis.taps, axis.dilation)))
+            table = first_taps(x, index, axis, ceil_mode)
+            weights = counted and apply("divide", 1, apply("maximum", counted(table.indices, axis, outputs), 1))
+            tables.append(table._replace(weights=weights))
     return _pooled(x, whole, tables, counted is not None)
 
 

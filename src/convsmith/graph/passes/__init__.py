@@ -18,6 +18,7 @@ from convsmith.graph.passes.packing import pack_constants
 from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
 from convsmith.graph.passes.projections import merge_projections
 from convsmith.graph.passes.quantising import Ranges, quantise_layers
+from convsmith.graph.passes.recomputation import recompute, skip_casts
 from convsmith.graph.passes.repeats import drop_repeats
 from convsmith.graph.passes.residuals import activate_residuals
 from convsmith.graph.passes.scales import fold_scales
@@ -39,6 +40,7 @@ def passes(
     precision: str = "full",
     ranges: Ranges | None = None,
     restructures: bool = True,
+    trains: bool = False,
 ) -> list[Callable[[Graph], None]]:
     """Types, quantising, rescaling, packing and layouts are needed; the rest only gain speed.
 
@@ -63,6 +65,7 @@ def passes(
         fold_pads,
         rejoin_splits,
         partial(choose_types, dtype=dtype, precision=precision, kept=kept, outputs=outputs),
+        *((skip_casts, recompute) if trains else ()),
         fuse_dequantisers,
         fuse_epilogues,  # first one step at a time, so that two branches of a sum each keep their own batch norm
         pointwise_chains,
@@ -79,9 +82,9 @@ def passes(
         fold_scales,
         rescale_small_filters,
         pack_constants,
-        partial(choose_layouts, advisor=advisor),
+        partial(choose_layouts, advisor=advisor, trains=trains),
         partial(spell_out_zero_points, advisor=advisor),
         partial(fuse_bridges, advisor=advisor),
         place_concats,
-        fuse_siblings,
+        partial(fuse_siblings, trains=trains),
     ]

@@ -6,7 +6,7 @@ A convolution writes channels-last, attention has contiguous rows, and everythin
 import math
 from collections.abc import Sequence
 
-from convsmith.graph.ir import Attend, Convolve, Graph, Node, Ordered, Resample, Value, bridge
+from convsmith.graph.ir import Attend, Convolve, Graph, Node, Ordered, Resample, Value, WeightGradient, bridge
 from convsmith.graph.placement import has_contiguous_rows, layout_name, place_of, try_place
 from convsmith.graph.problems import Advisor, conv_problem
 from convsmith.graph.views import Reshape, Shape, View, order_of, row_order
@@ -16,21 +16,25 @@ from convsmith.spec.tensor import channels_last, dense_strides
 _FEW_CHANNELS = 8  # below this, a convolution reads planes about as fast
 
 
-def choose_layouts(graph: Graph, advisor: Advisor | None) -> None:
-    """The inputs, the outputs and the constants have their strides already."""
+def choose_layouts(graph: Graph, advisor: Advisor | None, trains: bool = False) -> None:
+    """The inputs, the constants and most outputs have their strides already."""
     nodes: list[Node] = []
     turned: dict[Value, Value] = {}
+    outputs = set(graph.outputs)
+    weights = {value for node in graph.nodes if trains and (value := _weight_of(node))}
     for node in graph.nodes:
         result = node.result
         for index in range(node.factors) if isinstance(node.op, Attend) else ():
             if not has_contiguous_rows(spec := place_of(node.inputs[index]).spec):
                 nodes.append(_bridged(node, index, dense_strides(spec.shape, row_order(spec.strides))))
-        for index in range(1, len(node.inputs)) if isinstance(node.op, Resample) else ():
+        tables_end = len(node.inputs) - (node.op.combine == "route") if isinstance(node.op, Resample) else 0
+        for index in range(1, tables_end):
             if not has_contiguous_rows(spec := place_of(node.inputs[index]).spec):  # a table's taps
                 nodes.append(_bridged(node, index, dense_strides(spec.shape)))
         if not isinstance(node.op, View):
             if result.strides is None:
-                result.strides = dense_strides(result.shape, _order(node))
+                order = channels_last(len(result.shape)) if result in weights else _order(node, result in outputs)
+                result.strides = dense_strides(result.shape, order)
         elif try_place(result) is None:
             nodes.append(_bridged(node, 0, _strides_to_reshape(node.inputs[0], result.shape)))
 
@@ -46,21 +50,25 @@ def choose_layouts(graph: Graph, advisor: Advisor | None) -> None:
     graph.nodes = nodes
 
 
+def _weight_of(node: Node) -> Value | None:
+    """A training step converts its weights anyway, and can pack them in the same launch."""
+    return node.inputs[1] if isinstance(node.op, Convolve) else None
+
+
 def _bridged(node: Node, index: int, strides: Shape) -> Node:
     copy = bridge(node.inputs[index], node.inputs[index].dtype, node.origins[-1] if node.origins else "a reshape")
     copy.result.strides, node.inputs[index] = strides, copy.result
     return copy
 
 
-def _order(node: Node) -> Shape | None:
+def _order(node: Node, is_output: bool) -> Shape | None:
     shape = node.result.shape
     if isinstance(node.op, Ordered):
         return None
     if isinstance(node.op, Attend):
         return row_order(place_of(node.inputs[0]).spec.strides)
-    if isinstance(node.op, Convolve) or (
-        node.is_bridge and shape[1] >= _FEW_CHANNELS
-    ):  # a convolution reads that bridge
+    feeds_a_convolution = node.is_bridge and not is_output
+    if isinstance(node.op, Convolve | WeightGradient) or (feeds_a_convolution and shape[1] >= _FEW_CHANNELS):
         return channels_last(len(shape))
     sources = node.inputs[:1] if isinstance(node.op, Resample) else node.inputs
     specs = [(value.data is None, place_of(value).spec, value.producer is not None) for value in sources]

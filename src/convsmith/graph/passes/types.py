@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value, bridge
+from convsmith.graph.ir import Compute, Convolve, Graph, Node, Resample, Value, WeightGradient, bridge
 from convsmith.graph.passes.dynamic_range import kept_in_float32
 from convsmith.graph.views import View
 from convsmith.spec.dtype import FLOATS, PRECISIONS, DType
@@ -13,7 +13,10 @@ from convsmith.spec.tensor import TensorSpec
 def choose_types(
     graph: Graph, dtype: DType | None, precision: str, kept: Collection[str], outputs: Sequence[tuple[str, TensorSpec]]
 ) -> None:
-    """The nodes that are `kept` work in float32 at least. Every output gets a bridge; most vanish later."""
+    """The nodes that are `kept` work in float32 at least. Every output gets a bridge; most vanish later.
+
+    An output whose spec has no strides may lie in any way.
+    """
     nodes: list[Node] = []
     converted: dict[tuple[Value, DType], Value] = {}
     for value in kept_in_float32(graph, dtype) if dtype and dtype.size_bytes == 2 else ():
@@ -23,7 +26,7 @@ def choose_types(
         if node.origins[-1] in kept and (dtype or node.result.dtype) is not DType.float64:
             wanted = DType.float32
         _retype(node, wanted)
-        if isinstance(node.op, Convolve) and not node.multiplies_bytes:
+        if isinstance(node.op, Convolve | WeightGradient) and not node.multiplies_bytes:
             fitting = (each for each in (node.op.precision, precision) if PRECISIONS[each] is node.result.dtype)
             node.op = replace(node.op, precision=next(fitting, "full"))
         if not node.multiplies_bytes:
@@ -40,7 +43,8 @@ def choose_types(
     for index, (name, spec) in enumerate(outputs):
         nodes.append(bridge(graph.outputs[index], spec.dtype, "the caller"))
         result = graph.outputs[index] = nodes[-1].result
-        result.name, result.strides, result.alignment_bytes = name, spec.strides, spec.alignment_bytes
+        result.name, result.alignment_bytes = name, spec.alignment_bytes
+        result.strides = spec.strides if len(spec.strides) == len(spec.shape) else None
     graph.nodes = nodes
 
 

@@ -8,14 +8,16 @@
 //   Input, Result: the Array of each.
 //   Outer, Inner: the IndexTable of each resampled axis.
 //   Index: the type of the tables' indices.
-//   COMBINE: how the taps are combined. `scalars[0]` is the initial value.
+//   COMBINE: how the taps are combined, as ResampleProblem describes. `scalars[0]` is the initial value.
+//   Choices: for `route`, the Array of the tap that each input chose.
 //   UNROLLED: whether the loops over the taps are unrolled.
 //   FIXED_TABLES: whether no launch writes the tables, so that they can be read before the PDL wait.
 // Params:
 //   lengths, steps: the input's size and stride along each resampled axis.
+//   choice_steps: for `route`, the strides of the choices along those axes.
 #include "elementwise/indexing.cuh"
 
-enum class Combine { copy, maximum, sum };
+enum class Combine { copy, maximum, sum, argmax, route };
 
 // INDICES and WEIGHTS say which arrays of the launch hold the table; 0 means that one is absent. A table with a
 // DILATION is a pool's: it holds only each window's first tap, and one weight for all its taps.
@@ -30,7 +32,7 @@ struct Taps {
   using Compute = typename Config::Compute;
   using Offset = typename Config::Offset;
   struct Tap {
-    Offset offset;
+    Offset offset, choice_offset;
     Compute weight;
     bool inside;
   };
@@ -48,7 +50,7 @@ struct Taps {
 
  private:
   DEVICE Tap read(int t) const {
-    Tap tap{0, 1, true};
+    Tap tap{0, 0, Config::COMBINE != Combine::route, true};
     const int column = Table::DILATION > 0 ? 0 : t;
     if constexpr (Table::INDICES > 0) {
       using Index = typename Config::Index;
@@ -56,6 +58,8 @@ struct Taps {
           point.in(params, Array<Table::INDICES, Index, 1, false>{})[column] + Index(t) * Table::DILATION;
       tap.inside = index >= 0 && index < params.lengths[AXIS];
       tap.offset = tap.inside ? Offset(index) * Offset(params.steps[AXIS]) : 0;
+      if constexpr (Config::COMBINE == Combine::route)
+        tap.choice_offset = tap.inside ? Offset(index) * Offset(params.choice_steps[AXIS]) : 0;
     }
     if constexpr (Table::WEIGHTS > 0) tap.weight = point.in(params, Array<Table::WEIGHTS, Compute, 1, false>{})[column];
     return tap;
@@ -80,8 +84,9 @@ DEVICE void kernel_main(const typename Config::Params& params) {
   if constexpr (Config::FIXED_TABLES) Pdl<Config>::sync();
 
   Compute values[Config::RUN];
+  Compute choices[Config::RUN];
 #pragma unroll
-  for (Compute& value : values) value = params.scalars[0];
+  for (int j = 0; j < Config::RUN; ++j) values[j] = params.scalars[0], choices[j] = -1;
 #pragma unroll(Config::UNROLLED ? Outer::TAPS : 1)
   for (int r = 0; r < Outer::TAPS; ++r) {
     const auto row = outer[r];
@@ -90,7 +95,19 @@ DEVICE void kernel_main(const typename Config::Params& params) {
       const auto column = inner[s];
       const Compute weight = row.weight * column.weight;
       const bool inside = row.inside && column.inside;
+      if constexpr (Config::COMBINE == Combine::route) {
+        using Choices = typename Config::Choices;
+        load_run<Config::RUN, Compute>(
+            Choices{}, point.in(params, Choices{}) + (row.choice_offset + column.choice_offset),
+            params.tile_strides[Choices::INDEX], [&](int j, Compute choice) { choices[j] = choice; });
+      }
       const auto combine = [&](int j, Compute value) {
+        if constexpr (Config::COMBINE == Combine::route)
+          value = choices[j] == row.weight + column.weight ? values[j] + value : values[j];
+        if constexpr (Config::COMBINE == Combine::argmax) {
+          if (!(inside && (choices[j] < 0 || value > values[j] || value != value))) return;
+          choices[j] = r * Inner::TAPS + s;
+        }
         if constexpr (Config::COMBINE == Combine::sum) value = ptx::fma(weight, value, values[j]);
         if constexpr (Config::COMBINE == Combine::maximum) value = ptx::maximum(value, values[j]);
         if (inside) values[j] = value;
@@ -100,5 +117,6 @@ DEVICE void kernel_main(const typename Config::Params& params) {
                                      params.tile_strides[1], combine);
     }
   }
-  if (index < params.tiles) store_run(Result{}, point.in(params, Result{}), params.tile_strides[0], values);
+  const auto& results = Config::COMBINE == Combine::argmax ? choices : values;
+  if (index < params.tiles) store_run(Result{}, point.in(params, Result{}), params.tile_strides[0], results);
 }

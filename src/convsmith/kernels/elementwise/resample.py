@@ -10,6 +10,7 @@ from convsmith.program.program import Program
 from convsmith.spec.elementwise import FIRST_SOURCE, RESULT, ResampleProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
+from convsmith.spec.tensor import TensorSpec
 
 _MAX_UNROLLED_TAPS = 25
 
@@ -17,11 +18,17 @@ _MAX_UNROLLED_TAPS = 25
 def _tile(problem: ResampleProblem, longest: int) -> tuple[Dimension, list[Dimension]]:
     """A thread's run, whose elements share their taps, and the dimensions that the threads count through."""
     x, shape, resampled = problem.input, problem.result.shape, [table.axis for table in problem.tables]
-    strides = [problem.result.strides, [0 if axis in resampled else stride for axis, stride in enumerate(x.strides)]]
+
+    def moved_by_taps(tensor: TensorSpec) -> list[int]:
+        return [0 if axis in resampled else stride for axis, stride in enumerate(tensor.strides)]
+
+    strides = [problem.result.strides, moved_by_taps(x)]
     for table in problem.tables:
         strides += [[a.strides[0] if axis == table.axis else 0 for axis in range(len(shape))] for a in table.arrays]
+    tables = slice(FIRST_SOURCE + 1, len(strides))
+    strides += [moved_by_taps(problem.choices)] if problem.choices else []
     inner, *outer = indexing.dimensions(shape, strides, range(len(shape)), RESULT)
-    shares_taps = not any(inner.strides[FIRST_SOURCE + 1 :])
+    shares_taps = not any(inner.strides[tables])
     run, rest = inner.cut(indexing.run_along(inner, longest, x.dtype) if shares_taps else 1)
     return run, [dimension for dimension in (rest, *outer) if dimension.size != 1] or [rest]
 
@@ -46,7 +53,14 @@ class Resample(Streaming[ResampleProblem]):
     def build(self, problem: ResampleProblem, target: Target, config: StreamingConfig) -> Program:
         (run, walked), x, absent = _tile(problem, config.run), problem.input, 2 - len(problem.tables)
         taps = [Dimension(x.shape[table.axis], (0, x.strides[table.axis])) for table in problem.tables]
-        tiles = math.prod(dimension.size for dimension in walked)
+        tiles, tables_end = math.prod(dimension.size for dimension in walked), len(problem.tensors)
+        routing_parameters, routing_types = {}, {}
+        if choices := problem.choices:
+            tables_end, steps = tables_end - 1, [choices.strides[table.axis] for table in problem.tables]
+            own_taps = [Dimension(tap.size, (*[0] * tables_end, step)) for tap, step in zip(taps, steps, strict=True)]
+            width = indexing.access_width(tables_end, choices, run, walked + own_taps)
+            routing_types["Choices"] = indexing.accessor(tables_end, choices, width)
+            routing_parameters["choice_steps"] = fields.array([fields.integer(n, True) for n in [0] * absent + steps])
         launch = indexing.launch(
             self.name,
             config,
@@ -60,6 +74,7 @@ class Resample(Streaming[ResampleProblem]):
                 "scalars": fields.scalars(1, problem.compute_type),
                 "lengths": fields.array([fields.integer(n, True) for n in [1] * absent + [d.size for d in taps]]),
                 "steps": fields.array([fields.integer(n, True) for n in [0] * absent + [d.strides[1] for d in taps]]),
+                **routing_parameters,
             },
             constants={
                 "RUN": run.size,
@@ -76,7 +91,8 @@ class Resample(Streaming[ResampleProblem]):
                 "Input": indexing.accessor(FIRST_SOURCE, x, indexing.access_width(FIRST_SOURCE, x, run, walked + taps)),
                 "Index": problem.tables[0].indices.dtype.cuda_name,
                 **dict(zip(("Outer", "Inner"), _table_types(problem), strict=True)),
+                **routing_types,
             },
-            early_reads=tuple(range(FIRST_SOURCE + 1, len(problem.tensors))) if problem.fixed_tables else (),
+            early_reads=tuple(range(FIRST_SOURCE + 1, tables_end)) if problem.fixed_tables else (),
         )
         return Program.of(problem, [launch])

@@ -1,14 +1,14 @@
 """The host side of the ordered kernels. spec/ordered.py states what each computes."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from convsmith.errors import Unsupported
 from convsmith.kernels.codegen.conv_config import MAX_GRID_X
 from convsmith.kernels.codegen.source import Constants, assemble
 from convsmith.kernels.core import pdl
 from convsmith.kernels.elementwise.indexing import streaming_us
-from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.family import Family, NoConfig, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
@@ -22,10 +22,6 @@ from convsmith.spec.target import Target
 _THREADS, _SHORT_SCAN = 256, 64
 _LONGEST_RUN, _FAN_IN, _MAX_KEYS = 2048, 8, 2**30
 _ELEMENTS = ("Result", "First", "Second", "Third", "Fourth")
-
-
-class NoConfig(NamedTuple):
-    pass
 
 
 class _Ordered(Family[OrderedProblem, NoConfig]):

@@ -1,5 +1,6 @@
 """The host side of fused.cuh, prologue.cuh and statistics.cuh. Its configs are those of plain fprop."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -34,6 +35,7 @@ _SLOW_FUNCTION, _PROLOGUE_RUN_BYTES = 24, 8
 class _Gathering(NamedTuple):
     pixel_axes: tuple[int, ...]  # of the reduction
     arrays: dict[Partial, str]  # the parameter of statistics.cuh that receives each partial result
+    whole_batch: bool  # whether the images are among the pixel axes
 
 
 @lru_cache(maxsize=256)
@@ -48,9 +50,12 @@ def _gathering(problem: FusedProblem) -> _Gathering | str | None:
     for axis, (size, stride) in enumerate(zip(operand.shape, operand.strides, strict=True)):
         if size == 1 or 0 < stride * size <= pixel or (stride >= image and axis not in reduction.axes):
             continue
-        if stride < pixel or stride * size > image or axis not in reduction.axes:
+        if stride < pixel or axis not in reduction.axes:
             return "the reduction must run over all the pixels of each image"
         pixel_axes.append(axis)
+    pixels = math.prod(operand.shape[axis] for axis in pixel_axes)
+    if pixels * pixel not in (image, result.size):
+        return "the reduction must run over the pixels of one image or of all"
 
     steps, x = reduction.expression.instructions, (OPERAND, (reduction.main - len(reduction.results),))
     arrays, partials = {}, needed_partials(reduction)
@@ -64,7 +69,7 @@ def _gathering(problem: FusedProblem) -> _Gathering | str | None:
                 arrays[kind, index] = "slice_sums" if term == x else "slice_squares"
     if not pixel_axes or not partials or len(set(arrays.values())) < len(partials):
         return "the epilogue gathers only the sum of the results, and that of their squares or of their deviations"
-    return _Gathering(tuple(pixel_axes), arrays)
+    return _Gathering(tuple(pixel_axes), arrays, pixels * pixel != image)
 
 
 @lru_cache(maxsize=256)
@@ -88,11 +93,11 @@ def _loads(problem: FusedProblem) -> tuple[str, ...]:
     return ("im2col",) if problem.prologue else ("patch",) if problem.history else ("im2col", "patch")
 
 
-def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits) -> int:
-    """Of one image."""
+def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, whole_batch: bool) -> int:
+    """Of one image; or without patches, of the whole batch if that is reduced as one."""
     if traits.patch:
         return conv.depth.outputs * traits.patches_down * traits.patches_across * traits.parts_m
-    if (images := conv.output.shape[0]) == 1:
+    if (images := conv.output.shape[0]) == 1 or whole_batch:
         return ceil_div(conv.pixels, config.tile_m) * traits.parts_m
     return conv.pixels // images // traits.warpgroup_m
 
@@ -101,7 +106,9 @@ def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split |
     """The launches of the reduction that follow the convolution."""
     if not (problem.reduction and isinstance(gathering := _gathering(problem), _Gathering)):
         return None
-    slices = _slices(problem.conv, config, traits_of(problem.conv, target, config))
+    traits = traits_of(conv := problem.conv, target, config)
+    slices = _slices(conv, config, traits, gathering.whole_batch)
+    slices *= conv.output.shape[0] if gathering.whole_batch and traits.patch else 1
     return after_gathering(problem.reduction, gathering.pixel_axes, slices)
 
 
@@ -138,8 +145,9 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         rows = ceil_div(config.tile_m * traits.loads.row_bytes, _PROLOGUE_RUN_BYTES * threads)
         if rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
             return "a thread's rows would be of more than two images"
-        straddles = config.load == "im2col" and images != 1 and conv.pixels // images % traits.warpgroup_m
-        return "a warpgroup's pixels would not all be of one image" if problem.reduction and straddles else None
+        by_image = isinstance(gathering := _gathering(problem), _Gathering) and not gathering.whole_batch
+        straddles = by_image and config.load == "im2col" and images != 1 and conv.pixels // images % traits.warpgroup_m
+        return "a warpgroup's pixels would not all be of one image" if straddles else None
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
         return _PLAIN.variants(config)
@@ -167,7 +175,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             recipe = conv_maps.patch_map(conv.with_tensor(INPUT, history), *patch, buffer=len(conv.tensors))
             parameters |= {"history_map": fields.mapped(recipe), "history_planes": fields.integer(history.shape[2])}
         if rest and isinstance(gathering, _Gathering):
-            parameters["slices"] = fields.divisor(_slices(conv, config, traits))
+            parameters["slices"] = fields.divisor(_slices(conv, config, traits, gathering.whole_batch))
             for partial, name in gathering.arrays.items():
                 parameters[name] = fields.view(workspace, offset_bytes=rest.gathered[partial].offset_bytes)
         tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
@@ -177,6 +185,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             "GATHERS_SUM": "slice_sums" in parameters,
             "GATHERS_SQUARES": "slice_squares" in parameters,
             "GATHERS_MOMENTS": "slice_terms" in parameters,
+            "WHOLE_BATCH": isinstance(gathering, _Gathering) and gathering.whole_batch,
             "WHOLE_TILES": rest is not None and tiled_pixels == conv.pixels,
         }
         launches = [_PLAIN.launch(conv, target, config, "fused", constants, parameters, functor)]

@@ -7,9 +7,10 @@
 // Config:
 //   GATHERS_SUM, GATHERS_SQUARES: whether the sum of the results is wanted, and that of their squares.
 //   GATHERS_MOMENTS: whether the squares are of the deviations from the slice's mean. The count is then written too.
+//   WHOLE_BATCH: whether the sums go on over the images, as a batch norm's do. The batch then counts as one image.
 //   WHOLE_TILES: whether no tile reaches past the edge of the result.
 // Params:
-//   slices: how many an image has.
+//   slices: how many an image has. The patches of each image are counted apart even in a whole batch.
 //   slice_terms, slice_sums, slice_squares: the partial results, each slices x images x filters.
 #include "core/shuffle.cuh"
 #include "gemm/sm90/store.cuh"
@@ -65,6 +66,7 @@ struct SliceStatistics {
       image = u32(tile.pixels.first) / Config::WARPGROUP_M + coords.part_m();
       slice = params.slices.divmod(image);
     }
+    const int images = Config::WHOLE_BATCH && !PATCH ? 1 : params.n;
     const int own_terms = math::min(groups[0], GROUPS) + math::min(groups[1], GROUPS);
     const f32 terms = Config::WHOLE_TILES ? 8 * GROUPS : Config::GATHERS_MOMENTS ? quad_sum(own_terms) : 0;
 #pragma unroll
@@ -76,8 +78,8 @@ struct SliceStatistics {
         total = ptx::fma(terms, pivot[half], total);
       }
       const int filter = tile.first_filter + coords.filter(atom, half);
-      if (coords.lane % 4 || image >= params.n || (Config::K % 64 && filter >= Config::K)) continue;
-      const i64 index = (i64(slice) * params.n + image) * Config::K + filter;
+      if (coords.lane % 4 || image >= images || (Config::K % 64 && filter >= Config::K)) continue;
+      const i64 index = (i64(slice) * images + image) * Config::K + filter;
       if constexpr (Config::GATHERS_MOMENTS) static_cast<f32*>(params.slice_terms.data)[index] = terms;
       if constexpr (Config::GATHERS_SUM) static_cast<f32*>(params.slice_sums.data)[index] = total;
       if constexpr (Config::GATHERS_SQUARES) static_cast<f32*>(params.slice_squares.data)[index] = total_squares;
