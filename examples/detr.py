@@ -23,8 +23,7 @@ def main(path: str, side: int = 800) -> None:
     inputs = processor(image, return_tensors="pt").to(device)
 
     engine = cs.compile(model, kwargs=inputs)
-    torch.backends.cudnn.allow_tf32 = False
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         ours, theirs = (
             processor.post_process_object_detection(run(**inputs), 0.9, [image.size[::-1]])[0]
             for run in (engine, model)

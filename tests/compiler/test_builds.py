@@ -7,8 +7,12 @@ from functools import cache as memoised
 import numpy as np
 import onnx
 import pytest
+import torch
+from torch import nn
 
 import convsmith as cs
+from convsmith.engine.runners.host import HostRunner
+from convsmith.frontends.torch_backend import backend
 from convsmith.kernels.registry import FAMILIES
 from convsmith.runtime import binaries, nvrtc
 from convsmith.settings import Options
@@ -17,6 +21,7 @@ from convsmith.spec.target import TARGETS
 from convsmith.tuning.select import rank
 from tests.cases import CASES, VOLUME_CASES, accepts, problem_of, turn_of
 from tests.harness import Run
+from tests.networks import block
 from tests.places import ARCHS, Place
 
 LAYERS = {
@@ -228,10 +233,35 @@ ORDERED = """<ir_version: 9, opset_import: ["": 17]>
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("arch", ARCHS)
-def test_the_ordered_kernels_build_within_the_limits(arch, dtype):
+def test_the_ordered_kernels_build_within_the_limits(arch, dtype, monkeypatch):
+    monkeypatch.setattr(HostRunner, "load", lambda *_: None)  # as nothing is run
     with Place("emulator", arch).options():
         report = cs.compile(onnx.parser.parse_model(ORDERED), dtype=dtype, io_dtype=dtype).explain()
     assert {step.kind for step in report.steps} >= {"scan", "sort", "scatter", "suppress", "advance"}
     for step in report.steps:
         for launch in step.launches if step.kind in ("scan", "sort", "scatter", "suppress", "advance") else ():
             assert_sound(launch, TARGETS[arch])
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_a_training_steps_kernels_build_within_the_limits(arch, monkeypatch):
+    launches = {}
+
+    def only_build(engine, *tensors):
+        build = engine._programs.get(engine._caller.request(tensors))[0]
+        launches.update({launch.source: launch for launch in build.program.launches})
+        return [torch.empty_strided(o.shape, o.strides, dtype=getattr(torch, o.dtype.name)) for o in build.outputs]
+
+    monkeypatch.setattr(HostRunner, "load", lambda *_: None)
+    monkeypatch.setattr(cs.Engine, "__call__", only_build)
+    torch._dynamo.reset()
+    model = nn.Sequential(block(64, 128, 3, activation=nn.ReLU), nn.MaxPool2d(3, 2, 1), block(128, 256), block(256, 64))
+    with torch.autocast("cpu", torch.float16):
+        y = torch.compile(model, backend=backend, options={"device": "emulator", "arch": arch})(
+            torch.empty(64, 64, 28, 28)
+        )
+    y.backward(torch.empty_like(y))
+    assert {"casts", "resample", "reduce"} <= {launch.family for launch in launches.values()}
+    assert any("WHOLE_BATCH = true" in source for source in launches) is (arch == "sm_90")
+    for launch in launches.values():
+        assert_sound(launch, TARGETS[arch])

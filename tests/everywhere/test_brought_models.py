@@ -18,11 +18,10 @@ anywhere = on([CPU, GPUS[-1]])
 
 
 @pytest.fixture(autouse=True)
-def _exact_and_seeded(monkeypatch):
+def _exact_and_seeded():
     import_torchvision()
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 
 

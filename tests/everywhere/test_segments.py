@@ -158,3 +158,18 @@ def test_io_dtype_holds_only_at_the_edges():
 def test_calibration_is_refused():
     with pytest.raises(cs.Unsupported, match="cut it there with outputs="):
         cs.compile(SELECTION, dtype="int8", calibration=[rows_with(3)])
+
+
+def test_arithmetic_on_a_count_may_change_sign(monkeypatch):
+    model = parsed("""g (float[5] x) => (float[k] y) <int64 zero = {0}, int64 one = {1}, int64 nine = {9}> {
+        sum = ReduceSum <keepdims = 0> (x)
+        length = Cast <to = 7> (sum)
+        excess = Sub (length, nine)
+        rest = Max (excess, one)
+        places = Range (zero, rest, one)
+        y = Cast <to = 1> (places) }""")
+    engine = cs.compile(model)
+    engine(np.ones(5, np.float32))
+    monkeypatch.setattr("convsmith.engine.program_cache.compile_network", None)
+    for value in (0.5, 3, 12):
+        assert_agrees(engine, model, np.full(5, value, np.float32))

@@ -89,6 +89,7 @@ def cupy_on(stand_in, stream, monkeypatch):
         device_id = 0
 
         def __init__(self, size_bytes):
+            size_bytes = max(size_bytes, 1)
             with gpu_at(0).beside_any_capture():
                 self.ptr = idle[size_bytes].pop() if idle[size_bytes] else int(cu.cuMemAlloc(size_bytes))
             self._allocation = stand_in.allocation_at(self.ptr)

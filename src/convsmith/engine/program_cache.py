@@ -78,6 +78,12 @@ class ProgramCache:
         self._answers: dict[Request, set[str]] = {}  # the keys in the bundle that each build took
         self._uses = Counter(bundle.answers.keys() if bundle else ())  # those from a file stay
 
+    def beside(self, network: Network, types: Types) -> "ProgramCache":
+        """For a part of the same model. It shares the arena, and whichever weights are on the device already."""
+        other = ProgramCache(network, types, self.route, self.options, may_compile=self.may_compile)
+        other.runner, other.lock = self.runner, self.lock
+        return other
+
     def get(self, request: Request, may_tune: bool = True) -> tuple[Build, bool]:
         """Also says whether the build is final. It is not if tuning was wanted and may not be done now."""
         with self.lock():

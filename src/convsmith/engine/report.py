@@ -83,7 +83,7 @@ class EngineReport:
     def of(
         cls, device: str, inputs: Sequence[Port], outputs: Sequence[Port], builds: Sequence[Built]
     ) -> "EngineReport":
-        """Of a model, or of its segments. Each of those has an arena of its own."""
+        """Of a model, or of its segments. Those share one arena."""
         steps, given, made = list[StepReport](), dict[str, TensorSpec](), dict[str, TensorSpec]()
         for build, network, waits in builds:
             steps += map(StepReport.of, build.program.steps)
@@ -103,8 +103,8 @@ class EngineReport:
             [described(port, given.get(port.name)) for port in inputs],
             [described(port, made.get(port.name)) for port in outputs],
             steps,
-            sum(each.build.program.workspace_bytes for each in builds),
-            sum(each.build.alive_bytes for each in builds),
+            max(each.build.program.workspace_bytes for each in builds),
+            max(each.build.alive_bytes for each in builds),
             sum(constant.size_bytes for each in builds for constant in each.build.program.constants),
             notes,
         )

@@ -116,13 +116,13 @@ class Segments:
 
     def walk(self, arrays: Sequence[Any], outs: Sequence[Any], results: dict[str, Any]) -> Iterator[Part]:
         """Yields each segment, and then runs it, which fills `results`. With symbols, it ends after the first."""
-        self._network.checked_sizes([info_of(each, "an input").spec.shape for each in arrays])
+        sizes = self._network.checked_sizes([info_of(each, "an input").spec.shape for each in arrays])
         values = dict(zip(self._ports, arrays, strict=True))
         filled = dict(zip((port.name for port in self._model.outputs), outs, strict=False))
-        ranged = {each.name for each in self._network.ranges}
+        ranged, given = {r.name for r in self._network.ranges}, {sizes[r.name]: r for r in self._network.ranges}
         open_axes = {p.name: [size in ranged for size in p.shape or ()] for p in self._network.inputs}
         for index, segment in enumerate(self._segments):
-            part = self._for_ranges(index, values, open_axes) or self._exact(index, values)
+            part = self._for_ranges(index, values, open_axes, given) or self._exact(index, values)
             self._latest = [*self._latest[:index], (part.programs, part.waits)]
             yield part
             if any(isinstance(each, Symbol) for each in arrays):
@@ -149,9 +149,8 @@ class Segments:
 
     def _programs(self, model: Model, ranges: tuple[Range, ...] = ()) -> tuple[ProgramCache, Caller]:
         whole, kept = self._whole, tuple(self._kept & {each.name for each in model.operations})
-        network, types = Network(model.inputs, [model], ranges=ranges), whole.types
-        types = types._replace(io_dtype=None, keep_float32=kept)
-        programs = ProgramCache(network, types, whole.route, whole.options, may_compile=whole.may_compile)
+        types = whole.types._replace(io_dtype=None, keep_float32=kept)
+        programs = whole.beside(Network(model.inputs, [model], ranges=ranges), types)
         return programs, Caller(programs, model.inputs, model.outputs, self._stream)
 
     def _remembered(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
@@ -170,12 +169,17 @@ class Segments:
         programs, caller = self._remembered((index,), make)
         return Part(programs, caller, [values[name] for name in segment.inputs], segment.waits)
 
-    def _for_ranges(self, index: int, values: Mapping[str, Any], open_axes: Mapping[str, list[bool]]) -> Part | None:
-        """Open sizes that are equal in this call are taken to be one. A call in which they differ has another key."""
+    def _for_ranges(
+        self, index: int, values: Mapping[str, Any], open_axes: Mapping[str, list[bool]], given: Mapping[int, Range]
+    ) -> Part | None:
+        """Open sizes that are equal in this call are taken to be one. A call in which they differ has another key.
+
+        `given` has the user's ranges, by their sizes in this call.
+        """
         segment, ranges = self._segments[index], dict[int, Range]()
 
         def opened(size: int) -> int | str:
-            if size not in ranges and (found := _range_around(size, f"size {len(ranges) + 1}")):
+            if size not in ranges and (found := given.get(size) or _range_around(size, f"size {len(ranges) + 1}")):
                 ranges[size] = found
             return ranges[size].name if size in ranges else size
 

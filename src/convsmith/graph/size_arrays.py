@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convsmith.spec.dtype import DType
-from convsmith.spec.sizes import Undecided, is_open, least, most, same_number
+from convsmith.spec.sizes import Size, Undecided, is_open, least, most, same_number
 
 _MAX_ELEMENTS = 64  # longer arrays are data, and are left to the device
 
 
 def _toward_zero(value: float) -> int:
+    """A whole number stays as it is, whichever sign it may have."""
+    if isinstance(value, Size):
+        return value
     return math.floor(value) if value >= 0 else math.ceil(value)
 
 
