@@ -340,3 +340,17 @@ def test_random_networks(seed):
     torch.manual_seed(seed)
     x = torch.randn(1 + seed % 3, 4, 6, 6)
     assert_agrees(Drawn(random.Random(seed)), x.to(memory_format=torch.channels_last) if seed % 2 else x, CPU)
+
+
+def test_saved_tensors_are_reused_unless_the_graph_is_retained(caplog):
+    model, x = nn.Sequential(*(block(4, 4, 3) for _ in range(6))).double(), torch.randn(2, 4, 16, 16).double()
+    wanted = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+    for retains in (False, True):
+        torch._dynamo.reset()
+        loss = compiled(model)(x).square().sum()
+        for _ in range(1 + retains):
+            torch.testing.assert_close(
+                torch.autograd.grad(loss, list(model.parameters()), retain_graph=retains), wanted
+            )
+    reusing, retaining = (report.arena_bytes for report in reports(caplog)[1::2])
+    assert reusing < retaining

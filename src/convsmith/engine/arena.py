@@ -1,7 +1,8 @@
 """Lays a network's activations out in one arena, where those that are never alive together share bytes."""
 
 import bisect
-from collections.abc import Collection, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,10 +30,16 @@ class Arena(NamedTuple):
     offsets: dict[Hashable, int]  # of each buffer, and by a step's index of its workspace
     size_bytes: int
     alive_bytes: int  # the most that is in use at once
+    hosts: dict[Hashable, Value]  # for a buffer that lies in a donated input and not in the arena, that input
 
 
-def plan_arena(steps: Sequence[Lowered], workspaces: Sequence[int], outside: Collection[Value]) -> Arena:
-    """Constants, and the buffers that are `outside`, get no place. One of an open size gets room for its largest."""
+def plan_arena(
+    steps: Sequence[Lowered], workspaces: Sequence[int], outside: Collection[Value], donated: Collection[Value] = ()
+) -> Arena:
+    """Constants, and the buffers that are `outside`, get no place. One of an open size gets room for its largest.
+
+    The `donated` inputs are dense and aligned. Once a step has read one for the last time, it holds other buffers.
+    """
     lives: dict[Hashable, _Life] = {}
     for index, (step, workspace_bytes) in enumerate(zip(steps, workspaces, strict=True)):
         for buffer in (place.buffer for place in step.places):
@@ -51,14 +58,53 @@ def plan_arena(steps: Sequence[Lowered], workspaces: Sequence[int], outside: Col
             heirs[result] = owner = heirs.get(spent, spent)
             lives[owner].last = lives.pop(result).last
 
+    lodged = _in_donated_inputs(steps, lives, donated)
+    lives = {key: life for key, life in lives.items() if key not in lodged}
     pack = _largest_first if len(lives) <= _MANY_BUFFERS else _in_order_of_use
     offsets = dict(zip(lives, pack(list(lives.values())), strict=True))
     changes = np.zeros(len(steps) + 1, np.int64)
     for life in lives.values():
         changes[[life.first, life.last + 1]] += life.size_bytes, -life.size_bytes
     size_bytes = max((offsets[key] + life.size_bytes for key, life in lives.items()), default=0)
+    offsets |= {key: offset for key, (_, offset) in lodged.items()}
     offsets |= {heir: offsets[owner] for heir, owner in heirs.items()}
-    return Arena(offsets, round_up(size_bytes, ALIGNMENT_BYTES), int(changes.cumsum().max()))
+    hosts = {key: lodged[owner][0] for key in offsets if (owner := heirs.get(key, key)) in lodged}
+    return Arena(offsets, round_up(size_bytes, ALIGNMENT_BYTES), int(changes.cumsum().max()), hosts)
+
+
+def _in_donated_inputs(
+    steps: Sequence[Lowered], lives: Mapping[Hashable, _Life], donated: Collection[Value]
+) -> dict[Hashable, tuple[Value, int]]:
+    """The largest buffers go first, each into the input that fell free last and has room. A workspace stays out."""
+    last_reads = {place.buffer: n for n, step in enumerate(steps) for place in step.places if place.buffer in donated}
+    hosts = sorted(last_reads, key=last_reads.__getitem__, reverse=True)
+    sizes, frees = (
+        np.array([each.size * each.dtype.size_bytes for each in hosts]),
+        np.array([*map(last_reads.get, hosts)]),
+    )
+    guests, lodged = defaultdict[Value, list[tuple[int, _Life]]](list), dict[Hashable, tuple[Value, int]]()
+    for key, life in sorted(lives.items(), key=lambda item: -item[1].size_bytes) if hosts else ():
+        for index in (
+            np.flatnonzero((sizes >= life.size_bytes) & (frees < life.first)) if isinstance(key, Value) else ()
+        ):
+            rivals = (
+                (at, o.size_bytes) for at, o in guests[hosts[index]] if o.first <= life.last and o.last >= life.first
+            )
+            if (offset := _lowest_gap(rivals, life.size_bytes)) + life.size_bytes <= sizes[index]:
+                guests[hosts[index]].append((offset, life))
+                lodged[key] = hosts[index], offset
+                break
+    return lodged
+
+
+def _lowest_gap(taken: Iterable[tuple[int, int]], size_bytes: int) -> int:
+    """Among stretches that each have an offset and a size."""
+    offset = 0
+    for start, size in sorted(taken):
+        if start >= offset + size_bytes:
+            break
+        offset = max(offset, round_up(start + size, ALIGNMENT_BYTES))
+    return offset
 
 
 def _replaceable(
@@ -94,12 +140,7 @@ def _largest_first(lives: Sequence[_Life]) -> list[int]:
     offsets = np.full(len(lives), -1)
     for index in np.argsort(-sizes, kind="stable"):
         rivals = np.flatnonzero((offsets >= 0) & (firsts <= lasts[index]) & (lasts >= firsts[index]))
-        offset = 0
-        for start, size in sorted(zip(offsets[rivals].tolist(), sizes[rivals].tolist(), strict=True)):
-            if start >= offset + sizes[index]:
-                break
-            offset = max(offset, start + size)
-        offsets[index] = offset
+        offsets[index] = _lowest_gap(zip(offsets[rivals].tolist(), sizes[rivals].tolist(), strict=True), sizes[index])
     return [int(offset) for offset in offsets]
 
 

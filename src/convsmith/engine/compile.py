@@ -19,6 +19,7 @@ from convsmith.graph.model import Model
 from convsmith.graph.operators import random
 from convsmith.graph.passes import passes
 from convsmith.graph.updates import with_safe_updates
+from convsmith.graph.views import order_of
 from convsmith.graph.weight_casts import with_weights_cast_together
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
@@ -53,11 +54,18 @@ def compile_network(
 
     ports = {value: Address(index) for index, value in enumerate(graph.inputs + graph.outputs)}
     tensors = (*request.inputs, *outputs)
-    arena = plan_arena(work, [planner.alone(each.problem).workspace_bytes if planner else 0 for each in work], ports)
+    workspaces = [planner.alone(each.problem).workspace_bytes if planner else 0 for each in work]
+    donated = (
+        v for v, spec in zip(graph.inputs, request.inputs, strict=True) if v.name in model.donated and _is_whole(spec)
+    )
+    arena = plan_arena(work, workspaces, ports, set(donated))
     values = {p.buffer: p.buffer.data for each in work for p in each.places if p.buffer.data is not None}
     packed = as_constants(list(values.values()))
     buffers = {constant: len(tensors) + 1 + index for index, constant in enumerate(dict(packed))}
-    starts: dict[Any, Address] = {key: Address(len(tensors), offset) for key, offset in arena.offsets.items()}
+    starts: dict[Any, Address] = {
+        key: (ports[arena.hosts[key]] if key in arena.hosts else Address(len(tensors))).plus(offset)
+        for key, offset in arena.offsets.items()
+    }
     starts |= ports | {value: Address(buffers[constant]) for value, (constant, _) in zip(values, packed, strict=True)}
 
     steps, scalars = [], list[float]()
@@ -77,6 +85,11 @@ def compile_network(
         notes += (f"these steps serve {ranges}",)
     basis = planner.basis(each.problem for each in work) if planner else None
     return Build(program, arena.alive_bytes, model.structure, notes, basis), dict(packed)
+
+
+def _is_whole(spec: TensorSpec) -> bool:
+    """Whether it has no gaps or repeats, and is as aligned as any buffer of the arena is taken to be."""
+    return spec == TensorSpec.dense(spec.shape, spec.dtype, order_of(spec.strides)).canonical()
 
 
 def _optimised(

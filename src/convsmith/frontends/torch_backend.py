@@ -1,4 +1,4 @@
-"""The backend for `torch.compile`: each run of operators that we have becomes an engine, and the rest stays PyTorch's.
+"""The backend for `torch.compile`. It gets each pass's graph from AOTAutograd, and has it split for the sizes it meets.
 
 Weights are inputs of those engines, read where they lie at each call. So a change to one is always seen, even through
 `.data`, and one compiled graph can serve many modules. With the option `freeze`, they are constants instead.
@@ -6,7 +6,6 @@ Weights are inputs of those engines, read where they lie at each call. So a chan
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +22,8 @@ from convsmith.frontends.torch_graphs import name_of
 from convsmith.frontends.torch_interpolation import interpolate
 from convsmith.frontends.torch_norms import instance_norm
 from convsmith.frontends.torch_sizes import ranges_around
-from convsmith.frontends.torch_splitter import SAVED, split_graph
-from convsmith.runtime.torch_private import aot_backend, traced_on_fakes
+from convsmith.frontends.torch_splitter import SAVED, Setup, split_graph
+from convsmith.runtime.torch_private import aot_backend, donated_positions, traced_on_fakes
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.terms import Range
 
@@ -60,18 +59,19 @@ def backend(
         raise InvalidProblem("freeze is for inference; call the model under torch.no_grad()")
     _replace_functions(module, {functional.interpolate: interpolate} | (_FOR_GRADIENTS if trains else {}))
 
-    def compiled(graph: GraphModule, types: Types) -> Callable[..., Any]:
-        split = partial(split_graph, types=types, options=chosen, trains=trains)
+    setup = Setup(types, chosen, trains)
+
+    def forward(graph: GraphModule) -> Callable[..., Any]:
         if given.get("freeze"):
-            return Frozen(lambda weights: _Specialised(graph, partial(split, frozen=weights)))
-        return _Specialised(graph, split, takes_ranges=not trains)
+            return Frozen(lambda weights: _Specialised(graph, setup._replace(frozen=weights)))
+        return _Specialised(graph, setup)
 
     def backward(graph: GraphModule) -> Callable[..., Any]:
         """A lower `dtype` would let small gradients underflow."""
-        return compiled(graph, types._replace(dtype=None))
+        return _Specialised(graph, setup._replace(types=types._replace(dtype=None), donated=donated_positions(graph)))
 
     table = decompositions(chosen, types.precision, trains)
-    return aot_backend(partial(compiled, types=types), backward, table, _mark_saved)(module, examples)
+    return aot_backend(forward, backward, table, _mark_saved)(module, examples)
 
 
 def _replace_functions(module: GraphModule, replacements: Mapping[Any, Any]) -> None:
@@ -120,13 +120,13 @@ class _Specialised:
     step, whose last short batch must not cost the full ones their best kernels.
     """
 
-    def __init__(self, graph: GraphModule, split: Callable[..., GraphModule], takes_ranges: bool = True) -> None:
+    def __init__(self, graph: GraphModule, setup: Setup) -> None:
         examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-        self._graph, self._split = graph, split
+        self._graph, self._setup = graph, setup
         self._open = _open_arguments(graph)
         self._places = {  # an argument and an axis that have each symbol as their size
             size.node.expr: (index, axis)
-            for index in (self._open if takes_ranges else ())
+            for index in (() if setup.trains else self._open)
             for axis, size in enumerate(getattr(examples[index], "shape", ()))
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
         }
@@ -137,7 +137,9 @@ class _Specialised:
         key = tuple((a.shape, a.stride()) if isinstance(a := arguments[i], torch.Tensor) else a for i in self._open)
         if key not in self._ready:
             ranged = self._for_ranges(arguments)
-            self._ready[key] = ranged or self._split(self._traced(arguments) if self._open else self._graph).forward
+            self._ready[key] = (
+                ranged or split_graph(self._traced(arguments) if self._open else self._graph, self._setup).forward
+            )
         return self._ready[key](*arguments)
 
     def _for_ranges(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
@@ -148,7 +150,9 @@ class _Specialised:
         reason = None
         for ranges in dict.fromkeys(ranges_around(sizes)) if sizes and min(sizes.values()) > 1 else ():
             try:
-                forward = self._split(self._graph, dict(zip(self._places, ranges, strict=True)), arguments).forward
+                forward = split_graph(
+                    self._graph, self._setup, dict(zip(self._places, ranges, strict=True)), arguments
+                ).forward
             except Error as error:
                 reason = error
             else:

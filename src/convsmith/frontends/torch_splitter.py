@@ -4,7 +4,7 @@ import logging
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -34,6 +34,16 @@ from convsmith.spec.terms import Range
 log = logging.getLogger("convsmith")
 # In both passes, the metadata of a saved tensor holds the strides that it was traced with.
 SAVED = "convsmith_saved"
+
+
+class Setup(NamedTuple):
+    """What a graph's engines are built with. The last two go by the positions of the graph's arguments."""
+
+    types: Types
+    options: settings.Options
+    trains: bool
+    frozen: Mapping[int, Callable[[], Any]] = {}  # each gives a tensor that becomes a constant
+    donated: Collection[int] = ()  # the tensors that nothing reads afterwards
 
 
 def _device_of(node: Node) -> Any:
@@ -78,16 +88,16 @@ def _as_traced(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
-def _scope(ranges: Mapping[Any, Range], trains: bool = False) -> Scope:
+def _scope(ranges: Mapping[Any, Range], trains: bool) -> Scope:
     scope = Scope()
     scope.trains = scope.recorder.model.trains = trains
     scope.symbols = {symbol: Size.within(each) for symbol, each in ranges.items()}
     return scope
 
 
-def _ours(graph: Graph, ranges: Mapping[Any, Range]) -> set[Node]:
+def _ours(graph: Graph, ranges: Mapping[Any, Range], trains: bool) -> set[Node]:
     """With ranges for its symbols, it raises unless every node is ours."""
-    scope, values, ours, lacking = _scope(ranges), dict[Node, Any](), set[Node](), Counter[str]()
+    scope, values, ours, lacking = _scope(ranges, trains), dict[Node, Any](), set[Node](), Counter[str]()
     for node in graph.nodes:
         devices = {_device_of(each) for each in (node, *node.all_input_nodes) if not _is_size(each)}
         if _is_size(node):
@@ -125,24 +135,13 @@ def _uses_tf32(node: Node) -> bool:
 class _Splitter:
     """Copies a graph, with a call of an engine in the place of each run of our nodes."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        types: Types,
-        options: settings.Options,
-        ranges: Mapping[Any, Range],
-        arguments: Sequence[Any],
-        frozen: Mapping[int, Callable[[], Any]],
-        trains: bool,
-    ) -> None:
-        """With `ranges`, engines are built at once, for tensors that lie as these `arguments` of the graph do.
-
-        `frozen` gives the tensors of the arguments, by position, that become constants.
-        """
-        self._frozen = {node: frozen[n] for n, node in enumerate(graph.find_nodes(op="placeholder")) if n in frozen}
-        self._types, self._options, self._ranges, self._ours = types, options, ranges, _ours(graph, ranges)
-        self._arguments = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=False))
-        self._trains = trains
+    def __init__(self, graph: Graph, setup: Setup, ranges: Mapping[Any, Range], arguments: Sequence[Any]) -> None:
+        """With `ranges`, engines are built at once, for tensors that lie as these `arguments` of the graph do."""
+        placeholders, trains = graph.find_nodes(op="placeholder"), setup.trains
+        self._types, self._options, self._trains, self._ranges = setup.types, setup.options, trains, ranges
+        self._frozen = {placeholders[position]: tensor for position, tensor in setup.frozen.items()}
+        self._donated = {placeholders[position] for position in setup.donated}
+        self._arguments, self._ours = dict(zip(placeholders, arguments, strict=False)), _ours(graph, ranges, trains)
         self._free = {n for n in self._ours if _costs_nothing(n) and not (trains and _is_reshaped_for_the_caller(n))}
         self.graph, self._copies = Graph(), dict[Node, Node]()
         run: dict[Node, None] = {}
@@ -213,6 +212,7 @@ class _Splitter:
                 model.updates[model.outputs[-1].name] = values[node.all_input_nodes[0]].name
             elif node.meta.get(SAVED) and not self._leaves(node, members | {n for n in node.users if n.op == "output"}):
                 model.any_layout.add(model.outputs[-1].name)
+        model.donated = {values[n].name for n in inputs if n in self._donated and not self._leaves(n, members)}
         model.structure = ["tuple", list(range(len(outputs)))]
         if self._types.dtype is None and self._types.precision == "full" and any(map(_uses_tf32, run)):
             warn_of_tf32("Use autocast, or options={'precision': 'tf32'}")
@@ -242,15 +242,6 @@ class _Splitter:
 
 
 def split_graph(
-    module: GraphModule,
-    ranges: Mapping[Any, Range] | None = None,
-    arguments: Sequence[Any] = (),
-    *,
-    types: Types,
-    options: settings.Options,
-    frozen: Mapping[int, Callable[[], Any]] | None = None,
-    trains: bool = False,
+    module: GraphModule, setup: Setup, ranges: Mapping[Any, Range] | None = None, arguments: Sequence[Any] = ()
 ) -> GraphModule:
-    return GraphModule(
-        module, _Splitter(module.graph, types, options, ranges or {}, arguments, frozen or {}, trains).graph
-    )
+    return GraphModule(module, _Splitter(module.graph, setup, ranges or {}, arguments).graph)

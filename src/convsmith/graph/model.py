@@ -56,6 +56,7 @@ class Model:
     trains: bool = False
     updates: dict[str, str] = field(default_factory=dict)  # the outputs that are written over inputs, and those inputs
     any_layout: set[str] = field(default_factory=set)  # the outputs that may lie in whichever way costs least
+    donated: set[str] = field(default_factory=set)  # the inputs that may be overwritten after their last use
 
     def check(self) -> None:
         """Also puts the operations in an order in which they can run."""

@@ -4,6 +4,7 @@ The eager path calls what PyTorch's own compiler calls, since each public equiva
 `make test-floors` runs these on the oldest release that pyproject.toml admits.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -126,6 +127,15 @@ def aot_backend(
 def weight_positions() -> list[int]:
     """While a backend is given a graph: which of its arguments are parameters and buffers."""
     return list(import_module("torch._guards").TracingContext.get().fw_metadata.static_input_indices)
+
+
+def donated_positions(backward: Any) -> list[int]:
+    """While a backend is given this graph: the saved tensors that it may overwrite, less those that share memory."""
+    donated = import_module("torch._guards").TracingContext.get().fw_metadata.bw_donated_idxs or ()
+    examples = (node.meta.get("val") for node in backward.graph.find_nodes(op="placeholder"))
+    storages = [each.untyped_storage()._cdata if isinstance(each, torch.Tensor) else None for each in examples]
+    counts = Counter(storages)
+    return [position for position in donated if counts[storages[position]] == 1]
 
 
 def version_of(tensor: torch.Tensor) -> int:
