@@ -11,7 +11,8 @@ TEST_EXTRAS := [$(CUDA),test$(if $(DRIVER),$(COMMA)test-$(CUDA))]
 KERNELS := $(shell find src examples tests -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.[ch]')
 BIN := .venv/bin
 FLOOR_TESTS := tests/unit tests/driver tests/compiler/test_builds.py tests/everywhere/test_aten_operators.py \
-	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py -k 'not emulator and (sm_90 or not test_builds)'
+	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py tests/everywhere/test_training_steps.py \
+	-k 'not emulator and (sm_90 or not test_builds)'
 
 .PHONY: demo test test-quick test-floors test-long test-wheel test-install lint format clean
 

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4, torch.float64: 1e-7}
 # test_indexing.py has those that OpInfo does not reach.
 SAMPLED = sorted(name for name in TRANSLATIONS | INDEXING if not re.search(r"\.|cudnn|col2im", name))
+if torch.__version__ < "2.9":
+    SAMPLED.remove("grid_sampler_3d")
 
 
 def results_in_float64(call):
