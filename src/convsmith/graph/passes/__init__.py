@@ -14,6 +14,7 @@ from convsmith.graph.passes.divisions import simplify_divisions
 from convsmith.graph.passes.epilogues import fuse_epilogues
 from convsmith.graph.passes.hoisting import hoist_arithmetic
 from convsmith.graph.passes.layouts import choose_layouts
+from convsmith.graph.passes.odd_channels import pad_odd_channels
 from convsmith.graph.passes.packing import pack_constants
 from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
 from convsmith.graph.passes.projections import merge_projections
@@ -81,6 +82,7 @@ def passes(
         *(restructuring if restructures else ()),
         fold_scales,
         rescale_small_filters,
+        *([partial(pad_odd_channels, advisor=advisor)] if restructures else ()),
         pack_constants,
         partial(choose_layouts, advisor=advisor, trains=trains),
         partial(spell_out_zero_points, advisor=advisor),
