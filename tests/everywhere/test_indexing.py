@@ -62,6 +62,7 @@ OTHERS = {
     "unpooling": unpooled,
     "folding": lambda x: functional.fold(functional.unfold(x, 3, 1, 1, 2), x.shape[2:], 3, 1, 1, 2),
     "diagonal": lambda x: x.diagonal(1, 2, 3) + x.diagonal(-1, 3, 2),
+    "moments": lambda x: (*torch.var_mean(x, (0, 2)), x - sum(torch.var_mean(x, False))),
     "long scan": lambda x: x.flatten().repeat(40).cumsum(0),
     "cudnn's warp": lambda x: functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=True),
 }
@@ -99,6 +100,12 @@ def test_recurrent_layers(place, kind, keywords):
     module, x = Function(lambda x, layer: leaves(layer(x)), kind(8, 7, **keywords)), example()[0]
     assert agrees(place, module, module, x)
     assert agrees(place, exported(module, x), module, x)
+
+
+@on([CPU, GPUS[-1]])
+def test_an_lstm_with_a_projection(place):
+    module = Function(lambda x, layer: leaves(layer(x)), nn.LSTM(8, 7, proj_size=3))
+    assert agrees(place, module, module, example()[0])
 
 
 @on([CPU, GPUS[-1]])

@@ -124,11 +124,14 @@ def test_bad_arguments(module, keywords, message):
 
 
 def test_a_refusal_names_the_layer_and_the_argument_once():
-    layers = (nn.LSTM(5, 4, proj_size=2), nn.LSTM(2, 4, proj_size=2))
+    def layers(x, first, second):
+        return second(first(x)).round(decimals=2)
+
+    parts = [Function(lambda x: torch.linalg.vector_norm(x, 3, 0)) for _ in range(2)]
     with pytest.raises(cs.Unsupported) as caught:
-        cs.compile(Function(lambda x, a, b: b(a(x)[0])[0].round(decimals=2), *layers), X[0])
+        cs.compile(Function(layers, *parts), X)
     assert str(caught.value).splitlines()[1:3] == [
-        "  aten.lstm.input (with proj_size), at node 'parts.0' and 1 more",
+        "  aten.linalg_vector_norm.default (with ord=3), at node 'parts.0.linalg_vector_norm' and 1 more",
         "  aten.round.decimals (with decimals=2), at node 'round_1'",
     ]
 

@@ -1,4 +1,4 @@
-"""The translations that only a training step needs: the gradients of pools and pads, and statistics."""
+"""The translations that only a training step needs: the gradients of pools and pads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,11 +14,6 @@ from convsmith.ops.trace_network import Traced
 
 GRADIENTS: dict[str, Translation] = {"copy_": TRANSLATIONS["copy"]}  # the splitter has the result written in place
 translates = registering(GRADIENTS)
-
-
-@translates("var_mean")
-def _variance_and_mean(s: Scope, x: Traced, dims: Any, *rest: Any) -> list[Any]:
-    return [TRANSLATIONS["var"](s, x, dims, *rest), TRANSLATIONS["mean"](s, x, dims)]
 
 
 def adjoint(s: Scope, gradient: Traced, dims: int, operator: str, attributes: dict[str, Any]) -> Traced:

@@ -68,8 +68,16 @@ def _refuse_training(module: torch.nn.Module) -> None:
 def decompositions() -> Any:
     """PyTorch's own, for every operator that has no translation."""
     table = torch.export.default_decompositions()
+    lstm = torch.ops.aten.lstm.input
+    unrolled = table[lstm]
     for target in [target for target in table if is_translated(target)]:
         del table[target]
+
+    def if_projected(x: Any, state: Sequence[Any], *rest: Any) -> Any:
+        """Ours has no projection, which shows in the sizes of the two states."""
+        return NotImplemented if state[0].shape == state[1].shape else unrolled(x, state, *rest)
+
+    table[lstm] = if_projected
     return table
 
 

@@ -409,6 +409,11 @@ def _variance(s: Scope, x: Traced, *rest: Any) -> Traced:
     return s("Variance", x, axes=dims or list(range(x.ndim)), divisor=max(terms - correction, 0)).reshape(s.shape)
 
 
+@translates("var_mean")
+def _variance_and_mean(s: Scope, x: Traced, *rest: Any) -> list[Traced]:
+    return [_variance(s, x, *rest), _reduced(s, "ReduceMean", x, rest[0] if len(rest) == 3 else None)]
+
+
 @translates("split_with_sizes")
 def _split(s: Scope, x: Traced, sizes: list[int], dim: int) -> list[Traced]:
     starts = [sum(sizes[:index]) for index in range(len(sizes))]
