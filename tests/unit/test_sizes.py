@@ -4,11 +4,12 @@ import math
 import operator
 import random
 import struct
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pytest
 
+from convsmith.graph.attention import _refinement
 from convsmith.kernels.codegen.source import assemble
 from convsmith.program.parameters import ParameterBlock, integer
 from convsmith.spec.sizes import Size, Undecided, bounds, ceil_div, expression_of, gcd, least, most, typical
@@ -92,3 +93,9 @@ def test_an_open_size_cannot_become_a_kernels_constant():
             parameters=block,
             threads=32,
         )
+
+
+def test_attentions_axes_are_split_whichever_way_round_their_open_sizes_come():
+    batch = Size.within(Range("batch", 1, 4, 1, 2))
+    for shapes in permutations([(batch, 2), (batch * 2,), (1, batch, 2)]):
+        assert _refinement(shapes) == (batch, 2)

@@ -15,6 +15,7 @@ from convsmith.graph.tensor import Tensor, apply
 from convsmith.graph.views import Invertible, Moved, Shape
 from convsmith.spec.attention import max_width
 from convsmith.spec.dtype import FLOATS, DType
+from convsmith.spec.sizes import largest, smallest
 from convsmith.spec.tensor import TensorSpec, dense_strides
 
 # A score that is filled with this or less gets no weight, unless its whole row is filled. Such a row gives the mean of
@@ -70,8 +71,12 @@ def _widest(*tensors: Tensor) -> DType:
 
 
 def _refinement(shapes: Sequence[Shape]) -> Shape | None:
-    """The shape that splits the axes of each of these, if there is one."""
-    ends = sorted({1, *(end for shape in shapes for end in accumulate(shape, mul))})
+    """The shape that splits the axes of each of these, if there is one.
+
+    Open sizes are sorted by their bounds, since a batch that may be 1 is neither greater than 1 nor equal to it.
+    """
+    found = dict.fromkeys((1, *(end for shape in shapes for end in accumulate(shape, mul))))
+    ends = sorted(found, key=lambda end: (largest(end), smallest(end)))
     return None if any(b % a for a, b in pairwise(ends)) else tuple(b // a for a, b in pairwise(ends))
 
 
