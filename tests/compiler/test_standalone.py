@@ -11,7 +11,7 @@ from convsmith.cli.flags import LayerFlags
 from convsmith.engine.serialize import table
 from convsmith.program.program import Program
 from convsmith.settings import Options
-from convsmith.spec.sizes import expression_of
+from convsmith.spec.sizes import expression_of, is_open
 from convsmith.spec.terms import evaluate
 from convsmith.standalone import kernels
 from convsmith.standalone.expressions import printed
@@ -35,6 +35,7 @@ def test_the_expressions_give_what_a_build_for_other_sizes_would(name):
     """They go through the program table, so this also shows that an engine file has room for open sizes."""
     problem, target, built = any_size_kernels(name)
     for kernel in built:
+        assert not is_open(kernel.launch.shared_bytes)  # the launcher has it as a constant
         for batch, rows, columns, sm_count in ((2, 2, 3, 132), (5, 30, 201, 7), (300, 9, 17, 1)):
             resized = replace(problem, axes=(kernels._with_outputs(problem.height, rows), problem.width))
             other = kernels._example(resized, kernel.demands, batch, columns, kernel.name == "general")

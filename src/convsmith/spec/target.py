@@ -92,7 +92,7 @@ class Target:
         of another.
         """
         gpu = self.jit_target or self
-        too_many = -(-largest(blocks) // self.sm_count) + 1
+        too_many = largest(-(-blocks // self.sm_count)) + 1
         return max(needed, min(gpu.shared_bytes_for(too_many) + 128, self.shared_bytes_per_block))
 
     def registers_for(self, blocks: int, threads: int) -> int:
