@@ -12,6 +12,7 @@ KERNELS := $(shell find src examples tests -name '*.cuh' -o -name '*.[ch]pp' -o 
 BIN := .venv/bin
 FLOOR_TESTS := tests/unit tests/driver tests/compiler/test_builds.py tests/everywhere/test_aten_operators.py \
 	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py tests/everywhere/test_training_steps.py \
+	tests/everywhere/test_indexing.py tests/everywhere/test_ranges.py \
 	-k 'not emulator and (sm_90 or not test_builds)'
 
 .PHONY: demo test test-quick test-floors test-long test-wheel test-install lint format clean

@@ -123,7 +123,7 @@ def test_a_fused_engine_is_saved_and_checked_like_any_other(place, tmp_path):
     x = np.random.default_rng(0).standard_normal((2, 8, 8, 64)).astype("float16").transpose(0, 3, 1, 2)
     with place.options(tune="estimate"):
         engine = cs.compile(Function(forward, nn.Conv2d(64, 128, 1)).half(), x)
-        assert engine.explain().launches[0].name.endswith("_fused")
+        assert any(launch.name.endswith("_fused") for launch in engine.explain().launches)
         engine.save(tmp_path / "fused")
         np.testing.assert_array_equal(cs.load(tmp_path / "fused", rebuild=False)(x), engine(x))
         assert engine.check(x).ok

@@ -57,10 +57,11 @@ def after_a_step(model, x, run=None, autocast=None):
     }
 
 
-def assert_agrees(model, x, place, **keywords):
+def assert_agrees(model, x, place, eager_device=None, **keywords):
     model, x = model.to(where(place), torch.float64).train(), x.to(where(place), torch.float64)
     ours = after_a_step(own := copy.deepcopy(model), x, compiled(own, place, **keywords))
-    torch.testing.assert_close(ours, after_a_step(model, x), rtol=1e-7, atol=1e-8)
+    theirs = after_a_step(model.to(eager_device), x.to(eager_device))
+    torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-8, check_device=eager_device is None)
 
 
 def left_to_pytorch(caplog):
@@ -88,7 +89,8 @@ NETWORKS = {
 @anywhere
 @pytest.mark.parametrize("name", NETWORKS)
 def test_networks_in_float64(place, name, caplog):
-    assert_agrees(NETWORKS[name](), torch.randn(3, 3, 40, 36), place)
+    eager_device = "cpu" if name == "mobilenet_v3" else None  # on a GPU, PyTorch's hardswish rounds 1/6 to float32
+    assert_agrees(NETWORKS[name](), torch.randn(3, 3, 40, 36), place, eager_device)
     assert left_to_pytorch(caplog) <= {"bernoulli"}
     assert len(reports(caplog)) == 2
 

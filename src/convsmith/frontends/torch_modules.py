@@ -21,6 +21,7 @@ from convsmith.graph.views import Shape
 from convsmith.ops.snapshots import Snapshots
 from convsmith.ops.trace_network import Traced
 from convsmith.runtime.torch_private import is_exported, pytree, sizes_may_be_one, uncompiled
+from convsmith.runtime.torch_repairs import repaired_shapes
 from convsmith.spec.dtype import DType, dtype_name
 from convsmith.spec.sizes import is_open
 
@@ -157,9 +158,9 @@ class ModuleTracer:
         try:
             with as_it_was(self._module, self._state), torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 symbolic = nullcontext if dynamic is None else sizes_may_be_one
-                with watching(self._module, self._flat) as changed, symbolic():
-                    program = torch.export.export(self._flat, examples, dynamic_shapes=dynamic, strict=False)
-                with symbolic():
+                with repaired_shapes(dynamic is not None), symbolic():
+                    with watching(self._module, self._flat) as changed:
+                        program = torch.export.export(self._flat, examples, dynamic_shapes=dynamic, strict=False)
                     program = program.run_decompositions(decompositions())
                 self._state.restore()
                 self._refuse_state(program, changed, shapes)

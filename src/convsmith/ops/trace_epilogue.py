@@ -1,7 +1,6 @@
 """Traces an epilogue function into an expression, and the arrays and scalars that fill its slots."""
 
 import numbers
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -59,9 +58,15 @@ _tape: ContextVar[_Tape | None] = ContextVar("convsmith_tape", default=None)
 
 
 def is_compiled_by_torch(value: Any) -> bool:
-    """Whether `torch.compile` is tracing this code on a tensor. What it meets until it knows must be plain Python."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(value, torch.Tensor)
+    """Whether `torch.compile` is tracing this code on a tensor. What it meets until it knows must be plain Python.
+
+    That rules out `sys.modules`: PyTorch 2.11 walks through all of it, and fails if a lazy module imports meanwhile.
+    """
+    if not hasattr(value, "__torch_function__"):
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling() and isinstance(value, torch.Tensor)
 
 
 def apply(name: str, *arguments: Any) -> Any:
