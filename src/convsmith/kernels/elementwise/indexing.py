@@ -99,6 +99,7 @@ class Costs(NamedTuple):
     launch_us: float
     l2: float  # the time of bytes that are in L2, relative to memory's
     load_latency: float  # in clocks, of each batch of loads in a thread's loop
+    dram_latency: float  # the same, where the loads miss L2
     reduction_latency: float  # in clocks, of combining the lanes' partial results
     bytes_per_clock: float  # into one SM
 

@@ -11,7 +11,7 @@ from convsmith.spec.elementwise import RESULT, ElementwiseProblem
 from convsmith.spec.sizes import ceil_div, typical
 from convsmith.spec.target import Target
 
-_MAX_HELD_WORDS = 64
+_MAX_HELD_WORDS, _MAX_WORDS_WITH_SHARING = 64, 80
 _ENOUGH_THREADS = 1 << 16  # to fill a GPU
 _WRITTEN_BYTES = 64  # that consecutive threads of a transposing copy store, before the next go along the source
 
@@ -31,16 +31,18 @@ class _Tile(NamedTuple):
 def _rows_that_share(problem: ElementwiseProblem, run: Dimension, rest: Dimension, outer: Dimension) -> int:
     """How many adjacent runs along the outer dimension a thread takes, so that they share its broadcast operands."""
     operands = range(len(problem.results), len(problem.tensors))
-    shared = sum(bool(run.strides[index]) and not outer.strides[index] for index in operands)
+    shared = [index for index in operands if run.strides[index] and not outer.strides[index]]
     if not shared or run.size * typical(rest.size) * problem.results[0].dtype.size_bytes < _WRITTEN_BYTES:
         return 1
-    threads, words = problem.results[0].size // run.size, run.size * problem.compute_type.size_bytes // 4
+    threads, computed_bytes = problem.results[0].size // run.size, problem.compute_type.size_bytes
+    # The other operands stay in their stored types until their row's turn comes.
+    own_bytes = sum(problem.tensors[index].dtype.size_bytes for index in operands if index not in shared)
     fitting = (
         count
         for count in (4, 2)
         if outer.size % count == 0
         and typical(threads) >= count * _ENOUGH_THREADS
-        and (count * (len(operands) - shared) + shared) * words <= _MAX_HELD_WORDS
+        and run.size * (count * own_bytes + len(shared) * computed_bytes) <= 4 * _MAX_WORDS_WITH_SHARING
     )
     return next(fitting, 1)
 

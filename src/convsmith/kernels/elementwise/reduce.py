@@ -9,7 +9,7 @@ from typing import NamedTuple
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.elementwise import indexing
 from convsmith.kernels.elementwise.pointwise import Pointwise
-from convsmith.kernels.elementwise.split_reduction import Part, Split, split_axis, split_up
+from convsmith.kernels.elementwise.split_reduction import Part, Split, split_length, split_up
 from convsmith.kernels.family import Family, Pins
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
@@ -22,9 +22,13 @@ from convsmith.spec.target import Target
 
 _MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
 _SECTOR_BYTES, _MAX_BATCH = 32, 4
-_MOST_IN_FLIGHT = 4
+_MOST_IN_FLIGHT, _WORDS_IN_FLIGHT = 4, 48  # the runs that a thread loads at a time, and the registers that they take
+# A tensor of the first size comes from DRAM, which is slow unless a block reads the second many adjacent bytes.
+_LARGE_BYTES, _BURST_BYTES = 4 << 20, 256
+_LONG_LOOP = 8  # of a thread, in runs. Only so long a loop gains from more threads than make a GPU busy
+_BUSY_THREADS, _FILLING_THREADS = 256, 768  # on an SM
 _RESIDENT_THREADS = 1024  # on an SM, at the registers that such a kernel usually takes
-_SPLITS, _LEAST_SLICE = (2, 4, 8, 16, 32, 64, 128, 256, 512), 32  # the second counts a row's elements
+_SPLITS, _LEAST_SLICE = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), 32  # the second counts a row's elements
 _POINTWISE = Pointwise()
 
 
@@ -74,9 +78,16 @@ class _Rows:
         run_bytes = self.run.size * len(problem.operands) * problem.compute_type.size_bytes
         # How many runs a thread can hold in registers. Results of full length need registers too.
         self.held = min(_MAX_HELD_WORDS * 4 // run_bytes, _MAX_HELD_RUNS // 2 if self.keeps_shape else _MAX_HELD_RUNS)
-        self.in_flight = next((count for count in (_MOST_IN_FLIGHT, 2) if count <= self.held), 1)
-        # How many neighbouring threads must read together to fill two sectors.
-        self.together = min(2 * _SECTOR_BYTES // (self.run.size * tensors[main].dtype.size_bytes), 32)
+        # A run in flight is still in its stored type, and the operands that are constant along a row are loaded once.
+        streamed = (i for i in range(len(problem.results), len(tensors)) if i not in self.row_constants)
+        words = sum(ceil_div(self.run.size * tensors[index].dtype.size_bytes, 4) for index in streamed)
+        self.in_flight = next((count for count in (_MOST_IN_FLIGHT, 2) if count * words <= _WORDS_IN_FLIGHT), 1)
+        # How many neighbouring threads must read together: two sectors at least.
+        element_bytes, adjacent_bytes = tensors[main].dtype.size_bytes, 2 * _SECTOR_BYTES
+        if self.across and typical(tensors[main].distinct_bytes) >= _LARGE_BYTES:
+            while adjacent_bytes < min(run_length * element_bytes, _BURST_BYTES):
+                adjacent_bytes *= 2
+        self.together = min(adjacent_bytes // (self.run.size * element_bytes), 32)
         self.most_lanes = 256 // self.together if self.across else _MAX_THREADS
 
     def usual_lanes(self, target: Target) -> int:
@@ -84,9 +95,10 @@ class _Rows:
         least = 1 if self.across else self.together
         lanes, runs, count = 1, typical(self.runs), typical(self.count)
         per_lane = runs if self.across and runs > 8 * self.held else max(self.held, 1)
-        while lanes < min(runs, self.most_lanes) and (
-            lanes < least or lanes * per_lane < runs or count * lanes < 256 * target.sm_count
-        ):
+        while lanes < min(runs, self.most_lanes):
+            wanted_threads = (_FILLING_THREADS if runs >= 2 * lanes * _LONG_LOOP else _BUSY_THREADS) * target.sm_count
+            if lanes >= least and lanes * per_lane >= runs and count * lanes >= wanted_threads:
+                break
             lanes *= 2
         return lanes
 
@@ -122,7 +134,9 @@ def _launch_us(problem: ElementwiseProblem, target: Target, lanes: int | None = 
     )
     waves = ceil_div(blocks_on_sm * rows.threads(lanes), _RESIDENT_THREADS)
     batches = 1 if rows.held_runs(lanes) else passes * ceil_div(rows.runs, lanes * rows.in_flight)
-    waiting = waves * (batches * costs.load_latency + len(problem.expression.reductions) * costs.reduction_latency)
+    from_dram = min(2 * problem.traffic_bytes / target.l2_bytes, 1)
+    latency = costs.load_latency + from_dram * (costs.dram_latency - costs.load_latency)
+    waiting = waves * (batches * latency + len(problem.expression.reductions) * costs.reduction_latency)
     memory_us = indexing.memory_us(problem.traffic_bytes + read_again, target)
     return costs.launch_us + soft_max(4, memory_us, max(loading, waiting) / (target.rates.clock_ghz * 1e3))
 
@@ -139,9 +153,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
         """The model does not tell numbers of lanes apart, so the usual one comes first and wins untimed."""
         rows = _rows_of(problem)
         usual, length = rows.usual_lanes(target), math.prod(problem.space[axis] for axis in problem.axes)
-        most = min(
-            problem.space[split_axis(problem)], length // _LEAST_SLICE, 16 * target.sm_count // rows.blocks(usual)
-        )
+        most = min(split_length(problem), length // _LEAST_SLICE, 16 * target.sm_count // rows.blocks(usual))
         for split in pins.among("split", [1, *(each for each in _SPLITS if each <= most)]):
             others = [lanes for lanes in (2 * usual, usual // 2) if split == 1 and 0 < lanes < 2 * rows.runs]
             yield from (ReduceConfig(split, lanes) for lanes in pins.among("lanes", [usual, *others]))
@@ -149,7 +161,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
     def why_config_unsupported(self, problem: ElementwiseProblem, target: Target, config: ReduceConfig) -> str | None:
         if config.lanes & (config.lanes - 1) or config.lanes > _rows_of(problem).most_lanes:
             return f"lanes must be a power of two, up to {_rows_of(problem).most_lanes} here"
-        if config.split > (length := smallest(problem.space[split_axis(problem)])):
+        if config.split > (length := smallest(split_length(problem))):
             return f"split is {config.split}; here it can be at most {length}"
         return None
 
@@ -204,6 +216,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
         ]
         warps = lanes // min(lanes, max(32 * lanes // threads, 1) if rows.across else 32)  # that share a row
         cells = len(identities) * (rows.run.size if rows.across else 1) * warps * threads // lanes if warps > 1 else 0
+        is_streamed = not rows.held_runs(lanes) and compute_type.size_bytes <= 4
         return indexing.launch(
             self.name,
             config,
@@ -230,6 +243,7 @@ class Reduce(Family[ElementwiseProblem, ReduceConfig]):
             },
             blocks=rows.blocks(lanes),
             threads=threads,
+            blocks_per_sm=max(_MAX_THREADS // threads, 1) if is_streamed else 1,  # which leaves a thread 128 registers
             epilogue=indexing.functor(problem, accessors),
             shared_bytes=cells * compute_type.size_bytes,
         )

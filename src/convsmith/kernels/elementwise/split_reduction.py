@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from convsmith.kernels.elementwise import moments
@@ -68,7 +69,37 @@ class _View(NamedTuple):
         return self._replace(spec=replace(self.spec, shape=shape, strides=strides))
 
 
-def split_axis(problem: ElementwiseProblem) -> int:
+@lru_cache(maxsize=256)
+def _flattened(problem: ElementwiseProblem) -> ElementwiseProblem:
+    """With the reduced axes that follow each other in every tensor as one, which can be cut into many more slices."""
+    strides = problem.tensors[problem.main].strides
+    fixed = (axis for axis in problem.axes if not is_open(problem.space[axis]) and problem.space[axis] > 1)
+    for inner, outer in pairwise(sorted(fixed, key=lambda axis: abs(typical(strides[axis])))):
+        joined = [_joined(tensor, inner, outer, problem.space) for tensor in problem.tensors]
+        problem = problem.with_tensors(list(filter(None, joined))) if all(joined) else problem
+    return problem
+
+
+def _joined(tensor: TensorSpec, inner: int, outer: int, space: tuple[int, ...]) -> TensorSpec | None:
+    """The outer axis takes the elements of both. A result may have length one along both, and is then left as it is."""
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    if shape[inner] == shape[outer] == 1:
+        return tensor
+    if any(is_open(strides[a]) or shape[a] != space[a] for a in (inner, outer)):
+        return None
+    if strides[outer] != shape[inner] * strides[inner]:
+        return None
+    shape[inner], shape[outer], strides[outer] = 1, shape[inner] * shape[outer], strides[inner]
+    return replace(tensor, shape=tuple(shape), strides=tuple(strides)).canonical()
+
+
+def split_length(problem: ElementwiseProblem) -> int:
+    """Of the axis that `split_up` cuts into slices."""
+    problem = _flattened(problem)
+    return problem.space[_split_axis(problem)]
+
+
+def _split_axis(problem: ElementwiseProblem) -> int:
     """The longest of the reduced axes, and among equals the outermost in memory."""
     strides = problem.tensors[problem.main].strides
     return max(problem.axes, key=lambda axis: (typical(problem.space[axis]), abs(typical(strides[axis]))))
@@ -239,7 +270,8 @@ def _moments_among(read: Mapping[Partial, int], x: int) -> Moments:
 
 @lru_cache(maxsize=64)
 def split_up(problem: ElementwiseProblem, split: int) -> Split:
-    axis = split_axis(problem)
+    problem = _flattened(problem)
+    axis = _split_axis(problem)
     splitter, size = _Splitter(problem, axis, _deferred_axes(problem, axis)), problem.space[axis]
     length = _slice_length(size, split, _VECTOR if problem.tensors[problem.main].strides[axis] == 1 else 1)
     whole = (size - 1) // length if size % length else size // length
@@ -255,7 +287,7 @@ def split_up(problem: ElementwiseProblem, split: int) -> Split:
 
 def needed_partials(problem: ElementwiseProblem) -> list[Partial] | None:
     """What each slice must keep; or None if one pass over the operands cannot give all the reductions."""
-    splitter = _Splitter(problem, split_axis(problem), ())
+    splitter = _Splitter(problem, _split_axis(problem), ())
     first, *later = splitter.rounds()
     return None if later else list(splitter.allocate_partials(first, 1))
 
