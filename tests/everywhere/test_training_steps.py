@@ -113,6 +113,7 @@ LAYERS = {
     "instance norm with statistics": lambda: nn.InstanceNorm2d(4, track_running_stats=True),
     "layer norm": lambda: affine(nn.LayerNorm((7, 9))),
     "activations": lambda: nn.Sequential(nn.GELU(), nn.SiLU(), nn.Mish(), nn.PReLU(4), nn.ELU(), nn.Softmax(1)),
+    "gelu by tanh": lambda: nn.GELU("tanh"),
     "max pool": lambda: nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((2, 1), 1, dilation=2)),
     "max pool with overhang": lambda: nn.MaxPool2d(2, 3, ceil_mode=True),
     "max pool in 3-D": lambda: Function(lambda x: functional.max_pool3d(x[:, None].round(), (2, 3, 2), (1, 2, 2), 1)),
@@ -135,6 +136,32 @@ LAYERS = {
 def test_layers_in_float64(place, name, caplog):
     assert_agrees(LAYERS[name](), torch.randn(3, 4, 7, 9), place)
     assert left_to_pytorch(caplog) == ({"conv2d_input"} if name == "converted" else set())
+
+
+@on([CPU, EMULATORS[-1], GPUS[-1]])
+def test_the_slope_of_gelu_in_float32(place):
+    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-1e30, 1e30, torch.nan])]).to(where(place))
+    slope, wanted = (
+        torch.autograd.grad(function(given).sum(), given)[0]
+        for function, given in (
+            (compiled(lambda x: functional.gelu(x), place), x.clone().requires_grad_()),
+            (functional.gelu, x.double().requires_grad_()),
+        )
+    )
+    torch.testing.assert_close(slope.double(), wanted, rtol=0, atol=6e-7, equal_nan=True)
+
+
+def test_a_norms_passes_take_the_gradient_of_its_activation_from_dgrad(caplog):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), affine(nn.BatchNorm2d(4)), nn.SiLU(), nn.Conv2d(4, 4, 3, groups=4))
+    model, x = model.to(memory_format=torch.channels_last), torch.randn(2, 3, 6, 6)
+    exact = after_a_step(copy.deepcopy(model), x)
+    ours = after_a_step(model, x, compiled(model, EMULATORS[1]), torch.bfloat16)
+    assert (ours["x"] - exact["x"]).norm() < 0.03 * exact["x"].norm()
+    steps = reports(caplog)[1].steps
+    assert [step.kind for step in steps if any("= sigmoid(v" in each.source for each in step.launches)] == [
+        "reduce",
+        "pointwise",
+    ]
 
 
 class Residual(nn.Module):

@@ -11,6 +11,7 @@ from convsmith.frontends.torch_operators import TRANSLATIONS, Scope, Translation
 from convsmith.graph.operators.gradients import choice_type
 from convsmith.graph.operators.translations import padding_of, pool_attributes
 from convsmith.ops.trace_network import Traced
+from convsmith.spec.functions import GELU_CUBIC, GELU_SCALE
 
 GRADIENTS: dict[str, Translation] = {"copy_": TRANSLATIONS["copy"]}  # the splitter has the result written in place
 translates = registering(GRADIENTS)
@@ -46,6 +47,16 @@ def _register_for(dims: int) -> None:
 
 for _dims in (1, 2, 3):
     _register_for(_dims)
+
+
+@translates("gelu_backward")
+def _gelu_backward(s: Scope, gradient: Traced, x: Traced, approximate: str) -> Traced:
+    if approximate == "none":
+        return gradient * s("Apply", x, function="gelu_slope")
+    x = x if x.dtype == "float64" else s("Cast", x, to="float32")
+    square = x * x
+    gate = s("Sigmoid", x * (2 * GELU_SCALE + 2 * GELU_SCALE * GELU_CUBIC * square))
+    return gradient * (gate + x * gate * (1 - gate) * (2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * square))
 
 
 def adaptive_average(input: Tensor, output_size: Any) -> Tensor:

@@ -37,6 +37,10 @@ def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def _gelu_slope(x: Any) -> Any:
+    return 0.5 * (1 + _erf(x * math.sqrt(0.5))) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
 def _quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
@@ -77,7 +81,7 @@ EXACT_ON_INTEGERS = ("add", "subtract", "negative", "minimum", "maximum", "abs",
 
 TRIGONOMETRY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 _HARDSIGMOID = "(ptx::minimum(ptx::maximum({0} + 3, {T}(0)), {T}(6)) * {T}(1.0 / 6))"
-_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 FUNCTIONS = {
     "add": Function("{0} + {1}", np.add, torch=lambda _, a, b: a + b),
@@ -113,14 +117,15 @@ FUNCTIONS = {
     "mish": Function("{0} * ptx::tanh(ptx::log1p(ptx::exp({0})))", lambda x: x * np.tanh(np.log1p(np.exp(x))), ()),
     "gelu": Function("gelu({0})", lambda x: x * 0.5 * (1 + _erf(x * math.sqrt(0.5))), ()),
     "gelu_tanh": Function(
-        f"{{0}} * sigmoid({{0}} * ({{T}}({2 * _GELU_SCALE}) + {{T}}({2 * _GELU_SCALE * _GELU_CUBIC}) * {{0}} * {{0}}))",
-        lambda x: x * 0.5 * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))),
+        f"{{0}} * sigmoid({{0}} * ({{T}}({2 * GELU_SCALE}) + {{T}}({2 * GELU_SCALE * GELU_CUBIC}) * {{0}} * {{0}}))",
+        lambda x: x * 0.5 * (1 + np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))),
         (),
         lambda torch, x: torch.nn.functional.gelu(x, approximate="tanh"),
     ),
     # Networks use the rest. A truth value is 0 or 1.
     "plus_zero": Function("{0} + {T}(0)", lambda x: x + 0),
     "one": Function("(void({0}), {T}(1))", np.ones_like),
+    "gelu_slope": Function("gelu_slope({0})", _gelu_slope),
     "erf": Function("ptx::erf({0})", _erf),
     "expm1": Function("ptx::expm1({0})", np.expm1),
     "log1p": Function("ptx::log1p({0})", np.log1p),

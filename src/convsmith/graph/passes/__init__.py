@@ -19,7 +19,7 @@ from convsmith.graph.passes.packing import pack_constants
 from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
 from convsmith.graph.passes.projections import merge_projections
 from convsmith.graph.passes.quantising import Ranges, quantise_layers
-from convsmith.graph.passes.recomputation import recompute, skip_casts
+from convsmith.graph.passes.recomputation import defer_to_readers, recompute, skip_casts
 from convsmith.graph.passes.repeats import drop_repeats
 from convsmith.graph.passes.residuals import activate_residuals
 from convsmith.graph.passes.scales import fold_scales
@@ -80,6 +80,7 @@ def passes(
         fold_batch_norms,  # the two biases of a merged shortcut
         *quantising,
         *(restructuring if restructures else ()),
+        *([defer_to_readers] if trains else ()),
         fold_scales,
         rescale_small_filters,
         *([partial(pad_odd_channels, advisor=advisor)] if restructures else ()),

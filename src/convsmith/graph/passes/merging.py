@@ -1,17 +1,24 @@
 """What the fusing passes share: a node takes over the formula of one that feeds it."""
 
+from collections.abc import Sized
 from dataclasses import replace
 
 from convsmith.graph.ir import Compute, Convolve, Node, Value
 from convsmith.spec.dtype import FLOATS, DType
-from convsmith.spec.formulas import Writer
+from convsmith.spec.formulas import Formula, Writer
 
 MAX_STEPS, MAX_OPERANDS = 96, 8
+_MAX_OPERANDS_IN_TRAINING = 12  # the gradient of a norm has many, of one value for each channel
 Users = dict[Value, set[Node | None]]
 
 
 def operands_of(node: Node) -> list[Value]:
     return node.inputs[2:] if isinstance(node.op, Convolve) else node.inputs
+
+
+def is_short(formula: Formula, operands: Sized, trains: bool = False) -> bool:
+    most_operands = _MAX_OPERANDS_IN_TRAINING if trains else MAX_OPERANDS
+    return len(formula.expression.instructions) <= MAX_STEPS and len(operands) <= most_operands
 
 
 def _rounds_in_storing(node: Node, compute_type: DType) -> bool:
@@ -41,7 +48,7 @@ def merge(node: Node, feeder: Node, op: Compute | Convolve, users: Users) -> boo
     fed = writer.inline(other.formula, [writer.operand(value) for value in operands_of(feeder)])
     read = [fed if value is feeder.result else writer.operand(value) for value in operands_of(node)]
     formula, operands = writer.finish(writer.inline(own.formula, read))
-    if len(formula.expression.instructions) > MAX_STEPS or len(operands) > MAX_OPERANDS:
+    if not is_short(formula, operands):
         return False
 
     convolution = next((each for each in (node, feeder) if isinstance(each.op, Convolve)), None)

@@ -6,7 +6,7 @@ A mean beside a maximum, or the two moments of a variance, then take one launch.
 from dataclasses import replace
 
 from convsmith.graph.ir import Compute, Graph, Node, Value
-from convsmith.graph.passes.merging import MAX_OPERANDS, MAX_STEPS, Users
+from convsmith.graph.passes.merging import Users, is_short
 from convsmith.graph.placement import place_of
 from convsmith.graph.views import View, order_of
 from convsmith.spec.formulas import Writer
@@ -23,14 +23,14 @@ def fuse_siblings(graph: Graph, trains: bool = False) -> None:
     """
     kept: dict[Node, int] = {}
     latest: dict[object, Node] = {}
-    users, most = graph.users(), _MAX_RESULTS_IN_TRAINING if trains else _MAX_RESULTS
+    users = graph.users()
     users |= {value: users[value] | {None} for node in graph.nodes for value in node.results if value.home}
 
     def joins(node: Node, first: Node) -> bool:
         if not (trains or set(first.results).isdisjoint(node.inputs)):
             return False
         writers = (_writer(value) if trains else value.producer for value in node.inputs if value not in first.results)
-        return all(each is None or kept[each] < kept[first] for each in writers) and _join(first, node, users, most)
+        return all(each is None or kept[each] < kept[first] for each in writers) and _join(first, node, users, trains)
 
     for node in graph.nodes:
         keys = _ways_of_reading(node, trains)
@@ -76,7 +76,7 @@ def _ways_of_reading(node: Node, trains: bool) -> list[object]:
     return [(value, op.axes, op.compute_type, result.shape, tuple(order_of(result.strides))) for value in shared]
 
 
-def _join(first: Node, second: Node, users: Users, most_results: int) -> bool:
+def _join(first: Node, second: Node, users: Users, trains: bool) -> bool:
     """A result of the first is dropped if only the second needed it."""
     writer, made = Writer[Value](), dict[Value, int]()
     for node in (first, second):
@@ -88,7 +88,7 @@ def _join(first: Node, second: Node, users: Users, most_results: int) -> bool:
         made |= zip(node.results, (written[index] for index in node.op.formula.expression.results), strict=True)
     results = [value for value in made if users[value] != {second}]
     formula, operands = writer.finish(*(made[value] for value in results))
-    if len(results) > most_results or len(operands) > MAX_OPERANDS or len(formula.expression.instructions) > MAX_STEPS:
+    if len(results) > (_MAX_RESULTS_IN_TRAINING if trains else _MAX_RESULTS) or not is_short(formula, operands, trains):
         return False
     assert isinstance(first.op, Compute)
     for value in second.inputs:
