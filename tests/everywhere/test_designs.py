@@ -163,7 +163,16 @@ def test_each_wgmma_design(place, load, channels, config):
     ],
     ids=lambda config: "-".join(map(str, config.values())),
 )
-def test_wgmma_loads_a_residual_by_tma(place, config):
+@pytest.mark.parametrize("epilogue", ["residual", "two residuals"])
+def test_wgmma_loads_residuals_by_tma(place, config, epilogue):
     shape = (90 if place.device == "cuda" else 2, 16, 13, 21)
-    case = Case(shape, (264, 2, 1), bias=True, epilogue="residual")
+    case = Case(shape, (264, 2, 1), bias=True, epilogue=epilogue)
     Run(case, place).check(family="wgmma", config={**config, "store": "tma"})
+
+
+@pytest.mark.usefixtures("small_gpus")
+@on([EMULATORS[-1], GPUS[-1]])
+def test_wgmma_loads_two_residuals_of_32_bits(place):
+    shape = (40 if place.device == "cuda" else 2, 16, 13, 21)
+    case = Case(shape, (72, 1, 1), dtype="float32", precision="tf32", epilogue="two residuals")
+    Run(case, place).check(family="wgmma", config={"tile_m": 48, "tile_n": 64, "store": "tma"})

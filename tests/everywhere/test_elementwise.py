@@ -92,3 +92,16 @@ def test_check_compares_each_result_of_a_step():
     engine = cs.compile(Function(lambda x: (x.tanh(), x.exp())), x, dtype="float16", io_dtype="float16")
     assert len(engine.explain().steps) == 1
     assert "overflows float16" in engine.check(x.half()).finding
+
+
+@on([EMULATORS[0], *GPUS])
+@pytest.mark.parametrize("silu", [torch.nn.functional.silu, lambda x: x.sigmoid() * x], ids=["named", "spelled out"])
+def test_a_silu_of_16_bits_is_within_its_bound_at_every_float16(place, silu):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    x = x[~x.isinf()]
+    with place.options():
+        engine = cs.compile(Function(silu), x)
+    got, wanted = engine(x).double(), torch.nn.functional.silu(x.double())
+    assert "= rough_silu(" in engine.explain().launches[0].source
+    assert torch.equal(got.isnan(), x.isnan())
+    assert not ((got - wanted).abs() > x.double().abs() / 4096 + wanted.abs() / 2048 + 2.0**-25).any()

@@ -125,6 +125,7 @@ FUNCTIONS = {
     # Networks use the rest. A truth value is 0 or 1.
     "plus_zero": Function("{0} + {T}(0)", lambda x: x + 0),
     "one": Function("(void({0}), {T}(1))", np.ones_like),
+    "rough_silu": Function("rough_silu({0})", lambda x: x * _sigmoid(x)),
     "gelu_slope": Function("gelu_slope({0})", _gelu_slope),
     "erf": Function("ptx::erf({0})", _erf),
     "expm1": Function("ptx::expm1({0})", np.expm1),

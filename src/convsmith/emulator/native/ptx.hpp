@@ -69,6 +69,7 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   for (int i = 0; i < 4; ++i) result |= u32(u8((u64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8)) << 8 * i;
   return result;
 }
+inline f32 rough_tanh(f32 x) { return tanh(x); }
 template <class T>
 inline T reciprocal(T x) {
   return 1 / x;

@@ -1,4 +1,4 @@
-"""Finds a GELU that an exporter has spelled out, and has a 16-bit result multiply where it would divide by a number."""
+"""Finds a GELU that an exporter has spelled out. A 16-bit result takes a faster SiLU, and multiplies for a division."""
 
 import math
 from dataclasses import replace
@@ -29,6 +29,8 @@ def _simplified(formula: Formula, operands: list[Value], is_16_bit: bool) -> tup
             written.append(writer.scalar(formula.scalars[inputs[0]]))
         elif (x := _gelu_argument(formula, index, 2e-4 if is_16_bit else 2e-7)) is not None:
             written.append(writer.step("gelu", written[x]))
+        elif is_16_bit and (x := _silu_argument(formula, index)) is not None:
+            written.append(writer.step("rough_silu", written[x]))
         elif is_16_bit and name == "divide" and 2.0**-64 < abs(divisor := _number(formula, inputs[1])) < 2.0**64:
             written.append(writer.step("multiply", written[inputs[0]], writer.scalar(1 / divisor)))
         else:
@@ -49,6 +51,15 @@ def _beside(formula: Formula, index: int, name: str, number: float, tolerance: f
         return inputs[0] if math.isclose(_number(formula, inputs[1]) * number, 1, rel_tol=tolerance) else None
     pairs = (inputs, inputs[::-1]) if own == name else ()
     return next((a for a, b in pairs if math.isclose(_number(formula, b), number, rel_tol=tolerance)), None)
+
+
+def _silu_argument(formula: Formula, index: int) -> int | None:
+    """x, if the step is silu(x) or x * sigmoid(x)."""
+    steps = formula.expression.instructions
+    name, inputs = steps[index]
+    if name == "multiply":
+        return next((x for x, gate in (inputs, inputs[::-1]) if steps[gate] == ("sigmoid", (x,))), None)
+    return inputs[0] if name == "silu" else None
 
 
 def _gelu_argument(formula: Formula, index: int, tolerance: float) -> int | None:

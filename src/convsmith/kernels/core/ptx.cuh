@@ -122,6 +122,12 @@ DEVICE f32 reciprocal(f32 x) {
   return x;
 }
 
+// One instruction, whose relative error is at most 2^-11.
+DEVICE f32 rough_tanh(f32 x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Unlike fmax and fmin, these return NaN if either argument is NaN.
 template <class T>
 DEVICE T maximum(T a, T b) {

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.direct.output_tile import HELD_WORDS
+from convsmith.kernels.epilogue import cost as arithmetic
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import SCHEDULERS_PER_SM, Target
@@ -88,6 +89,8 @@ def estimate(problem: ConvProblem, target: Target, work: Work, table: str) -> fl
     slots += (
         costs.store * work.stores + costs.tile_per_warp * warps + issue(work.patch) + new_blocks * issue(work.weights)
     )
+    computing = costs_of(target, "epilogue", arithmetic.Costs).direct * arithmetic.epilogue_clocks(problem.epilogue)
+    slots += computing * problem.output.size / (32 * work.tiles)
     wavefronts = costs.wavefront * (work.wavefronts + work.patch.sectors / 4)
     sectors = costs.loaded_sector * (work.patch.sectors + new_blocks * work.weights.sectors)
     sectors += costs.stored_sector * work.stored_sectors

@@ -28,23 +28,23 @@ class _Tile(NamedTuple):
         return math.prod(dimension.size for dimension in self.walked)
 
 
-def _rows_that_share(problem: ElementwiseProblem, run: Dimension, rest: Dimension, outer: Dimension) -> int:
-    """How many adjacent runs along the outer dimension a thread takes, so that they share its broadcast operands."""
+def _rows_that_fit(problem: ElementwiseProblem, run: Dimension, outer: Dimension) -> int:
+    """How many runs along the outer dimension a thread has registers for; 1 if they would share no operand."""
     operands = range(len(problem.results), len(problem.tensors))
     shared = [index for index in operands if run.strides[index] and not outer.strides[index]]
-    if not shared or run.size * typical(rest.size) * problem.results[0].dtype.size_bytes < _WRITTEN_BYTES:
-        return 1
-    threads, computed_bytes = problem.results[0].size // run.size, problem.compute_type.size_bytes
+    shared_bytes = len(shared) * problem.compute_type.size_bytes
     # The other operands stay in their stored types until their row's turn comes.
     own_bytes = sum(problem.tensors[index].dtype.size_bytes for index in operands if index not in shared)
-    fitting = (
-        count
-        for count in (4, 2)
-        if outer.size % count == 0
-        and typical(threads) >= count * _ENOUGH_THREADS
-        and run.size * (count * own_bytes + len(shared) * computed_bytes) <= 4 * _MAX_WORDS_WITH_SHARING
-    )
-    return next(fitting, 1)
+    fitting = (n for n in (4, 2) if run.size * (n * own_bytes + shared_bytes) <= 4 * _MAX_WORDS_WITH_SHARING)
+    return next(fitting, 1) if shared else 1
+
+
+def _rows_that_share(problem: ElementwiseProblem, run: Dimension, rest: Dimension, outer: Dimension) -> int:
+    """How many adjacent runs along the outer dimension a thread takes, so that they share its broadcast operands."""
+    if run.size * typical(rest.size) * problem.results[0].dtype.size_bytes < _WRITTEN_BYTES:
+        return 1
+    most = min(_rows_that_fit(problem, run, outer), typical(problem.results[0].size) // run.size // _ENOUGH_THREADS)
+    return next((count for count in (4, 2) if count <= most and outer.size % count == 0), 1)
 
 
 def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
@@ -53,6 +53,10 @@ def _tile(problem: ElementwiseProblem, longest: int) -> _Tile:
     crossing = next((d for d in outer if d.strides[main] == 1 != inner.strides[main] != 0), None)
     if crossing is None:
         run, rest = inner.cut(indexing.run_along(inner, longest, result, tensors[main].dtype))
+        if outer and run.size == indexing.LONGEST_RUN:  # shared operands that crowd out long runs may fit short ones
+            run, rest = max(
+                (run, rest), inner.cut(run.size // 2), key=lambda each: _rows_that_fit(problem, each[0], outer[0])
+            )
         rows, walked = Dimension(1, (0,) * len(tensors)), [rest, *outer]
         if outer and (count := _rows_that_share(problem, run, rest, outer[0])) > 1:
             rows, walked[1] = outer[0].cut(count)

@@ -24,7 +24,8 @@ _MAX_HELD_WORDS, _MAX_HELD_RUNS, _MAX_THREADS = 96, 8, 512
 _SECTOR_BYTES, _MAX_BATCH = 32, 4
 _MOST_IN_FLIGHT, _WORDS_IN_FLIGHT = 4, 48  # the runs that a thread loads at a time, and the registers that they take
 # A tensor of the first size comes from DRAM, which is slow unless a block reads the second many adjacent bytes.
-_LARGE_BYTES, _BURST_BYTES = 4 << 20, 256
+_LARGE_BYTES, _BURST_BYTES = 4 << 20, 128
+_MOST_VALUES_BY_ROW = 6
 _LONG_LOOP = 8  # of a thread, in runs. Only so long a loop gains from more threads than make a GPU busy
 _BUSY_THREADS, _FILLING_THREADS = 256, 768  # on an SM
 _RESIDENT_THREADS = 1024  # on an SM, at the registers that such a kernel usually takes
@@ -63,7 +64,13 @@ class _Rows:
         # Whether a thread's run goes across neighbouring rows, and not along one.
         self.across = 0 < kept < (reduced or math.inf)
         cut = self.kept if self.across else self.reduced
-        self.run, cut[0] = cut[0].cut(indexing.run_along(cut[0], indexing.LONGEST_RUN, tensors[main].dtype))
+        self.row_constants = [i for i, each in enumerate(strides) if not any(each[axis] for axis in problem.axes)]
+        # A thread that goes across rows keeps these for each of them, and short runs leave it registers to load into.
+        kept_values = len(problem.expression.reductions) + sum(
+            bool(cut[0].strides[index]) for index in self.row_constants if index not in problem.written
+        )
+        longest = indexing.LONGEST_RUN // (2 if self.across and kept_values > _MOST_VALUES_BY_ROW else 1)
+        self.run, cut[0] = cut[0].cut(indexing.run_along(cut[0], longest, tensors[main].dtype))
         self.count, self.runs = (math.prod(each.size for each in part) for part in (self.kept, self.reduced))
 
         # A block that reads less than a sector at a time loads the rest of it in vain.
@@ -74,7 +81,6 @@ class _Rows:
         self.keeps_shape = stored != 1 or problem.results[0].shape == shape
         self.stored_runs = stored if self.across else ceil_div(stored, self.run.size)
         self.batch_starts = _batch_starts(problem.expression)
-        self.row_constants = [i for i, each in enumerate(strides) if not any(each[axis] for axis in problem.axes)]
         run_bytes = self.run.size * len(problem.operands) * problem.compute_type.size_bytes
         # How many runs a thread can hold in registers. Results of full length need registers too.
         self.held = min(_MAX_HELD_WORDS * 4 // run_bytes, _MAX_HELD_RUNS // 2 if self.keeps_shape else _MAX_HELD_RUNS)

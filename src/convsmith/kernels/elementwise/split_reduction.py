@@ -25,8 +25,8 @@ from convsmith.spec.tensor import TensorSpec
 
 _VECTOR = 8  # a slice of a contiguous axis is a multiple of this, so that every slice is as aligned as the first
 _ALIGNMENT_BYTES, _LINE_BYTES = 256, 128
-# If a row has more partial results than the first, a launch of its own merges up to the second many slices into one.
-_MANY_PARTIALS, _MOST_MERGED = 4096, 128
+# If a row has more slices or partial results than this, a launch of its own merges up to _MOST_MERGED slices into one.
+_MANY_SLICES, _MANY_PARTIALS, _MOST_MERGED = 1024, 4096, 128
 # What a slice keeps: ("total", a reduction), or (a field of Moments, the instruction whose moments they are).
 Partial = tuple[str, int]
 
@@ -210,7 +210,8 @@ class _Splitter:
         """The partial results of fewer slices, if the few blocks that combine them would otherwise be slow."""
         axis, shape = self.axis, next(iter(partials.values())).spec.shape
         factor = max(each for each in range(1, _MOST_MERGED + 1) if shape[axis] % each == 0)
-        if math.prod(typical(shape[a]) for a in self.problem.axes) <= _MANY_PARTIALS or factor == 1:
+        count = math.prod(typical(shape[a]) for a in self.problem.axes)
+        if (typical(shape[axis]) <= _MANY_SLICES and count <= _MANY_PARTIALS) or factor == 1:
             return partials
         writer, fewer = Writer[_View](), self.allocate_partials(reductions, shape[axis] // factor)
         read = {each: writer.operand(view.cut(axis, factor)) for each, view in partials.items()}

@@ -1,8 +1,12 @@
 // Fast forms of the functions that would otherwise take longer than a short convolution. In float32 their error is
-// below 5e-7; where the result is above one, that is a relative error.
+// below 5e-7, except in rough_silu; where the result is above one, that is a relative error.
 
 DEVICE f64 sigmoid(f64 x) { return 1 / (1 + ptx::exp(-x)); }
 DEVICE f32 sigmoid(f32 x) { return ptx::reciprocal(1 + ptx::exp2(x * -1.44269504f)); }
+
+// For results of 16 bits. It takes the special function unit once, where a sigmoid takes it twice. Its error is at most
+// |x| / 4096, which is half of what rounding x to float16 may cause.
+DEVICE f32 rough_silu(f32 x) { return ptx::fma(0.5f * x, ptx::rough_tanh(0.5f * x), 0.5f * x); }
 
 // Q(t), the tail of the normal distribution, for t from 0 to 16, where it has become zero. The polynomial approximates
 // log2(Q), and was fitted for the least maximum error in Q itself.

@@ -53,7 +53,7 @@ def parameters(spec: EpilogueSpec, even: bool) -> dict[str, Field]:
     }
 
 
-def operand_type(spec: EpilogueSpec, index: int, filters: int) -> str:
+def _operand_type(spec: EpilogueSpec, index: int, filters: int) -> str:
     """The Operand of epilogue.cuh."""
     operand = spec.operands[index]
     flags = (varies_by_pixel(operand), spec.keeps_integer(operand))
@@ -79,7 +79,7 @@ def _stored(spec: EpilogueSpec) -> tuple[Expression, int]:
 
 def functor(spec: EpilogueSpec, filters: int, name: str = "Epilogue") -> str:
     count, (expression, last), integers = len(spec.operands), _stored(spec), spec.integer_instructions
-    visits = "".join(f"    visit({operand_type(spec, index, filters)}{{}});\n" for index in range(count))
+    visits = "".join(f"    visit({_operand_type(spec, index, filters)}{{}});\n" for index in range(count))
     return f"""struct {name} {{
   using Compute = Config::Compute;
   using Value = {"i32" if last in integers else "Compute"};

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from convsmith.kernels.costs import costs_of, soft_max
+from convsmith.kernels.epilogue import cost as arithmetic
 from convsmith.kernels.epilogue.epilogue import pixel_vector
 from convsmith.kernels.gemm.multistage import mainloop
 from convsmith.kernels.transforms import wgrad
@@ -59,7 +60,8 @@ def estimate(
     scattered = penalties.scattered_weight if problem.c > 1 and problem.second.strides[1] != 1 and not transposed else 1
     k_tile_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
     alone = max(issue / min(warps, 1) + costs.k_tile_latency, costs.load_latency / (tiling.stages - 1))
-    store = costs.store_per_accumulator * tiling.tile_m * tiling.tile_n / tiling.threads
+    computing = costs_of(target, "epilogue", arithmetic.Costs).multistage * arithmetic.epilogue_clocks(problem.epilogue)
+    store = (costs.store_per_accumulator + computing) * tiling.tile_m * tiling.tile_n / tiling.threads
 
     def wave(blocks: int) -> float:
         """Blocks that share an SM fill each other's gaps, up to the rate of its units."""

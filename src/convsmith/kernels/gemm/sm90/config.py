@@ -152,8 +152,8 @@ class FpropTraits:
         self.warpgroup_m, self.warpgroup_n = config.tile_m // self.parts_m, config.tile_n // parts_n
         self.k_tiles = ceil_div(problem.c, self.loads.tile_k) * problem.taps
         self.persistent = config.store != "staged"
-        # The epilogue operand that TMA brings into the store buffers, if any.
-        self.residual = next(iter(pixel_operands(problem)), None) if config.store == "tma" else None
+        # The epilogue operands that TMA brings into the store buffers.
+        self.residuals = pixel_operands(problem) if config.store == "tma" else []
         self.subtile_side, result_bytes = conv_maps.subtile_columns(problem), problem.output.dtype.size_bytes
         pixels = self.subtile_side if problem.output.is_planar else min(self.warpgroup_m, self.subtile_side)
         self.subtile_bytes = pixels * 64 * result_bytes
@@ -206,8 +206,8 @@ class FpropTraits:
 
         # A short reduction is bound by its stores, and gives them more room. A long one needs it for pipeline stages.
         self.store_buffers = 3 if by_tma and self.k_tiles <= 4 else 2
-        if self.residual is not None:
-            self.store_buffers = self.warpgroup_n // 64 * ceil_div(self.warpgroup_m, side)
+        if self.residuals:
+            self.store_buffers = len(self.residuals) * self.warpgroup_n // 64 * ceil_div(self.warpgroup_m, side)
         room = budget - self.store_buffers * buffer_bytes
         if config.keep_filters:
             self.filter_stages = (
@@ -228,13 +228,13 @@ class FpropTraits:
 
         self.filter_offset = self.pixel_stages * pixel_stage
         self.store_offset = self.filter_offset + self.filter_stages * filter_stage
-        if by_tma and self.residual is None:
+        if by_tma and not self.residuals:
             self.store_buffers = min((budget - self.store_offset) // buffer_bytes, _MAX_STORE_BUFFERS)
         staging_bytes = 0 if self.persistent else config.tile_m * staging_pitch(config.tile_n) * 4
         self.pixel_barriers = max(self.store_offset + self.store_buffers * buffer_bytes, staging_bytes)
         self.filter_barriers = self.pixel_barriers + self.loads.barrier_bytes * self.pixel_stages
         self.residual_barriers = self.filter_barriers + self.loads.barrier_bytes * self.filter_stages
-        self.shared_bytes = self.residual_barriers + (0 if self.residual is None else 8 * self.warpgroups)
+        self.shared_bytes = self.residual_barriers + (8 * self.warpgroups if self.residuals else 0)
         # A stage is released only once the next is in use, so a pipeline that is refilled needs two.
         self.fits = (
             self.pixel_barriers <= budget

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.costs import costs_of, soft_max
+from convsmith.kernels.epilogue import cost as arithmetic
 from convsmith.kernels.epilogue.epilogue import pixel_vector
 from convsmith.kernels.gemm.sm90.config import (
     NO_FUSION,
@@ -205,8 +206,15 @@ def estimate_fprop(
 
     storing = accumulators * _store_clocks(problem, costs, config, traits)
     epilogue = costs.tile_latency + storing
-    if traits.residual is not None:  # its load is issued when the tile begins
-        epilogue += storing + (max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0)
+    if traits.residuals:  # their loads are issued when the tile begins
+        epilogue += len(traits.residuals) * storing + (
+            max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0
+        )
+    factors = costs_of(target, "epilogue", arithmetic.Costs)
+    computing = arithmetic.epilogue_clocks(problem.epilogue) / split_k  # for each of a thread's accumulators
+    epilogue += factors.wgmma_alone * computing * accumulators
+    atoms = ceil_div(problem.k, 64) / ceil_div(problem.k, config.tile_n)  # of a tile, without the empty ones
+    computing *= factors.wgmma_shared * atoms * config.tile_m / 2
     if fusion.statistics_instructions:
         more = costs_of(target, "wgmma_fusion", FusionCosts)
         gathering = more.statistics_issue * fusion.statistics_instructions * accumulators
@@ -219,8 +227,8 @@ def estimate_fprop(
         epilogue += costs.cluster_latency + costs.cluster_latency_per_rank * split_k + reading
 
     # The last tile's epilogue is exposed. The others hide behind the mainloop of a concurrent tile, if there is one.
-    tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles)
-    clocks = (tiles_on_sm - 1) * tile + mainloop + epilogue + costs.sharing_an_sm * (blocks_on_sm - 1)
+    tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles, computing)
+    clocks = (tiles_on_sm - 1) * tile + mainloop + max(epilogue, computing) + costs.sharing_an_sm * (blocks_on_sm - 1)
     if config.store == "staged":
         clocks += (ceil_div(tiles_on_sm, blocks_on_sm) - 1) * 2 * costs.load_latency
 

@@ -38,6 +38,8 @@ _SHAPES = (
     *(("halve_n", 128), ("halve_n", 256), ("halve_m", 64), ("halve_m", 128)),
 )
 
+_RESIDUAL_MAPS = ("residual_map", "second_residual_map")
+
 traits_of = lru_cache(maxsize=8192)(FpropTraits)
 
 
@@ -60,11 +62,13 @@ def _unsupported_stores(problem: FpropProblem, load: str) -> dict[str, str | Non
         subtiles = "the result has 64 bits"
     elif result.strides[1] != 1 and not result.is_planar:
         subtiles = "the result is neither channels-last nor planar"
-    if len(varying) > 1 or any(operand.dtype.size_bytes != result.dtype.size_bytes for operand in varying):
-        by_tma = "only one epilogue operand may vary by pixel, and it must be as wide as the result"
+    if len(varying) > len(_RESIDUAL_MAPS) or any(
+        operand.dtype.size_bytes != result.dtype.size_bytes for operand in varying
+    ):
+        by_tma = "only two epilogue operands may vary by pixel, and they must be as wide as the result"
     elif problem.groups > 1 and problem.k % 64:
         by_tma = "a box of 64 filters would reach into the next group"
-    for name, tensor in zip(("the result", "an epilogue operand"), (result, *varying), strict=False):
+    for name, tensor in (("the result", result), *(("an epilogue operand", each) for each in varying)):
         if reason := conv_maps.why_unsupported(tensor, problem.k):
             by_tma = by_tma or f"{name} {reason}"
         elif load == "planar" or problem.phased or (load == "im2col" and tensor.pixel_stride is None):
@@ -184,7 +188,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             return "the tile does not fit the registers"
         traits = traits_of(problem, target, config)
         # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
-        needs_more = (config.store == "threads" or traits.residual is not None) and not loads.promotes
+        needs_more = (config.store == "threads" or bool(traits.residuals)) and not loads.promotes
         if needs_more and accumulators + fusion.registers + 8 > limit:
             return "the tile does not fit the registers"
         if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
@@ -223,9 +227,9 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         }
         if config.store == "tma":
             parameters["y_map"] = fields.mapped(conv_maps.result_map(problem, traits.store_rows, config.load))
-        if traits.residual is not None:
-            recipe = conv_maps.result_map(problem, traits.store_rows, config.load, FIRST_OPERAND + traits.residual)
-            parameters["residual_map"] = fields.mapped(recipe)
+        for name, operand in zip(_RESIDUAL_MAPS, traits.residuals, strict=False):
+            recipe = conv_maps.result_map(problem, traits.store_rows, config.load, FIRST_OPERAND + operand)
+            parameters[name] = fields.mapped(recipe)
         if problem.phased:
             parameters["tiles_per_wave"] = fields.divisor(most(traits.blocks // problem.phases, 1))
         if config.load != "im2col":
@@ -234,18 +238,12 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             parameters["patches_down"] = fields.divisor(traits.patches_down)
         precision, tile = warp_mma.precision(problem, by_warpgroups=True), config.tile_m * config.tile_n
         suffix = "" if kernel == "fprop" else f"_{kernel}"
-        residual = (
-            "Operand<-1, Result, 1, true, false>"
-            if traits.residual is None
-            else epilogue.operand_type(problem.epilogue_spec, traits.residual, problem.k)
-        )
         return conv_config.kernel(
             problem,
             name=conv_config.kernel_name(
                 self.name, problem, precision, f"{config.tile_m}x{config.tile_n}_{config.load}{suffix}"
             ),
             precision=precision,
-            types={"Residual": residual},
             header=f"gemm/sm90/{kernel}.cuh",
             functors=functors,
             constants={
@@ -276,6 +274,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "STAGING_PITCH": sm90.staging_pitch(config.tile_n),
                 "PIXEL_BARRIERS": traits.pixel_barriers,
                 "FILTER_BARRIERS": traits.filter_barriers,
+                "RESIDUALS": len(traits.residuals),
                 "RESIDUAL_BARRIERS": traits.residual_barriers,
                 **more_constants,
             },

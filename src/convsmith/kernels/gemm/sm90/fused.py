@@ -8,6 +8,7 @@ from typing import NamedTuple
 from convsmith.kernels.elementwise.reduce import Reduce, parts_us
 from convsmith.kernels.elementwise.split_reduction import Partial, Split, after_gathering, needed_partials
 from convsmith.kernels.epilogue import epilogue
+from convsmith.kernels.epilogue.cost import instructions
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.gemm.sm90 import cost
 from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
@@ -19,17 +20,14 @@ from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
-from convsmith.spec.expression import LEAVES, OPERAND
+from convsmith.spec.expression import OPERAND
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
 _PLAIN, _REDUCE = Wgmma(), Reduce()
 _HALVES = (DType.float16, DType.bfloat16)
-# The instructions that a function takes, where that is more than two.
-_INSTRUCTIONS = dict.fromkeys(("sigmoid", "silu", "hardswish", "hardsigmoid"), 6) | {"gelu": 10, "gelu_tanh": 10}
-_CHEAP = ("add", "subtract", "multiply", "negative", "minimum", "maximum", "abs", "relu", "relu6", "leaky_relu")
-_SLOW_FUNCTION, _PROLOGUE_RUN_BYTES = 24, 8
+_PROLOGUE_RUN_BYTES = 8
 
 
 class _Gathering(NamedTuple):
@@ -76,13 +74,10 @@ def _gathering(problem: FusedProblem) -> _Gathering | str | None:
 def _fusion(problem: FusedProblem) -> Fusion:
     """Two conversions come with a prologue's functions."""
     gathering, prologue = _gathering(problem), problem.prologue
-    names = [step.name for step in prologue.expression.instructions if step.name not in LEAVES] if prologue else []
-    instructions = 2 + sum(1 if name in _CHEAP else _INSTRUCTIONS.get(name, _SLOW_FUNCTION) for name in names)
-    by_image = sum(
-        map(epilogue.varies_by_pixel, problem.prologue_operands)
-    )  # each takes a selection, and is held twice
+    # Each of these takes a selection, and is held twice.
+    by_image = sum(map(epilogue.varies_by_pixel, problem.prologue_operands))
     return Fusion(
-        instructions + by_image if prologue else 0,
+        2 + instructions(prologue.expression) + by_image if prologue else 0,
         len(problem.prologue_operands) + by_image,
         1 + len(gathering.arrays) if isinstance(gathering, _Gathering) else 0,
     )

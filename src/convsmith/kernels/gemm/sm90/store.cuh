@@ -8,12 +8,12 @@
 //   TMA_STORE: whether TMA stores the subtiles. If not, the threads do.
 //   STORE_OFFSET, STORE_BUFFERS, SUBTILE_BYTES: where the subtile buffers begin, a warpgroup's number, and their size.
 //   STORE_ROWS: the pixels in one box of the result's tensor map.
-//   Residual: the Operand that TMA loads into the subtile buffers. Its INDEX is negative if there is none.
-//   RESIDUAL_BARRIERS: where its mbarriers begin, one for each warpgroup.
+//   RESIDUALS: how many epilogue operands vary by pixel, and are loaded into the subtile buffers by TMA; at most two.
+//   RESIDUAL_BARRIERS: where their mbarriers begin, one for each warpgroup.
 //   STAGING_PITCH: the accumulators from one pixel to the next, as a StagedStore writes them to shared memory.
 //   LOADS_IN_FLIGHT: how many of those a thread has registers to read back at a time.
 // Params:
-//   y_map, residual_map: the tensor maps of the result and of the residual.
+//   y_map, residual_map, second_residual_map: the tensor maps of the result and of the residuals.
 //
 // Both stores have this interface:
 //     void prepare(const Tile&);            before the mainloop, which hides its loads
@@ -56,8 +56,8 @@ struct NoStatistics {
 // edges; the warpgroup is then free for its next tile as soon as the last subtile is in shared memory. Otherwise the
 // threads copy the rows out themselves.
 //
-// One epilogue operand may vary by pixel, as a residual does. Each subtile then has a buffer of its own, into which TMA
-// loads that operand during the mainloop. A warp reads its part of it, and overwrites that with the results.
+// Two epilogue operands may vary by pixel, as a residual does. Each subtile then has a buffer for each, into which TMA
+// loads it during the mainloop. A warp reads its part of them, and overwrites that of the first with the results.
 template <class Config, class Epilogue, class Tile, class Statistics>
 struct SubtileStore {
   using Result = typename Config::Result;
@@ -70,8 +70,10 @@ struct SubtileStore {
   static constexpr int ATOMS = Coords::ATOMS, BUFFERS = Config::STORE_BUFFERS;
   static constexpr int SUBTILE_M = math::min(SIDE, Config::WARPGROUP_M);
   static constexpr int SUBTILES = ceil_div(Config::WARPGROUP_M, SUBTILE_M);  // in an atom
-  static constexpr bool HAS_RESIDUAL = Config::Residual::INDEX >= 0;
-  static_assert(!HAS_RESIDUAL || (Config::TMA_STORE && BUFFERS == ATOMS * SUBTILES), "each subtile needs a buffer");
+  static constexpr int RESIDUALS = Config::RESIDUALS;
+  static constexpr bool HAS_RESIDUAL = RESIDUALS > 0;
+  static constexpr int RESIDUAL_PITCH = ATOMS * SUBTILES * Config::SUBTILE_BYTES;  // from one's buffer to the next's
+  static_assert(!HAS_RESIDUAL || (Config::TMA_STORE && BUFFERS == RESIDUALS * ATOMS * SUBTILES));
   const typename Config::Params& params;
   const Coords coords;
   u32 buffer = 0, residual_phase_bit = 0;
@@ -81,7 +83,7 @@ struct SubtileStore {
   static DEVICE void set_up(const typename Config::Params& params) {
     ptx::prefetch_map(params.y_map);
     if constexpr (HAS_RESIDUAL) {
-      ptx::prefetch_map(params.residual_map);
+      unrolled<RESIDUALS>([&](auto residual) { ptx::prefetch_map(residual_map(params, residual)); });
       for (int warpgroup = 0; warpgroup < Config::THREADS / 128; ++warpgroup) {
         ptx::mbarrier_init(residual_barrier(warpgroup), 1);
       }
@@ -147,6 +149,11 @@ struct SubtileStore {
   static DEVICE u32 residual_barrier(u32 warpgroup) {
     return ptx::shared_address(ptx::shared_memory()) + Config::RESIDUAL_BARRIERS + 8 * warpgroup;
   }
+  template <int RESIDUAL>
+  static DEVICE const TensorMap& residual_map(const typename Config::Params& params, Constant<RESIDUAL>) {
+    if constexpr (RESIDUAL == 0) return params.residual_map;
+    else return params.second_residual_map;
+  }
   DEVICE char* buffer_at(u32 index) const {
     return ptx::shared_memory() + Config::STORE_OFFSET + (coords.warpgroup * BUFFERS + index) * Config::SUBTILE_BYTES;
   }
@@ -157,7 +164,8 @@ struct SubtileStore {
   DEVICE void load_residual(const Tile& tile) const {
     const int atoms = ATOMS > 1 && has_atom(tile, 1) ? 2 : 1;
     ptx::tma_store_wait<0>();  // the previous tile has left the buffers
-    ptx::mbarrier_arrive_expecting(residual_barrier(coords.warpgroup), atoms * Config::WARPGROUP_M * 64 * SIZE);
+    const u32 barrier = residual_barrier(coords.warpgroup);
+    ptx::mbarrier_arrive_expecting(barrier, RESIDUALS * atoms * Config::WARPGROUP_M * 64 * SIZE);
     for (int atom = 0; atom < atoms; ++atom) {
       const int filter = tile.group * Config::K + tile.first_filter + coords.atom_filter(atom);
 #pragma unroll
@@ -166,17 +174,23 @@ struct SubtileStore {
         const u32 subtile = ptx::shared_address(buffer_at(atom * SUBTILES + row / SUBTILE_M));
 #pragma unroll
         for (int column = 0; column < 64; column += COLUMNS) {
-          at.plus_channels(column).load(subtile + swizzled(row % SUBTILE_M, column), params.residual_map,
-                                        residual_barrier(coords.warpgroup));
+          unrolled<RESIDUALS>([&](auto residual) {
+            const u32 box = subtile + decltype(residual)::VALUE * RESIDUAL_PITCH + swizzled(row % SUBTILE_M, column);
+            at.plus_channels(column).load(box, residual_map(params, residual), barrier);
+          });
         }
       }
     }
   }
 
-  template <class Residuals>
-  DEVICE auto apply_epilogue(int atom, int half, Accumulator acc, const Residuals& residuals, int index) const {
+  // `read(operand, residual)` gives a Vec of the residual with that number, of which the element at `index` is used.
+  template <class Read>
+  DEVICE auto apply_epilogue(int atom, int half, Accumulator acc, Read read, int index) const {
     auto operands = channels[atom][half].operands[0];
-    if constexpr (HAS_RESIDUAL) operands.set(typename Config::Residual{}, residuals, index);
+    [[maybe_unused]] int residual = 0;
+    Epilogue::each_operand([&](auto operand) {
+      if constexpr (decltype(operand)::BY_PIXEL) operands.set(operand, read(operand, residual++), index);
+    });
     return Epilogue::apply(acc, operands, params.scalars);
   }
 
@@ -189,30 +203,35 @@ struct SubtileStore {
       if constexpr (Config::Y_BY_PIXEL) return subtile + swizzled(filter, first + i / 4 * 8 + pixel);
       else return subtile + (first + i / 4 * 8) * ROW_BYTES + swizzled(pixel, filter);
     };
-    Vec<typename Config::Residual::Element, 1> residuals[8];
-    if constexpr (HAS_RESIDUAL) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) residuals[i] = residuals[i].load(address(i));
-    }
+    typename Out::Value values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const auto value = apply_epilogue(atom, i / 2 % 2, acc[i], residuals[i], 0);
-      Out::template downcast<1>(&value).store(address(i));
+      const auto read = [&](auto operand, int residual) {
+        return Vec<typename decltype(operand)::Element, 1>::load(address(i) + residual * RESIDUAL_PITCH);
+      };
+      values[i] = apply_epilogue(atom, i / 2 % 2, acc[i], read, 0);
     }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) Out::template downcast<1>(values + i).store(address(i));
   }
 
   DEVICE void write_pairs(char* subtile, int first, int atom, const Accumulator* acc, Statistics& statistics,
                           int first_group) const {
     const u32 own_row = ptx::shared_address(subtile) + first * ROW_BYTES +
                         swizzled(coords.lane / 16 * 8 + coords.lane % 8, 16 * coords.warp + (coords.lane & 8));
-    u32 pairs[4];
-    if constexpr (HAS_RESIDUAL) ptx::ldmatrix_x4_transposed(pairs, own_row);
+    u32 pairs[4], residuals[math::max(RESIDUALS, 1)][4];
+    unrolled<RESIDUALS>([&](auto residual) {
+      constexpr int R = decltype(residual)::VALUE;
+      ptx::ldmatrix_x4_transposed(residuals[R], own_row + R * RESIDUAL_PITCH);
+    });
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Vec<typename Config::Residual::Element, 2> residuals{{HAS_RESIDUAL ? pairs[i] : 0}};
+      const auto read = [&](auto operand, int residual) {
+        return Vec<typename decltype(operand)::Element, 2>{{residuals[residual][i]}};
+      };
       typename Out::Value values[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) values[j] = apply_epilogue(atom, i % 2, acc[2 * i + j], residuals, j);
+      for (int j = 0; j < 2; ++j) values[j] = apply_epilogue(atom, i % 2, acc[2 * i + j], read, j);
       const auto results = Out::template downcast<2>(values);
       statistics.add(first_group + i / 2, i % 2, results);
       pairs[i] = results.words[0];
