@@ -151,14 +151,19 @@ def test_the_slope_of_gelu_in_float32(place):
     torch.testing.assert_close(slope.double(), wanted, rtol=0, atol=6e-7, equal_nan=True)
 
 
-def test_a_norms_passes_take_the_gradient_of_its_activation_from_dgrad(caplog):
-    model = nn.Sequential(nn.Conv2d(3, 4, 1), affine(nn.BatchNorm2d(4)), nn.SiLU(), nn.Conv2d(4, 4, 3, groups=4))
+@pytest.mark.parametrize(
+    ("activation", "code"), [(nn.SiLU, "= sigmoid(v"), (nn.ReLU, " != 0 ? "), (nn.LeakyReLU, " != 0 ? ")]
+)
+def test_a_norms_passes_take_the_gradient_of_its_activation_from_dgrad(activation, code, caplog):
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(3, 4, 1), affine(nn.BatchNorm2d(4)), activation(inplace=True), nn.Conv2d(4, 4, 3, groups=4))
+    model = nn.Sequential(*layers)
     model, x = model.to(memory_format=torch.channels_last), torch.randn(2, 3, 6, 6)
     exact = after_a_step(copy.deepcopy(model), x)
     ours = after_a_step(model, x, compiled(model, EMULATORS[1]), torch.bfloat16)
     assert (ours["x"] - exact["x"]).norm() < 0.03 * exact["x"].norm()
     steps = reports(caplog)[1].steps
-    assert [step.kind for step in steps if any("= sigmoid(v" in each.source for each in step.launches)] == [
+    assert [step.kind for step in steps if any(code in each.source for each in step.launches)] == [
         "reduce",
         "pointwise",
     ]
@@ -338,6 +343,34 @@ def test_a_step_replays_in_a_cuda_graph():
     step(1)
     states = ([*(p.grad for p in each.parameters()), *each.buffers()] for each in models)
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_300_steps_in_bfloat16_follow_eagers_loss_curve():
+    """On the UCI handwritten digits of E. Alpaydin and C. Kaynak. Run with -s to see the curves."""
+    from sklearn.datasets import load_digits
+
+    digits, models = load_digits(), import_torchvision().models
+    images = functional.interpolate(torch.tensor(digits.images[:, None] / 16).float(), scale_factor=8.0)
+    images, labels = images.repeat(1, 3, 1, 1).cuda(), torch.tensor(digits.target).cuda()
+    model = models.ResNet(models.resnet.Bottleneck, [1] * 4, 10).to("cuda", memory_format=torch.channels_last)
+
+    def curve(run):
+        """The mean loss of each 30 steps."""
+        optimiser, losses = torch.optim.SGD(run.parameters(), 0.002, 0.9), []
+        for batch in torch.randint(len(images), (300, 64), generator=torch.Generator().manual_seed(0)):
+            optimiser.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = functional.cross_entropy(run(images[batch]), labels[batch])
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).view(10, 30).mean(1)
+
+    ours, theirs = curve(compiled(copy.deepcopy(model), GPUS[-1])), curve(model)
+    print(f"ours: {ours.tolist()}\neager's: {theirs.tolist()}")
+    assert theirs[-1] < theirs[0] / 10
+    torch.testing.assert_close(ours, theirs, rtol=0.1, atol=0.005)
 
 
 class Drawn(nn.Module):

@@ -35,6 +35,7 @@ _FOR_GRADIENTS = {
     functional.adaptive_avg_pool2d: adaptive_average,
     functional.adaptive_avg_pool3d: adaptive_volume_average,
 }
+_NORMS = (functional.batch_norm, functional.group_norm, functional.instance_norm)
 
 
 def backend(
@@ -57,6 +58,8 @@ def backend(
     trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
     if given.get("freeze") and trains:
         raise InvalidProblem("freeze is for inference; call the model under torch.no_grad()")
+    if trains:
+        _mask_by_inputs(module)
     _replace_functions(module, {functional.interpolate: interpolate} | (_FOR_GRADIENTS if trains else {}))
 
     setup = Setup(types, chosen, trains)
@@ -81,6 +84,21 @@ def _replace_functions(module: GraphModule, replacements: Mapping[Any, Any]) -> 
                 node.replace_all_uses_with(module.graph.call_function(new, node.args, node.kwargs), propagate_meta=True)
             module.graph.erase_node(node)
     module.recompile()
+
+
+def _mask_by_inputs(module: GraphModule) -> None:
+    """Has a ReLU that follows a norm take its gradient's mask from its input, where PyTorch's takes it from its result.
+
+    The backward pass recomputes that input from the norm's, which it reads anyway, and so reads one tensor fewer.
+    """
+    for node in module.graph.nodes:
+        x = node.args[0] if node.args else None
+        if not (isinstance(x, Node) and x.target in _NORMS and len(x.users) == 1):
+            continue
+        if node.target in (functional.relu, torch.relu):
+            node.target, node.args, node.kwargs = torch.threshold, (x, 0, 0), {}
+        elif node.target is functional.leaky_relu:  # which does so unless it works in place
+            node.args, node.kwargs = node.args[:2], {k: v for k, v in node.kwargs.items() if k != "inplace"}
 
 
 def _open_arguments(graph: GraphModule) -> list[int]:
