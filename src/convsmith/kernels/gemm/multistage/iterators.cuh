@@ -147,7 +147,11 @@ template <class Config>
 struct FilterIterator {
   using Element = typename Config::Weight;
   using Offset = typename Config::Offset;
-  using Row = Offset;
+  // A row past the last filter is not loaded. If every block read the last filter again, they would queue up at L2.
+  struct Row {
+    Offset offset;
+    bool valid;
+  };
   static constexpr int VECTOR = Config::B_VECTOR;
   static constexpr Axis CONTIGUOUS = Axis::reduction;
   static constexpr bool HAS_FILL = false;
@@ -157,16 +161,16 @@ struct FilterIterator {
   Phase<Config> phase;
 
   DEVICE Row row(int index) const {
-    const int filter = Config::K % Config::TILE_N ? math::min(first + index, Config::K - 1) : first + index;
-    return filter_offset<Config>(params.f, group, filter);
+    const bool valid = Config::K % Config::TILE_N == 0 || first + index < Config::K;
+    return {filter_offset<Config>(params.f, group, valid ? first + index : 0), valid};
   }
   DEVICE WindowK<Config> k(int k_tile, int index) const { return WindowK<Config>::at(phase, k_tile, index); }
 
-  DEVICE Location<Element> locate(Row row, const WindowK<Config>& k) const {
+  DEVICE Location<Element> locate(const Row& row, const WindowK<Config>& k) const {
     const Tap<Config> tap = phase.weight(k.tap);
     const Offset shift = tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) +
                          k.channel * (VECTOR > 1 ? 1 : Offset(params.f.c)) + tap.t * Offset(depth_stride(params.f));
-    return {static_cast<const Element*>(params.f.data) + (row + shift), k.valid};
+    return {static_cast<const Element*>(params.f.data) + (row.offset + shift), row.valid && k.valid};
   }
 };
 
