@@ -120,12 +120,12 @@ def test_a_fused_engine_is_saved_and_checked_like_any_other(place, tmp_path):
     def forward(x, conv):
         return functional.group_norm(conv(PROLOGUES["gate"](x)), 4)
 
-    x = np.random.default_rng(0).standard_normal((2, 8, 8, 64)).astype("float16").transpose(0, 3, 1, 2)
+    x = torch.randn(2, 8, 8, 64).half().permute(0, 3, 1, 2).to("cuda" if place.device == "cuda" else "cpu")
     with place.options(tune="estimate"):
         engine = cs.compile(Function(forward, nn.Conv2d(64, 128, 1)).half(), x)
-        assert any(launch.name.endswith("_fused") for launch in engine.explain().launches)
+        assert engine.explain().launches[0].name.endswith("_fused")
         engine.save(tmp_path / "fused")
-        np.testing.assert_array_equal(cs.load(tmp_path / "fused", rebuild=False)(x), engine(x))
+        assert torch.equal(cs.load(tmp_path / "fused", rebuild=False)(x), engine(x))
         assert engine.check(x).ok
 
 

@@ -22,10 +22,15 @@ _SPECIAL_CLOCKS = 8  # a scheduler's special function unit takes four lanes at a
 
 
 class Costs(NamedTuple):
-    """Factors on `epilogue_clocks`."""
+    """Factors on `epilogue_clocks`, unless named otherwise."""
 
     wgmma_alone: float  # for a warp that has its scheduler to itself
     wgmma_shared: float  # for all of a scheduler's warps together
+    wgmma_tile_latency: float  # in clocks, before a tile's first result
+    wgmma_tile_issue: float  # in clocks, that each warpgroup's tile takes of a scheduler
+    wgmma_serial: (
+        float  # the share of the shorter of the arithmetic and the rest of a tile that the other does not hide
+    )
     multistage: float
     direct: float
 

@@ -210,11 +210,12 @@ def estimate_fprop(
         epilogue += len(traits.residuals) * storing + (
             max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0
         )
-    factors = costs_of(target, "epilogue", arithmetic.Costs)
-    computing = arithmetic.epilogue_clocks(problem.epilogue) / split_k  # for each of a thread's accumulators
-    epilogue += factors.wgmma_alone * computing * accumulators
-    atoms = ceil_div(problem.k, 64) / ceil_div(problem.k, config.tile_n)  # of a tile, without the empty ones
-    computing *= factors.wgmma_shared * atoms * config.tile_m / 2
+    factors, computing = costs_of(target, "epilogue", arithmetic.Costs), 0.0
+    if per_accumulator := arithmetic.epilogue_clocks(problem.epilogue) / split_k:
+        epilogue += factors.wgmma_tile_latency + factors.wgmma_alone * per_accumulator * accumulators
+        atoms = ceil_div(problem.k, 64) / ceil_div(problem.k, config.tile_n)  # of a tile, without the empty ones
+        computing = factors.wgmma_shared * per_accumulator * atoms * config.tile_m / 2
+        computing += factors.wgmma_tile_issue * traits.warpgroups / traits.consumers
     if fusion.statistics_instructions:
         more = costs_of(target, "wgmma_fusion", FusionCosts)
         gathering = more.statistics_issue * fusion.statistics_instructions * accumulators
@@ -227,7 +228,8 @@ def estimate_fprop(
         epilogue += costs.cluster_latency + costs.cluster_latency_per_rank * split_k + reading
 
     # The last tile's epilogue is exposed. The others hide behind the mainloop of a concurrent tile, if there is one.
-    tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles, computing)
+    tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles)
+    tile = max(tile, computing) + factors.wgmma_serial * min(tile, computing)
     clocks = (tiles_on_sm - 1) * tile + mainloop + max(epilogue, computing) + costs.sharing_an_sm * (blocks_on_sm - 1)
     if config.store == "staged":
         clocks += (ceil_div(tiles_on_sm, blocks_on_sm) - 1) * 2 * costs.load_latency
