@@ -30,7 +30,7 @@ from convsmith.spec.tensor import channels_last, dense_strides
 from convsmith.tuning.select import rank
 
 GPU = TARGETS["sm_90"]
-TUNED_RUNS = [name for name in RUNS if RUNS[name][1] and name not in ("training", "host", "modern")]
+TUNED_RUNS = [name for name in RUNS if RUNS[name][1] and name not in ("training", "compiled-steps", "host", "modern")]
 _DEFAULTS = {"dtype": "float16", "precision": "full", "layout": "NHWC", "direction": "fprop", "arch": GPU.arch}
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import tables
-from runs import COMPARISONS, EIGHT_BIT, GRADIENTS, RECORDED, TF32, Results, Rows, measure, read
+from runs import COMPARISONS, EIGHT_BIT, GRADIENTS, OTHER_RANKS, RECORDED, TF32, Results, Rows, gpus, measure, read
 
 ROOT = Path(__file__).parent.parent
 _ALLOWED_LOSS = 0.03
@@ -21,16 +21,20 @@ PARTS: dict[str, dict[str, Callable[[Results], str]]] = {
     "README.md": {
         "networks": tables.headline_networks,
         "notes": tables.headline_notes,
+        "modern": tables.headline_modern,
         "attention": tables.headline_attention,
         "layers": partial(tables.headlines, chosen=tables.HEADLINES),
         "across types": partial(tables.headlines, chosen=tables.ACROSS_TYPES),
     },
     "docs/performance.md": {
         "networks": tables.networks,
+        "modern": partial(tables.networks, run="modern"),
         "engine costs": tables.engine_costs,
         "summary": partial(tables.summary, runs=COMPARISONS),
+        "other ranks": partial(tables.summary, runs=OTHER_RANKS),
         "call costs": tables.call_costs,
         "gradients": partial(tables.summary, runs=GRADIENTS),
+        "compiled steps": tables.compiled_steps,
         "training": tables.training,
         "attention": tables.attention,
         "filters": tables.filters,
@@ -41,7 +45,9 @@ PARTS: dict[str, dict[str, Callable[[Results], str]]] = {
         "8 bits": partial(tables.summary, runs=EIGHT_BIT),
         "quantised": tables.quantised,
     },
-    "docs/layers.md": {"layers": partial(tables.layers, runs=[*COMPARISONS, *GRADIENTS, *TF32, *EIGHT_BIT])},
+    "docs/layers.md": {
+        "layers": partial(tables.layers, runs=[*COMPARISONS, *GRADIENTS, *TF32, *EIGHT_BIT, *OTHER_RANKS])
+    },
 }
 
 
@@ -95,10 +101,13 @@ def changes(new: Results, old: Results) -> dict[str, float]:
 
 
 def compare(folder: Path) -> None:
-    found = changes(read(folder), read(RECORDED))
+    comparable = {run: suites for run, suites in read(folder).items() if gpus(RECORDED).get(run) == gpus(folder)[run]}
+    for run in sorted(read(folder).keys() - comparable.keys()):
+        print(f"{run} has no record on this GPU model")
+    found = changes(comparable, read(RECORDED))
     print("\n".join(f"{change:+7.1%}  {name}" for name, change in found.items()))
     if not found or max(found.values()) > _ALLOWED_LOSS:
-        sys.exit("Something takes over 3% longer than on record." if found else f"{folder} holds no device times.")
+        sys.exit("Something takes over 3% longer than on record." if found else f"{folder} holds nothing to compare.")
 
 
 if __name__ == "__main__":

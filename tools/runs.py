@@ -11,6 +11,12 @@ RECORDED = HERE / "results"  # what the README and the docs show
 GRADIENTS = ["dgrad", "wgrad"]
 TF32 = {"tf32x3": "--dtype float32 --precision tf32x3", "tf32": "--dtype float32 --precision tf32"}
 EIGHT_BIT = {"int8": "--dtype int8", "float8_e4m3fn": "--dtype float8_e4m3fn"}
+OTHER_RANKS = {
+    "volumes": "volumes",
+    "volumes-ncdhw": "volumes --layout NCDHW",
+    **{f"volumes-{name}": f"volumes --direction {name}" for name in GRADIENTS},
+    "audio": "audio --layout NCW",
+}
 # Each run's label in the tables, and the arguments of `convsmith bench`; or none, where a script of its name serves.
 RUNS = {
     "float16": ("float16", "resnet50-b1 resnet50-b32 large awkward depthwise others other-narrow"),
@@ -19,10 +25,7 @@ RUNS = {
     "float32-nchw": ("float32 NCHW", "resnet50-b32 --dtype float32 --layout NCHW"),
     "sm_80": ("float16, built for sm_80", "resnet50-b32 --arch sm_80"),
     "sm_75": ("float16, built for sm_75", "resnet50-b32 --arch sm_75"),
-    "volumes": ("", "volumes"),
-    "volumes-ncdhw": ("", "volumes --layout NCDHW"),
-    **{f"volumes-{name}": ("", f"volumes --direction {name}") for name in GRADIENTS},
-    "audio": ("", "audio --layout NCW"),
+    **{name: ("", f"{flags} --tune quick") for name, flags in OTHER_RANKS.items()},
     "filters": ("", "filters separable other-filters"),
     "networks": ("", "networks"),
     "attention": ("", "attention --tune quick"),
@@ -30,7 +33,8 @@ RUNS = {
     **{name: ("", f"resnet50-b32 awkward depthwise others other-narrow --direction {name}") for name in GRADIENTS},
     **{name: ("", f"resnet50-b32 {flags}") for name, flags in (TF32 | EIGHT_BIT).items()},
     "int8-network": ("", "networks --dtype int8 --layers resnet50-b32"),
-    "training": ("", "training --tune estimate"),
+    "training": ("", "training --tune estimate --layers ^(?!compiled)"),
+    "compiled-steps": ("", "training --tune estimate --layers ^compiled"),
     "variants": ("", "resnet50-b32 --variants"),
     "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
     "accuracy": ("", ""),
@@ -64,3 +68,8 @@ def read(folder: Path) -> Results:
         for file in sorted(folder.glob("*.json"))
         if file.stem in RUNS
     }
+
+
+def gpus(folder: Path) -> dict[str, str | None]:
+    """The model that each run was measured on, where its file names one."""
+    return {file.stem: json.loads(file.read_text()).get("gpu") for file in folder.glob("*.json")}

@@ -91,6 +91,23 @@ def headline_notes(results: Results) -> str:
     )
 
 
+def headline_modern(results: Results) -> str:
+    steps = [row for row in results["compiled-steps"]["training"] if row["pytorch_peak_bytes"]]
+    ratios = {
+        "Networks with attention, norms and gates, untuned": [
+            row["best_peer_us"] / row["convsmith_us"] for row in results["modern"]["modern"]
+        ],
+        "A training step in bfloat16, untuned": _over_pytorch(steps),
+        "3-D layers, against cuDNN": speedups(apart(results["volumes"]["volumes"])),
+        "1-D layers, against cuDNN": speedups(apart(results["audio"]["audio"])),
+    }
+    lines = (
+        [label, str(len(each)), f"**{median(each):.2f}x**", f"{min(each):.2f}x", f"{max(each):.2f}x"]
+        for label, each in ratios.items()
+    )
+    return table("Work, Cases, Median, Worst, Best", lines)
+
+
 def summary(results: Results, runs: Iterable[str]) -> str:
     lines = []
     for name in filter(results.get, runs):
@@ -152,8 +169,8 @@ def headline_attention(results: Results) -> str:
     )
 
 
-def networks(results: Results) -> str:
-    rows, lines = results["networks"]["networks"], []
+def networks(results: Results, run: str = "networks") -> str:
+    rows, lines = results[run][run], []
     peers = list(dict.fromkeys(peer for row in rows for peer in row["peers_us"]))
     for row in rows:
         times = (*map(row["peers_us"].get, peers), row["best_peer_us"], row["convsmith_us"], row["untuned_us"])
@@ -185,6 +202,16 @@ def training(results: Results) -> str:
         theirs, ours = row["pytorch_us"] / 1e3, row["convsmith_us"] / 1e3
         lines.append([row["network"], row["what"], f"{theirs:.2f}", f"{ours:.2f}", f"**{theirs / ours:.2f}x**"])
     return table("Network, Work, PyTorch (ms), convsmith (ms), Speed-up", lines)
+
+
+def compiled_steps(results: Results) -> str:
+    lines = []
+    for row in results["compiled-steps"]["training"]:
+        theirs, ours, peak = row["pytorch_us"] / 1e3, row["convsmith_us"] / 1e3, row["pytorch_peak_bytes"]
+        memory = f"{row['convsmith_peak_bytes'] / peak:.2f}" if peak else ""
+        work = row["what"].removeprefix("torch.compile at ")
+        lines.append([row["network"], work, f"{theirs:.2f}", f"{ours:.2f}", f"**{theirs / ours:.2f}x**", memory])
+    return table("Network, Work, Inductor (ms), convsmith (ms), Speed-up, Peak memory against Inductor's", lines)
 
 
 def call_costs(results: Results) -> str:
