@@ -40,6 +40,15 @@ def test_a_loaded_engine_compiles_plans_loads_and_allocates_nothing_at_a_call(st
         agree(values_of(scores, stream), x)
 
 
+def test_a_shape_gets_a_graph_only_when_it_comes_again(stand_in):
+    engine, instantiated = cs.compile(classifier(), shapes=SHAPES), []
+    stand_in.calls.clear()
+    for x in (INPUTS[2], -INPUTS[2], 2 * INPUTS[2]):
+        agree(engine(x)[0], x)
+        instantiated.append(stand_in.calls["cuGraphInstantiate"])
+    assert instantiated == [0, 1, 1]
+
+
 def test_one_that_was_built_on_the_cpu_gets_classes_for_the_gpu(stand_in, tmp_path):
     with cs.options(device="cpu"):
         cs.compile(classifier(), shapes=SHAPES).save(tmp_path / "e")

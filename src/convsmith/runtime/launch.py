@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from convsmith.program.binding import BoundParameters
@@ -15,18 +16,24 @@ from convsmith.runtime.driver import cu
 from convsmith.runtime.driver_calls import Context, Function
 
 
-def _encode(recipe: TensorMap, address: int) -> Any:
-    types, walk = driver.api(), recipe.im2col
-    data_type = getattr(types.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{recipe.element_type}")
-    sizes, strides = ([*map(types.cuuint64_t, each)] for each in (recipe.sizes, recipe.strides_bytes))
-    tensor = (data_type, len(sizes), address, sizes, strides)
-    manner = (
-        [*map(types.cuuint32_t, recipe.element_strides)],
+@lru_cache(maxsize=256)
+def _manner(types: Any, element_type: str, element_strides: tuple[int, ...], row_bytes: int) -> tuple[Any, ...]:
+    """A map's type, and the last arguments of its encoding. The first call with new sizes encodes hundreds."""
+    return (
+        getattr(types.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element_type}"),
+        [*map(types.cuuint32_t, element_strides)],
         types.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(types.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{recipe.row_bytes}B"),
+        getattr(types.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
         types.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         types.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+
+
+def _encode(recipe: TensorMap, address: int) -> Any:
+    types, walk = driver.api(), recipe.im2col
+    data_type, *manner = _manner(types, recipe.element_type, recipe.element_strides, recipe.row_bytes)
+    sizes, strides = [*map(types.cuuint64_t, recipe.sizes)], [*map(types.cuuint64_t, recipe.strides_bytes)]
+    tensor = (data_type, len(sizes), address, sizes, strides)
     if walk:
         channels, pixels = recipe.box
         return cu.cuTensorMapEncodeIm2col(*tensor, list(walk.lower), list(walk.upper), channels, pixels, *manner)

@@ -36,6 +36,7 @@ class _Replay:
         each = iter(functions)
         self._steps = [(step, [BoundKernel(launch, next(each)) for launch in step.launches]) for step in program.steps]
         self._graph: Graph | None = None
+        self.defers_graph = False  # until its second launch, as sizes within a range may never come again
         self._bases: list[int] = []
         self._port_users: list[tuple[set[int], BoundKernel, GraphNode]] = []
 
@@ -68,6 +69,10 @@ class _Replay:
         return graph
 
     def launch(self, bases: list[int], stream: int) -> None:
+        if self.defers_graph:
+            self.defers_graph = False
+            list(self.enqueue(bases, stream))
+            return
         known, self._bases = self._bases, []  # if anything fails, the next call starts afresh
         if self._graph is None or not known or bases[-1] != known[-1]:
             self._graph = self._new_graph(bases)
@@ -125,6 +130,7 @@ class GpuRunner(Runner):
         super().load_member(build, of_class)
         constants = [block.address for block in self._blocks[build]]
         self._replays[build] = _Replay(self._gpu, build.program, self._functions[of_class], constants)
+        self._replays[build].defers_graph = build is not of_class
 
     def _moves(self, newer: Mapping[Build, Saved]) -> dict[Block, Constant] | None:
         moves: dict[Block, Constant] = {}
