@@ -199,6 +199,29 @@ def test_fused_kernels_build_within_the_limits():
         assert_sound(launch, TARGETS["sm_90"])
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
+def test_chains_build_within_the_limits(arch):
+    def layer(x, filters, taps=1, stride=1):
+        groups = filters if taps > 1 else 1
+        weight = np.ones((filters, x.shape[1] // groups, taps, taps), np.float16)
+        bias = np.arange(filters, dtype=np.float16)
+        return cs.conv2d(x, weight, bias, stride=stride, padding=taps // 2, groups=groups)
+
+    def blocks(x):
+        x = layer(cs.relu6(layer(cs.relu6(layer(x, 96)), 96, 3, 2)), 24)
+        x = x + layer(cs.gelu(layer(x, 96)), 24)
+        x = cs.silu(layer(cs.silu(layer(x + 1, 144)), 144, 3))
+        return x * x.mean([2, 3], True)
+
+    with cs.options(arch=arch):
+        x = cs.symbol((16, 16, 160, 160), "float16", (16 * 160 * 160, 1, 16 * 160, 16))
+        launches = cs.compile(blocks, x, dtype="float16").explain().launches
+    chains = [launch for launch in launches if launch.family == "chain"]
+    assert len(chains) == 3
+    for launch in chains:
+        assert_sound(launch, TARGETS[arch])
+
+
 @pytest.mark.parametrize("length", [2**31 + 5, 2**33])
 def test_64_bit_counts_build(length):
     with cs.options(arch="sm_80"):

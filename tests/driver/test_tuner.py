@@ -9,11 +9,12 @@ from numpy.lib.stride_tricks import as_strided
 
 import convsmith as cs
 from convsmith.cpu.device import IMPLEMENTATIONS
+from convsmith.graph import fusion
 from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.spec.conv import DIRECTIONS, OUTPUT
-from convsmith.tuning import saved
+from convsmith.tuning import saved, select
 from convsmith.tuning.reference import references_for
 from tests.cases import problem_of
 from tests.driver.workloads import on_machines
@@ -76,6 +77,28 @@ def test_an_engine_tunes_and_saves_every_kind_of_step(stand_in):
     assert tuned["resample"]["threads"] == tuned["pointwise"]["threads"] == 256
     with cs.options(**FEW | {"tune": "off"}):
         assert {each.family: each.config for each in cs.compile(pooled, X).explain().launches} == tuned
+
+
+@pytest.mark.parametrize(("gate_us", "is_fused"), [(7, True), (9, False)])
+def test_a_fusion_that_is_slower_than_its_parts_is_undone_for_good(stand_in, gate_us, is_fused, monkeypatch):
+    def gate(x):
+        return cs.conv2d(cs.relu(cs.conv2d(x, W[:2])), W[:, :2])
+
+    def has_gate(engine):
+        return "gate" in {launch.family for launch in engine.explain().launches}
+
+    monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
+    monkeypatch.setitem(select._BREADTH, "quick", (1, 1, 1))
+    stand_in.duration_us = lambda launch: gate_us if launch.function.name.startswith("gate") else 4
+    x = X[..., :1, :1].copy()
+    with cs.options(tune="quick"):
+        engine = cs.compile(gate, x)
+    assert (engine(x) == 8).all()
+    assert has_gate(engine) == is_fused
+    with cs.options(tune="off"):
+        assert has_gate(cs.compile(gate, x)) == is_fused
+    with cs.options(tune="estimate"):
+        assert has_gate(cs.compile(gate, x))
 
 
 def test_a_pointwise_candidate_that_disagrees_with_the_usual_one_is_left_out(stand_in, monkeypatch):

@@ -12,7 +12,7 @@ from convsmith.engine.constants import Contents, as_constants
 from convsmith.engine.network import Types
 from convsmith.engine.planner import EnginePlanner
 from convsmith.errors import InvalidProblem
-from convsmith.graph.fusion import fused
+from convsmith.graph.fusion import fused, unfused_where_slower, with_parts
 from convsmith.graph.ir import Graph
 from convsmith.graph.lowering import Lowered, lowered
 from convsmith.graph.model import Model
@@ -47,6 +47,8 @@ def compile_network(
         work = with_weights_cast_together(work, set(graph.inputs))
     if planner and restructures and not (planner.options.family or planner.options.config):
         work = fused(work, graph.outputs, planner)
+        tune({each.problem: _sample(each) for each in with_parts(work)})
+        work = unfused_where_slower(work, lambda problem: planner.decision(problem).time_us)
     if model.updates:
         values_of = dict(zip((p.name for p in model.inputs + model.outputs), graph.inputs + graph.outputs, strict=True))
         work = with_safe_updates(work, {values_of[new]: values_of[old] for new, old in model.updates.items()})

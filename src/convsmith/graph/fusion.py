@@ -1,14 +1,15 @@
 """Fuses the steps on either side of a convolution into it, where the cost model says that this is faster.
 
-A scale, shift and activation, or a gate, becomes a prologue that is applied as the input is loaded. A reduction over
-the pixels, such as a norm's or a global pool's, has its sums gathered in the epilogue. The two small layers of a gate
-become one launch. A causal layer reads its cached frames where they lie, in place of a concat's copy of them. This runs
-on the lowered steps, as it depends on how every tensor lies in memory.
+Layers that each feed only the next become a chain, such as an inverted residual block, an MLP, or the two small layers
+of a gate. A scale, shift and activation, or a gate's product, becomes a prologue that is applied as the input is
+loaded. A reduction over the pixels, such as a norm's or a global pool's, has its sums gathered in the epilogue. A
+causal layer reads its cached frames where they lie, in place of a concat's copy of them. This runs on the lowered
+steps, as it depends on how every tensor lies in memory.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from convsmith.errors import Unsupported
@@ -24,14 +25,16 @@ from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Formula, Writer
-from convsmith.spec.fused import FusedProblem, GateProblem, Prologue
+from convsmith.spec.fused import FusedProblem, Prologue
+from convsmith.spec.problem import Problem
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
+_LONGEST_CHAIN = 3
 
 
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
-    steps = _with_histories(steps, outputs, advisor)
+    steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor)
     uses = Counter(place.buffer for step in steps for place in step.places)
     written = {step.places[index].buffer for step in steps for index in step.problem.written}
     kept: dict[int, Lowered] = {}
@@ -40,7 +43,9 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
         if isinstance(step.problem, FpropProblem):
             source = step.places[INPUT].buffer
             before = last_writers.get(source, -1) if uses[source] == 2 and source not in outputs else -1
-            if before in kept and (joint := _if_faster(_joined(kept[before], step), advisor, kept[before], step)):
+            if before in kept and (
+                joint := _if_faster(_with_prologue(kept[before], step), advisor, kept[before], step)
+            ):
                 step = joint
                 del kept[before]
         elif isinstance(step.problem, ElementwiseProblem) and step.problem.axes:
@@ -54,6 +59,61 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
         kept[index] = step
         last_writers |= {step.places[each].buffer: index for each in step.problem.written}
     return list(kept.values())
+
+
+def with_parts(steps: Iterable[Lowered]) -> Iterator[Lowered]:
+    """The steps, and all those that were fused into them."""
+    for step in steps:
+        yield step
+        yield from with_parts(step.parts)
+
+
+def unfused_where_slower(steps: Iterable[Lowered], measured_us: Callable[[Problem], float | None]) -> list[Lowered]:
+    """Puts a fused step's parts back, if it and all of them have been timed and they are the faster."""
+
+    def fastest(step: Lowered) -> tuple[float | None, list[Lowered]]:
+        own_us = measured_us(step.problem)
+        ways = list(map(fastest, step.parts)) if own_us else []
+        apart_us = sum(us or math.inf for us, _ in ways)
+        if own_us and ways and apart_us < own_us:
+            return apart_us, [each for _, way in ways for each in way]
+        return own_us, [step]
+
+    return [each for step in steps for each in (fastest(step)[1] if step.parts else [step])]
+
+
+def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    """Where chains would share a layer, the one that gains most is taken."""
+    uses = Counter(place.buffer for step in steps for place in step.places)
+    chains: dict[Value, tuple[Lowered, ...]] = {}  # the longest that ends in each buffer
+    joints = []
+    for step in steps:
+        if isinstance(step.problem, FpropProblem) and step.problem.has_work:
+            source = step.places[INPUT]
+            before = chains.get(source.buffer, ()) if uses[source.buffer] == 2 and source.buffer not in outputs else ()
+            is_fed = before and same_place(before[-1].places[OUTPUT], source)
+            chain = chains[step.places[OUTPUT].buffer] = (*before, step)[-_LONGEST_CHAIN:] if is_fed else (step,)
+            joints += [_if_faster(_chained(chain[i:]), advisor, *chain[i:]) for i in range(len(chain) - 1)]
+    replaced: dict[Lowered, Lowered | None] = {}
+    for joint in sorted(filter(None, joints), key=lambda each: -_gain_us(each, advisor, each.parts)):
+        if replaced.keys().isdisjoint(joint.parts):
+            replaced |= {**dict.fromkeys(joint.parts), joint.parts[-1]: joint}
+    return [each for step in steps if (each := replaced.get(step, step))]
+
+
+def _chained(chain: Sequence[Lowered]) -> Lowered | None:
+    *earlier, last = chain
+    *layers, conv = (step.problem for step in chain if isinstance(step.problem, FpropProblem))
+    if len({layer.input.dtype for layer in (*layers, conv)}) > 1:
+        return None
+    further = [place for step in earlier for place in (step.places[WEIGHT], *step.places[FIRST_OPERAND:])]
+    is_fixed = all(place.buffer.data is not None for place in further)
+    return Lowered(
+        FusedProblem(conv, earlier=tuple(layers), fixed_operands=is_fixed),
+        (chain[0].places[INPUT], *last.places[WEIGHT:], *further),
+        tuple(scalar for step in (last, *earlier) for scalar in step.scalars),
+        last.label,
+    )
 
 
 def _with_histories(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
@@ -108,18 +168,20 @@ def _with_history(copies: Sequence[Lowered], conv: Lowered) -> Lowered | None:
     return replace(conv, problem=joint, places=(frames, *conv.places[INPUT + 1 :], history))
 
 
+def _gain_us(joint: Lowered, advisor: Advisor, apart: Iterable[Lowered]) -> float:
+    joint_us = advisor.time_us(joint.problem)  # first, since most fusions have no kernel
+    return sum(advisor.time_us(step.problem) for step in apart) - joint_us
+
+
 def _if_faster(joint: Lowered | None, advisor: Advisor, *apart: Lowered) -> Lowered | None:
-    if joint is None:
-        return None
     try:
-        joint_us = advisor.time_us(joint.problem)
+        if joint is None or _gain_us(joint, advisor, apart) < _LEAST_GAIN_US:
+            return None
     except Unsupported:
-        return None
-    if joint_us + _LEAST_GAIN_US > sum(advisor.time_us(step.problem) for step in apart):
         return None
     nodes = tuple(dict.fromkeys(node for step in apart for node in step.label.nodes))
     bridges = tuple(dict.fromkeys(bridge for step in apart for bridge in step.label.bridges))
-    return replace(joint, label=joint.label._replace(nodes=nodes, bridges=bridges))
+    return replace(joint, label=joint.label._replace(nodes=nodes, bridges=bridges), parts=apart)
 
 
 def _is_all_of(view: Place, image: Place) -> bool:
@@ -135,21 +197,6 @@ def _is_all_of(view: Place, image: Place) -> bool:
         for p in (view, image)
     }
     return is_dense and view.buffer is image.buffer and sizes == {view.buffer.size}
-
-
-def _joined(before: Lowered, conv: Lowered) -> Lowered | None:
-    """A convolution, with the step that makes its input for it alone."""
-    first, second = before.problem, conv.problem
-    if not (isinstance(first, FpropProblem) and isinstance(second, FpropProblem)):
-        return _with_prologue(before, conv)
-    are_linear = all(
-        each.groups == 1 and not each.padded and each.input.shape[2:] == each.weight.shape[2:] == (1, 1)
-        for each in (first, second)
-    )
-    if not are_linear or first.output != second.input or first.input.dtype is not second.input.dtype:
-        return None
-    places = (before.places[INPUT], *conv.places[WEIGHT:], before.places[WEIGHT], *before.places[FIRST_OPERAND:])
-    return Lowered(GateProblem(first, second), places, conv.scalars + before.scalars, conv.label)
 
 
 def _with_prologue(before: Lowered, conv: Lowered) -> Lowered | None:

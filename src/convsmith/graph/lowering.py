@@ -29,6 +29,7 @@ class Lowered:
     places: tuple[Place, ...]  # of the problem's tensors
     scalars: tuple[float, ...]
     label: Label
+    parts: tuple["Lowered", ...] = ()  # for a fused step, the steps that it replaces, in their order
 
 
 def lowered(graph: Graph) -> list[Lowered]:

@@ -63,6 +63,19 @@ class Expression(NamedTuple):
                 instructions.append(Instruction(name, tuple(index + shift for index in inputs)))
         return Expression(tuple(instructions))
 
+    def without_bias(self) -> tuple["Expression", int | None]:
+        """If all that reads the accumulator is its sum with an operand: the epilogue on that sum, and that operand."""
+        steps = self.instructions
+        readers = [
+            (index, name, [steps[each] for each in inputs if steps[each].name != ACCUMULATOR])
+            for index, (name, inputs) in enumerate(steps)
+            if name not in LEAVES and any(steps[each].name == ACCUMULATOR for each in inputs)
+        ]
+        match readers:
+            case [(index, "add", [(name, (slot,))])] if name == OPERAND:
+                return self._replace(instructions=(*steps[:index], Instruction(ACCUMULATOR), *steps[index + 1 :])), slot
+        return self, None
+
     def integer_instructions(self, integer_operands: Collection[int]) -> frozenset[int]:
         """The instructions whose values stay integers, if the accumulator and these operands are."""
         is_integer = self.fold(

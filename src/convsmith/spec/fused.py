@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from convsmith.spec.conv import OUTPUT, WEIGHT, FpropProblem
+from convsmith.spec.conv import INPUT, OUTPUT, WEIGHT, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, InNetwork
 from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
@@ -20,19 +20,25 @@ class Prologue(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedProblem:
-    """A convolution together with the arithmetic before it, the reduction after it, or both.
+    """A convolution together with what makes its input, with the reduction after it, or with both.
 
-    A causal layer may have a `history`: earlier frames, in another array, that take the place of the last planes of the
-    padding before its depth. It then has no prologue.
+    Its input comes from at most one of these:
+    - A `prologue`.
+    - A causal layer's `history`: earlier frames, in another array, that take the place of the last planes of the
+      padding before its depth.
+    - The `earlier` layers of a chain, each of which feeds only the next. Their results are never stored, so the
+      problem's input is that of the first.
 
-    The tensors and the scalars of the parts follow each other: convolution, prologue or history, reduction. The
-    reduction's main operand is a view of the convolution's result, and so is not listed again.
+    The tensors and the scalars of the parts follow each other: the convolution, what makes its input, the reduction.
+    The reduction's main operand is a view of the convolution's result, and so is not listed again.
     """
 
     conv: FpropProblem
     prologue: Prologue | None = None
     reduction: ElementwiseProblem | None = None
     history: TensorSpec | None = None
+    earlier: tuple[FpropProblem, ...] = ()
+    fixed_operands: bool = False  # no launch writes the earlier layers' operands, so they may be read early
 
     kind = "fused"
     has_work = True
@@ -42,9 +48,22 @@ class FusedProblem:
         return hash(self.conv)
 
     def __str__(self) -> str:
-        return ", then ".join(
-            ["a prologue"] * bool(self.prologue) + list(map(str, filter(None, (self.conv, self.reduction))))
-        )
+        parts = (self.prologue and "a prologue", *self.layers, self.reduction)
+        return ", then ".join(map(str, filter(None, parts)))
+
+    @property
+    def layers(self) -> tuple[FpropProblem, ...]:
+        return (*self.earlier, self.conv)
+
+    def weight_index(self, layer: int) -> int:
+        """Among the tensors. An earlier layer's operands follow its weight."""
+        if layer == len(self.earlier):
+            return WEIGHT
+        return len(self.conv.tensors) + sum(1 + len(each.operands) for each in self.earlier[:layer])
+
+    def first_scalar(self, layer: int) -> int:
+        """Of an earlier layer."""
+        return sum(each.epilogue.scalar_count for each in (self.conv, *self.earlier[:layer]))
 
     @property
     def prologue_operands(self) -> tuple[TensorSpec, ...]:
@@ -52,12 +71,13 @@ class FusedProblem:
 
     @property
     def further_inputs(self) -> tuple[TensorSpec, ...]:
-        return (self.history,) if self.history else self.prologue_operands
+        of_earlier = (tensor for layer in self.earlier for tensor in (layer.weight, *layer.operands))
+        return (self.history,) if self.history else (*self.prologue_operands, *of_earlier)
 
     @property
     def conv_scalar_count(self) -> int:
-        """Those of the epilogue and of the prologue."""
-        return self.conv.epilogue.scalar_count + (self.prologue.expression.scalar_count if self.prologue else 0)
+        """All but those of the reduction."""
+        return self.first_scalar(len(self.earlier)) + (self.prologue.expression.scalar_count if self.prologue else 0)
 
     @cached_property
     def reduction_indices(self) -> list[int]:
@@ -70,7 +90,8 @@ class FusedProblem:
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         pairs = zip(self.reduction.tensors if self.reduction else (), self.reduction_indices, strict=True)
-        return (*self.conv.tensors, *self.further_inputs, *(tensor for tensor, index in pairs if index != OUTPUT))
+        others = (tensor for tensor, index in pairs if index != OUTPUT)
+        return (self.layers[0].input, *self.conv.tensors[WEIGHT:], *self.further_inputs, *others)
 
     @property
     def written(self) -> tuple[int, ...]:
@@ -78,7 +99,7 @@ class FusedProblem:
 
     @property
     def cold(self) -> tuple[int, ...]:
-        return self.conv.cold
+        return (*self.conv.cold, *map(self.weight_index, range(len(self.earlier))))
 
     @property
     def traffic_bytes(self) -> int:
@@ -88,9 +109,11 @@ class FusedProblem:
         reduction = self.reduction and self.reduction.subject() | {
             "strides": self.reduction.tensors[self.reduction.main].strides
         }
+        optional = {"earlier": [layer.subject() for layer in self.earlier], "fixed_operands": self.fixed_operands}
         return self.conv.subject() | {
             "prologue": self.prologue and self.prologue.expression.as_lists(),
             "reduction": reduction,
+            **{name: value for name, value in optional.items() if value},
         }
 
     def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
@@ -100,47 +123,14 @@ class FusedProblem:
             pairs = zip(reduction.tensors, self.reduction_indices, strict=True)
             reduction = reduction.with_tensors([own if index == OUTPUT else tensors[index] for own, index in pairs])
         prologue = self.prologue and self.prologue._replace(operands=operands)
-        conv, history = self.conv.with_tensors(tensors[:count]), self.history and operands[0]
-        return replace(self, conv=conv, prologue=prologue, reduction=reduction, history=history)
-
-
-@dataclass(frozen=True)
-class GateProblem:
-    """Two linear layers in a row, on one vector for each image, as in a squeeze-and-excitation gate.
-
-    Its tensors and scalars are the second layer's, but with the first's input; and then the rest of the first's.
-    """
-
-    first: FpropProblem
-    second: FpropProblem
-
-    kind = "gate"
-    written = (OUTPUT,)
-    has_work = True
-    takes_pins = False
-
-    def __str__(self) -> str:
-        return f"a gate of {self.first.c}, {self.first.k} and {self.second.k} channels for {self.first.pixels} images"
-
-    @property
-    def tensors(self) -> tuple[TensorSpec, ...]:
-        return (self.first.input, *self.second.tensors[WEIGHT:], self.first.weight, *self.first.operands)
-
-    @property
-    def cold(self) -> tuple[int, ...]:
-        return (WEIGHT, len(self.second.tensors))
-
-    @property
-    def traffic_bytes(self) -> int:
-        return sum(tensor.distinct_bytes for tensor in self.tensors)
-
-    def subject(self) -> dict[str, Any]:
-        return {"first": self.first.subject(), "second": self.second.subject()}
-
-    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
-        count = len(self.second.tensors)
-        first = self.first.with_tensors([tensors[0], tensors[count], self.first.output, *tensors[count + 1 :]])
-        return replace(self, first=first, second=self.second.with_tensors([self.second.input, *tensors[WEIGHT:count]]))
+        layers = []
+        for index, layer in enumerate(self.earlier):
+            weight, *own = tensors[self.weight_index(index) :][: 1 + len(layer.operands)]
+            layers.append(layer.with_tensors([layer.input, weight, layer.output, *own]))
+        layers.append(self.conv.with_tensors([self.conv.input, *tensors[WEIGHT:count]]))
+        *earlier, conv = layers[0].with_tensor(INPUT, tensors[INPUT]), *layers[1:]
+        history = self.history and operands[0]
+        return replace(self, conv=conv, prologue=prologue, reduction=reduction, history=history, earlier=tuple(earlier))
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,11 @@ struct CopyColumn {
 // Copies ROWS x COLUMNS cells. A cell is WIDTH elements, and is converted to Stored. `row_at(i)` returns a row's
 // PartialOffset, and `column_at(j)` a CopyColumn. A thread computes a column once and then walks down it, so a cell
 // costs few instructions even if it is a single element. The copy is complete after `wait_for_copies`.
+// If only some of a block's threads take part, Config::THREADS counts those, and `thread` is the index among them.
 template <class Config, int ROWS, int ROW_BYTES, int COLUMNS, class Element, class Stored, int WIDTH, class RowAt,
           class ColumnAt>
-DEVICE void copy_to_smem(char* tile, const Element* source, Vec<Stored, WIDTH> fill, RowAt row_at, ColumnAt column_at) {
+DEVICE void copy_to_smem(char* tile, const Element* source, Vec<Stored, WIDTH> fill, RowAt row_at, ColumnAt column_at,
+                         u32 thread = threadIdx.x) {
   using Cell = Vec<Element, WIDTH>;
   constexpr bool VERBATIM = is_same_v<Element, Stored>, ASYNC = Config::CP_ASYNC && VERBATIM && sizeof(Cell) >= 4;
   // If there are fewer columns than threads, each column is cut into segments. A batch's loads are in flight together.
@@ -47,7 +49,7 @@ DEVICE void copy_to_smem(char* tile, const Element* source, Vec<Stored, WIDTH> f
   constexpr int SEGMENT = round_up(ROWS_PER_THREAD, BATCH);
 
 #pragma unroll 1
-  for (u32 item = threadIdx.x; item < COLUMNS * ceil_div(ROWS, SEGMENT); item += Config::THREADS) {
+  for (u32 item = thread; item < COLUMNS * ceil_div(ROWS, SEGMENT); item += Config::THREADS) {
     const CopyColumn<Config> column = column_at(item % COLUMNS);
     if (!column.wanted) continue;
     // Without the pins, the compiler would hoist every row's offset out of the loops, and redo the column for each.

@@ -15,7 +15,7 @@ from convsmith.program.parameters import ParameterBlock
 from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, WEIGHT, FpropProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.fused import GateProblem
+from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
@@ -39,15 +39,17 @@ def _vector(*tensors: TensorSpec) -> int:
     return min(tensor.vector_width(1, longest) for tensor in tensors)
 
 
-def _registers(problem: GateProblem, threads: int) -> int:
+def _registers(problem: FusedProblem, threads: int) -> int:
     """A load of less than a word still takes a register."""
-    first, second, size = problem.first, problem.second, problem.first.input.dtype.size_bytes
+    (first, second), size = problem.layers, problem.conv.input.dtype.size_bytes
     wide, narrow = _vector(first.input, first.weight), _vector(second.weight)
     runs = (ceil_div(first.k, threads // 32) + 1) * ceil_div(first.c, 32 * wide)
     return runs * ceil_div(wide * size, 4) + second.c // narrow * ceil_div(narrow * size, 4) + _OTHER_REGISTERS
 
 
 def _why_layer_unsupported(layer: FpropProblem) -> str | None:
+    if layer.groups > 1 or layer.padded or not layer.input.shape[2:] == layer.weight.shape[2:] == (1, 1):
+        return "it runs linear layers on one vector for each image"
     if layer.input.dtype not in _TYPES or layer.output.dtype not in _TYPES:
         return "it takes floats of up to 32 bits"
     if layer.c > 1 and (layer.input.strides[1], layer.weight.strides[1]) != (1, 1):
@@ -55,39 +57,41 @@ def _why_layer_unsupported(layer: FpropProblem) -> str | None:
     return "an epilogue operand varies by image" if any(map(epilogue.varies_by_pixel, layer.operands)) else None
 
 
-class Gate(Family[GateProblem, GateConfig]):
+class Gate(Family[FusedProblem, GateConfig]):
     name = "gate"
     config_type = GateConfig
 
-    def why_unsupported(self, problem: GateProblem, target: Target) -> str | None:
-        return _why_layer_unsupported(problem.first) or _why_layer_unsupported(problem.second)
+    def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
+        if len(problem.layers) != 2 or problem.reduction:
+            return "it runs two layers, and nothing else"
+        return next(filter(None, map(_why_layer_unsupported, problem.layers)), None)
 
-    def proposals(self, problem: GateProblem, target: Target, pins: Pins) -> Iterator[GateConfig]:
+    def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[GateConfig]:
         return map(GateConfig, pins.among("threads", (256, 512, 128)))
 
-    def why_config_unsupported(self, problem: GateProblem, target: Target, config: GateConfig) -> str | None:
-        if config.threads % 32 or not problem.first.k <= config.threads <= 1024:
+    def why_config_unsupported(self, problem: FusedProblem, target: Target, config: GateConfig) -> str | None:
+        if config.threads % 32 or not problem.conv.c <= config.threads <= 1024:
             return "threads must be whole warps up to 1024, and at least one for each hidden value"
-        if ceil_div(problem.second.k, config.threads) > _MAX_GRID_Y:
+        if ceil_div(problem.conv.k, config.threads) > _MAX_GRID_Y:
             return "there are too many outputs for one launch"
         fits = _registers(problem, config.threads) <= target.registers_for(1, config.threads)
         return None if fits else "the weights do not fit the registers"
 
-    def estimate(self, problem: GateProblem, target: Target, config: GateConfig) -> float:
-        costs, first, second = costs_of(target, "gate", Costs), problem.first, problem.second
+    def estimate(self, problem: FusedProblem, target: Target, config: GateConfig) -> float:
+        costs, (first, second) = costs_of(target, "gate", Costs), problem.layers
         blocks_on_sm = ceil_div(first.pixels * ceil_div(second.k, config.threads), target.sm_count)
         waves = ceil_div(blocks_on_sm, target.resident_blocks(config.threads, _registers(problem, config.threads), 0))
         block_bytes = (first.c + config.threads) * first.k * first.input.dtype.size_bytes
         clocks = (waves - 1) * costs.wave_latency + blocks_on_sm * block_bytes / costs.bytes_per_clock
         return costs.launch_us + clocks / (target.rates.clock_ghz * 1e3)
 
-    def build(self, problem: GateProblem, target: Target, config: GateConfig) -> Program:
-        first, second, first_weight = problem.first, problem.second, len(problem.second.tensors)
+    def build(self, problem: FusedProblem, target: Target, config: GateConfig) -> Program:
+        (first, second), first_weight = problem.layers, problem.weight_index(0)
         is_fixed, dependent = first.fixed_weight and second.fixed_weight, pdl.constants(target)["PDL"]
         block = ParameterBlock.of(
             {
                 **epilogue.parameters(second.epilogue_spec, even=False),
-                "scalars": fields.scalars(second.epilogue.scalar_count + first.epilogue.scalar_count, DType.float32),
+                "scalars": fields.scalars(problem.conv_scalar_count, DType.float32),
                 "input": fields.view(INPUT, first.input.strides),
                 "first_weight": fields.view(first_weight, first.weight.strides),
                 "second_weight": fields.view(WEIGHT, second.weight.strides),
@@ -107,7 +111,7 @@ class Gate(Family[GateProblem, GateConfig]):
                 "INPUT_VECTOR": _vector(first.input, first.weight),
                 "HIDDEN_VECTOR": _vector(second.weight),
                 "FIXED_WEIGHT": is_fixed,
-                "FIRST_HIDDEN_SCALAR": second.epilogue.scalar_count,
+                "FIRST_HIDDEN_SCALAR": problem.first_scalar(0),
             },
             parameters=block,
             threads=config.threads,

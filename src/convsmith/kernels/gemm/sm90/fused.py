@@ -1,12 +1,11 @@
 """The host side of fused.cuh, prologue.cuh and statistics.cuh. Its configs are those of plain fprop."""
 
-import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
-from convsmith.kernels.elementwise.reduce import Reduce, parts_us
-from convsmith.kernels.elementwise.split_reduction import Partial, Split, after_gathering, needed_partials
+from convsmith.kernels.elementwise.gathering import HALVES, Gathering, followed_by, gathering_of, partial_arrays
+from convsmith.kernels.elementwise.reduce import parts_us
+from convsmith.kernels.elementwise.split_reduction import Split, after_gathering
 from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.epilogue.cost import instructions
 from convsmith.kernels.family import Family, Pins
@@ -15,71 +14,28 @@ from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
 from convsmith.kernels.gemm.sm90.fprop import Wgmma, traits_of
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
-from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
-from convsmith.spec.expression import OPERAND
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
-_PLAIN, _REDUCE = Wgmma(), Reduce()
-_HALVES = (DType.float16, DType.bfloat16)
+_PLAIN = Wgmma()
 _PROLOGUE_RUN_BYTES = 8
-
-
-class _Gathering(NamedTuple):
-    pixel_axes: tuple[int, ...]  # of the reduction
-    arrays: dict[Partial, str]  # the parameter of statistics.cuh that receives each partial result
-    whole_batch: bool  # whether the images are among the pixel axes
-
-
-@lru_cache(maxsize=256)
-def _gathering(problem: FusedProblem) -> _Gathering | str | None:
-    """What the epilogue must gather, or why it cannot. None if there is no reduction."""
-    if (reduction := problem.reduction) is None:
-        return None
-    result, operand = problem.conv.output, reduction.tensors[reduction.main]
-    if result.dtype not in _HALVES or reduction.compute_type is not DType.float32 or problem.conv.phased:
-        return "statistics need a result of 16 bits, and no phases"
-    pixel, image, pixel_axes = result.shape[1], result.size // result.shape[0], []
-    for axis, (size, stride) in enumerate(zip(operand.shape, operand.strides, strict=True)):
-        if size == 1 or 0 < stride * size <= pixel or (stride >= image and axis not in reduction.axes):
-            continue
-        if stride < pixel or axis not in reduction.axes:
-            return "the reduction must run over all the pixels of each image"
-        pixel_axes.append(axis)
-    pixels = math.prod(operand.shape[axis] for axis in pixel_axes)
-    if pixels * pixel not in (image, result.size):
-        return "the reduction must run over the pixels of one image or of all"
-
-    steps, x = reduction.expression.instructions, (OPERAND, (reduction.main - len(reduction.results),))
-    arrays, partials = {}, needed_partials(reduction)
-    for kind, index in partials or ():
-        name, inputs = steps[index]
-        if kind != "total" and steps[index] == x:
-            arrays[kind, index] = {"terms": "slice_terms", "sum": "slice_sums", "deviations": "slice_squares"}[kind]
-        elif kind == "total" and name == "total_sum":
-            name, factors = term = steps[inputs[0]]
-            if term == x or (name == "multiply" and all(steps[each] == x for each in factors)):
-                arrays[kind, index] = "slice_sums" if term == x else "slice_squares"
-    if not pixel_axes or not partials or len(set(arrays.values())) < len(partials):
-        return "the epilogue gathers only the sum of the results, and that of their squares or of their deviations"
-    return _Gathering(tuple(pixel_axes), arrays, pixels * pixel != image)
 
 
 @lru_cache(maxsize=256)
 def _fusion(problem: FusedProblem) -> Fusion:
     """Two conversions come with a prologue's functions."""
-    gathering, prologue = _gathering(problem), problem.prologue
+    gathering, prologue = gathering_of(problem), problem.prologue
     # Each of these takes a selection, and is held twice.
     by_image = sum(map(epilogue.varies_by_pixel, problem.prologue_operands))
     return Fusion(
         2 + instructions(prologue.expression) + by_image if prologue else 0,
         len(problem.prologue_operands) + by_image,
-        1 + len(gathering.arrays) if isinstance(gathering, _Gathering) else 0,
+        1 + len(gathering.arrays) if isinstance(gathering, Gathering) else 0,
     )
 
 
@@ -99,7 +55,7 @@ def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, whole_
 
 def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split | None:
     """The launches of the reduction that follow the convolution."""
-    if not (problem.reduction and isinstance(gathering := _gathering(problem), _Gathering)):
+    if not (problem.reduction and isinstance(gathering := gathering_of(problem), Gathering)):
         return None
     traits = traits_of(conv := problem.conv, target, config)
     slices = _slices(conv, config, traits, gathering.whole_batch)
@@ -114,13 +70,17 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
 
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         conv = problem.conv
-        if conv.input.dtype not in _HALVES or conv.groups > 1:
+        if problem.earlier:
+            return "it runs one layer"
+        if conv.input.dtype not in HALVES or conv.groups > 1:
             return "it fuses into layers of 16-bit floats with one group"
         if problem.prologue and conv.padded:
             return "a prologue would change the padding"
         if problem.history and (reason := conv_maps.why_unsupported(problem.history, conv.c)):
             return f"the history {reason}"
-        return gathering if isinstance(gathering := _gathering(problem), str) else _PLAIN.why_unsupported(conv, target)
+        return (
+            gathering if isinstance(gathering := gathering_of(problem), str) else _PLAIN.why_unsupported(conv, target)
+        )
 
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         for load in pins.among("load", _loads(problem)):
@@ -140,7 +100,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         rows = ceil_div(config.tile_m * traits.loads.row_bytes, _PROLOGUE_RUN_BYTES * threads)
         if rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
             return "a thread's rows would be of more than two images"
-        by_image = isinstance(gathering := _gathering(problem), _Gathering) and not gathering.whole_batch
+        by_image = isinstance(gathering := gathering_of(problem), Gathering) and not gathering.whole_batch
         straddles = by_image and config.load == "im2col" and images != 1 and conv.pixels // images % traits.warpgroup_m
         return "a warpgroup's pixels would not all be of one image" if straddles else None
 
@@ -156,8 +116,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         return own_us + (parts_us(rest.parts, target) if rest else 0)
 
     def build(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> Program:
-        conv, rest, gathering = problem.conv, _rest(problem, target, config), _gathering(problem)
-        traits, workspace = traits_of(conv, target, config), len(problem.tensors)
+        conv, rest, gathering = problem.conv, _rest(problem, target, config), gathering_of(problem)
+        traits = traits_of(conv, target, config)
         parameters = {"scalars": fields.scalars(problem.conv_scalar_count, DType.float32)}
         functor = ""
         if prologue := problem.prologue:
@@ -169,10 +129,9 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             patch = (traits.patch_width, traits.patch_height)
             recipe = conv_maps.patch_map(conv.with_tensor(INPUT, history), *patch, buffer=len(conv.tensors))
             parameters |= {"history_map": fields.mapped(recipe), "history_planes": fields.integer(history.shape[2])}
-        if rest and isinstance(gathering, _Gathering):
+        if rest and isinstance(gathering, Gathering):
             parameters["slices"] = fields.divisor(_slices(conv, config, traits, gathering.whole_batch))
-            for partial, name in gathering.arrays.items():
-                parameters[name] = fields.view(workspace, offset_bytes=rest.gathered[partial].offset_bytes)
+            parameters |= partial_arrays(problem, rest)
         tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
         constants = {
             "HAS_PROLOGUE": prologue is not None,
@@ -180,14 +139,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             "GATHERS_SUM": "slice_sums" in parameters,
             "GATHERS_SQUARES": "slice_squares" in parameters,
             "GATHERS_MOMENTS": "slice_terms" in parameters,
-            "WHOLE_BATCH": isinstance(gathering, _Gathering) and gathering.whole_batch,
+            "WHOLE_BATCH": isinstance(gathering, Gathering) and gathering.whole_batch,
             "WHOLE_TILES": rest is not None and tiled_pixels == conv.pixels,
         }
-        launches = [_PLAIN.launch(conv, target, config, "fused", constants, parameters, functor)]
-        if rest and problem.reduction:
-            moves = dict(enumerate(map(Address, (*problem.reduction_indices, workspace))))
-            scalars = range(
-                problem.conv_scalar_count, problem.conv_scalar_count + problem.reduction.expression.scalar_count
-            )
-            launches += [launch.relocated(moves, scalars) for launch in _REDUCE.launches_of(rest, target)]
-        return Program.of(problem, launches, rest.workspace_bytes if rest else 0)
+        launch = _PLAIN.launch(conv, target, config, "fused", constants, parameters, functor)
+        return followed_by(problem, target, launch, rest)

@@ -1,0 +1,97 @@
+"""Which layer of a problem has which role in a chain, and whether the kernel can take each in that role."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from convsmith.kernels.codegen import conv_config
+from convsmith.kernels.elementwise.gathering import HALVES, Gathering, gathering_of
+from convsmith.kernels.epilogue import epilogue
+from convsmith.spec.conv import NO_AXIS, Axis, FpropProblem
+from convsmith.spec.fused import FusedProblem
+from convsmith.spec.tensor import TensorSpec
+
+_MAX_STRIDE, _MAX_TAPS = 2, 7
+
+
+class Layers(NamedTuple):
+    """An MLP's layers are restated on one row of all their pixels, if those are evenly spaced."""
+
+    expansion: FpropProblem | None
+    depthwise: FpropProblem | None
+    projection: FpropProblem | None
+    first: FpropProblem
+    last: FpropProblem
+    hidden: int  # channels
+
+    @property
+    def height(self) -> Axis:
+        return (self.depthwise or self.last).height
+
+    @property
+    def width(self) -> Axis:
+        return (self.depthwise or self.last).width
+
+    @property
+    def images(self) -> int:
+        return self.first.input.shape[0]
+
+
+def _role(layer: FpropProblem) -> str | None:
+    if layer.transposed or layer.flip:
+        return None
+    if layer.groups == 1 and not layer.padded and all(axis.taps == axis.stride == 1 for axis in layer.axes):
+        return "pointwise"
+    is_plain = all(axis.dilation == 1 and axis.stride <= _MAX_STRIDE and axis.taps <= _MAX_TAPS for axis in layer.axes)
+    return "depthwise" if layer.c == layer.k == 1 and is_plain and not (layer.has_depth or layer.folds_border) else None
+
+
+def _as_one_row(layer: FpropProblem) -> FpropProblem:
+    def row(tensor: TensorSpec) -> TensorSpec:
+        strides = (0, tensor.strides[1], 0, tensor.pixel_stride or 0)
+        return replace(tensor, shape=(1, tensor.shape[1], 1, layer.pixels), strides=strides)
+
+    weight = replace(layer.weight, shape=(*layer.weight.shape[:2], 1, 1), strides=(*layer.weight.strides[:2], 0, 0))
+    tensors = (row(layer.input), weight, row(layer.output), *map(row, layer.operands))
+    return replace(layer.with_tensors(tensors), axes=(NO_AXIS, Axis(layer.pixels, 1)))
+
+
+@lru_cache(maxsize=256)
+def layers_of(problem: FusedProblem) -> Layers | str:
+    """Or why the problem is no such chain."""
+    if problem.prologue or problem.history:
+        return "it takes no prologue and no history"
+    match [(_role(layer), layer) for layer in problem.layers]:
+        case [("pointwise", first), ("depthwise", middle), ("pointwise", last)]:
+            layers = Layers(first, middle, last, first, last, middle.groups)
+        case [("pointwise", first), ("depthwise", last)]:
+            layers = Layers(first, last, None, first, last, last.groups)
+        case [("depthwise", first), ("pointwise", last)]:
+            layers = Layers(None, first, last, first, last, first.groups)
+        case [("depthwise", only)]:
+            layers = Layers(None, only, None, only, only, only.groups)
+        case [("pointwise", first), ("pointwise", last)]:
+            if first.input.pixel_stride is not None and last.epilogue_spec.has_even_pixels:
+                first, last = _as_one_row(first), _as_one_row(last)
+            layers = Layers(first, None, last, first, last, first.k)
+        case _:
+            return "it runs a pointwise layer, an undilated depthwise layer and a pointwise layer, or a part of those"
+    return _why_unsupported(problem, layers) or layers
+
+
+def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:
+    types = {tensor.dtype for layer in problem.layers for tensor in (layer.input, layer.weight)}
+    if len(types) > 1 or not types <= {*HALVES}:
+        return "all its layers must take one type of 16-bit floats"
+    if not all(layer.fixed_weight for layer in problem.layers) or (problem.earlier and not problem.fixed_operands):
+        return "the weights, and the operands between the layers, must be constants"
+    if any(epilogue.varies_by_pixel(operand) for layer in problem.earlier for operand in layer.operands):
+        return "an operand between the layers varies by pixel"
+    if layers.first.has_depth:
+        return "in three dimensions, the pixels must be evenly spaced"
+    if any(map(conv_config.needs_wide_counts, problem.layers)):
+        return "its counts have 32 bits"
+    if isinstance(gathering := gathering_of(problem), Gathering):
+        is_sum = not layers.projection and list(gathering.arrays.values()) == ["slice_sums"]
+        return None if is_sum else "it gathers only the sum of a depthwise layer's results"
+    return gathering

@@ -1,0 +1,100 @@
+// Where the hidden values come from: the expansion, or else the input itself.
+//
+// A Source is constructed from the parameters, the tile and its patch. It gives the quad's INPUTS pixels of each row in
+// two steps, so that the latency of the first can be hidden behind the previous row's arithmetic:
+//     struct Chunk {                                      constructed from the source and the index of a chunk
+//       void begin(int i, LaneChannels* row) const;
+//       void finish(int i, LaneChannels* row) const;
+//     };
+//
+// Config:
+//   HAS_DEPTHWISE: whether the chain has a depthwise layer.
+//   EXPAND_OPERANDS_OFFSET, FIRST_EXPAND_SCALAR, EXPAND_BIAS: for the expansion's InnerEpilogue.
+// Params:
+//   expand_operands: the arrays that it reads.
+#include "chain/layers.cuh"
+
+template <class Config, class Function>
+struct ExpandingSource {
+  using Tile = ChainTile<Config>;
+  using Layer = Expansion<Config>;
+  using Activation =
+      InnerEpilogue<Config, Function, Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_EXPAND_SCALAR, Config::EXPAND_BIAS>;
+  // An MLP's patch is one row, and its registers hold no taps. So it reads the patch once for all chunks.
+  static constexpr bool HOLDS_PATCH = !Config::HAS_DEPTHWISE;
+  static constexpr int MMAS = Tile::INPUTS / 2, MMA_BYTES = 16 * Config::PIXEL_BYTES;
+  const typename Config::Params& params;
+  const Tile& tile;
+  const char* const patch;
+  typename Layer::Pixels held[HOLDS_PATCH ? MMAS : 1];
+
+  static DEVICE void load_weights(const typename Config::Params& params, int first_channel) {
+    Layer::load(params, first_channel);
+    Activation::load(params.expand_operands, first_channel);
+  }
+
+  DEVICE ExpandingSource(const typename Config::Params& params, const Tile& tile, const char* patch)
+      : params(params), tile(tile), patch(patch) {
+    if constexpr (HOLDS_PATCH) unrolled<MMAS>([&](auto m) { Layer::read(held[m.VALUE], patch + m.VALUE * MMA_BYTES); });
+  }
+
+  struct Chunk {
+    const ExpandingSource& source;
+    const int index;
+    const Layer layer{index};
+    const Activation activation{index};
+
+    DEVICE void begin(int i, LaneChannels* row) const {
+#pragma unroll
+      for (int j = 0; j < Tile::INPUTS; ++j) activation.start(row[j]);
+#pragma unroll
+      for (int m = 0; m < MMAS; ++m) {
+        if constexpr (HOLDS_PATCH) {
+          layer.multiply(source.held[m], row + 2 * m);
+        } else {
+          typename Layer::Pixels pixels;
+          Layer::read(pixels, source.patch + i * Tile::ROW_BYTES + m * MMA_BYTES);
+          layer.multiply(pixels, row + 2 * m);
+        }
+      }
+    }
+
+    // The depthwise layer's padding is zero after the epilogue.
+    DEVICE void finish(int i, LaneChannels* row) const {
+      const auto& params = source.params;
+      const bool has_row = within(source.tile.h(params, i), params.h);
+#pragma unroll
+      for (int j = 0; j < Tile::INPUTS; ++j) {
+        activation.apply(params, row[j]);
+        const bool inside = has_row && within(source.tile.w(params, Tile::quad() * Tile::INPUTS + j), params.w);
+#pragma unroll
+        for (f32& value : row[j]) value = inside || !Config::PADDED ? value : 0;
+      }
+    }
+  };
+};
+
+// Without an expansion, the patch holds the hidden values themselves.
+template <class Config>
+struct PatchSource {
+  using Tile = ChainTile<Config>;
+  using Element = typename Config::Element;
+  const char* const patch;
+
+  static DEVICE void load_weights(const typename Config::Params&, int) {}
+
+  DEVICE PatchSource(const typename Config::Params&, const Tile&, const char* patch) : patch(patch) {}
+
+  struct Chunk {
+    const PatchSource& source;
+    const int index;
+
+    DEVICE void begin(int i, LaneChannels* row) const {
+      const char* const own = source.patch + i * Tile::ROW_BYTES + Tile::quad() * Config::PIXEL_BYTES +
+                              lane_channel(index) * sizeof(Element);
+#pragma unroll
+      for (int j = 0; j < Tile::INPUTS; ++j) read_run<Element>(own + 8 * j * Config::PIXEL_BYTES, row[j]);
+    }
+    DEVICE void finish(int, LaneChannels*) const {}
+  };
+};

@@ -1,0 +1,79 @@
+"""A reduction whose first pass a convolution's epilogue takes over: what that must gather, and what remains to do."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from convsmith.kernels.elementwise.reduce import Reduce
+from convsmith.kernels.elementwise.split_reduction import Partial, Split, needed_partials
+from convsmith.program import parameters as fields
+from convsmith.program.address import Address
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import Field
+from convsmith.program.program import Program
+from convsmith.spec.dtype import DType
+from convsmith.spec.expression import OPERAND
+from convsmith.spec.fused import FusedProblem
+from convsmith.spec.target import Target
+
+HALVES = (DType.float16, DType.bfloat16)
+
+
+class Gathering(NamedTuple):
+    pixel_axes: tuple[int, ...]  # of the reduction
+    arrays: dict[Partial, str]  # the kernel parameter that receives each partial result
+    whole_batch: bool  # whether the images are among the pixel axes
+
+
+@lru_cache(maxsize=256)
+def gathering_of(problem: FusedProblem) -> Gathering | str | None:
+    """What the epilogue must gather, or why it cannot. None if there is no reduction."""
+    if (reduction := problem.reduction) is None:
+        return None
+    result, operand = problem.conv.output, reduction.tensors[reduction.main]
+    if result.dtype not in HALVES or reduction.compute_type is not DType.float32 or problem.conv.phased:
+        return "statistics need a result of 16 bits, and no phases"
+    pixel, image, pixel_axes = result.shape[1], result.size // result.shape[0], []
+    for axis, (size, stride) in enumerate(zip(operand.shape, operand.strides, strict=True)):
+        if size == 1 or 0 < stride * size <= pixel or (stride >= image and axis not in reduction.axes):
+            continue
+        if stride < pixel or axis not in reduction.axes:
+            return "the reduction must run over all the pixels of each image"
+        pixel_axes.append(axis)
+    pixels = math.prod(operand.shape[axis] for axis in pixel_axes)
+    if pixels * pixel not in (image, result.size):
+        return "the reduction must run over the pixels of one image or of all"
+
+    steps, x = reduction.expression.instructions, (OPERAND, (reduction.main - len(reduction.results),))
+    arrays, partials = {}, needed_partials(reduction)
+    for kind, index in partials or ():
+        name, inputs = steps[index]
+        if kind != "total" and steps[index] == x:
+            arrays[kind, index] = {"terms": "slice_terms", "sum": "slice_sums", "deviations": "slice_squares"}[kind]
+        elif kind == "total" and name == "total_sum":
+            name, factors = term = steps[inputs[0]]
+            if term == x or (name == "multiply" and all(steps[each] == x for each in factors)):
+                arrays[kind, index] = "slice_sums" if term == x else "slice_squares"
+    if not pixel_axes or not partials or len(set(arrays.values())) < len(partials):
+        return "the epilogue gathers only the sum of the results, and that of their squares or of their deviations"
+    return Gathering(tuple(pixel_axes), arrays, pixels * pixel != image)
+
+
+def partial_arrays(problem: FusedProblem, rest: Split | None) -> dict[str, Field]:
+    """The parameters that receive the partial results. Each is slices x images x filters, in the workspace."""
+    if not (rest and isinstance(gathering := gathering_of(problem), Gathering)):
+        return {}
+    return {
+        name: fields.view(len(problem.tensors), offset_bytes=rest.gathered[partial].offset_bytes)
+        for partial, name in gathering.arrays.items()
+    }
+
+
+def followed_by(problem: FusedProblem, target: Target, launch: KernelSpec, rest: Split | None) -> Program:
+    """The convolution's launch, and then those of the rest of the reduction."""
+    if not (rest and problem.reduction):
+        return Program.of(problem, [launch])
+    moves = dict(enumerate(map(Address, (*problem.reduction_indices, len(problem.tensors)))))
+    scalars = range(problem.conv_scalar_count, problem.conv_scalar_count + problem.reduction.expression.scalar_count)
+    later = (each.relocated(moves, scalars) for each in Reduce().launches_of(rest, target))
+    return Program.of(problem, [launch, *later], rest.workspace_bytes)
