@@ -1,11 +1,15 @@
 """The pool that compiles kernels."""
 
+import gc
 import os
+import threading
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import convsmith as cs
 from convsmith.engine.planner import EnginePlanner, KernelBundle
 from convsmith.runtime import compile_pool
 from convsmith.settings import Options
@@ -38,3 +42,31 @@ def test_a_slow_build_of_a_training_step_shows_its_progress(monkeypatch, capsys)
         planner.shows_progress = shows
         planner.compile(launches, None)
         assert (capsys.readouterr().err, len(planner.bundle.cubins)) == (said, 2)
+
+
+def test_kernels_are_compiled_once_and_while_later_steps_are_planned(monkeypatch):
+    compiled, began, usual = [], threading.Event(), EnginePlanner.ranking
+
+    def ranking(planner, problem):
+        assert problem.kind != "resample" or began.wait(30)
+        return usual(planner, problem)
+
+    monkeypatch.setattr("convsmith.runtime.binaries.binary", lambda s, _: began.set() or compiled.append(s) or b"cubin")
+    monkeypatch.setattr(EnginePlanner, "ranking", ranking)
+    weight = np.ones((8, 8, 3, 3), np.float32)
+    with cs.options(arch="sm_80"):
+        engine = cs.compile(lambda x: cs.max_pool2d(cs.conv2d(x, weight), 2), cs.symbol((1, 8, 8, 8), "float32"))
+    assert sorted(compiled) == sorted(launch.source for launch in engine.explain().launches)
+
+
+def test_a_build_puts_the_collectors_thresholds_back_even_if_it_fails():
+    def failing(x):
+        during.append(gc.get_threshold())
+        cs.compile(cs.relu, np.ones(2, np.float32))
+        during.append(gc.get_threshold())
+        raise KeyError
+
+    before, during = gc.get_threshold(), []
+    with pytest.raises(KeyError):
+        cs.compile(failing, np.ones(2, np.float32))
+    assert gc.get_threshold() == before != during[0] == during[1]

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from convsmith.engine.build import Basis
@@ -13,8 +14,9 @@ from convsmith.execute.planner import Decision, Planner
 from convsmith.kernels.costs import costs_of
 from convsmith.kernels.transforms.relayout import Costs
 from convsmith.program.launch import KernelSpec
+from convsmith.program.program import Program
 from convsmith.runtime import binaries, nvrtc
-from convsmith.runtime.compile_pool import compile_all
+from convsmith.runtime.compile_pool import CompilePool
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.store import key_of
 from convsmith.settings import Options
@@ -71,6 +73,7 @@ class EnginePlanner(Planner):
         self.bundle, self._may_compile = bundle, may_compile
         self._estimates: dict[Problem, Choice] = {}
         self._asked: set[str] = set()
+        self._ahead: CompilePool | None = None
         self.shows_progress = False
 
     @contextmanager
@@ -141,25 +144,39 @@ class EnginePlanner(Planner):
 
     # ---- Cubins ----
 
+    def _provide(self, gpu: Gpu | None, launch: KernelSpec) -> None:
+        cubin = self.bundle.cubin(launch)
+        if cubin is None or (gpu and self.target.jit_target):
+            self._require_compiler(f"the kernel {launch.name} for these inputs")
+        if gpu:
+            gpu.function(launch, self.target, cubin)
+        elif cubin is None:
+            architecture = binaries.architecture_for(self.target)
+            self.bundle.cubins[key_of(launch.source)] = binaries.binary(launch.source, architecture)
+            self.bundle.nvrtc = max(nvrtc.version(), self.bundle.nvrtc or (0, 0))
+
+    @contextmanager
+    def compiling_ahead(self, gpu: Gpu | None) -> Iterator[None]:
+        """Meanwhile a step's kernels are compiled as soon as they are chosen. `compile` then waits for those jobs."""
+        with CompilePool(partial(self._provide, gpu)) as self._ahead:
+            try:
+                yield
+            finally:
+                self._ahead = None
+
+    def alone(self, problem: Problem) -> Program:
+        program = super().alone(problem)
+        if self._ahead:
+            self._ahead.submit(program.launches)
+        return program
+
     def compile(self, launches: Iterable[KernelSpec], gpu: Gpu | None) -> None:
         """Loads the kernels on the GPU; with none, it puts their cubins in the bundle."""
-
-        def provide(launch: KernelSpec) -> None:
-            cubin = self.bundle.cubin(launch)
-            if cubin is None or (gpu and self.target.jit_target):
-                self._require_compiler(f"the kernel {launch.name} for these inputs")
-            if gpu:
-                gpu.function(launch, self.target, cubin)
-            elif cubin is None:
-                architecture = binaries.architecture_for(self.target)
-                self.bundle.cubins[key_of(launch.source)] = binaries.binary(launch.source, architecture)
-                self.bundle.nvrtc = max(nvrtc.version(), self.bundle.nvrtc or (0, 0))
-
-        def watch(jobs: list[Any]) -> Iterable[Any]:
+        with nullcontext(self._ahead) if self._ahead else CompilePool(partial(self._provide, gpu)) as pool:
+            jobs = pool.submit(launches)
             is_slow = self.shows_progress and wait(jobs, _PATIENCE_S).not_done
-            return progress.shown(jobs, len(jobs), f"compiling {len(jobs)} kernels") if is_slow else jobs
-
-        compile_all(provide, launches, watch)
+            for job in progress.shown(jobs, len(jobs), f"compiling {len(jobs)} kernels") if is_slow else jobs:
+                job.result()
 
     def _require_compiler(self, purpose: str) -> None:
         if not self._may_compile:

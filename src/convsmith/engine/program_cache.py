@@ -22,6 +22,7 @@ from convsmith.engine.size_classes import MAX_CLASSES, SizeClass
 from convsmith.execute.planner import satisfies
 from convsmith.execute.route import Route
 from convsmith.program.program import Constant
+from convsmith.runtime.garbage import few_full_collections
 from convsmith.runtime.locks import ProcessLock
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
@@ -69,7 +70,7 @@ class ProgramCache:
             self.planner = EnginePlanner(target, options, bundle, may_compile)
             self.planner.shows_progress = network.models[0].trains
             if route.gpu:
-                self.runner = GpuRunner(route.gpu, self.planner)
+                self.runner = GpuRunner(route.gpu, target)
         self.lock = ProcessLock()
         self._loaded = WeakKeyDictionary[Build, Request]()  # also those that only a call or a caller's graph still uses
         self._has_classes = bool(network.ranges) and not exact
@@ -92,20 +93,27 @@ class ProgramCache:
             if self._has_classes and not request.ranges and (found := self._member(request, may_tune)):
                 self.latest = found
                 return found, True
-            (found, contents), answers = self._answered(request, may_tune)
-            self._load(request, found, contents)
+            ahead = self._compiler.compiling_ahead(self.route.gpu) if self._compiler else nullcontext()
+            with few_full_collections(), ahead:
+                (found, contents), answers = self._answered(request, may_tune)
+                self._load(request, found, contents)
             if final := self._is_tuned(found):
                 self._keep(request, found, answers)
             self.latest = self.latest if request.ranges else found
             return found, final
+
+    @property
+    def _compiler(self) -> EnginePlanner | None:
+        """The planner, if the builds need cubins. With no GPU at hand, they do so that they can be saved."""
+        return self.planner if self.route.device.startswith("cuda") else None
 
     def _answered(self, request: Request, may_tune: bool) -> tuple[Saved, set[str]]:
         with self.planner.one_build() if self.planner else nullcontext(set[str]()) as answers:
             return self._saved_or_compiled(request, may_tune), answers
 
     def _load(self, request: Request, build: Build, contents: Contents) -> None:
-        if self.planner and self.route.device == "cuda":  # no GPU is at hand, so it can only be saved
-            self.planner.compile(build.program.launches, None)
+        if compiler := self._compiler:
+            compiler.compile(build.program.launches, self.route.gpu)
         if request.ranges:
             self.runner.load_class(build, contents)
             self._classes[request] = SizeClass(request, build)
@@ -139,8 +147,8 @@ class ProgramCache:
             for request, (build, own), answers in self._planned_classes(example):
                 built.append((request, build, answers))
                 contents |= own
-                if self.planner and self.route.device.startswith("cuda"):
-                    jobs.append(pool.submit(self.planner.compile, build.program.launches, self.route.gpu))
+                if self._compiler:
+                    jobs.append(pool.submit(self._compiler.compile, build.program.launches, self.route.gpu))
                     if self.options.tune in EFFORTS:  # which times kernels, and needs the machine to itself
                         jobs[-1].result()
         for job in jobs:
@@ -217,9 +225,9 @@ class ProgramCache:
                 with self.planner.one_build() if self.planner else nullcontext():
                     newer[request] = self._compiled(network, request, may_tune=False)
             saved = {request: newer[request] for request in unloaded} if self.planner else {}
-            if self.planner and self.route.device.startswith("cuda"):
+            if self._compiler:
                 launches = (launch for build, _ in saved.values() for launch in build.program.launches)
-                self.planner.compile(launches, self.route.gpu)
+                self._compiler.compile(launches, self.route.gpu)
             if not self.runner.overwrite({build: newer[request] for build, request in loaded.items()}):
                 for request in loaded.values():
                     self._load(request, *newer[request])

@@ -24,12 +24,14 @@ from convsmith.graph.segments import segments_of
 from convsmith.ops.geometry import whole_number
 from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
+from convsmith.runtime.garbage import few_full_collections
 from convsmith.settings import current_options, current_stream
 from convsmith.spec.dtype import FLOATS, DType, checked_precision
 from convsmith.spec.tensor import TensorSpec
 from convsmith.spec.terms import Range
 
 
+@few_full_collections()
 def compile(
     model: Any,
     *examples: Any,

@@ -23,6 +23,7 @@ from convsmith.frontends.torch_interpolation import interpolate
 from convsmith.frontends.torch_norms import instance_norm
 from convsmith.frontends.torch_sizes import ranges_around
 from convsmith.frontends.torch_splitter import SAVED, Setup, split_graph
+from convsmith.runtime.garbage import few_full_collections
 from convsmith.runtime.torch_private import aot_backend, donated_positions, traced_on_fakes
 from convsmith.spec.dtype import EIGHT_BIT
 from convsmith.spec.terms import Range
@@ -74,7 +75,8 @@ def backend(
         return _Specialised(graph, setup._replace(types=types._replace(dtype=None), donated=donated_positions(graph)))
 
     table = decompositions(chosen, types.precision, trains)
-    return aot_backend(forward, backward, table, _mark_saved)(module, examples)
+    with few_full_collections():
+        return aot_backend(forward, backward, table, _mark_saved)(module, examples)
 
 
 def _replace_functions(module: GraphModule, replacements: Mapping[Any, Any]) -> None:
@@ -154,11 +156,13 @@ class _Specialised:
     def __call__(self, *arguments: Any) -> Any:
         key = tuple((a.shape, a.stride()) if isinstance(a := arguments[i], torch.Tensor) else a for i in self._open)
         if key not in self._ready:
-            ranged = self._for_ranges(arguments)
-            self._ready[key] = (
-                ranged or split_graph(self._traced(arguments) if self._open else self._graph, self._setup).forward
-            )
+            with few_full_collections():  # the first call builds the engines
+                self._ready[key] = self._for_ranges(arguments) or self._for_sizes(arguments)
+                return self._ready[key](*arguments)
         return self._ready[key](*arguments)
+
+    def _for_sizes(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+        return split_graph(self._traced(arguments) if self._open else self._graph, self._setup).forward
 
     def _for_ranges(self, arguments: Sequence[Any]) -> Callable[..., Any] | None:
         sizes = {str(symbol): arguments[index].shape[axis] for symbol, (index, axis) in self._places.items()}

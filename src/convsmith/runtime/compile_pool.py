@@ -41,12 +41,7 @@ class CompilePool:
         return [self._jobs[source] for source in distinct]
 
 
-def compile_all(
-    build: Callable[[KernelSpec], object],
-    launches: Iterable[KernelSpec],
-    watch: Callable[[list[Future[object]]], Iterable[Future[object]]] = iter,
-) -> None:
-    """`watch` hands the jobs on, and may show how many have ended."""
+def compile_all(build: Callable[[KernelSpec], object], launches: Iterable[KernelSpec]) -> None:
     with CompilePool(build) as pool:
-        for job in watch(pool.submit(launches)):
+        for job in pool.submit(launches):
             job.result()

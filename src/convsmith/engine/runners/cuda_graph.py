@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary, finalize
 from convsmith.engine.build import Build, Saved
 from convsmith.engine.constants import Block, Contents
 from convsmith.engine.new_weights import successors
-from convsmith.engine.planner import EnginePlanner
 from convsmith.engine.runners.base import Results, Runner
 from convsmith.errors import Unsupported
 from convsmith.program.program import Constant, Program, Step
@@ -21,6 +20,7 @@ from convsmith.runtime.graphs import Graph
 from convsmith.runtime.launch import BoundKernel
 from convsmith.runtime.memory import Holdings, Scratch
 from convsmith.runtime.timing import replay_us
+from convsmith.spec.target import Target
 
 _LAPS = 9
 
@@ -89,9 +89,9 @@ class _Replay:
 class GpuRunner(Runner):
     """All builds share one arena, so calls take turns on the GPU, whichever thread or stream they come from."""
 
-    def __init__(self, gpu: Gpu, planner: EnginePlanner) -> None:
+    def __init__(self, gpu: Gpu, target: Target) -> None:
         super().__init__(gpu)
-        self._gpu, self._planner, self._lock = gpu, planner, threading.Lock()
+        self._gpu, self._target, self._lock = gpu, target, threading.Lock()
         self._arena, self._arena_bytes = 0, 0
         self._replays = WeakKeyDictionary[Build, _Replay]()
         self._functions = WeakKeyDictionary[Build, list[Function]]()
@@ -122,9 +122,8 @@ class GpuRunner(Runner):
             self._reserve(build.program.workspace_bytes)
 
     def _load_kernels(self, build: Build, contents: Contents) -> None:
-        self._planner.compile(launches := build.program.launches, self._gpu)
         super().load(build, contents)
-        self._functions[build] = [self._gpu.function(launch, self._planner.target) for launch in launches]
+        self._functions[build] = [self._gpu.function(launch, self._target) for launch in build.program.launches]
 
     def load_member(self, build: Build, of_class: Build) -> None:
         super().load_member(build, of_class)
