@@ -222,6 +222,16 @@ def test_chains_build_within_the_limits(arch):
         assert_sound(launch, TARGETS[arch])
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
+def test_a_stem_takes_its_pool_within_the_limits(arch):
+    stem = nn.Sequential(block(3, 64, 7, 2, activation=nn.ReLU), nn.MaxPool2d(3, 2, 1), nn.Conv2d(64, 64, 1))
+    with cs.options(arch=arch):
+        x = cs.symbol((16, 3, 256, 256), "float16", (3 * 256 * 256, 1, 3 * 256, 3))
+        launch = cs.compile(stem.eval().half(), x).explain().launches[0]
+    assert launch.name.endswith("_pooled")
+    assert_sound(launch, TARGETS[arch])
+
+
 @pytest.mark.parametrize("length", [2**31 + 5, 2**33])
 def test_64_bit_counts_build(length):
     with cs.options(arch="sm_80"):

@@ -45,7 +45,7 @@ def compile_network(
     work = lowered(graph)
     if planner and model.trains:
         work = with_weights_cast_together(work, set(graph.inputs))
-    if planner and restructures and not (planner.options.family or planner.options.config):
+    if planner and not calibrates and not (planner.options.family or planner.options.config):
         work = fused(work, graph.outputs, planner)
         tune({each.problem: _sample(each) for each in with_parts(work)})
         work = unfused_where_slower(work, lambda problem: planner.decision(problem).time_us)

@@ -14,6 +14,7 @@ from convsmith.kernels.direct.depthwise.wgrad import DepthwiseWgrad
 from convsmith.kernels.direct.filter.fprop import Filter
 from convsmith.kernels.direct.sequence.fprop import Sequence
 from convsmith.kernels.direct.stem.fprop import Stem
+from convsmith.kernels.direct.stem.pooled import PooledStem
 from convsmith.kernels.direct.stem.wgrad import StemWgrad
 from convsmith.kernels.elementwise.casts import Casts
 from convsmith.kernels.elementwise.pointwise import Pointwise
@@ -54,7 +55,7 @@ FAMILIES_BY_KIND = {
     "reduce": _by_name(Reduce()),
     "resample": _by_name(Resample()),
     **{family.name: _by_name(family) for family in ordered.FAMILIES},
-    "fused": _by_name(WgmmaFused(), Chain(), Gate()),
+    "fused": _by_name(WgmmaFused(), Chain(), Gate(), PooledStem()),
     "casts": _by_name(Casts()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

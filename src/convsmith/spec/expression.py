@@ -11,6 +11,7 @@ from convsmith.spec.functions import EXACT_ON_INTEGERS, REDUCTIONS
 T = TypeVar("T")
 # Saved tuning results hold these names.
 ACCUMULATOR, OPERAND, SCALAR = LEAVES = "sum", "operand", "number"
+_NEVER_DECREASING = ("add", "maximum", "minimum", "relu", "relu6")  # in every argument
 
 
 class Instruction(NamedTuple):
@@ -62,6 +63,17 @@ class Expression(NamedTuple):
                 shift = {OPERAND: 1, SCALAR: 0}.get(name, 2)
                 instructions.append(Instruction(name, tuple(index + shift for index in inputs)))
         return Expression(tuple(instructions))
+
+    @property
+    def never_decreases(self) -> bool:
+        """Whether its form shows that a greater accumulator gives no smaller a result, whatever the operands are."""
+
+        def apply(_: int, name: str, inputs: list[str]) -> str:
+            if "rising" not in inputs or "other" in inputs:
+                return "other" if "other" in inputs else "fixed"
+            return "rising" if name in _NEVER_DECREASING or (name, inputs[1:]) == ("subtract", ["fixed"]) else "other"
+
+        return self.fold(lambda _, name, slot: "rising" if name == ACCUMULATOR else "fixed", apply)[-1] != "other"
 
     def without_bias(self) -> tuple["Expression", int | None]:
         """If all that reads the accumulator is its sum with an operand: the epilogue on that sum, and that operand."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from convsmith.spec.conv import INPUT, OUTPUT, WEIGHT, FpropProblem
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, InNetwork
 from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
@@ -16,6 +16,13 @@ class Prologue(NamedTuple):
 
     expression: Expression
     operands: tuple[TensorSpec, ...]  # broadcast to the input; they vary only by image and channel
+
+
+class MaxPool(NamedTuple):
+    """Its padding is left out of every maximum, and no window lies wholly in it."""
+
+    result: TensorSpec
+    axes: tuple[Axis, ...]
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class FusedProblem:
     - The `earlier` layers of a chain, each of which feeds only the next. Their results are never stored, so the
       problem's input is that of the first.
 
+    With a `pool`, the problem's result is the pool's, and that of the convolution is never stored.
+
     The tensors and the scalars of the parts follow each other: the convolution, what makes its input, the reduction.
     The reduction's main operand is a view of the convolution's result, and so is not listed again.
     """
@@ -39,6 +48,7 @@ class FusedProblem:
     history: TensorSpec | None = None
     earlier: tuple[FpropProblem, ...] = ()
     fixed_operands: bool = False  # no launch writes the earlier layers' operands, so they may be read early
+    pool: MaxPool | None = None
 
     kind = "fused"
     has_work = True
@@ -48,7 +58,7 @@ class FusedProblem:
         return hash(self.conv)
 
     def __str__(self) -> str:
-        parts = (self.prologue and "a prologue", *self.layers, self.reduction)
+        parts = (self.prologue and "a prologue", *self.layers, self.pool and "a max pool", self.reduction)
         return ", then ".join(map(str, filter(None, parts)))
 
     @property
@@ -91,7 +101,8 @@ class FusedProblem:
     def tensors(self) -> tuple[TensorSpec, ...]:
         pairs = zip(self.reduction.tensors if self.reduction else (), self.reduction_indices, strict=True)
         others = (tensor for tensor, index in pairs if index != OUTPUT)
-        return (self.layers[0].input, *self.conv.tensors[WEIGHT:], *self.further_inputs, *others)
+        own = (self.layers[0].input, self.conv.weight, self.pool.result if self.pool else self.conv.output)
+        return (*own, *self.conv.operands, *self.further_inputs, *others)
 
     @property
     def written(self) -> tuple[int, ...]:
@@ -109,7 +120,11 @@ class FusedProblem:
         reduction = self.reduction and self.reduction.subject() | {
             "strides": self.reduction.tensors[self.reduction.main].strides
         }
-        optional = {"earlier": [layer.subject() for layer in self.earlier], "fixed_operands": self.fixed_operands}
+        optional = {
+            "earlier": [layer.subject() for layer in self.earlier],
+            "fixed_operands": self.fixed_operands,
+            "pool": self.pool and [(axis.taps, axis.stride, axis.before) for axis in self.pool.axes],
+        }
         return self.conv.subject() | {
             "prologue": self.prologue and self.prologue.expression.as_lists(),
             "reduction": reduction,
@@ -127,10 +142,16 @@ class FusedProblem:
         for index, layer in enumerate(self.earlier):
             weight, *own = tensors[self.weight_index(index) :][: 1 + len(layer.operands)]
             layers.append(layer.with_tensors([layer.input, weight, layer.output, *own]))
-        layers.append(self.conv.with_tensors([self.conv.input, *tensors[WEIGHT:count]]))
+        pool, output = (
+            self.pool and self.pool._replace(result=tensors[OUTPUT]),
+            self.conv.output if self.pool else tensors[OUTPUT],
+        )
+        layers.append(self.conv.with_tensors([self.conv.input, tensors[WEIGHT], output, *tensors[FIRST_OPERAND:count]]))
         *earlier, conv = layers[0].with_tensor(INPUT, tensors[INPUT]), *layers[1:]
         history = self.history and operands[0]
-        return replace(self, conv=conv, prologue=prologue, reduction=reduction, history=history, earlier=tuple(earlier))
+        return replace(
+            self, conv=conv, prologue=prologue, reduction=reduction, history=history, earlier=tuple(earlier), pool=pool
+        )
 
 
 @dataclass(frozen=True)

@@ -59,8 +59,8 @@ def _as_one_row(layer: FpropProblem) -> FpropProblem:
 @lru_cache(maxsize=256)
 def layers_of(problem: FusedProblem) -> Layers | str:
     """Or why the problem is no such chain."""
-    if problem.prologue or problem.history:
-        return "it takes no prologue and no history"
+    if problem.prologue or problem.history or problem.pool:
+        return "it takes no prologue, no history and no pool"
     match [(_role(layer), layer) for layer in problem.layers]:
         case [("pointwise", first), ("depthwise", middle), ("pointwise", last)]:
             layers = Layers(first, middle, last, first, last, middle.groups)

@@ -193,12 +193,13 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
     def design(self, config: ConfigT) -> object:
         return config._replace(**{side: 0 for side in ("tile_d", "tile_h", "tile_w") if side in config._fields})
 
-    def build(self, problem: ConvT, target: Target, config: ConfigT) -> Program:
+    def kernel(self, problem: ConvT, target: Target, config: ConfigT) -> tuple[ConvT, dict[str, Any]]:
+        """The arguments of `conv_config.kernel`."""
         traits, (seen, constants) = self.traits(problem, target, config), self.specialisation(problem, target, config)
         blocks, count = _blocks(problem, target, traits, config), _output_tiles(problem, config)
         is_wgrad, tile = isinstance(problem, WgradProblem), f"{config.tile_h}x{config.tile_w}x{config.tile_g}"
         tile = f"{config.tile_d}x{tile}" if problem.has_depth else tile
-        kernel: dict[str, Any] = {
+        return seen, {
             "name": conv_config.kernel_name(self.name, problem, self.precision(problem), tile),
             "precision": self.precision(problem),
             "header": f"direct/{self.name}/{'wgrad' if is_wgrad else 'fprop'}.cuh",
@@ -232,8 +233,10 @@ class DirectFamily(ConvFamily[ConvT, ConfigT]):
             "dependent": target.has(Feature.PDL),
             "early_reads": (WEIGHT,) if problem.fixed_weight else (),
         }
-        if is_wgrad:
-            return wgrad.plan(
-                seen, target, pitch=problem.c, count=blocks // traits.channel_tiles, direct=False, **kernel
-            )
+
+    def build(self, problem: ConvT, target: Target, config: ConfigT) -> Program:
+        seen, kernel = self.kernel(problem, target, config)
+        if isinstance(problem, WgradProblem):
+            splits = kernel["grid"][0] // kernel["constants"]["CHANNEL_TILES"]
+            return wgrad.plan(seen, target, pitch=problem.c, count=splits, direct=False, **kernel)
         return Program.of(problem, (conv_config.kernel(seen, **kernel),))

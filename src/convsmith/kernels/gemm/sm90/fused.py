@@ -70,8 +70,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
 
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         conv = problem.conv
-        if problem.earlier:
-            return "it runs one layer"
+        if problem.earlier or problem.pool:
+            return "it runs one layer, and no pool"
         if conv.input.dtype not in HALVES or conv.groups > 1:
             return "it fuses into layers of 16-bit floats with one group"
         if problem.prologue and conv.padded:
