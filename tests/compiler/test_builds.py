@@ -223,7 +223,8 @@ def test_chains_build_within_the_limits(arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
-def test_a_stem_takes_its_pool_within_the_limits(arch):
+def test_a_stem_takes_its_pool_within_the_limits(arch, monkeypatch):
+    monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -np.inf)
     stem = nn.Sequential(block(3, 64, 7, 2, activation=nn.ReLU), nn.MaxPool2d(3, 2, 1), nn.Conv2d(64, 64, 1))
     with cs.options(arch=arch):
         x = cs.symbol((16, 3, 256, 256), "float16", (3 * 256 * 256, 1, 3 * 256, 3))

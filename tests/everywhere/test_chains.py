@@ -13,6 +13,7 @@ import convsmith as cs
 from convsmith.graph import fusion
 from convsmith.kernels.chain.chain import Chain
 from convsmith.tuning.select import Ranking
+from tests.everywhere.test_fusion import PROLOGUES
 from tests.places import EMULATORS, GPUS, on
 
 everywhere = on([*EMULATORS, *GPUS])
@@ -40,6 +41,7 @@ class Case:
     activations: tuple = ("relu6", "leaky")
     then: str = "none"  # or "residual", "pool", or "last" for a result that is channels-last
     dtype: str = "float16"
+    prologue: str = "none"
 
 
 class Block(nn.Module):
@@ -58,6 +60,7 @@ class Block(nn.Module):
     def forward(self, x):
         case, y = self.case, x
         first, second = (ACTIVATIONS[name] for name in case.activations)
+        y = PROLOGUES[case.prologue](y)
         y = first(self.expand(y)) if "e" in case.layers else y
         y = second(self.depthwise(functional.pad(y, case.padding))) if "d" in case.layers else y
         y = self.project(y) if "p" in case.layers else y
@@ -78,6 +81,7 @@ def longest_chains(monkeypatch):
 
 def channels_last(case, place, shape=None):
     x = torch.randn(shape or case.shape).to(getattr(torch, case.dtype)).contiguous(memory_format=torch.channels_last)
+    x[x.abs() < 1e-3] = 1
     return x.cuda() if place.device == "cuda" else x
 
 
@@ -123,6 +127,11 @@ CASES = {
     "a pool after one layer": Case("d", (3, 40, 6, 6), then="pool"),
     "an MLP": Case("ep", (2, 48, 5, 11), 104, 48, activations=("gelu", "none"), then="residual"),
     "an MLP on pixels that lie evenly": Case("ep", (3, 40, 1, 37), 72, 16, activations=("leaky", "none"), then="last"),
+    "a gate's product": Case("p", (3, 72, 7, 7), prologue="gate"),
+    "a norm before": Case("p", (2, 40, 9, 11), filters=40, then="last", prologue="scale, shift and ReLU"),
+    "a prologue that makes NaN of zero": Case(
+        "p", (2, 10, 5, 5), filters=10, then="residual", prologue="no zero at zero"
+    ),
     "channels past the last stay out": Case("edp", hidden=40, activations=("leaky", "NaN at zero")),
 }
 
@@ -130,13 +139,14 @@ CASES = {
 @everywhere
 @pytest.mark.usefixtures("longest_chains")
 @pytest.mark.parametrize("name", CASES)
-def test_listed_case(place, name):
+def test_listed_case(place, name, monkeypatch):
+    choosing(monkeypatch, lambda chains: chains[0])
     check(place, CASES[name])
 
 
 def random_case(seed):
     pick = random.Random(seed).choice
-    layers, channels = ("edp", "ed", "ep", "dp", "edp", "d")[seed % 6], pick([8, 16, 24, 40, 12, 10, 7])
+    layers, channels = ("edp", "ed", "ep", "dp", "p", "d", "edp")[seed % 7], pick([8, 16, 24, 40, 12, 10, 7])
     taps, stride = (pick([1, 2, 3, 3, 5]), pick([2, 3, 3, 4, 5])), pick([(1, 1), (1, 1), (2, 2), (1, 2), (2, 1)])
     padding = tuple(pick([side // 2, side // 2, 0, side - 1]) for side in (taps[1], taps[1], taps[0], taps[0]))
     return Case(
@@ -148,8 +158,9 @@ def random_case(seed):
         stride,
         padding,
         (pick(list(ACTIVATIONS)[1:5]), pick(list(ACTIVATIONS)[:5])),
-        "pool" if layers == "d" or (layers == "ed" and seed % 4 == 1) else pick(["none", "last"]),
+        "pool" if layers == "d" or (layers == "ed" and seed % 2) else pick(["none", "last"]),
         pick(["float16", "float16", "bfloat16"]),
+        pick(["gate", "scale, shift and ReLU"]) if layers == "p" else "none",
     )
 
 

@@ -1,4 +1,4 @@
-"""Prologues and statistics in a convolution's kernel, and norms that are split into slices, against PyTorch."""
+"""Prologues and statistics in a wgmma kernel, gates, and norms that are split into slices, against PyTorch."""
 
 import random
 from functools import partial
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import convsmith as cs
 from convsmith.graph import fusion
+from convsmith.kernels.registry import FAMILIES_BY_KIND
 from convsmith.runtime.gpu import gpu_at
 from convsmith.tuning.select import Ranking
 from tests.networks import Function
@@ -43,6 +44,7 @@ REDUCTIONS = {
 def always_fused(place, monkeypatch):
     if place.device == "cuda" and gpu_at(0).target.arch != "sm_90":
         pytest.skip("wgmma needs a Hopper GPU")
+    monkeypatch.delitem(FAMILIES_BY_KIND["fused"], "chain")
     monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
 
 

@@ -1,5 +1,6 @@
 // The chain family: a pointwise expansion, a depthwise layer and a pointwise projection, or a part of that sequence.
-// All three are an inverted residual block, and the two pointwise layers alone are an MLP.
+// All three are an inverted residual block, and the two pointwise layers alone are an MLP. A projection alone
+// may have a prologue.
 //
 // The hidden channels are never stored, not even in shared memory. A warp takes 16 of them at a time, and walks down
 // its tile: it expands one row of the patch on tensor cores, takes the halo's columns from its neighbouring lanes, and
@@ -18,7 +19,7 @@
 #include "chain/sources.cuh"
 #include "core/pdl.cuh"
 
-struct ExpandFunction;
+struct SourceFunction;
 struct DepthwiseFunction;
 
 // Takes one chunk from the source to the sink, through the depthwise layer.
@@ -92,10 +93,10 @@ DEVICE void compute_tile(const typename Config::Params& params, const ChainTile<
   sink.finish(patch);
 }
 
-template <class Config, class Epilogue, class Expand = ExpandFunction, class Depthwise = DepthwiseFunction>
+template <class Config, class Epilogue, class First = SourceFunction, class Depthwise = DepthwiseFunction>
 DEVICE void kernel_main(const typename Config::Params& params) {
   using Tile = ChainTile<Config>;
-  using Source = conditional_t<Config::HAS_EXPANSION, ExpandingSource<Config, Expand>, PatchSource<Config>>;
+  using Source = conditional_t<Config::HAS_EXPANSION, ExpandingSource<Config, First>, PatchSource<Config, First>>;
   using Sink =
       conditional_t<Config::HAS_PROJECTION, ProjectingSink<Config, Epilogue, Depthwise>, StoringSink<Config, Epilogue>>;
   // A projection needs all the hidden channels. Without one, blockIdx.y divides them.

@@ -31,6 +31,8 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, WEIGHT, FpropProblem
+from convsmith.spec.dtype import DType
+from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.expression import Expression
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div, largest, round_up
@@ -99,7 +101,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
         if config.tile_hidden % CHUNK or (layers.projection and config.tile_hidden != round_up(layers.hidden, CHUNK)):
             return f"tile_hidden must be a multiple of {CHUNK}, and before a projection it must be all the channels"
         if not layers.depthwise and config.tile_h > 1:
-            return "an MLP's tile is one row"
+            return "without a depthwise layer, a tile is one row"
         traits = traits_of(layers, config)
         if config.tile_w > whole_windows(layers, traits.mmas_m) and not (
             layers.width.outputs <= config.tile_w and can_wrap(layers, traits.mmas_m)
@@ -118,6 +120,10 @@ class Chain(Family[FusedProblem, ChainConfig]):
         rest_us = parts_us(rest.parts, target) if (rest := _rest(problem, traits)) else 0
         return cost.estimate(layers, target, config, traits, problem.traffic_bytes) + rest_us
 
+    def handicap(self, config: ChainConfig) -> float:
+        """Its cost model is not fitted, so among near equals another family wins."""
+        return 1.1
+
     def approach(self, config: ChainConfig) -> object:
         return config.split > 1
 
@@ -128,8 +134,11 @@ class Chain(Family[FusedProblem, ChainConfig]):
         traits = traits_of(layers := _layers(problem), config)
         rest, last, element = _rest(problem, traits), layers.last, layers.first.input.dtype.cuda_name
         block = ParameterBlock.of(_parameters(problem, layers, traits) | partial_arrays(problem, rest))
-        expand, expand_bias = _inner_epilogue(layers, layers.expansion, "ExpandFunction")
+        expand, expand_bias = _inner_epilogue(layers, layers.expansion, "SourceFunction")
         depthwise, depthwise_bias = _inner_epilogue(layers, layers.depthwise, "DepthwiseFunction")
+        if prologue := layers.prologue:
+            spec = EpilogueSpec(problem.conv.input, prologue.operands, prologue.expression, DType.float32)
+            expand = epilogue.functor(spec, layers.hidden, "SourceFunction")
         biases = {"EXPAND_BIAS": expand_bias, "DEPTHWISE_BIAS": depthwise_bias}
         name = f"chain_{element}_{config.tile_h}x{config.tile_w}x{config.tile_hidden}"
         is_wide = any(map(conv_config.needs_wide_offsets, (layers.first, last)))
@@ -148,7 +157,8 @@ class Chain(Family[FusedProblem, ChainConfig]):
             blocks_per_sm=resident_blocks(target, config, traits),
             epilogue=epilogue.functor(last.epilogue_spec, last.output.shape[1]) + expand + depthwise,
         )
-        blocks, first_early = blocks_for_each_channel_tile(target, config, traits), len(problem.conv.tensors)
+        blocks = blocks_for_each_channel_tile(target, config, traits)
+        of_earlier = range(len(problem.conv.tensors), len(problem.conv.tensors) + len(problem.further_inputs))
         launch = KernelSpec(
             name,
             self.name,
@@ -160,7 +170,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
             shared_bytes=target.shared_bytes_to_spread(blocks * traits.channel_tiles, traits.shared_bytes),
             multiply_adds=sum(layer.flops for layer in problem.layers) // 2,
             dependent=target.has(Feature.PDL),
-            early_reads=(WEIGHT, *range(first_early, first_early + len(problem.further_inputs))),
+            early_reads=(WEIGHT, *(of_earlier if problem.earlier else ())),
         )
         return followed_by(problem, target, launch, rest)
 
@@ -176,6 +186,7 @@ def _inner_epilogue(layers: Layers, layer: FpropProblem | None, name: str) -> tu
 
 def _parameters(problem: FusedProblem, layers: Layers, traits: Traits) -> dict[str, Field]:
     height, width = layers.height, layers.width
+    prologue_strides = [(*each.strides[:2], 0, 0) for each in problem.prologue_operands]
     counts = {
         "n": layers.images,
         "h": height.size,
@@ -193,11 +204,12 @@ def _parameters(problem: FusedProblem, layers: Layers, traits: Traits) -> dict[s
         "scalars": fields.scalars(problem.conv_scalar_count, layers.last.epilogue_spec.compute_type),
         "tiles_down": fields.divisor(traits.tiles_down),
         "tiles_across": fields.divisor(traits.tiles_across),
+        "source_operands": fields.views(len(problem.conv.tensors), prologue_strides),
         "depthwise_operands": fields.views(0, []),
         **{name: fields.integer(count) for name, count in counts.items()},
     }
     roles = (
-        (layers.expansion, "expand_weight", "expand_operands"),
+        (layers.expansion, "expand_weight", "source_operands"),
         (layers.depthwise, "depthwise_weight", "depthwise_operands"),
         (layers.projection, "project_weight", "operands"),
     )
@@ -233,7 +245,7 @@ def _constants(problem: FusedProblem, layers: Layers, target: Target) -> Constan
         "X_VECTOR": _vector(source),
         "EXPAND_VECTOR": _vector(layers.expansion.weight) if layers.expansion else 1,
         "PROJECT_VECTOR": _vector(layers.projection.weight) if layers.projection else 1,
-        "FIRST_EXPAND_SCALAR": problem.first_scalar(0),
+        "FIRST_SOURCE_SCALAR": problem.first_scalar(0),
         "FIRST_DEPTHWISE_SCALAR": problem.first_scalar(1 if layers.expansion else 0),
     }
 

@@ -74,6 +74,7 @@ def _registers(layers: Layers, config: ChainConfig, mmas_m: int) -> int:
     project = 2 * ceil_div(layers.projection.k, 8) if layers.projection else 0
     count = _OTHER_REGISTERS + row + 2 * project * config.tile_h * mmas_m
     count += 4 * sum(len(layer.operands) for layer in (layers.expansion, layers.depthwise) if layer)
+    count += 4 * len(layers.prologue.operands) if layers.prologue else 0
     if not layers.depthwise:  # it holds the patch, and needs the two layers' filters one after the other
         return count + expand * mmas_m + max(expand, project) // 2
     count += 4 * layers.depthwise.taps + 4 * max(width.taps - width.stride, 0) + expand + project

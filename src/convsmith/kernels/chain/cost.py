@@ -57,6 +57,9 @@ def _chunk(layers: Layers, config: ChainConfig, traits: Traits, costs: Costs) ->
         special += inputs * _VALUES * epilogue_clocks(layer.epilogue)
     else:
         count, wavefronts = inputs * (2 + _VALUES), 4 * inputs
+    if prologue := layers.prologue:
+        count += inputs * _VALUES * instructions(prologue.expression) + costs.store * len(prologue.operands)
+        special += inputs * _VALUES * epilogue_clocks(prologue.expression)
     if layer := layers.depthwise:
         shuffles = 4 * traits.patch_rows * max(layer.width.taps - layer.width.stride, 0)
         epilogue = layer.epilogue.without_bias()[0] if layers.projection else layer.epilogue

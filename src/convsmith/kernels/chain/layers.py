@@ -1,5 +1,6 @@
 """Which layer of a problem has which role in a chain, and whether the kernel can take each in that role."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,14 +9,14 @@ from convsmith.kernels.codegen import conv_config
 from convsmith.kernels.elementwise.gathering import HALVES, Gathering, gathering_of
 from convsmith.kernels.epilogue import epilogue
 from convsmith.spec.conv import NO_AXIS, Axis, FpropProblem
-from convsmith.spec.fused import FusedProblem
+from convsmith.spec.fused import FusedProblem, Prologue
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_STRIDE, _MAX_TAPS = 2, 7
 
 
 class Layers(NamedTuple):
-    """An MLP's layers are restated on one row of all their pixels, if those are evenly spaced."""
+    """Without a depthwise layer, they are restated on rows that are as long as possible."""
 
     expansion: FpropProblem | None
     depthwise: FpropProblem | None
@@ -23,6 +24,7 @@ class Layers(NamedTuple):
     first: FpropProblem
     last: FpropProblem
     hidden: int  # channels
+    prologue: Prologue | None = None
 
     @property
     def height(self) -> Axis:
@@ -46,22 +48,38 @@ def _role(layer: FpropProblem) -> str | None:
     return "depthwise" if layer.c == layer.k == 1 and is_plain and not (layer.has_depth or layer.folds_border) else None
 
 
-def _as_one_row(layer: FpropProblem) -> FpropProblem:
-    def row(tensor: TensorSpec) -> TensorSpec:
-        strides = (0, tensor.strides[1], 0, tensor.pixel_stride or 0)
-        return replace(tensor, shape=(1, tensor.shape[1], 1, layer.pixels), strides=strides)
+def _as_rows(first: FpropProblem, last: FpropProblem, by_image: bool) -> tuple[FpropProblem, FpropProblem]:
+    """Pointwise layers on one row of all their pixels, or else on a row for each image, if those are evenly spaced."""
+    ends, images = (first.input, last.output, *last.operands), first.input.shape[0]
+    is_one_row = not by_image and all(tensor.pixel_stride is not None for tensor in ends)
+    length = first.pixels if is_one_row else math.prod(first.input.shape[2:])
+    if not is_one_row and any(tensor.flattened().shape[-1] != length for tensor in ends):
+        return first, last
 
-    weight = replace(layer.weight, shape=(*layer.weight.shape[:2], 1, 1), strides=(*layer.weight.strides[:2], 0, 0))
-    tensors = (row(layer.input), weight, row(layer.output), *map(row, layer.operands))
-    return replace(layer.with_tensors(tensors), axes=(NO_AXIS, Axis(layer.pixels, 1)))
+    def row(tensor: TensorSpec) -> TensorSpec:
+        n, c = tensor.strides[:2]
+        strides = (0, c, 0, tensor.pixel_stride or 0) if is_one_row else (n, c, 0, tensor.flattened().strides[-1])
+        return replace(tensor, shape=(1 if is_one_row else images, tensor.shape[1], 1, length), strides=strides)
+
+    def restated(layer: FpropProblem) -> FpropProblem:
+        weight = replace(layer.weight, shape=(*layer.weight.shape[:2], 1, 1), strides=(*layer.weight.strides[:2], 0, 0))
+        tensors = (row(layer.input), weight, row(layer.output), *map(row, layer.operands))
+        return replace(layer.with_tensors(tensors), axes=(NO_AXIS, Axis(length, 1)))
+
+    return restated(first), restated(last)
 
 
 @lru_cache(maxsize=256)
 def layers_of(problem: FusedProblem) -> Layers | str:
     """Or why the problem is no such chain."""
-    if problem.prologue or problem.history or problem.pool:
-        return "it takes no prologue, no history and no pool"
+    if problem.history or problem.pool:
+        return "it takes no history and no pool"
     match [(_role(layer), layer) for layer in problem.layers]:
+        case [("pointwise", only)] if problem.prologue:
+            only, _ = _as_rows(only, only, any(map(epilogue.varies_by_pixel, problem.prologue_operands)))
+            layers = Layers(None, None, only, only, only, only.c, problem.prologue)
+        case _ if problem.prologue:
+            return "it takes a prologue only before a pointwise layer"
         case [("pointwise", first), ("depthwise", middle), ("pointwise", last)]:
             layers = Layers(first, middle, last, first, last, middle.groups)
         case [("pointwise", first), ("depthwise", last)]:
@@ -71,8 +89,7 @@ def layers_of(problem: FusedProblem) -> Layers | str:
         case [("depthwise", only)]:
             layers = Layers(None, only, None, only, only, only.groups)
         case [("pointwise", first), ("pointwise", last)]:
-            if first.input.pixel_stride is not None and last.epilogue_spec.has_even_pixels:
-                first, last = _as_one_row(first), _as_one_row(last)
+            first, last = _as_rows(first, last, by_image=False)
             layers = Layers(first, None, last, first, last, first.k)
         case _:
             return "it runs a pointwise layer, an undilated depthwise layer and a pointwise layer, or a part of those"

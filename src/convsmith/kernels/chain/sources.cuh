@@ -9,9 +9,11 @@
 //
 // Config:
 //   HAS_DEPTHWISE: whether the chain has a depthwise layer.
-//   EXPAND_OPERANDS_OFFSET, FIRST_EXPAND_SCALAR, EXPAND_BIAS: for the expansion's InnerEpilogue.
+//   EXPAND_OPERANDS_OFFSET, EXPAND_BIAS: for the expansion's InnerEpilogue.
+//   FIRST_SOURCE_SCALAR: where the scalars of the source's Function begin. That is the expansion's epilogue, or a
+//   prologue.
 // Params:
-//   expand_operands: the arrays that it reads.
+//   source_operands: the arrays that the Function reads.
 #include "chain/layers.cuh"
 
 template <class Config, class Function>
@@ -19,7 +21,7 @@ struct ExpandingSource {
   using Tile = ChainTile<Config>;
   using Layer = Expansion<Config>;
   using Activation =
-      InnerEpilogue<Config, Function, Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_EXPAND_SCALAR, Config::EXPAND_BIAS>;
+      InnerEpilogue<Config, Function, Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR, Config::EXPAND_BIAS>;
   // An MLP's patch is one row, and its registers hold no taps. So it reads the patch once for all chunks.
   static constexpr bool HOLDS_PATCH = !Config::HAS_DEPTHWISE;
   static constexpr int MMAS = Tile::INPUTS / 2, MMA_BYTES = 16 * Config::PIXEL_BYTES;
@@ -30,7 +32,7 @@ struct ExpandingSource {
 
   static DEVICE void load_weights(const typename Config::Params& params, int first_channel) {
     Layer::load(params, first_channel);
-    Activation::load(params.expand_operands, first_channel);
+    Activation::load(params.source_operands, first_channel);
   }
 
   DEVICE ExpandingSource(const typename Config::Params& params, const Tile& tile, const char* patch)
@@ -74,27 +76,52 @@ struct ExpandingSource {
   };
 };
 
-// Without an expansion, the patch holds the hidden values themselves.
-template <class Config>
+// Without an expansion, the patch holds the hidden values themselves. A prologue's operands may vary by image.
+template <class Config, class Function>
 struct PatchSource {
   using Tile = ChainTile<Config>;
   using Element = typename Config::Element;
+  const typename Config::Params& params;
+  const Tile& tile;
   const char* const patch;
 
   static DEVICE void load_weights(const typename Config::Params&, int) {}
 
-  DEVICE PatchSource(const typename Config::Params&, const Tile&, const char* patch) : patch(patch) {}
-
   struct Chunk {
     const PatchSource& source;
-    const int index;
+    const int first;  // of the lane's channels
+    OperandValues<f32, Function::OPERANDS> operands[LANE_CHANNELS];
+
+    DEVICE Chunk(const PatchSource& source, int index) : source(source), first(lane_channel(index)) {
+      Function::each_operand([&](auto operand) {
+        using Operand = decltype(operand);
+        constexpr int WIDTH = math::gcd(LANE_CHANNELS, Operand::VECTOR);
+        const View& view = source.params.source_operands[Operand::INDEX];
+        const auto* const own = static_cast<const typename Operand::Element*>(view.data) + source.tile.n * view.n;
+#pragma unroll
+        for (int c = 0; c < LANE_CHANNELS; c += WIDTH) {
+          const int channel = Config::HIDDEN % CHUNK == 0 || first + c < Config::HIDDEN ? first + c : 0;
+          const auto values = Vec<typename Operand::Element, WIDTH>::load(own + channel * view.c);
+#pragma unroll
+          for (int i = 0; i < WIDTH; ++i) operands[c + i].set(operand, values, i);
+        }
+      });
+    }
 
     DEVICE void begin(int i, LaneChannels* row) const {
-      const char* const own = source.patch + i * Tile::ROW_BYTES + Tile::quad() * Config::PIXEL_BYTES +
-                              lane_channel(index) * sizeof(Element);
+      const char* const own =
+          source.patch + i * Tile::ROW_BYTES + Tile::quad() * Config::PIXEL_BYTES + first * sizeof(Element);
 #pragma unroll
       for (int j = 0; j < Tile::INPUTS; ++j) read_run<Element>(own + 8 * j * Config::PIXEL_BYTES, row[j]);
     }
-    DEVICE void finish(int, LaneChannels*) const {}
+
+    DEVICE void finish(int, LaneChannels* row) const {
+#pragma unroll
+      for (int i = 0; i < Tile::INPUTS * LANE_CHANNELS; ++i) {
+        f32& value = row[i / LANE_CHANNELS][i % LANE_CHANNELS];
+        value =
+            Function::apply(value, operands[i % LANE_CHANNELS], source.params.scalars + Config::FIRST_SOURCE_SCALAR);
+      }
+    }
   };
 };
