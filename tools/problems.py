@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from chain_suites import CHAIN_SUITES
+
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
 from convsmith.bench.layers import ATTENTION_SUITE, attention_suite, keywords, read_suite
@@ -17,7 +19,8 @@ Source = tuple[str, str]  # a kernel's text, and the architecture that NVRTC bui
 
 
 def cases(suite: str) -> dict[str, Any]:
-    listed = attention_suite() if suite == ATTENTION_SUITE else FILTER_SUITES.get(suite) or read_suite(suite)
+    known = FILTER_SUITES | CHAIN_SUITES
+    listed = attention_suite() if suite == ATTENTION_SUITE else known.get(suite) or read_suite(suite)
     return {case.name: case for case in listed}
 
 
@@ -25,6 +28,8 @@ def problem_of(label: dict[str, str], bias_relu: bool = False) -> tuple[Problem,
     """With its scalars. A label has a suite, a layer, a dtype such as float32+tf32, a layout and a direction."""
     case = cases(label["suite"])[label["layer"]]
     dtype, _, precision = label["dtype"].partition("+")
+    if label["suite"] in CHAIN_SUITES:
+        return case.problem(DType[dtype]), []
     if label["suite"] in FILTER_SUITES:
         image, output = (cs.symbol((case.height, case.width), dtype, (case.pitch, 1)) for _ in range(2))
         function, weights = case.call()

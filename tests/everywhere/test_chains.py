@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "leaky": lambda x: functional.leaky_relu(x, 0.3) * 1.5 - 0.25,
     "NaN at zero": lambda x: (x.abs() + 0 / x.abs().clamp_max(1e-30).mul(1e30)).clamp_max(2),
 }
+POOLS = {"pool": (2, 3), "pool of the batch": (0, 2, 3)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Case:
     stride: tuple = (1, 1)
     padding: tuple = (1, 1, 1, 1)  # left, right, top, bottom
     activations: tuple = ("relu6", "leaky")
-    then: str = "none"  # or "residual", "pool", or "last" for a result that is channels-last
+    then: str = "none"  # or a key of POOLS, "residual", or "last" for a result that is channels-last
     dtype: str = "float16"
     prologue: str = "none"
 
@@ -65,7 +66,7 @@ class Block(nn.Module):
         y = second(self.depthwise(functional.pad(y, case.padding))) if "d" in case.layers else y
         y = self.project(y) if "p" in case.layers else y
         y = y.permute(0, 2, 3, 1) if case.then == "last" else y
-        return (y, y.mean((2, 3))) if case.then == "pool" else (y + x if case.then == "residual" else y,)
+        return (y, y.mean(POOLS[case.then])) if case.then in POOLS else (y + x if case.then == "residual" else y,)
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ def check(place, case):
     assert_right(case, x, engine(x))
     (step,) = (step for step in engine.explain().steps if step.kind == "conv")
     assert step.launches[0].family == "chain"
-    assert ("GATHERS_SUM = true" in step.launches[0].source) == (case.then == "pool")
+    assert ("GATHERS_SUM = true" in step.launches[0].source) == (case.then in POOLS)
     return step.launches[0]
 
 
@@ -124,7 +125,7 @@ CASES = {
         "ed", (2, 40, 7, 14), 72, taps=(5, 5), padding=(2,) * 4, activations=("silu",) * 2, then="pool"
     ),
     "separable": Case("dp", (1, 32, 10, 20), filters=16, dtype="bfloat16"),
-    "a pool after one layer": Case("d", (3, 40, 6, 6), then="pool"),
+    "a pool after one layer": Case("d", (3, 40, 11, 6), then="pool of the batch"),
     "an MLP": Case("ep", (2, 48, 5, 11), 104, 48, activations=("gelu", "none"), then="residual"),
     "an MLP on pixels that lie evenly": Case("ep", (3, 40, 1, 37), 72, 16, activations=("leaky", "none"), then="last"),
     "a gate's product": Case("p", (3, 72, 7, 7), prologue="gate"),

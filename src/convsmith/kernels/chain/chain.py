@@ -135,7 +135,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
         rest, last, element = _rest(problem, traits), layers.last, layers.first.input.dtype.cuda_name
         block = ParameterBlock.of(_parameters(problem, layers, traits) | partial_arrays(problem, rest))
         expand, expand_bias = _inner_epilogue(layers, layers.expansion, "SourceFunction")
-        depthwise, depthwise_bias = _inner_epilogue(layers, layers.depthwise, "DepthwiseFunction")
+        depthwise, depthwise_bias = _inner_epilogue(layers, layers.inner_depthwise, "DepthwiseFunction")
         if prologue := layers.prologue:
             spec = EpilogueSpec(problem.conv.input, prologue.operands, prologue.expression, DType.float32)
             expand = epilogue.functor(spec, layers.hidden, "SourceFunction")
@@ -176,10 +176,8 @@ class Chain(Family[FusedProblem, ChainConfig]):
 
 
 def _inner_epilogue(layers: Layers, layer: FpropProblem | None, name: str) -> tuple[str, int]:
-    """The functor and the BIAS of an InnerEpilogue. It does nothing if the layer is absent, or is the last."""
-    spec = replace(layers.last.epilogue_spec, operands=(), expression=Expression())
-    if layer and layer is not layers.last:
-        spec = layer.epilogue_spec
+    """The functor and the BIAS of an InnerEpilogue. It does nothing if the layer is absent."""
+    spec = layer.epilogue_spec if layer else replace(layers.last.epilogue_spec, operands=(), expression=Expression())
     expression, bias = spec.expression.without_bias()
     return epilogue.functor(replace(spec, expression=expression), layers.hidden, name), -1 if bias is None else bias
 
@@ -216,7 +214,7 @@ def _parameters(problem: FusedProblem, layers: Layers, traits: Traits) -> dict[s
     present = [(layer, weight, operands) for layer, weight, operands in roles if layer]
     for index, (layer, weight, operands) in enumerate(present):
         found[weight] = fields.view(first := problem.weight_index(index), layer.weight.strides)
-        if layer is not layers.last:
+        if index < len(problem.earlier):
             found[operands] = fields.views(first + 1, [operand.strides for operand in layer.operands])
     return found
 

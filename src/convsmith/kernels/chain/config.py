@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from convsmith.kernels.chain.layers import Layers
-from convsmith.spec.conv import FpropProblem
 from convsmith.spec.sizes import ceil_div, least, most, round_up
 from convsmith.spec.target import Target
 
@@ -64,10 +63,6 @@ def can_wrap(layers: Layers, mmas_m: int) -> bool:
     return axis.outputs <= MMA_M * mmas_m and axis.before + axis.size <= columns and needed <= columns + axis.before
 
 
-def _inner_operands(layers: Layers, layer: FpropProblem | None) -> int:
-    return len(layer.operands) if layer and layer is not layers.last else 0
-
-
 def _registers(layers: Layers, config: ChainConfig, mmas_m: int) -> int:
     height, width, row = layers.height, layers.width, 8 * mmas_m * layers.width.stride
     expand = 4 * ceil_div(layers.expansion.c, 16) if layers.expansion else 0
@@ -98,8 +93,7 @@ def traits_of(layers: Layers, config: ChainConfig) -> Traits:
         hidden * pixel_bytes if layers.expansion else 0,
         4 * hidden * layers.depthwise.taps if layers.depthwise else 0,
         filters * pitch_bytes,
-        4 * hidden * _inner_operands(layers, layers.expansion),
-        4 * hidden * _inner_operands(layers, layers.depthwise),
+        *(4 * hidden * len(layer.operands) if layer else 0 for layer in (layers.expansion, layers.inner_depthwise)),
     )
     offsets = Offsets(0, *accumulate(sizes))
     partials_bytes = 4 * config.split * config.tile_h * mmas_m * MMA_M * filters if config.split > 1 else 0

@@ -35,12 +35,17 @@ class Layers(NamedTuple):
         return (self.depthwise or self.last).width
 
     @property
+    def inner_depthwise(self) -> FpropProblem | None:
+        """The depthwise layer, unless it is the last."""
+        return self.depthwise if self.projection else None
+
+    @property
     def images(self) -> int:
         return self.first.input.shape[0]
 
 
 def _role(layer: FpropProblem) -> str | None:
-    if layer.transposed or layer.flip:
+    if layer.transposed or layer.flip or layer.groups_along_channels:
         return None
     if layer.groups == 1 and not layer.padded and all(axis.taps == axis.stride == 1 for axis in layer.axes):
         return "pointwise"

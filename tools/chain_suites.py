@@ -1,0 +1,70 @@
+"""Seeded random chains, to which the chain family's cost model is fitted."""
+
+import random
+from typing import NamedTuple
+
+from convsmith.spec.conv import Axis, FpropProblem
+from convsmith.spec.dtype import DType
+from convsmith.spec.expression import ACCUMULATOR, Expression, Instruction
+from convsmith.spec.fused import FusedProblem
+from convsmith.spec.tensor import TensorSpec, channels_last
+
+_COUNT = 40
+
+
+class Block(NamedTuple):
+    roles: str  # of expansion, depthwise layer and projection, by their first letters
+    batch: int
+    side: int
+    channels: int
+    hidden: int
+    taps: int
+    stride: int
+    activation: str
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, self))
+
+    def problem(self, dtype: DType) -> FusedProblem:
+        def dense(*shape: int, dtype: DType = dtype) -> TensorSpec:
+            return TensorSpec.dense(shape, dtype, channels_last(4)).canonical()
+
+        x, layers = dense(self.batch, self.channels if "e" in self.roles else self.hidden, self.side, self.side), []
+        for role in self.roles:
+            filters, groups = self.channels if role == "p" else self.hidden, self.hidden if role == "d" else 1
+            pad = self.taps // 2
+            axis = Axis(x.shape[2], self.taps, self.stride, 1, pad, pad) if role == "d" else Axis(x.shape[2], 1)
+            y = dense(self.batch, filters, axis.outputs, axis.outputs)
+            steps = (Instruction(ACCUMULATOR), Instruction(self.activation, (0,)))
+            layers.append(
+                FpropProblem(
+                    x,
+                    y,
+                    (axis, axis),
+                    groups,
+                    weight=dense(filters, x.shape[1] // groups, axis.taps, axis.taps),
+                    epilogue=Expression(steps[: 1 if role == "p" else 2]).after_bias(),
+                    operands=(TensorSpec(y.shape, (0, 1, 0, 0), DType.float32),),
+                    fixed_weight=True,
+                )
+            )
+            x = y
+        return FusedProblem(layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True)
+
+
+def _blocks(seed: int) -> list[Block]:
+    """Larger images have fewer channels, as in real networks."""
+    pick, blocks = random.Random(seed).choice, []
+    for roles in ("edp", "ed", "dp", "ep", "edp") * (_COUNT // 5):
+        side = pick([10, 13, 20, 26, 40, 48, 64, 80, 96])
+        channels = 8 * pick(range(2, min(320 // side + 3, 9)))
+        window = (pick([3, 3, 3, 5]) if channels <= 40 or roles == "ed" else 3, pick([1, 1, 2]))
+        activation = pick(["relu", "relu6", "rough_silu", "gelu" if roles == "ep" else "hardswish"])
+        blocks.append(
+            Block(roles, pick([1, 1, 4, 16, 64]), side, channels, channels * pick([3, 4, 6]), *window, activation)
+        )
+    return blocks
+
+
+CHAIN_SUITES = {"chains": _blocks(0), "other-chains": _blocks(1)}
