@@ -230,11 +230,58 @@ def test_the_cost_model_leaves_wide_layers_apart(monkeypatch):
 
 
 @pytest.mark.usefixtures("longest_chains")
-def test_a_hidden_value_that_is_read_again_is_stored():
+def test_layers_stay_apart_if_a_step_between_them_reads_the_hidden_values():
     class Reused(Block):
         def forward(self, x):
             hidden = self.expand(x).relu()
-            return self.project(hidden), hidden.amax(1)
+            greatest = hidden.amax(1, keepdim=True)
+            return self.project(hidden) * greatest
 
     case = Case("ep")
     assert "chain" not in families(case, module=Reused(case))
+
+
+class Bottlenecks(nn.Module):
+    """Each sum is the input of a narrow layer, and the residual of the next sum."""
+
+    def __init__(self, narrow, wide, count, returns_sums):
+        super().__init__()
+        torch.manual_seed(0)
+        self.widen = nn.ModuleList(nn.Conv2d(narrow, wide, 1) for _ in range(count))
+        self.narrow = nn.ModuleList(nn.Conv2d(wide, narrow, 1) for _ in range(count))
+        self.mix, self.returns_sums = nn.Conv2d(narrow, narrow, 3, padding=1), returns_sums
+        self.half().requires_grad_(False).eval()
+
+    def forward(self, x):
+        sums = []
+        for widen, narrow in zip(self.widen, self.narrow, strict=True):
+            sums.append(functional.leaky_relu(widen(x) + sums[-1] if sums else widen(x), 0.5))
+            x = self.mix(narrow(sums[-1]).relu())
+        return (x, *sums) if self.returns_sums else (x, sums[-1].amax(1))
+
+
+@everywhere
+@pytest.mark.usefixtures("longest_chains")
+def test_a_hidden_value_that_is_read_again_is_stored_too(place, seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    choosing(monkeypatch, pick)
+    narrow, wide, returns_sums = pick([8, 16, 24]), pick([32, 40, 64, 88]), seed % 3 == 2
+    module, x = (
+        Bottlenecks(narrow, wide, 2, returns_sums),
+        channels_last(Case("ep"), place, (2, narrow, 5, pick([7, 13]))),
+    )
+    with place.options(tune="estimate"):
+        engine = cs.compile(module, x)
+    assert sum("STORES_HIDDEN = true" in launch.source for launch in engine.explain().launches) == 2
+    for got, wanted in zip(engine(x), module.double()(x.double().cpu()), strict=True):
+        torch.testing.assert_close(got.double().cpu(), wanted, atol=4e-3, rtol=4e-3)
+
+
+def test_stored_hidden_values_replace_their_residual(monkeypatch):
+    monkeypatch.undo()
+    with cs.options(arch="sm_86", tune="estimate"):
+        x = cs.symbol((16, 32, 64, 64), "float16", (32 * 64 * 64, 1, 32 * 64, 32))
+        report = cs.compile(Bottlenecks(32, 256, 3, False), x).explain()
+    assert [launch.family for launch in report.launches].count("chain") == 3
+    assert report.arena_bytes < 1.5 * (2 * 16 * 256 * 64 * 64)

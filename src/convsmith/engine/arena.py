@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
 from convsmith.graph.passes.concats import same_place
-from convsmith.spec.conv import FIRST_OPERAND
+from convsmith.graph.placement import Place
+from convsmith.spec.conv import FIRST_OPERAND, OUTPUT
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import largest, round_up
 
@@ -53,10 +54,10 @@ def plan_arena(
     # A result that replaces its residual is written to lines that are in L2 already.
     heirs: dict[Hashable, Hashable] = {}
     for index, step in enumerate(steps):
-        if spent := _replaceable(step, index, lives, heirs):
-            result = step.places[step.problem.written[0]].buffer
-            heirs[result] = owner = heirs.get(spent, spent)
-            lives[owner].last = lives.pop(result).last
+        for result, operands in _results_with_operands(step):
+            if spent := _replaceable(step, result, operands, index, lives, heirs):
+                heirs[result.buffer] = owner = heirs.get(spent, spent)
+                lives[owner].last = lives.pop(result.buffer).last
 
     lodged = _in_donated_inputs(steps, lives, donated)
     lives = {key: life for key, life in lives.items() if key not in lodged}
@@ -107,27 +108,37 @@ def _lowest_gap(taken: Iterable[tuple[int, int]], size_bytes: int) -> int:
     return offset
 
 
+def _results_with_operands(step: Lowered) -> Iterator[tuple[Place, range]]:
+    """Each result, with the indices of the operands that are read only at the very element that is then written."""
+    problem, places = step.problem, step.places
+    if step.label.kind == "pointwise" and len(problem.written) == 1:
+        yield places[0], range(1, len(places))
+    elif step.label.kind == "conv":
+        yield (
+            places[OUTPUT],
+            range(FIRST_OPERAND, len(problem.conv.tensors if isinstance(problem, FusedProblem) else places)),
+        )
+        if isinstance(problem, FusedProblem) and problem.stores_hidden:
+            yield places[problem.hidden_index], range(problem.weight_index(0) + 1, problem.hidden_index)
+
+
 def _replaceable(
-    step: Lowered, index: int, lives: dict[Hashable, _Life], heirs: dict[Hashable, Hashable]
+    step: Lowered,
+    result: Place,
+    operands: range,
+    index: int,
+    lives: dict[Hashable, _Life],
+    heirs: dict[Hashable, Hashable],
 ) -> Value | None:
-    """An operand that dies here, and that the step reads only at the very element that it then writes."""
-    result = step.places[step.problem.written[0]]
-    if (
-        step.label.kind not in ("conv", "pointwise")
-        or result.buffer not in lives
-        or result.spec.size != result.buffer.size
-    ):
+    """One of these operands that dies here, and that the step reads in no other way."""
+    if result.buffer not in lives or result.spec.size != result.buffer.size:
         return None
-    if len(step.problem.written) > 1 and step.label.kind != "conv":  # whose further results a later launch writes
-        return None
-    first = FIRST_OPERAND if step.label.kind == "conv" else 1
-    end = len(step.problem.conv.tensors if isinstance(step.problem, FusedProblem) else step.places)
-    for operand in step.places[first:end]:
+    for operand in (step.places[i] for i in operands):
         life = lives.get(heirs.get(operand.buffer, operand.buffer))
         readers = [(i, place) for i, place in enumerate(step.places) if place.buffer is operand.buffer]
         fits = life and life.last == index and life.size_bytes == lives[result.buffer].size_bytes
         if fits and all(
-            first <= i < end and same_place(place._replace(buffer=result.buffer), result) for i, place in readers
+            i in operands and same_place(place._replace(buffer=result.buffer), result) for i, place in readers
         ):
             return operand.buffer
     return None

@@ -109,9 +109,14 @@ class EnginePlanner(Planner):
 
         return bool(self._answer(self._key("relayout", problem), find))
 
+    def _memory_us(self, moved_bytes: float) -> float:
+        return moved_bytes / max(self._answer("bytes_per_us", lambda: self.target.rates.memory_gb_per_s * 1e3), 1)
+
     def copy_us(self, moved_bytes: int) -> float:
-        rate = self._answer("bytes_per_us", lambda: self.target.rates.memory_gb_per_s * 1e3)
-        return costs_of(self.target, "relayout", Costs).launch_us + typical(moved_bytes) / max(rate, 1)
+        return costs_of(self.target, "relayout", Costs).launch_us + self._memory_us(typical(moved_bytes))
+
+    def memory_floor_us(self, problem: Problem) -> float:
+        return self._memory_us(max(typical(problem.traffic_bytes) - self.bundle.l2_bytes, 0))
 
     # ---- Choices ----
 

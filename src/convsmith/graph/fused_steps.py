@@ -10,6 +10,7 @@ from convsmith.graph.lowering import Lowered
 from convsmith.graph.passes.concats import same_place
 from convsmith.graph.placement import Place
 from convsmith.graph.views import Reshape, order_of
+from convsmith.kernels.epilogue.epilogue import varies_by_pixel
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, identity
@@ -20,18 +21,29 @@ from convsmith.spec.sizes import largest
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 
-def chained(chain: Sequence[Lowered]) -> Lowered | None:
+def chained(chain: Sequence[Lowered], stores_hidden: bool = False) -> Lowered | None:
+    """Convolutions that each read the result of the one before. With `stores_hidden` there are two."""
     *earlier, last = chain
     *layers, conv = (step.problem for step in chain if isinstance(step.problem, FpropProblem))
     if len({layer.input.dtype for layer in (*layers, conv)}) > 1:
         return None
     further = [place for step in earlier for place in (step.places[WEIGHT], *step.places[FIRST_OPERAND:])]
-    is_fixed = all(place.buffer.data is not None for place in further)
+    operands = (
+        pair
+        for step in earlier
+        for pair in zip(step.places[FIRST_OPERAND:], step.problem.tensors[FIRST_OPERAND:], strict=True)
+    )
+    is_fixed = all(place.buffer.data is not None or varies_by_pixel(spec) for place, spec in operands)
     return Lowered(
-        FusedProblem(conv, earlier=tuple(layers), fixed_operands=is_fixed),
-        (chain[0].places[INPUT], *last.places[WEIGHT:], *further),
+        FusedProblem(conv, earlier=tuple(layers), fixed_operands=is_fixed, stores_hidden=stores_hidden),
+        (
+            chain[0].places[INPUT],
+            *last.places[WEIGHT:],
+            *further,
+            *([chain[0].places[OUTPUT]] if stores_hidden else []),
+        ),
         tuple(scalar for step in (last, *earlier) for scalar in step.scalars),
-        last.label,
+        last.label._replace(values=last.label.values + (chain[0].label.values if stores_hidden else ())),
     )
 
 

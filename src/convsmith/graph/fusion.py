@@ -77,17 +77,27 @@ def unfused_where_slower(steps: Iterable[Lowered], measured_us: Callable[[Proble
 
 
 def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
-    """Where chains would share a layer, the one that gains most is taken."""
+    """A chain runs where its last layer did. Where chains would share a layer, the one that gains most is taken."""
     uses = Counter(place.buffer for step in steps for place in step.places)
-    chains: dict[Value, tuple[Lowered, ...]] = {}  # the longest that ends in each buffer
+    chains: dict[Value, tuple[Lowered, ...]] = {}  # the longest that ends in each buffer, until another step uses that
     joints = []
     for step in steps:
-        if isinstance(step.problem, FpropProblem) and step.problem.has_work:
-            source = step.places[INPUT]
-            before = chains.get(source.buffer, ()) if uses[source.buffer] == 2 and source.buffer not in outputs else ()
-            is_fed = before and same_place(before[-1].places[OUTPUT], source)
-            chain = chains[step.places[OUTPUT].buffer] = (*before, step)[-_LONGEST_CHAIN:] if is_fed else (step,)
-            joints += [_if_faster(chained(chain[i:]), advisor, *chain[i:]) for i in range(len(chain) - 1)]
+        ended = {buffer: chains.pop(buffer, ()) for buffer in {place.buffer for place in step.places}}
+        if not (isinstance(step.problem, FpropProblem) and step.problem.has_work):
+            continue
+        source, *others = step.places
+        before = ended[source.buffer]
+        if (
+            not before
+            or not same_place(before[-1].places[OUTPUT], source)
+            or source.buffer in (p.buffer for p in others)
+        ):
+            before = ()
+        elif uses[source.buffer] > 2 or source.buffer in outputs:
+            joints.append(_if_faster(chained((before[-1], step), stores_hidden=True), advisor, before[-1], step))
+            before = ()
+        chain = chains[step.places[OUTPUT].buffer] = (*before, step)[-_LONGEST_CHAIN:]
+        joints += [_if_faster(chained(chain[i:]), advisor, *chain[i:]) for i in range(len(chain) - 1)]
     replaced: dict[Lowered, Lowered | None] = {}
     for joint in sorted(filter(None, joints), key=lambda each: -_gain_us(each, advisor, each.parts)):
         if replaced.keys().isdisjoint(joint.parts):
@@ -122,8 +132,13 @@ def _overlap(a: Place, b: Place) -> bool:
 
 
 def _gain_us(joint: Lowered, advisor: Advisor, apart: Iterable[Lowered]) -> float:
-    joint_us = advisor.time_us(joint.problem)  # first, since most fusions have no kernel
-    return sum(advisor.time_us(step.problem) for step in apart) - joint_us
+    """The cost models were fitted where L2 is large, and on other GPUs some promise more than memory can deliver."""
+
+    def time_us(step: Lowered) -> float:
+        return max(advisor.time_us(step.problem), advisor.memory_floor_us(step.problem))
+
+    joint_us = time_us(joint)  # first, since most fusions have no kernel
+    return sum(map(time_us, apart)) - joint_us
 
 
 def _if_faster(joint: Lowered | None, advisor: Advisor, *apart: Lowered) -> Lowered | None:

@@ -25,6 +25,9 @@ class Advisor(Protocol):
 
     def copy_us(self, moved_bytes: int) -> float: ...
 
+    def memory_floor_us(self, problem: Problem) -> float:
+        """The time that device memory takes for the bytes that L2 cannot hold."""
+
 
 def _spec(value: Value, shape: Shape | None = None) -> TensorSpec:
     """Broadcast to the shape, if one is given."""

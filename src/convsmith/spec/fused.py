@@ -33,8 +33,8 @@ class FusedProblem:
     - A `prologue`.
     - A causal layer's `history`: earlier frames, in another array, that take the place of the last planes of the
       padding before its depth.
-    - The `earlier` layers of a chain, each of which feeds only the next. Their results are never stored, so the
-      problem's input is that of the first.
+    - The `earlier` layers of a chain, each of which feeds the next. The problem's input is that of the first.
+      Their results are not stored, unless there is one such layer and the problem `stores_hidden`.
 
     With a `pool`, the problem's result is the pool's, and that of the convolution is never stored.
 
@@ -47,7 +47,8 @@ class FusedProblem:
     reduction: ElementwiseProblem | None = None
     history: TensorSpec | None = None
     earlier: tuple[FpropProblem, ...] = ()
-    fixed_operands: bool = False  # no launch writes the earlier layers' operands, so they may be read early
+    fixed_operands: bool = False  # no launch writes the earlier layers' operands that vary only by channel
+    stores_hidden: bool = False
     pool: MaxPool | None = None
 
     kind = "fused"
@@ -80,9 +81,16 @@ class FusedProblem:
         return self.prologue.operands if self.prologue else ()
 
     @property
-    def further_inputs(self) -> tuple[TensorSpec, ...]:
+    def hidden_index(self) -> int:
+        """Among the tensors, if it `stores_hidden`."""
+        return self.weight_index(0) + 1 + len(self.earlier[0].operands)
+
+    @property
+    def further_tensors(self) -> tuple[TensorSpec, ...]:
+        """Those of what makes the convolution's input."""
+        hidden = (self.earlier[0].output,) if self.stores_hidden else ()
         of_earlier = (tensor for layer in self.earlier for tensor in (layer.weight, *layer.operands))
-        return (self.history,) if self.history else (*self.prologue_operands, *of_earlier)
+        return (self.history,) if self.history else (*self.prologue_operands, *of_earlier, *hidden)
 
     @property
     def conv_scalar_count(self) -> int:
@@ -94,7 +102,7 @@ class FusedProblem:
         """Where each of the reduction's tensors is among this problem's."""
         if self.reduction is None:
             return []
-        first, main = len(self.conv.tensors) + len(self.further_inputs), self.reduction.main
+        first, main = len(self.conv.tensors) + len(self.further_tensors), self.reduction.main
         return [OUTPUT if i == main else first + i - (i > main) for i in range(len(self.reduction.tensors))]
 
     @property
@@ -102,11 +110,12 @@ class FusedProblem:
         pairs = zip(self.reduction.tensors if self.reduction else (), self.reduction_indices, strict=True)
         others = (tensor for tensor, index in pairs if index != OUTPUT)
         own = (self.layers[0].input, self.conv.weight, self.pool.result if self.pool else self.conv.output)
-        return (*own, *self.conv.operands, *self.further_inputs, *others)
+        return (*own, *self.conv.operands, *self.further_tensors, *others)
 
     @property
     def written(self) -> tuple[int, ...]:
-        return (OUTPUT, *self.reduction_indices[: len(self.reduction.results) if self.reduction else 0])
+        hidden = (self.hidden_index,) if self.stores_hidden else ()
+        return (OUTPUT, *hidden, *self.reduction_indices[: len(self.reduction.results) if self.reduction else 0])
 
     @property
     def cold(self) -> tuple[int, ...]:
@@ -123,6 +132,7 @@ class FusedProblem:
         optional = {
             "earlier": [layer.subject() for layer in self.earlier],
             "fixed_operands": self.fixed_operands,
+            "stores_hidden": self.stores_hidden,
             "pool": self.pool and [(axis.taps, axis.stride, axis.before) for axis in self.pool.axes],
         }
         return self.conv.subject() | {
@@ -133,7 +143,7 @@ class FusedProblem:
 
     def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
         count, reduction = len(self.conv.tensors), self.reduction
-        operands = tuple(tensors[count : count + len(self.further_inputs)])
+        operands = tuple(tensors[count : count + len(self.further_tensors)])
         if reduction:
             pairs = zip(reduction.tensors, self.reduction_indices, strict=True)
             reduction = reduction.with_tensors([own if index == OUTPUT else tensors[index] for own, index in pairs])
@@ -141,7 +151,8 @@ class FusedProblem:
         layers = []
         for index, layer in enumerate(self.earlier):
             weight, *own = tensors[self.weight_index(index) :][: 1 + len(layer.operands)]
-            layers.append(layer.with_tensors([layer.input, weight, layer.output, *own]))
+            hidden = tensors[self.hidden_index] if self.stores_hidden else layer.output
+            layers.append(layer.with_tensors([layer.input, weight, hidden, *own]))
         pool, output = (
             self.pool and self.pool._replace(result=tensors[OUTPUT]),
             self.conv.output if self.pool else tensors[OUTPUT],

@@ -2,7 +2,7 @@
 // All three are an inverted residual block, and the two pointwise layers alone are an MLP. A projection alone
 // may have a prologue.
 //
-// The hidden channels are never stored, not even in shared memory. A warp takes 16 of them at a time, and walks down
+// The hidden channels pass from layer to layer in registers. A warp takes 16 of them at a time, and walks down
 // its tile: it expands one row of the patch on tensor cores, takes the halo's columns from its neighbouring lanes, and
 // adds the row to the depthwise accumulators of all the windows that it is in. Each finished row is one k-block of the
 // projection. Only the halo's rows and columns are expanded twice.
@@ -90,6 +90,7 @@ DEVICE void compute_tile(const typename Config::Params& params, const ChainTile<
     }
     to.finish();
   }
+  if constexpr (Config::STORES_HIDDEN) HiddenTile<Config>::store(params, tile, patch);
   sink.finish(patch);
 }
 
@@ -110,7 +111,11 @@ DEVICE void kernel_main(const typename Config::Params& params) {
   int index = Team<Config>::index() * gridDim.x + blockIdx.x;
   char* const patch = ptx::shared_memory() + Config::TEAMS_OFFSET + Team<Config>::index() * Config::TEAM_BYTES;
   const auto tile = [&] { return Tile::at(params, in_order(params, index, params.tiles)); };
-  const auto load_patch = [&] { tile().load_patch(params, patch, Config::HAS_EXPANSION ? 0 : first_channel); };
+  const auto load_patch = [&] {
+    tile().template load<Config::C, Config::PATCH_C, Config::PIXEL_BYTES, Config::X_VECTOR>(
+        params, params.x, patch, Config::HAS_EXPANSION ? 0 : first_channel);
+    HiddenTile<Config>::load_residual(params, tile(), patch);
+  };
   Pdl<Config>::wait();
   if (index < params.tiles) load_patch();
   wait_for_copies<Config>();  // the weights too

@@ -30,7 +30,7 @@ from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.program import Program
-from convsmith.spec.conv import INPUT, WEIGHT, FpropProblem
+from convsmith.spec.conv import INPUT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.expression import Expression
@@ -158,7 +158,6 @@ class Chain(Family[FusedProblem, ChainConfig]):
             epilogue=epilogue.functor(last.epilogue_spec, last.output.shape[1]) + expand + depthwise,
         )
         blocks = blocks_for_each_channel_tile(target, config, traits)
-        of_earlier = range(len(problem.conv.tensors), len(problem.conv.tensors) + len(problem.further_inputs))
         launch = KernelSpec(
             name,
             self.name,
@@ -170,16 +169,25 @@ class Chain(Family[FusedProblem, ChainConfig]):
             shared_bytes=target.shared_bytes_to_spread(blocks * traits.channel_tiles, traits.shared_bytes),
             multiply_adds=sum(layer.flops for layer in problem.layers) // 2,
             dependent=target.has(Feature.PDL),
-            early_reads=(WEIGHT, *(of_earlier if problem.earlier else ())),
+            early_reads=tuple(_constant_tensors(problem)),
         )
         return followed_by(problem, target, launch, rest)
+
+
+def _constant_tensors(problem: FusedProblem) -> Iterator[int]:
+    yield from map(problem.weight_index, range(len(problem.layers)))
+    for index, layer in enumerate(problem.earlier):
+        operands = enumerate(layer.operands, problem.weight_index(index) + 1)
+        yield from (at for at, operand in operands if not epilogue.varies_by_pixel(operand))
 
 
 def _inner_epilogue(layers: Layers, layer: FpropProblem | None, name: str) -> tuple[str, int]:
     """The functor and the BIAS of an InnerEpilogue. It does nothing if the layer is absent."""
     spec = layer.epilogue_spec if layer else replace(layers.last.epilogue_spec, operands=(), expression=Expression())
     expression, bias = spec.expression.without_bias()
-    return epilogue.functor(replace(spec, expression=expression), layers.hidden, name), -1 if bias is None else bias
+    if bias is None or epilogue.varies_by_pixel(spec.operands[bias]):
+        expression, bias = spec.expression, -1
+    return epilogue.functor(replace(spec, expression=expression), layers.hidden, name), bias
 
 
 def _parameters(problem: FusedProblem, layers: Layers, traits: Traits) -> dict[str, Field]:
@@ -206,6 +214,8 @@ def _parameters(problem: FusedProblem, layers: Layers, traits: Traits) -> dict[s
         "depthwise_operands": fields.views(0, []),
         **{name: fields.integer(count) for name, count in counts.items()},
     }
+    if problem.stores_hidden:
+        found["hidden"] = fields.view(problem.hidden_index, layers.first.output.strides)
     roles = (
         (layers.expansion, "expand_weight", "source_operands"),
         (layers.depthwise, "depthwise_weight", "depthwise_operands"),
@@ -232,6 +242,9 @@ def _constants(problem: FusedProblem, layers: Layers, target: Target) -> Constan
         "HAS_EXPANSION": layers.expansion is not None,
         "HAS_DEPTHWISE": layers.depthwise is not None,
         "HAS_PROJECTION": layers.projection is not None,
+        "STORES_HIDDEN": layers.stores_hidden,
+        "RESIDUAL": next(iter(layers.residuals), -1),
+        "HIDDEN_VECTOR": layers.hidden_vector,
         "GATHERS_SUM": problem.reduction is not None,
         "C": source.shape[1],
         "HIDDEN": layers.hidden,
@@ -265,5 +278,6 @@ def _tile_constants(layers: Layers, config: ChainConfig, traits: Traits) -> Cons
         "EXPAND_OPERANDS_OFFSET": traits.offsets.expand_operands,
         "DEPTHWISE_OPERANDS_OFFSET": traits.offsets.depthwise_operands,
         "TEAMS_OFFSET": traits.offsets.teams,
+        "HIDDEN_TILE_OFFSET": traits.hidden_tile_offset,
         "TEAM_BYTES": traits.team_bytes,
     }

@@ -42,6 +42,7 @@ class Traits:
     pixel_bytes: int
     project_pitch_bytes: int
     offsets: Offsets
+    hidden_tile_offset: int  # within a team's bytes
     team_bytes: int
     shared_bytes: int
     registers: int
@@ -97,7 +98,8 @@ def traits_of(layers: Layers, config: ChainConfig) -> Traits:
     )
     offsets = Offsets(0, *accumulate(sizes))
     partials_bytes = 4 * config.split * config.tile_h * mmas_m * MMA_M * filters if config.split > 1 else 0
-    team_bytes = max(rows * columns * pixel_bytes, partials_bytes)
+    patch_bytes = rows * columns * pixel_bytes
+    team_bytes = max(patch_bytes + (columns * pitch_bytes if layers.stores_hidden else 0), partials_bytes)
     down, across = ceil_div(height.outputs, config.tile_h), ceil_div(width.outputs, config.tile_w)
     return Traits(
         mmas_m,
@@ -107,6 +109,7 @@ def traits_of(layers: Layers, config: ChainConfig) -> Traits:
         pixel_bytes,
         pitch_bytes,
         offsets,
+        patch_bytes,
         team_bytes,
         shared_bytes=offsets.teams + config.warps // config.split * team_bytes,
         registers=_registers(layers, config, mmas_m),

@@ -55,6 +55,8 @@ def _chunk(layers: Layers, config: ChainConfig, traits: Traits, costs: Costs) ->
         count += reads + inputs * _VALUES * (instructions(layer.epilogue.without_bias()[0]) + masks)
         mmas, wavefronts = 2 * k_blocks * inputs, 4 * reads
         special += inputs * _VALUES * epilogue_clocks(layer.epilogue)
+        accesses = 2 * inputs * (layers.stores_hidden + len(layers.residuals))
+        count, wavefronts = count + accesses + inputs * _VALUES * len(layers.residuals), wavefronts + 4 * accesses
     else:
         count, wavefronts = inputs * (2 + _VALUES), 4 * inputs
     if prologue := layers.prologue:
@@ -86,7 +88,13 @@ def estimate(layers: Layers, target: Target, config: ChainConfig, traits: Traits
     chunk, chunks = _chunk(layers, config, traits, costs), ceil_div(config.tile_hidden // CHUNK, config.split)
     patch_bytes = 2 * traits.patch_rows * traits.patch_columns * traits.patch_c
     cells = patch_bytes / (2 * source.vector_width(1, source.shape[1]) * 32 * config.split)
-    count = chunks * chunk.instructions + costs.cell * cells + costs.tile
+    hidden_bytes = 2 * traits.patch_columns * layers.hidden if layers.stores_hidden else 0
+    hidden_cells = hidden_bytes / (2 * layers.hidden_vector * 32 * config.split)
+    cells, patch_bytes = (
+        cells + hidden_cells * len(layers.residuals),
+        patch_bytes + hidden_bytes * len(layers.residuals),
+    )
+    count = chunks * chunk.instructions + costs.cell * cells + costs.store * hidden_cells + costs.tile
     latency = costs.load_latency * (1 if target.has(Feature.CP_ASYNC) else 1 + cells / 6)
     if layer := layers.projection:
         values = config.tile_h * traits.mmas_m * 4 * ceil_div(layer.k, 8)

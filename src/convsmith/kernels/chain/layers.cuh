@@ -29,9 +29,9 @@ DEVICE PartialOffset<Config> hidden_channel(int channel, i64 stride) {
                                    Config::HIDDEN % Config::TILE_HIDDEN == 0 || channel < Config::HIDDEN);
 }
 
-// The epilogue of a layer whose result is not stored. Its operands vary only by channel, and wait in shared memory as
-// float32, from OFFSET on. Its scalars begin at FIRST_SCALAR. Unless BIAS is negative, the accumulators start from that
-// operand, which saves its addition.
+// The epilogue of a layer that is not the last. The operands that vary only by channel wait in shared memory as
+// float32, from OFFSET on, and the caller sets any other. Its scalars begin at FIRST_SCALAR. Unless BIAS is negative,
+// the accumulators start from that operand, which saves its addition.
 template <class Config, class Function, int OFFSET, int FIRST_SCALAR, int BIAS>
 struct InnerEpilogue {
   static constexpr int LINE_BYTES = Config::TILE_HIDDEN * sizeof(f32);
@@ -41,19 +41,27 @@ struct InnerEpilogue {
     Function::each_operand([&](auto operand) {
       using Element = typename decltype(operand)::Element;
       const View& view = views[operand.INDEX];
-      copy_to_smem<Config, 1, 0, Config::TILE_HIDDEN>(
-          line(operand.INDEX), static_cast<const Element*>(view.data), Vec<f32, 1>{},
-          [](int) { return PartialOffset<Config>{0, true}; },
-          [&](u32 c) { return CopyColumn<Config>{hidden_channel<Config>(first_channel + c, view.c), c * 4}; });
+      if constexpr (!decltype(operand)::BY_PIXEL) {
+        copy_to_smem<Config, 1, 0, Config::TILE_HIDDEN>(
+            line(operand.INDEX), static_cast<const Element*>(view.data), Vec<f32, 1>{},
+            [](int) { return PartialOffset<Config>{0, true}; },
+            [&](u32 c) { return CopyColumn<Config>{hidden_channel<Config>(first_channel + c, view.c), c * 4}; });
+      }
     });
   }
 
   DEVICE explicit InnerEpilogue(int chunk) {
     Function::each_operand([&](auto operand) {
-      const auto values = Vec<f32, LANE_CHANNELS>::load(line(operand.INDEX) + lane_channel(chunk) * sizeof(f32));
-#pragma unroll
-      for (int c = 0; c < LANE_CHANNELS; ++c) operands[c].set(operand, values, c);
+      if constexpr (!decltype(operand)::BY_PIXEL) {
+        set(operand.INDEX, Vec<f32, LANE_CHANNELS>::load(line(operand.INDEX) + lane_channel(chunk) * sizeof(f32)));
+      }
     });
+  }
+
+  template <class Values>
+  DEVICE void set(int operand, const Values& values) {
+#pragma unroll
+    for (int c = 0; c < LANE_CHANNELS; ++c) operands[c].floats[operand] = values.template get<f32>(c);
   }
 
   DEVICE void start(LaneChannels& acc) const {

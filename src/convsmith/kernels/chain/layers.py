@@ -25,6 +25,7 @@ class Layers(NamedTuple):
     last: FpropProblem
     hidden: int  # channels
     prologue: Prologue | None = None
+    stores_hidden: bool = False
 
     @property
     def height(self) -> Axis:
@@ -38,6 +39,17 @@ class Layers(NamedTuple):
     def inner_depthwise(self) -> FpropProblem | None:
         """The depthwise layer, unless it is the last."""
         return self.depthwise if self.projection else None
+
+    @property
+    def residuals(self) -> list[int]:
+        """The expansion's operands that vary by pixel."""
+        return conv_config.pixel_operands(self.expansion) if self.expansion else []
+
+    @property
+    def hidden_vector(self) -> int:
+        """The channels that one access can move, in both the stored hidden values and their residual."""
+        arrays = (self.first.output, *(self.first.operands[index] for index in self.residuals))
+        return min(array.vector_width(1, self.hidden) for array in arrays) if self.stores_hidden else 1
 
     @property
     def images(self) -> int:
@@ -55,7 +67,7 @@ def _role(layer: FpropProblem) -> str | None:
 
 def _as_rows(first: FpropProblem, last: FpropProblem, by_image: bool) -> tuple[FpropProblem, FpropProblem]:
     """Pointwise layers on one row of all their pixels, or else on a row for each image, if those are evenly spaced."""
-    ends, images = (first.input, last.output, *last.operands), first.input.shape[0]
+    ends, images = (first.input, first.output, *first.operands, last.output, *last.operands), first.input.shape[0]
     is_one_row = not by_image and all(tensor.pixel_stride is not None for tensor in ends)
     length = first.pixels if is_one_row else math.prod(first.input.shape[2:])
     if not is_one_row and any(tensor.flattened().shape[-1] != length for tensor in ends):
@@ -95,7 +107,7 @@ def layers_of(problem: FusedProblem) -> Layers | str:
             layers = Layers(None, only, None, only, only, only.groups)
         case [("pointwise", first), ("pointwise", last)]:
             first, last = _as_rows(first, last, by_image=False)
-            layers = Layers(first, None, last, first, last, first.k)
+            layers = Layers(first, None, last, first, last, first.k, stores_hidden=problem.stores_hidden)
         case _:
             return "it runs a pointwise layer, an undilated depthwise layer and a pointwise layer, or a part of those"
     return _why_unsupported(problem, layers) or layers
@@ -107,8 +119,11 @@ def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:
         return "all its layers must take one type of 16-bit floats"
     if not all(layer.fixed_weight for layer in problem.layers) or (problem.earlier and not problem.fixed_operands):
         return "the weights, and the operands between the layers, must be constants"
-    if any(epilogue.varies_by_pixel(operand) for layer in problem.earlier for operand in layer.operands):
-        return "an operand between the layers varies by pixel"
+    if problem.stores_hidden and layers.depthwise:
+        return "it stores the hidden values only of two pointwise layers"
+    varying = [each.dtype for layer in problem.earlier for each in layer.operands if epilogue.varies_by_pixel(each)]
+    if varying and not (problem.stores_hidden and varying == [layers.first.input.dtype]):
+        return "only hidden values that are stored may take a residual, and only one of their own type"
     if layers.first.has_depth:
         return "in three dimensions, the pixels must be evenly spaced"
     if any(map(conv_config.needs_wide_counts, problem.layers)):

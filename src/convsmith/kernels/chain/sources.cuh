@@ -14,7 +14,7 @@
 //   prologue.
 // Params:
 //   source_operands: the arrays that the Function reads.
-#include "chain/layers.cuh"
+#include "chain/hidden_tile.cuh"
 
 template <class Config, class Function>
 struct ExpandingSource {
@@ -27,7 +27,7 @@ struct ExpandingSource {
   static constexpr int MMAS = Tile::INPUTS / 2, MMA_BYTES = 16 * Config::PIXEL_BYTES;
   const typename Config::Params& params;
   const Tile& tile;
-  const char* const patch;
+  char* const patch;
   typename Layer::Pixels held[HOLDS_PATCH ? MMAS : 1];
 
   static DEVICE void load_weights(const typename Config::Params& params, int first_channel) {
@@ -35,7 +35,7 @@ struct ExpandingSource {
     Activation::load(params.source_operands, first_channel);
   }
 
-  DEVICE ExpandingSource(const typename Config::Params& params, const Tile& tile, const char* patch)
+  DEVICE ExpandingSource(const typename Config::Params& params, const Tile& tile, char* patch)
       : params(params), tile(tile), patch(patch) {
     if constexpr (HOLDS_PATCH) unrolled<MMAS>([&](auto m) { Layer::read(held[m.VALUE], patch + m.VALUE * MMA_BYTES); });
   }
@@ -67,7 +67,12 @@ struct ExpandingSource {
       const bool has_row = within(source.tile.h(params, i), params.h);
 #pragma unroll
       for (int j = 0; j < Tile::INPUTS; ++j) {
-        activation.apply(params, row[j]);
+        Activation own = activation;
+        if constexpr (Config::RESIDUAL >= 0) own.set(Config::RESIDUAL, HiddenTile<Config>::own(source.patch, index, j));
+        own.apply(params, row[j]);
+        if constexpr (Config::STORES_HIDDEN) {
+          HiddenTile<Config>::own(source.patch, index, j) = Vec<typename Config::Element, LANE_CHANNELS>::cast(row[j]);
+        }
         const bool inside = has_row && within(source.tile.w(params, Tile::quad() * Tile::INPUTS + j), params.w);
 #pragma unroll
         for (f32& value : row[j]) value = inside || !Config::PADDED ? value : 0;

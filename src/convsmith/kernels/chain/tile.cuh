@@ -58,20 +58,24 @@ struct ChainTile {
     return {{n, at_p, at_q}, {n, has_row ? at_p : 0, has_column ? at_q : 0}, has_row && has_column};
   }
 
-  // A row of the patch holds every quad's first pixel, then every quad's second, and so on. This is the order of
-  // mma.sync's rows, and it lets the quads read without bank conflicts. It is complete after `wait_for_patch`.
-  DEVICE void load_patch(const Params& params, char* patch, int first_channel) const {
+  // Where column j lies in a row of shared memory. A row holds every quad's first pixel, then every quad's second, and
+  // so on. This is the order of mma.sync's rows, and it lets the quads read without bank conflicts.
+  static DEVICE u32 place(u32 j) { return j % INPUTS * 8 + j / INPUTS; }
+
+  // Copies the patch's pixels of an array that has CHANNELS, and WIDTH of them from the first on. They are complete
+  // after `wait_for_patch`.
+  template <int CHANNELS, u32 WIDTH, u32 PIXEL_BYTES, u32 VECTOR>
+  DEVICE void load(const Params& params, const View& array, char* patch, int first_channel) const {
     using Offset = PartialOffset<Team<Config>>;
-    constexpr u32 VECTOR = Config::X_VECTOR, CELLS = Config::PATCH_C / VECTOR;
-    copy_to_smem<Team<Config>, ROWS, ROW_BYTES, COLUMNS * CELLS>(
-        patch, static_cast<const Element*>(params.x.data), Vec<Element, VECTOR>{},
-        [&](int i) { return Offset::at(h(params, i), params.x.h, within(h(params, i), params.h)); },
+    copy_to_smem<Team<Config>, ROWS, COLUMNS * PIXEL_BYTES, COLUMNS * WIDTH / VECTOR>(
+        patch, static_cast<const Element*>(array.data), Vec<Element, VECTOR>{},
+        [&](int i) { return Offset::at(h(params, i), array.h, within(h(params, i), params.h)); },
         [&](u32 cell) {
-          const u32 j = cell / CELLS, c = cell % CELLS * VECTOR, place = j % INPUTS * 8 + j / INPUTS;
-          const Offset offset =
-              Offset::at(n, params.x.n) + Offset::at(w(params, j), params.x.w, within(w(params, j), params.w)) +
-              Offset::at(first_channel + c, VECTOR > 1 ? 1 : params.x.c, first_channel + c < Config::C);
-          return CopyColumn<Team<Config>>{offset, u32(place * Config::PIXEL_BYTES + c * sizeof(Element))};
+          const u32 j = cell / (WIDTH / VECTOR), c = cell % (WIDTH / VECTOR) * VECTOR;
+          const Offset offset = Offset::at(n, array.n) +
+                                Offset::at(w(params, j), array.w, within(w(params, j), params.w)) +
+                                Offset::at(first_channel + c, VECTOR > 1 ? 1 : array.c, first_channel + c < CHANNELS);
+          return CopyColumn<Team<Config>>{offset, u32(place(j) * PIXEL_BYTES + c * sizeof(Element))};
         },
         Team<Config>::thread());
   }

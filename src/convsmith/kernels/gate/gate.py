@@ -62,7 +62,7 @@ class Gate(Family[FusedProblem, GateConfig]):
     config_type = GateConfig
 
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
-        if len(problem.layers) != 2 or problem.reduction or problem.pool:
+        if len(problem.layers) != 2 or problem.reduction or problem.pool or problem.stores_hidden:
             return "it runs two layers, and nothing else"
         return next(filter(None, map(_why_layer_unsupported, problem.layers)), None)
 

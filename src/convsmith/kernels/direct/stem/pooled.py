@@ -115,7 +115,7 @@ class PooledStem(Family[FusedProblem, StemConfig]):
 
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         conv, pool = problem.conv, problem.pool
-        if pool is None or problem.further_inputs or problem.prologue or problem.reduction:
+        if pool is None or problem.further_tensors or problem.prologue or problem.reduction:
             return "it runs one layer and a max pool"
         if any(axis.stride != _STRIDE or axis.taps not in (2, 3) for axis in pool.axes):
             return f"the pool's stride must be {_STRIDE}, and its window 2 or 3"
