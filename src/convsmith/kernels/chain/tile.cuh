@@ -23,9 +23,17 @@ struct Team : Config {
   static DEVICE int index() { return ptx::shuffle(threadIdx.x / THREADS, 0); }
   static DEVICE int warp() { return Config::SPLIT > 1 ? ptx::shuffle(thread() / 32, 0) : 0; }
   static DEVICE u32 thread() { return threadIdx.x % THREADS; }
+
+  // A barrier whose number is not a constant would reserve all 16 of a block, and some SMs have no more than that.
   static DEVICE void sync() {
-    if constexpr (Config::SPLIT == 1) ptx::sync_warp();
-    else ptx::barrier_sync(1 + index(), THREADS);
+    if constexpr (Config::SPLIT == 1) {
+      ptx::sync_warp();
+    } else {
+      const int own = index();
+      unrolled<COUNT>([&](auto team) {
+        if (COUNT == 1 || own == team.VALUE) ptx::barrier_sync(1 + team.VALUE, THREADS);
+      });
+    }
   }
 };
 
