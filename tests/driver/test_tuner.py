@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import convsmith as cs
 from convsmith.cpu.device import IMPLEMENTATIONS
+from convsmith.execute import planner
 from convsmith.graph import fusion
 from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.program.address import Address
@@ -135,3 +136,29 @@ def test_a_volume_filter_is_tuned():
     x = np.random.default_rng(0).random((4, 5, 6), np.float32)
     with cs.options(tune="quick", config={"tile_h": 2, "tile_w": 4}):
         assert cs.tune(cs.ndimage.correlate, x, np.ones((3, 2, 2)), mode="constant", cval=3).candidates
+
+
+def test_chains_and_pooled_stems_are_tuned(stand_in, monkeypatch):
+    """No candidate is left out for disagreeing with the first, though each tiles the work in its own way."""
+    shapes = (16, 4, 3, 3), (32, 16, 1, 1), (32, 1, 3, 3), (16, 32, 1, 1)
+    stem, expand, depthwise, project = (np.ones(shape, np.float16) / 16 for shape in shapes)
+
+    def block(x):
+        y = cs.conv2d(cs.max_pool2d(cs.conv2d(x, stem), 2), expand)
+        return cs.conv2d(cs.conv2d(cs.relu(y), depthwise, groups=32), project)
+
+    def timed(gpu, target, problem, sample, choices, variants, real=planner.time_choices):
+        if problem.kind != "fused":
+            return [(choices[0], 100)]
+        timings = real(gpu, target, problem, sample, choices, variants)
+        counts[choices[0].family] = len({choice for choice, _ in timings} & set(choices))
+        return timings
+
+    counts = {}
+    monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
+    monkeypatch.setitem(select._BREADTH, "quick", (3, 1, 1))
+    monkeypatch.setattr(planner, "time_choices", timed)
+    with cs.options(tune="quick"):
+        engine = cs.compile(block, x := np.ones((1, 4, 12, 12), np.float16))
+    assert (engine(x) == 36 / 16 * 9 / 16 * 2).all()
+    assert counts == {"stem": 3, "chain": 3}

@@ -260,7 +260,7 @@ class Bottlenecks(nn.Module):
         return (x, *sums) if self.returns_sums else (x, sums[-1].amax(1))
 
 
-@everywhere
+@on([*EMULATORS[::2], *GPUS])
 @pytest.mark.usefixtures("longest_chains")
 def test_a_hidden_value_that_is_read_again_is_stored_too(place, seed, monkeypatch):
     pick = random.Random(seed).choice

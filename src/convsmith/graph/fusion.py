@@ -29,7 +29,13 @@ _LONGEST_CHAIN = 3
 
 
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
-    steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor)
+    """A chain that stores its hidden values gains least, so it takes only the layers that no other fusion wants."""
+    steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor, may_store=False)
+    return _with_chains(_with_neighbours(steps, outputs, advisor), outputs, advisor, may_store=True)
+
+
+def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    """Gives convolutions their prologues, pools and reductions."""
     uses = Counter(place.buffer for step in steps for place in step.places)
     written = {step.places[index].buffer for step in steps for index in step.problem.written}
     kept: dict[int, Lowered] = {}
@@ -76,7 +82,7 @@ def unfused_where_slower(steps: Iterable[Lowered], measured_us: Callable[[Proble
     return [each for step in steps for each in (fastest(step)[1] if step.parts else [step])]
 
 
-def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor, may_store: bool) -> list[Lowered]:
     """A chain runs where its last layer did. Where chains would share a layer, the one that gains most is taken."""
     uses = Counter(place.buffer for step in steps for place in step.places)
     chains: dict[Value, tuple[Lowered, ...]] = {}  # the longest that ends in each buffer, until another step uses that
@@ -94,7 +100,8 @@ def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: 
         ):
             before = ()
         elif uses[source.buffer] > 2 or source.buffer in outputs:
-            joints.append(_if_faster(chained((before[-1], step), stores_hidden=True), advisor, before[-1], step))
+            joint = chained((before[-1], step), stores_hidden=True) if may_store else None
+            joints.append(_if_faster(joint, advisor, before[-1], step))
             before = ()
         chain = chains[step.places[OUTPUT].buffer] = (*before, step)[-_LONGEST_CHAIN:]
         joints += [_if_faster(chained(chain[i:]), advisor, *chain[i:]) for i in range(len(chain) - 1)]
