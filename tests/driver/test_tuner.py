@@ -80,15 +80,16 @@ def test_an_engine_tunes_and_saves_every_kind_of_step(stand_in):
         assert {each.family: each.config for each in cs.compile(pooled, X).explain().launches} == tuned
 
 
+@pytest.mark.parametrize("is_expected", [True, False])
 @pytest.mark.parametrize(("gate_us", "is_fused"), [(7, True), (9, False)])
-def test_a_fusion_that_is_slower_than_its_parts_is_undone_for_good(stand_in, gate_us, is_fused, monkeypatch):
+def test_timings_overrule_the_estimates_on_a_fusion_for_good(stand_in, gate_us, is_fused, is_expected, monkeypatch):
     def gate(x):
         return cs.conv2d(cs.relu(cs.conv2d(x, W[:2])), W[:, :2])
 
     def has_gate(engine):
         return "gate" in {launch.family for launch in engine.explain().launches}
 
-    monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
+    monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf if is_expected else np.inf)
     monkeypatch.setitem(select._BREADTH, "quick", (1, 1, 1))
     stand_in.duration_us = lambda launch: gate_us if launch.function.name.startswith("gate") else 4
     x = X[..., :1, :1].copy()
@@ -99,7 +100,7 @@ def test_a_fusion_that_is_slower_than_its_parts_is_undone_for_good(stand_in, gat
     with cs.options(tune="off"):
         assert has_gate(cs.compile(gate, x)) == is_fused
     with cs.options(tune="estimate"):
-        assert has_gate(cs.compile(gate, x))
+        assert has_gate(cs.compile(gate, x)) == is_expected
 
 
 def test_a_pointwise_candidate_that_disagrees_with_the_usual_one_is_left_out(stand_in, monkeypatch):

@@ -7,7 +7,6 @@ global pool's. A causal layer reads its cached frames where they lie, in place o
 the lowered steps, as it depends on how every tensor lies in memory.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -25,13 +24,17 @@ from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
 from convsmith.spec.problem import Problem
 
 _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
+_TRIAL_LOSS = 0.3  # of the parts' time: a chain that is estimated to lose less is still worth timing
 _LONGEST_CHAIN = 3
 
 
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
-    """A chain that stores its hidden values gains least, so it takes only the layers that no other fusion wants."""
-    steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor, may_store=False)
-    return _with_chains(_with_neighbours(steps, outputs, advisor), outputs, advisor, may_store=True)
+    """The result must still pass through `unfused_where_slower`.
+
+    Trials, and chains that store their hidden values, gain least. So they take only what no other fusion wants.
+    """
+    steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor, is_last_round=False)
+    return _with_chains(_with_neighbours(steps, outputs, advisor), outputs, advisor, is_last_round=True)
 
 
 def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
@@ -69,20 +72,23 @@ def with_parts(steps: Iterable[Lowered]) -> Iterator[Lowered]:
 
 
 def unfused_where_slower(steps: Iterable[Lowered], measured_us: Callable[[Problem], float | None]) -> list[Lowered]:
-    """Puts a fused step's parts back, if it and all of them have been timed and they are the faster."""
+    """Puts a fused step's parts back if they were timed to be faster, and a trial's unless it was."""
 
     def fastest(step: Lowered) -> tuple[float | None, list[Lowered]]:
         own_us = measured_us(step.problem)
-        ways = list(map(fastest, step.parts)) if own_us else []
-        apart_us = sum(us or math.inf for us, _ in ways)
-        if own_us and ways and apart_us < own_us:
-            return apart_us, [each for _, way in ways for each in way]
-        return own_us, [step]
+        if not step.parts or not (own_us or step.is_trial):
+            return own_us, [step]
+        ways = list(map(fastest, step.parts))
+        apart_us = sum(us or 0 for us, _ in ways) if all(us for us, _ in ways) else None
+        is_slower = apart_us < own_us if own_us and apart_us else step.is_trial
+        return (apart_us, [each for _, way in ways for each in way]) if is_slower else (own_us, [step])
 
     return [each for step in steps for each in (fastest(step)[1] if step.parts else [step])]
 
 
-def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor, may_store: bool) -> list[Lowered]:
+def _with_chains(
+    steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor, is_last_round: bool
+) -> list[Lowered]:
     """A chain runs where its last layer did. Where chains would share a layer, the one that gains most is taken."""
     uses = Counter(place.buffer for step in steps for place in step.places)
     chains: dict[Value, tuple[Lowered, ...]] = {}  # the longest that ends in each buffer, until another step uses that
@@ -100,11 +106,13 @@ def _with_chains(steps: Sequence[Lowered], outputs: Collection[Value], advisor: 
         ):
             before = ()
         elif uses[source.buffer] > 2 or source.buffer in outputs:
-            joint = chained((before[-1], step), stores_hidden=True) if may_store else None
-            joints.append(_if_faster(joint, advisor, before[-1], step))
+            joint = chained((before[-1], step), stores_hidden=True) if is_last_round else None
+            joints.append(_if_faster(joint, advisor, before[-1], step, or_trial=True))
             before = ()
         chain = chains[step.places[OUTPUT].buffer] = (*before, step)[-_LONGEST_CHAIN:]
-        joints += [_if_faster(chained(chain[i:]), advisor, *chain[i:]) for i in range(len(chain) - 1)]
+        joints += [
+            _if_faster(chained(chain[i:]), advisor, *chain[i:], or_trial=is_last_round) for i in range(len(chain) - 1)
+        ]
     replaced: dict[Lowered, Lowered | None] = {}
     for joint in sorted(filter(None, joints), key=lambda each: -_gain_us(each, advisor, each.parts)):
         if replaced.keys().isdisjoint(joint.parts):
@@ -148,12 +156,16 @@ def _gain_us(joint: Lowered, advisor: Advisor, apart: Iterable[Lowered]) -> floa
     return sum(map(time_us, apart)) - joint_us
 
 
-def _if_faster(joint: Lowered | None, advisor: Advisor, *apart: Lowered) -> Lowered | None:
+def _if_faster(joint: Lowered | None, advisor: Advisor, *apart: Lowered, or_trial: bool = False) -> Lowered | None:
+    if joint is None:
+        return None
     try:
-        if joint is None or _gain_us(joint, advisor, apart) < _LEAST_GAIN_US:
-            return None
+        gain_us = _gain_us(joint, advisor, apart)
     except Unsupported:
+        return None
+    is_trial = gain_us < _LEAST_GAIN_US
+    if is_trial and not (or_trial and -gain_us < _TRIAL_LOSS * sum(advisor.time_us(step.problem) for step in apart)):
         return None
     nodes = tuple(dict.fromkeys(node for step in apart for node in step.label.nodes))
     bridges = tuple(dict.fromkeys(bridge for step in apart for bridge in step.label.bridges))
-    return replace(joint, label=joint.label._replace(nodes=nodes, bridges=bridges), parts=apart)
+    return replace(joint, label=joint.label._replace(nodes=nodes, bridges=bridges), parts=apart, is_trial=is_trial)

@@ -30,6 +30,7 @@ class Lowered:
     scalars: tuple[float, ...]
     label: Label
     parts: tuple["Lowered", ...] = ()  # for a fused step, the steps that it replaces, in their order
+    is_trial: bool = False  # the estimates do not favour it over its parts, so it stays only if a timing does
 
 
 def lowered(graph: Graph) -> list[Lowered]:
