@@ -303,7 +303,7 @@ log.setLevel("INFO")
 log.addFilter(engines.append)
 distributed.init_process_group("gloo")
 torch.testing.assert_close(weights(in_buckets, slice(distributed.get_rank(), None, 2)), weights(lambda m: m, ...))
-print("agrees, with", len(engines), "engines")
+print(f"agrees, with {len(engines)} engines")  # in one piece, or the ranks' words could interleave
 distributed.destroy_process_group()
 """
 
