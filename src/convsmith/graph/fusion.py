@@ -31,7 +31,8 @@ _LONGEST_CHAIN = 3
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
     """The result must still pass through `unfused_where_slower`.
 
-    Trials, and chains that store their hidden values, gain least. So they take only what no other fusion wants.
+    Two kinds of chain gain least: those that store their hidden values, and trials, which stay only if tuning finds
+    them faster. So a last round forms these, from the layers that no other fusion has taken.
     """
     steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor, is_last_round=False)
     return _with_chains(_with_neighbours(steps, outputs, advisor), outputs, advisor, is_last_round=True)

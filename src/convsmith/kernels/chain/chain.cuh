@@ -7,8 +7,9 @@
 // adds the row to the depthwise accumulators of all the windows that it is in. Each finished row is one k-block of the
 // projection. Only the halo's rows and columns are expanded twice.
 //
-// A block loads its weights once, while the previous grid still runs. Its teams then take tile after tile. They never
-// wait for each other, so one team's loads and stores overlap the others' arithmetic.
+// A block loads its weights once, while the previous grid still runs. Its warps form teams of one or more, and each
+// team computes one tile after another. Teams never wait for each other, so one's loads and stores overlap the others'
+// arithmetic.
 //
 // R, S and the strides are those of the depthwise layer, C counts the channels of the input, and K those of the result.
 //

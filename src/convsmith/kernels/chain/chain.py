@@ -39,6 +39,7 @@ from convsmith.spec.sizes import ceil_div, largest, round_up
 from convsmith.spec.target import Feature, Target
 from convsmith.spec.tensor import TensorSpec
 
+# What is proposed: the rows of a tile, the warps that share one, and without a projection the chunks of a block.
 _HEIGHTS, _SPLITS, _BLOCK_CHUNKS = (1, 2, 3, 4, 5, 6, 7, 8), (1, 2, 3, 4, 6, 8), (2, 3, 4, 6, 8, 12)
 _MAX_WARPS, _MAX_GRID_Y = 16, 2**16 - 1
 _MOST_UNROLLED_FMAS = 2400  # in one chunk, so that its loop stays in the instruction cache
