@@ -59,8 +59,8 @@ KERNELS = {
 }
 
 
-def run(body, arch="sm_90", **launch):
-    """x and y are the left 128 columns of two rows."""
+def run(body, arch="sm_90", x_first=True, **launch):
+    """x and y are the left 128 columns of two rows. They share one allocation, so that their distance is fixed."""
     rows = TensorSpec((2, THREADS), (PITCH, 1), DType.float32)
     row_map = TensorMap.of(0, 4, [(32, 1), (4, 32)], [32, 4])
     block = ParameterBlock.of({"x": fields.view(0), "y": fields.view(1), "map": fields.mapped(row_map)})
@@ -70,7 +70,8 @@ def run(body, arch="sm_90", **launch):
     source = source.replace("kernel_main<Config>(params);", PROLOGUE + body)
     blocks = (2, 1, 1) if "cluster" in body else (1, 1, 1)
     spec = replace(KernelSpec("planted", "test", {}, source, block, blocks, THREADS, 8200, blocks), **launch)
-    x, y = np.arange(2 * PITCH, dtype=np.float32), np.zeros(2 * PITCH, np.float32)
+    x, y = np.zeros((2, 2 * PITCH), np.float32)[:: 1 if x_first else -1]
+    x[:] = np.arange(2 * PITCH)
     step = Step(None, (rows, rows), (Address(0), Address(1)), (1,), Address(2), launches=(spec,))
     device.load(Program((rows, rows), (1,), (step,)), TARGETS[arch])([x.ctypes.data, y.ctypes.data], (), 0)
     return y[:THREADS].tolist()
@@ -126,6 +127,13 @@ def test_a_planted_fault_is_caught(name, right, planted, finding):
     with pytest.raises(cs.DeviceError, match=finding) as error:
         run(KERNELS[name].replace(right, planted))
     assert re.search(r"planted \(sm_90, seed 0\): .*thread \d+ of block \(\d, 0, 0\)", str(error.value))
+
+
+@pytest.mark.parametrize("x_first", [True, False])
+@pytest.mark.parametrize("index", [-1, THREADS, PITCH + THREADS], ids=["before", "between-rows", "after"])
+def test_a_stray_access_is_named_after_the_nearest_buffer(index, x_first):
+    with pytest.raises(cs.DeviceError, match=f"writes 4 bytes out of bounds, at byte {4 * index} of buffer 1"):
+        run(f"y[{index}] = x[t];", x_first=x_first)
 
 
 def test_sums_are_poison_until_the_wait():

@@ -17,6 +17,11 @@ bool covers(const Buffer& buffer, const void* address, size_t bytes) {
   return !buffer.mask || !std::memchr(buffer.mask + (static_cast<const u8*>(address) - buffer.lowest), 0, bytes);
 }
 
+u64 distance_bytes(const Buffer& buffer, const void* address) {
+  const i64 offset = static_cast<const u8*>(address) - buffer.lowest;
+  return offset < 0 ? -offset : u64(offset) < buffer.span_bytes ? 0 : offset - buffer.span_bytes + 1;
+}
+
 bool is_kernel_constant(const void* address) {
   Dl_info own, kernel;
   return dladdr(address, &own) && dladdr(reinterpret_cast<void*>(launch->kernel), &kernel) &&
@@ -24,8 +29,7 @@ bool is_kernel_constant(const void* address) {
 }
 
 void check_bounds(const Thread& thread, const void* address, size_t bytes, bool write, const char* verb) {
-  int read_only = -1, nearest = -1;
-  i64 offset = 0;
+  int read_only = -1;
   for (size_t i = 0; i < launch->buffer_count; ++i) {
     const Buffer& buffer = launch->buffers[i];
     if (covers(buffer, address, bytes)) {
@@ -33,12 +37,14 @@ void check_bounds(const Thread& thread, const void* address, size_t bytes, bool 
       if (buffer.writable || !write) return;
       read_only = i;
     }
-    const i64 distance = static_cast<const u8*>(address) - buffer.lowest;
-    if (nearest < 0 || u64(distance + 4096) < u64(offset + 4096)) nearest = i, offset = distance;
   }
   if (read_only >= 0) fault(thread, "writes to buffer %d, which is read-only", read_only);
   if (!write && is_kernel_constant(address)) return;
-  fault(thread, "%s %zu bytes out of bounds, at byte %ld of buffer %d", verb, bytes, offset, nearest);
+  const Buffer* nearest =
+      std::min_element(launch->buffers, launch->buffers + launch->buffer_count,
+                       [&](auto& a, auto& b) { return distance_bytes(a, address) < distance_bytes(b, address); });
+  fault(thread, "%s %zu bytes out of bounds, at byte %td of buffer %td", verb, bytes,
+        static_cast<const u8*>(address) - nearest->lowest, nearest - launch->buffers);
 }
 
 void check_order(const Thread& thread, const char* verb, u32 address, u16 other, u32 moment, const char* its_verb) {
