@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import convsmith as cs
 from convsmith.cpu.device import IMPLEMENTATIONS
+from convsmith.engine.planner import EnginePlanner
 from convsmith.execute import planner
 from convsmith.graph import fusion
 from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
@@ -20,10 +22,12 @@ from convsmith.tuning.reference import references_for
 from tests.cases import problem_of
 from tests.driver.workloads import on_machines
 from tests.harness import Case, Run
+from tests.models import onnx_model
 from tests.places import Place
 from tests.stand_in import order
 from tests.stand_in.machines import HOPPER, WITHOUT_POOLS
 
+compiling = import_module("convsmith.engine.compile")
 pytestmark = pytest.mark.usefixtures("stand_in", "no_saved_results")
 X, W = np.ones((1, 4, 4, 4), np.float32), np.ones((4, 4, 1, 1), np.float32)
 FEW = {"family": "simt", "config": {"tile_m": 32, "tile_k": 8, "split_k": 1}, "tune": "quick"}
@@ -163,3 +167,47 @@ def test_chains_and_pooled_stems_are_tuned(stand_in, monkeypatch):
         engine = cs.compile(block, x := np.ones((1, 4, 12, 12), np.float16))
     assert (engine(x) == 36 / 16 * 9 / 16 * 2).all()
     assert counts == {"stem": 3, "chain": 3}
+
+
+@pytest.mark.parametrize(("slice_us", "count"), [({2: 9, 4: 9}, 1), ({2: 4, 4: 3}, 2), ({2: 4, 4: 1}, 4)])
+def test_a_stretch_runs_in_slices_only_if_that_was_timed_to_be_faster(stand_in, slice_us, count, monkeypatch, tmp_path):
+    """The whole batch takes 10 us in each layer, and the estimates favour two slices."""
+    x, weights = np.ones((4, 4, 16, 16), np.float32), {"a": W, "b": W}
+    model = onnx_model(
+        "(float[4, 4, 16, 16] x) => (float[4, 4, 16, 16] y) { c = Conv(x, a)  y = Conv(c, b) }", **weights
+    )
+
+    def timed(gpu, target, problem, sample, choices, variants):
+        return [(choices[0], 100 if problem.kind == "fused" else 1)]
+
+    def raced(gpu, target, programs, contents, real=compiling.time_networks):
+        """The stand-in's clock sees only launches, so it is told each one's share of the batch."""
+        for program in programs:
+            slices = program.steps[0].label.slice[1]
+            stand_in.duration_us = lambda launch, slices=slices: slice_us.get(slices, 10)
+            yield from real(gpu, target, [program], contents)
+
+    def slices_of(engine):
+        return len(engine.explain().steps) // 2
+
+    monkeypatch.setattr(EnginePlanner, "memory_floor_us", lambda _, problem: 1e3 * (problem.traffic_bytes > 2**15))
+    monkeypatch.setattr(planner, "time_choices", timed)
+    monkeypatch.setattr(compiling, "time_networks", raced)
+    assert slices_of(cs.compile(model, x)) == 1
+    with cs.options(tune="quick"):
+        engine = cs.compile(model, x)
+    assert slices_of(engine) == count
+    assert (engine(x) == 16).all()
+
+    monkeypatch.setattr(compiling, "time_networks", None)
+    for tune, wanted in (("quick", count), ("off", count), ("estimate", 1)):
+        with cs.options(tune=tune):
+            assert slices_of(cs.compile(model, x)) == wanted
+
+    engine.save(tmp_path / "sliced.engine")
+    for path in saved.RESULTS.files():
+        path.unlink()
+    loaded = cs.load(tmp_path / "sliced.engine", rebuild=False)
+    loaded.update_weights({"a": 2 * W})
+    assert loaded.explain().steps[-1].result == engine.explain().steps[-1].result
+    assert (loaded(x) == 32).all()

@@ -18,6 +18,8 @@ app = typer.Typer(no_args_is_help=True, help="List, clear, export or import comp
 def _problem(subject: dict[str, Any]) -> str:
     try:
         input, weight = subject["tensors"][:2]
+        if subject["operation"] == "stretch":
+            return f"{1 + len(subject['later'])} steps from {'x'.join(map(str, input['shape']))} {input['dtype']}"
         if subject["operation"] == "filter":
             return f"{'x'.join(map(str, input['shape']))} {input['dtype']}, filtered"
         return f"{'x'.join(map(str, input['shape']))} * {'x'.join(map(str, weight['shape']))} {input['dtype']}"

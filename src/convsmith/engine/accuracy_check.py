@@ -173,6 +173,14 @@ def _references(
     return references
 
 
+def _slice_like(got: NDArray[Any], whole: NDArray[Any], index: int, count: int) -> NDArray[Any] | None:
+    """None if the step stores the value in another shape than the reference has."""
+    if count == 1:
+        return whole if whole.shape == got.shape else None
+    parts = (np.split(whole, count, axis)[index] for axis, size in enumerate(whole.shape) if size % count == 0)
+    return next((part for part in parts if part.shape == got.shape), None)
+
+
 def _outcome(
     programs: ProgramCache, caller: Caller, arrays: Sequence[Any], references: Mapping[str, NDArray[Any]]
 ) -> _Outcome:
@@ -181,7 +189,8 @@ def _outcome(
     def compare(step: Step, value: str, got: NDArray[Any]) -> None:
         nonlocal found, limit
         nodes, wanted, limit = step.label.nodes, references.get(value), max(limit, _limit_of(step))
-        if not found.drift.ok or wanted is None or wanted.shape != got.shape:
+        wanted = None if wanted is None else _slice_like(got, wanted, *step.label.slice)
+        if not found.drift.ok or wanted is None:
             return
         dtype, name = DType[got.dtype.name], " + ".join(nodes) or StepReport.of(step).name
         error, finding = _compared(got, wanted, dtype, limit)

@@ -1,34 +1,44 @@
 """From a model and a request to a program: the passes, the choice of kernels, and the arena."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convsmith.engine.arena import plan_arena
-from convsmith.engine.build import Build, Request
+from convsmith.engine.build import Build, Request, Saved
 from convsmith.engine.constants import Contents, as_constants
 from convsmith.engine.network import Types
 from convsmith.engine.planner import EnginePlanner
 from convsmith.errors import InvalidProblem
 from convsmith.graph.fusion import fused, unfused_where_slower, with_parts
-from convsmith.graph.ir import Graph
+from convsmith.graph.ir import Graph, Value
 from convsmith.graph.lowering import Lowered, lowered
 from convsmith.graph.model import Model
 from convsmith.graph.operators import random
 from convsmith.graph.passes import passes
+from convsmith.graph.slices import Stretch, in_slices, stretches
 from convsmith.graph.updates import with_safe_updates
 from convsmith.graph.views import order_of
 from convsmith.graph.weight_casts import with_weights_cast_together
 from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
+from convsmith.runtime.gpu import Gpu
 from convsmith.spec.attention import AttentionProblem
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.dtype import EIGHT_BIT
-from convsmith.spec.problem import Problem
 from convsmith.spec.tensor import TensorSpec
 from convsmith.tuning.measure import Sample
+from convsmith.tuning.tuner import time_networks
+
+
+class _Layout(NamedTuple):
+    program: Program
+    contents: Contents
+    alive_bytes: int
 
 
 def compile_network(
@@ -36,30 +46,71 @@ def compile_network(
     types: Types,
     request: Request,
     planner: EnginePlanner | None,
-    tune: Callable[[Mapping[Problem, Sample]], None],
+    tunes_on: Gpu | None,
     calibrates: bool = False,
-) -> tuple[Build, Contents]:
-    """Also returns the bytes of the program's constants. With no planner, the program is for the CPU."""
+) -> Saved:
+    """With no planner, the program is for the CPU. With no GPU that it `tunes_on`, nothing is timed."""
     restructures = not calibrates and types.dtype not in EIGHT_BIT
     graph, outputs = _optimised(model, types, request, planner, restructures)
+    lay_out = partial(_laid_out, model, graph, (*request.inputs, *outputs), planner)
     work = lowered(graph)
     if planner and model.trains:
         work = with_weights_cast_together(work, set(graph.inputs))
     if planner and not calibrates and not (planner.options.family or planner.options.config):
         work = fused(work, graph.outputs, planner)
-        tune({each.problem: _sample(each) for each in with_parts(work)})
+        _tune(with_parts(work), planner, tunes_on)
         work = unfused_where_slower(work, lambda problem: planner.decision(problem).time_us)
+        if not (request.ranges or model.updates):
+            work = _sliced_where_faster(work, graph.outputs, lay_out, planner, tunes_on)
     if model.updates:
         values_of = dict(zip((p.name for p in model.inputs + model.outputs), graph.inputs + graph.outputs, strict=True))
         work = with_safe_updates(work, {values_of[new]: values_of[old] for new, old in model.updates.items()})
-    tune({each.problem: _sample(each) for each in work})
+    _tune(work, planner, tunes_on)
 
+    program, contents, alive_bytes = lay_out(work)
+    notes = tuple(dict.fromkeys(_notes(program, types, types.kept(model))))
+    if request.ranges:
+        ranges = "; ".join(f"{each}, chosen at {each.typical}" for each in request.ranges)
+        notes += (f"these steps serve {ranges}",)
+    basis = planner.basis(each.problem for each in work) if planner else None
+    return Build(program, alive_bytes, model.structure, notes, basis), contents
+
+
+def _tune(work: Iterable[Lowered], planner: EnginePlanner | None, gpu: Gpu | None) -> None:
+    if planner and gpu and (untuned := planner.untuned({each.problem: _sample(each) for each in work})):
+        planner.tune(gpu, untuned)
+
+
+def _sliced_where_faster(
+    work: list[Lowered],
+    outputs: Collection[Value],
+    lay_out: Callable[[Sequence[Lowered]], _Layout],
+    planner: EnginePlanner,
+    gpu: Gpu | None,
+) -> list[Lowered]:
+    """What stays in L2 depends on the steps around a stretch, so the whole network is timed with each count."""
+
+    def race(gpu: Gpu, steps: list[Lowered], stretch: Stretch) -> tuple[int, float]:
+        ways = {count: in_slices(steps, outputs, stretch, count) for count in (1, *stretch.counts)}
+        _tune(chain(*ways.values()), planner, gpu)
+        layouts = list(map(lay_out, ways.values()))
+        times_us = time_networks(gpu, planner.target, [each.program for each in layouts], layouts[0].contents)
+        return min(zip(ways, times_us, strict=True), key=lambda pair: pair[1])
+
+    for stretch in stretches(work, outputs, planner):
+        problems = [step.problem for step in stretch.steps]
+        count = planner.slice_count(problems, partial(race, gpu, work, stretch) if gpu else None)
+        work = in_slices(work, outputs, stretch, count if count in stretch.counts else 1)
+    return work
+
+
+def _laid_out(
+    model: Model, graph: Graph, tensors: tuple[TensorSpec, ...], planner: EnginePlanner | None, work: Sequence[Lowered]
+) -> _Layout:
+    """Gives every buffer its address, and every step its launches."""
     ports = {value: Address(index) for index, value in enumerate(graph.inputs + graph.outputs)}
-    tensors = (*request.inputs, *outputs)
     workspaces = [planner.alone(each.problem).workspace_bytes if planner else 0 for each in work]
-    donated = (
-        v for v, spec in zip(graph.inputs, request.inputs, strict=True) if v.name in model.donated and _is_whole(spec)
-    )
+    donated = (v for v, spec in zip(graph.inputs, tensors, strict=False) if v.name in model.donated and _is_whole(spec))
     arena = plan_arena(work, workspaces, ports, set(donated))
     values = {p.buffer: p.buffer.data for each in work for p in each.places if p.buffer.data is not None}
     packed = as_constants(list(values.values()))
@@ -77,16 +128,9 @@ def compile_network(
         step = Step.of(each.problem, addresses, starts.get(index, Address(len(tensors))), own_scalars)
         steps.append(replace(step, label=each.label))
         scalars += each.scalars
-    written = tuple(range(len(request.inputs), len(tensors)))
+    written = tuple(range(len(graph.inputs), len(tensors)))
     program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(scalars))
-    if planner:
-        program = _alternating(planner.plan(program))
-    notes = tuple(_notes(program, types, types.kept(model)))
-    if request.ranges:
-        ranges = "; ".join(f"{each}, chosen at {each.typical}" for each in request.ranges)
-        notes += (f"these steps serve {ranges}",)
-    basis = planner.basis(each.problem for each in work) if planner else None
-    return Build(program, arena.alive_bytes, model.structure, notes, basis), dict(packed)
+    return _Layout(_alternating(planner.plan(program)) if planner else program, dict(packed), arena.alive_bytes)
 
 
 def _is_whole(spec: TensorSpec) -> bool:

@@ -1,7 +1,7 @@
 """An engine's planner. It also advises the passes, and records its answers and cubins for the engine's file."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from convsmith.engine.build import Basis
 from convsmith.errors import ModelError
-from convsmith.execute.planner import Decision, Planner
+from convsmith.execute.planner import Decision, Planner, satisfies
 from convsmith.kernels.costs import costs_of
 from convsmith.kernels.transforms.relayout import Costs
 from convsmith.program.launch import KernelSpec
@@ -29,6 +29,7 @@ from convsmith.tuning.measure import Sample
 from convsmith.tuning.select import Choice
 
 _PATIENCE_S = 1.0  # before progress is shown
+_ANY_GPU = {"gpu": None, "sm_count": None}
 
 
 class KeptChoice(NamedTuple):
@@ -86,9 +87,13 @@ class EnginePlanner(Planner):
             self._estimates, self._decisions, self._alone = {}, {}, {}
 
     def _key(self, question: str, problem: Problem) -> str:
-        subject = saved.subject_of(problem, self.target, self.options) | {"gpu": None, "sm_count": None}
+        subject = saved.subject_of(problem, self.target, self.options)
         if ranges := Template(problem).ranges:
             subject["ranges"] = sorted(ranges)
+        return self._subject_key(question, subject)
+
+    def _subject_key(self, question: str, subject: dict[str, Any]) -> str:
+        subject = subject | _ANY_GPU
         self._asked.add(key := key_of(question, json.dumps(subject, sort_keys=True, default=repr)))
         return key
 
@@ -141,6 +146,26 @@ class EnginePlanner(Planner):
     def tune(self, gpu: Gpu, samples: Mapping[Problem, Sample]) -> None:
         self._require_compiler("tuning")
         super().tune(gpu, samples)
+
+    def slice_count(self, problems: Sequence[Problem], race: Callable[[], tuple[int, float]] | None) -> int:
+        """In how many slices of the batch these steps run. It is one, unless a timing has favoured more.
+
+        `race` gives the fastest count, and the network's time with it. It is None if nothing may be timed now.
+        """
+        first, *later = (saved.subject_of(problem, self.target, self.options) for problem in problems)
+        subject = first | {"operation": "stretch", "later": [each | _ANY_GPU for each in later]}
+        kept = self.bundle.answers.get(key := self._subject_key("choice", subject))
+        if not isinstance(kept, KeptChoice):
+            record = None if self.options.tune == "estimate" else saved.record_of(subject)
+            kept = KeptChoice(
+                "slices", *((record.config, record.effort, record.time_us) if record else ({}, None, None))
+            )
+        if race and not satisfies(kept.effort, self.options.tune):
+            count, time_us = race()
+            kept = KeptChoice("slices", {"count": count}, self.effort, time_us)
+            saved.save(saved.Record(subject, kept.family, kept.config, time_us, self.effort))
+        self.bundle.answers[key] = kept
+        return known if isinstance(known := kept.config.get("count"), int) else 1
 
     def basis(self, problems: Iterable[Problem]) -> Basis:
         efforts = {self.decision(problem).effort for problem in problems if problem.has_work}

@@ -25,11 +25,9 @@ from convsmith.program.program import Constant
 from convsmith.runtime.garbage import few_full_collections
 from convsmith.runtime.locks import ProcessLock
 from convsmith.settings import Options
-from convsmith.spec.problem import Problem
 from convsmith.spec.sizes import Undecided
 from convsmith.spec.substitution import at_typical_sizes
 from convsmith.spec.tensor import TensorSpec
-from convsmith.tuning.measure import Sample
 from convsmith.tuning.saved import EFFORTS
 
 MAX_BUILDS = 256
@@ -259,12 +257,9 @@ class ProgramCache:
         return saved
 
     def _compiled(self, network: Network, request: Request, may_tune: bool) -> Saved:
-        def tune(samples: Mapping[Problem, Sample]) -> None:
-            if self.planner and self.route.gpu and may_tune and (untuned := self.planner.untuned(samples)):
-                self.planner.tune(self.route.gpu, untuned)
-
         model = network.model_for([spec.shape for spec in request.inputs])
-        return compile_network(model, self.types, request, self.planner, tune, self._calibrates)
+        tunes_on = self.route.gpu if may_tune else None
+        return compile_network(model, self.types, request, self.planner, tunes_on, self._calibrates)
 
     def _forget(self, request: Request) -> None:
         del self.requests[request]

@@ -46,6 +46,8 @@ class StepReport:
     def of(cls, step: Step, time_us: float | None = None) -> "StepReport":
         results = (step.tensors[index] for index in step.written)
         result = ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {layout_name(each)}" for each in results)
+        index, count = step.label.slice
+        result += f" (slice {index + 1} of {count})" if count > 1 else ""
         return cls(step.label.kind, step.label.nodes, step.label.bridges, result, step.launches, time_us)
 
     @property

@@ -84,10 +84,14 @@ class Planner:
             if problem.has_work and not satisfies(self.decision(problem).effort, self.options.tune)
         }
 
+    @property
+    def effort(self) -> saved.Effort:
+        """With which it tunes when it is told to."""
+        return "quick" if self.options.tune == "quick" else "full"
+
     def tune(self, gpu: Gpu, samples: Mapping[Problem, Sample]) -> None:
-        """Times these problems' candidates, and saves the winners. It tunes in full unless the option is "quick"."""
-        problems, target = list(samples), self.target
-        effort: saved.Effort = "quick" if self.options.tune == "quick" else "full"
+        """Times these problems' candidates, and saves the winners."""
+        problems, target, effort = list(samples), self.target, self.effort
         if len(problems) == 1:
             self._time(gpu, problems[0], samples[problems[0]], self.ranking(problems[0]).candidates(effort), effort)
             return

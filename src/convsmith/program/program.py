@@ -29,6 +29,7 @@ class Label(NamedTuple):
     nodes: tuple[str, ...] = ()  # of the model
     bridges: tuple[str, ...] = ()  # the changes of type or layout that it makes, in words
     precision: str = "full"  # the math mode that it may use
+    slice: tuple[int, int] = (0, 1)  # which slice of the batch it takes, and of how many
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,20 @@ def operand_sets(l2_bytes: int, bytes_per_set: int) -> int:
     return max(2, min(MAX_OPERAND_SETS, math.ceil(2 * l2_bytes / bytes_per_set)))
 
 
+def filled(scratch: Scratch, tensor: TensorSpec, pattern: NDArray[Any], count: int = 1) -> list[int]:
+    """The addresses of `count` such tensors, which repeat the pattern and are aligned no better than the caller's."""
+    pitch = round_up(tensor.span_bytes, 512)
+    below = -tensor.reach[0] * tensor.dtype.size_bytes
+    lowest = scratch.allocate(pitch * count + WIDEST_ACCESS_BYTES)
+    lowest += (tensor.alignment_bytes - lowest - below) % WIDEST_ACCESS_BYTES
+    done = min(pattern.nbytes, pitch * count)
+    scratch.upload(lowest, pattern.ctypes.data, done)
+    while more := min(done, pitch * count - done):
+        cu.cuMemcpyDtoDAsync(lowest + done, lowest, more, scratch.stream)
+        done += more
+    return [lowest + below + index * pitch for index in range(count)]
+
+
 class Sample(NamedTuple):
     """What is known of a problem's data. The rest of its tensors are filled with random values."""
 
@@ -56,7 +70,7 @@ class Testbed:
         columns = []
         for index, pattern in enumerate(self.references[problem.written[0]].patterns):
             copies = count if index in problem.cold else 1
-            addresses = self._filled(problem.tensors[index], sample.contents.get(index, pattern), copies)
+            addresses = filled(scratch, problem.tensors[index], sample.contents.get(index, pattern), copies)
             columns.append(addresses * (count // copies))
         workspace = scratch.allocate(workspace_bytes)
         self._sets = [[*addresses, workspace] for addresses in zip(*columns, strict=True)]
@@ -76,19 +90,6 @@ class Testbed:
             return samples
 
         return fetch
-
-    def _filled(self, tensor: TensorSpec, pattern: Any, count: int) -> list[int]:
-        """The addresses of `count` such tensors, aligned no better than the caller's."""
-        pitch = round_up(tensor.span_bytes, 512)
-        below = -tensor.reach[0] * tensor.dtype.size_bytes
-        lowest = self._scratch.allocate(pitch * count + WIDEST_ACCESS_BYTES)
-        lowest += (tensor.alignment_bytes - lowest - below) % WIDEST_ACCESS_BYTES
-        done = min(pattern.nbytes, pitch * count)
-        self._scratch.upload(lowest, pattern.ctypes.data, done)
-        while more := min(done, pitch * count - done):
-            cu.cuMemcpyDtoDAsync(lowest + done, lowest, more, self._stream)
-            done += more
-        return [lowest + below + index * pitch for index in range(count)]
 
     def mismatch(self, kernels: Sequence[BoundKernel]) -> str | None:
         """Runs once over results full of NaN, and compares samples of them with the references."""

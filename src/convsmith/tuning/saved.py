@@ -86,9 +86,13 @@ def _read(key: str) -> Record | None:
     return record if record and record.key == key else None
 
 
+def record_of(subject: dict[str, Any]) -> Record | None:
+    return _read(_key(subject))
+
+
 def look_up(problem: Problem, target: Target, options: Options) -> tuple[Choice, Record] | None:
     """The saved result, unless it is damaged or its config can no longer run the problem."""
-    record = _read(_key(subject_of(problem, target, options)))
+    record = record_of(subject_of(problem, target, options))
     choice = record and restored(problem, target, record.family, record.config)
     return (choice, record) if record and choice else None
 

@@ -66,6 +66,7 @@ def _fits(step: StepEntry, buffers: int) -> bool:
         and all(len(tensor.shape) == len(tensor.strides) for tensor in step.tensors)
         and all(0 <= index < len(step.tensors) for index in step.written)
         and all(0 <= address.buffer < buffers for address in step.addresses)
+        and 0 <= step.label.slice[0] < step.label.slice[1]
         and bool(step.label.bridges or step.label.kind != "bridge")
     )
 
