@@ -9,8 +9,9 @@ version of NVRTC. The networks need the packages of the tests.
 import argparse
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
@@ -21,7 +22,10 @@ from runs import RUNS
 import convsmith as cs
 from convsmith.bench.images import FILTER_SUITES
 from convsmith.cli.bench import OWN_SUITES
-from convsmith.execute.planner import Planner
+from convsmith.graph import slices
+from convsmith.graph.ir import Value
+from convsmith.graph.lowering import Lowered
+from convsmith.graph.problems import Advisor
 from convsmith.runtime import binaries
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
@@ -59,6 +63,24 @@ def layer_sources(suite: str, layer: str, flags: argparse.Namespace) -> set[Sour
     return set().union(*(candidates(problem, target_on(GPU, flags.arch)) for problem, _ in found))
 
 
+@contextmanager
+def problems_to_tune() -> Iterator[set[Problem]]:
+    """Gathers what the builds within would time on a GPU: their steps, the parts of fused ones, and their slices."""
+    problems = set[Problem]()
+
+    def note(steps: Iterable[Lowered], planner: Advisor | None, _: object = None) -> None:
+        problems.update(step.problem for step in steps if planner)
+
+    def stretches(steps: list[Lowered], outputs: list[Value], planner: Advisor) -> list[slices.Stretch]:
+        for stretch in (found := slices.stretches(steps, outputs, planner)):
+            for count in stretch.counts:
+                note(slices.in_slices(steps, outputs, stretch, count), planner)
+        return found
+
+    with mock.patch.multiple("convsmith.engine.compile", _tune=note, stretches=stretches):
+        yield problems
+
+
 def network_sources(name: str, batch: int, dtype: str) -> set[Source]:
     sys.path.append(str(Path(__file__).parent.parent))
     import torch
@@ -70,13 +92,9 @@ def network_sources(name: str, batch: int, dtype: str) -> set[Source]:
     shape = (batch, 3, SIDE, SIDE)
     images = cs.symbol(shape, "float16", dense_strides(shape, channels_last(4)))
     samples = None if dtype == "float16" else [torch.randn(shape).half()]
-    with (
-        mock.patch.object(Planner, "alone", autospec=True, side_effect=Planner.alone) as alone,
-        cs.options(arch=GPU.arch),
-    ):
+    with cs.options(arch=GPU.arch), problems_to_tune() as problems:
         engine = cs.compile(model, images, dtype=dtype, io_dtype="float16", calibration=samples)
-    layers = {call.args[1] for call in alone.call_args_list}
-    return sources_of([engine.explain()], GPU).union(*(candidates(problem, GPU) for problem in layers))
+    return sources_of([engine.explain()], GPU).union(*(candidates(problem, GPU) for problem in problems))
 
 
 def sources(run: str) -> Iterator[set[Source]]:

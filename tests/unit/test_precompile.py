@@ -45,3 +45,15 @@ def test_an_image_filter(precompile):
     (function, weights), (image, out) = case.call(), torch.empty(2, case.height, case.pitch)[..., : case.width]
     found = precompile.layer_sources("separable", case.name, precompile.flags_of("filters"))
     assert sources(function, image, *weights, output=out, mode="nearest") < found
+
+
+def test_a_networks_fused_steps_with_their_parts_and_slices(precompile, monkeypatch):
+    def block(x):
+        return cs.conv2d(cs.relu(cs.conv2d(x, torch.ones(64, 32, 1, 1).half())), torch.ones(32, 64, 1, 1).half())
+
+    monkeypatch.setattr("convsmith.engine.planner.EnginePlanner._provide", lambda *_: None)
+    x = torch.empty(256, 32, 128, 128, dtype=torch.float16, device="meta", memory_format=torch.channels_last)
+    with cs.options(arch="sm_90"), precompile.problems_to_tune() as problems:
+        cs.compile(lambda x: block(cs.max_pool2d(block(x), 3, 1, 1)), cs.symbol(x.shape, "float16", x.stride()))
+    found = {(problem.kind, problem.tensors[0].shape[0] < 256) for problem in problems}
+    assert found >= {("fused", False), ("fprop", False), ("fused", True), ("resample", True)}
