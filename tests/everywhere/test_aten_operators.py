@@ -37,15 +37,21 @@ def defined(call, wanted):
     return (source.double().trunc() == wanted.double()) | (wanted.dtype == torch.bool)
 
 
+def sort_options(x, dim=-1, descending=False, stable=None):
+    return {"stable": True, "dim": dim, "descending": descending}
+
+
 def with_ties_in_order(call):
-    """topk leaves the order of equal elements open, and ours is that of a stable sort."""
+    """topk and sort leave the order of equal elements open, and ours is that of a stable sort."""
+    if "sort" in str(call.operator):
+        return call._replace(result=torch.ops.aten.sort.stable(call.args[0], **sort_options(*call.args, **call.kwargs)))
     x, k, dim, largest, _ = (*call.args, *(-1, True, True)[len(call.args) - 2 :])
     ranked = x.sort(stable=True, dim=dim, descending=largest)
     return call._replace(result=[each.narrow(dim, 0, k) if x.ndim else each for each in ranked])
 
 
 def compare(call, results):
-    call = with_ties_in_order(call) if "topk" in str(call.operator) else call
+    call = with_ties_in_order(call) if re.search("topk|sort", str(call.operator)) else call
     for index, (got, wanted) in enumerate(zip(results, pytree.tree_leaves(call.result), strict=True)):
         if got is None:
             continue
