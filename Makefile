@@ -10,6 +10,8 @@ COMMA := ,
 TEST_EXTRAS := [$(CUDA),test$(if $(DRIVER),$(COMMA)test-$(CUDA))]
 KERNELS := $(shell find src examples tests -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.[ch]')
 BIN := .venv/bin
+# Each core has a worker, so the threads of PyTorch and NumPy would only wait for each other.
+PYTEST = OMP_NUM_THREADS=1 $(<D)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
 FLOOR_TESTS := tests/unit tests/driver tests/compiler/test_builds.py tests/everywhere/test_aten_operators.py \
 	tests/everywhere/test_autograd.py tests/everywhere/test_dynamic_range.py tests/everywhere/test_training_steps.py \
 	tests/everywhere/test_indexing.py tests/everywhere/test_ranges.py \
@@ -21,16 +23,16 @@ demo: .venv-demo/installed
 	.venv-demo/bin/convsmith demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet
+	$(PYTEST) --in-turns --seeds 6
 
 test-quick: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --quick --seeds 2
+	$(PYTEST) --quick --seeds 2
 
 test-floors: .venv-floors/installed
-	.venv-floors/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet --seeds 2 $(FLOOR_TESTS)
+	$(PYTEST) --in-turns --seeds 2 $(FLOOR_TESTS)
 
 test-long: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --quiet --seeds 300
+	$(PYTEST) --seeds 300
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/install wheel $(if $(DEMO_EXTRAS),$(CUDA))

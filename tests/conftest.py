@@ -5,9 +5,12 @@ Those in `everywhere` run once on each device.
 
 import gc
 import os
+import re
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
+import torch
 
 from convsmith.ops import call_cache
 from convsmith.runtime import driver
@@ -20,6 +23,9 @@ _QUICK_ONE_IN = 75
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=12, help="random cases for each family, device and architecture")
+    parser.addoption(
+        "--in-turns", action="store_true", help="a case that is marked in_turns runs on a third of its architectures"
+    )
     parser.addoption(
         "--quick", action="store_true", help="all of unit/, the launch path, and a fixed sample of the rest"
     )
@@ -35,10 +41,21 @@ def _is_quick(item):
     return item.path.parent.name == "unit" or item.path.name == "test_calls.py" or is_sampled
 
 
+def _out_of_turn(items):
+    """Every case keeps at least one architecture, and on a GPU it keeps all."""
+    by_case = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("in_turns") and not item.get_closest_marker("gpu"):
+            by_case[re.sub(r"sm_\d+", "", item.nodeid)].append(item)
+    for case, runs in by_case.items():
+        yield from (item for index, item in enumerate(runs) if (index + turn_of(case)) % len(runs) >= len(runs) / 3)
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
-        items[:] = filter(_is_quick, items)
+    left_out = {item for item in items if config.getoption("quick") and not _is_quick(item)}
+    left_out.update(_out_of_turn(items) if config.getoption("in_turns") else ())
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = (item for item in items if item not in left_out)
     for item in items:
         if item.get_closest_marker("gpu") and driver.absence():
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {driver.absence()}"))
@@ -55,6 +72,12 @@ def _own_environment(tmp_path_factory, worker_id):
         for name in ("DEVICE", "ARCH", "TUNE"):
             patch.delenv(f"CONVSMITH_{name}", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Or a test's weights and inputs would depend on which tests its worker has run before."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -49,15 +49,11 @@ def assert_sound(launch, target):
         assert f"Used {target.registers_for(1, launch.threads)} registers" in compiled.log
 
 
-def layers_for(arch, family):
-    """The architectures that have no code of their own take every other layer, in turns."""
-    names = [name for name, layer in LAYERS.items() if accepts(family, layer, arch)]
-    return names if arch in ARCHS else [name for name in names if turn_of(arch + name) % 2] or names[:1]
-
-
 @pytest.mark.parametrize(
-    ("arch", "family", "name"), [(a, f, name) for a in TARGETS for f in FAMILIES for name in layers_for(a, f)]
+    ("arch", "family", "name"),
+    [(a, f, name) for a in TARGETS for f in FAMILIES for name in LAYERS if accepts(f, LAYERS[name], a)],
 )
+@pytest.mark.in_turns
 def test_builds_within_the_limits(arch, family, name):
     for launch in Run(LAYERS[name], Place("emulator", arch)).explain(family=family).launches:
         assert_sound(launch, TARGETS[arch])
@@ -86,6 +82,7 @@ MODES = {
 
 
 @pytest.mark.parametrize(("arch", "mode"), [(a, m) for a in TARGETS for m in MODES if a != "sm_75" or "tf32" not in m])
+@pytest.mark.in_turns
 def test_each_precision_builds_on_tensor_cores(arch, mode):
     family = "mma" if mode == "tf32x3" and arch in ("sm_86", "sm_89", "sm_120") else None  # where simt is as fast
     (launch, *_) = Run(replace(LAYERS["large"], **MODES[mode]), Place("emulator", arch)).explain(family=family).launches
@@ -106,6 +103,7 @@ GRADIENTS = {
 @pytest.mark.parametrize(
     ("arch", "family"), [(a, f) for a in TARGETS for f in GRADIENTS if accepts(f, GRADIENTS[f], a)]
 )
+@pytest.mark.in_turns
 def test_gradients_build_within_the_limits(arch, family, direction):
     for launch in (
         Run(replace(GRADIENTS[family], direction=direction), Place("emulator", arch)).explain(family=family).launches
@@ -142,6 +140,7 @@ def test_volumes_build_within_the_limits(family, direction):
     ],
     ids=["separable", "volume", "colour", "chunks"],
 )
+@pytest.mark.in_turns
 def test_filters_build_within_the_limits(arch, name, shape, dtype, argument):
     with cs.options(arch=arch):
         launches = cs.explain(getattr(cs.ndimage, name), cs.symbol(shape, dtype), argument).launches
@@ -267,6 +266,7 @@ ORDERED = """<ir_version: 9, opset_import: ["": 17]>
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.in_turns
 def test_the_ordered_kernels_build_within_the_limits(arch, dtype, monkeypatch):
     monkeypatch.setattr(HostRunner, "load", lambda *_: None)  # as nothing is run
     with Place("emulator", arch).options():

@@ -50,6 +50,7 @@ def test_every_family_is_tested():
 @pytest.mark.usefixtures("small_gpus")
 @on(PLACES)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_turns
 def test_listed_case(place, name):
     check(CASES[name], place)
 

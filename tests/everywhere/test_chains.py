@@ -140,6 +140,7 @@ CASES = {
 @everywhere
 @pytest.mark.usefixtures("longest_chains")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_turns
 def test_listed_case(place, name, monkeypatch):
     choosing(monkeypatch, lambda chains: chains[0])
     check(place, CASES[name])
@@ -167,6 +168,7 @@ def random_case(seed):
 
 @everywhere
 @pytest.mark.usefixtures("longest_chains")
+@pytest.mark.in_turns
 def test_random_case_with_a_random_config(place, seed, monkeypatch):
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
     choosing(monkeypatch, random.Random(seed).choice)
@@ -262,6 +264,7 @@ class Bottlenecks(nn.Module):
 
 @on([*EMULATORS[::2], *GPUS])
 @pytest.mark.usefixtures("longest_chains")
+@pytest.mark.in_turns
 def test_a_hidden_value_that_is_read_again_is_stored_too(place, seed, monkeypatch):
     pick = random.Random(seed).choice
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))

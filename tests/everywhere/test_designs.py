@@ -19,6 +19,7 @@ from tests.places import EMULATORS, GPUS, on
         *[("depthwise", 2, 6, 3, 1), ("filter", 1, 3, 5, 1), ("mma", 37, 2, 3, 1)],
     ],
 )
+@pytest.mark.in_turns
 def test_what_fills_up_a_vector_or_a_step_spreads_nothing(place, family, channels, groups, taps, stride, value):
     """A zero weight would turn a neighbour's NaN, or the window's own infinity, into a NaN."""
     x = np.ones((1, channels * groups, 17, 21), np.float16)
@@ -73,6 +74,7 @@ def test_the_zeros_off_a_band_spread_nothing(place, taps):
 @on(EMULATORS + GPUS)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize(("size", "style"), [((4, 6), "nchw"), ((7, 7), "nchw"), ((3, 6), "odd"), ((5, 4), "reversed")])
+@pytest.mark.in_turns
 def test_relayout(place, dtype, size, style):
     run = Run(
         Case((2, 42, *size), (10, 3, 2), padding=((1, 1), (0, 1)), groups=2, dtype=dtype, styles=(style,) * 3), place

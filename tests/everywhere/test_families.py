@@ -24,20 +24,11 @@ def _accepted(family, arch):
 
 
 def _listed(place, family):
-    """To save time, the emulator takes a case forward on two architectures, and one of its gradients on one."""
-    keys = _accepted(family, place.arch or "sm_90")
-    if place.device == "cuda":
-        return keys
-    turns = [(key, turn_of(key[1])) for key in keys]
+    """To save time, the emulator takes only one gradient of a case that is not there for its gradients."""
     return [
         (direction, name)
-        for (direction, name), turn in turns
-        if (direction == "fprop" and (family == "wgmma" or place != EMULATORS[1 + turn % 2]))
-        or (
-            direction != "fprop"
-            and (name in GRADIENT_CASES or direction == DIRECTIONS[1 + turn % 2])
-            and (family == "wgmma" or place == EMULATORS[turn % 3])
-        )
+        for direction, name in _accepted(family, place.arch or "sm_90")
+        if place.device == "cuda" or name in GRADIENT_CASES or direction in ("fprop", DIRECTIONS[1 + turn_of(name) % 2])
     ]
 
 
@@ -68,6 +59,7 @@ def test_every_family_and_case_is_tested():
         for key in _listed(place, family)
     ],
 )
+@pytest.mark.in_turns
 def test_listed_case(place, family, key):
     run = Run(_LISTED[key], place)
     assert run.explain(family=family).launches[0].family == family
@@ -77,12 +69,10 @@ def test_listed_case(place, family, key):
 @pytest.mark.usefixtures("small_gpus")
 @pytest.mark.parametrize(
     ("place", "family"),
-    [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _DIRECTIONS if p != EMULATORS[1]],
+    [pytest.param(p, f, id=f"{p}-{f}", marks=marks_of(p)) for p, f in _DIRECTIONS],
 )
+@pytest.mark.in_turns
 def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
-    """In the emulator sm_80 and sm_90 take turns, as only their launches differ."""
-    if place == EMULATORS[2] and family != "wgmma":
-        place = EMULATORS[1 + seed % 2]
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
     directions = _DIRECTIONS[place, family]
     run = Run(random_case(seed, family, place.arch, directions[seed % len(directions)]), place, seed)

@@ -30,6 +30,7 @@ def last(array):
 @on(PLACES)
 @pytest.mark.parametrize("direction", DIRECTIONS[1:])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.in_turns
 def test_same_bits_each_run(place, direction, dtype, monkeypatch):
     x = (2, 64, 12, 12) if place.device == "emulator" else (32, 64, 32, 32)
     case = Case(

@@ -23,6 +23,7 @@ def filtered(place, name, x, *arguments, **keywords):
 
 @on(PLACES)
 @pytest.mark.parametrize("half", range(2))
+@pytest.mark.in_turns
 def test_random_calls(place, seed, half):
     random_call(1000 * PLACES.index(place) + 2 * seed + half).check(place)
 
@@ -115,6 +116,7 @@ def test_more_than_32_taps(place):
 @pytest.mark.parametrize(
     ("dtype", "levels"), [("uint8", range(256)), ("uint16", (1, 999, 65535)), ("int16", (-32768, -7))]
 )
+@pytest.mark.in_turns
 def test_smoothing_keeps_a_flat_region_at_its_level(place, dtype, levels):
     x = np.tile(np.array(levels, dtype)[:, None, None], (1, 3, 4))
     for name, arguments in (
@@ -148,6 +150,7 @@ def test_nan_and_infinity_go_where_scipy_s_do(place, on_device):
 @on(SOME)
 @pytest.mark.parametrize(("name", "arguments"), [("gaussian_filter", (1,)), ("laplace", ()), ("sobel", (1,))])
 @pytest.mark.parametrize("shape", [(40, 70), (3, 4, 5, 6, 2)])
+@pytest.mark.in_turns
 def test_in_place(place, name, arguments, shape):
     call = Call(name, RANDOM.random(shape), arguments, {}, "float64", ("pitched", "in place"))
     call.check(place)
@@ -164,6 +167,7 @@ def test_in_place(place, name, arguments, shape):
     ],
     ids=lambda config: "-".join(map(str, config.values())),
 )
+@pytest.mark.in_turns
 def test_each_design(place, config):
     x, style = RANDOM.random((3, 19, 45), np.float32), ("pitched", "pitched")
     Call("correlate", x, (RANDOM.random((1, 9, 11)),), {"mode": "mirror"}, "float32", style).check(place, config=config)

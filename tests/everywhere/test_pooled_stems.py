@@ -86,11 +86,13 @@ def check(place, case):
     ],
     ids=["as in ResNet", "with an overhang", "without overlap"],
 )
+@pytest.mark.in_turns
 def test_listed_case(place, case):
     check(place, case)
 
 
 @everywhere
+@pytest.mark.in_turns
 def test_random_case_with_a_random_config(place, seed, monkeypatch):
     pick = random.Random(seed).choice
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))

@@ -183,6 +183,7 @@ class Residual(nn.Module):
 
 @on([*EMULATORS[1:], *GPUS[1:]])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.in_turns
 def test_autocast_is_as_accurate_as_pytorchs(place, memory_format, caplog, monkeypatch):
     monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -1000)  # these layers are too small to gain
     model, x = Residual().to(where(place), memory_format=memory_format), torch.randn(3, 8, 14, 18).to(where(place))

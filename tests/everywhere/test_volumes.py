@@ -42,14 +42,13 @@ def test_listed_case(place, family, case):
     ("place", "family"),
     [
         pytest.param(place, family, id=f"{place}-{family}", marks=marks_of(place))
-        for place in (EMULATORS[-1], *GPUS)
+        for place in (*EMULATORS, *GPUS)
         for family in FAMILIES
         if accepts(family, VOLUME_CASES["depthwise" if family in ("depthwise", "filter") else "causal"], place.arch)
     ],
 )
+@pytest.mark.in_turns
 def test_random_case_with_a_random_config(place, family, seed, monkeypatch):
-    if place == EMULATORS[-1] and family != "wgmma":
-        place = EMULATORS[seed // 3 % 3]
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
     direction = DIRECTIONS[seed % (2 if family == "filter" else 3)]
     run = Run(random_case(seed, family, place.arch, direction, dims=3), place, seed)
