@@ -3,13 +3,13 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from convsmith.engine.build import Basis
-from convsmith.errors import ModelError
+from convsmith.errors import ModelError, Unsupported
 from convsmith.execute.planner import Decision, Planner, satisfies
 from convsmith.kernels.costs import costs_of
 from convsmith.kernels.transforms.relayout import Costs
@@ -30,6 +30,10 @@ from convsmith.tuning.select import Choice
 
 _PATIENCE_S = 1.0  # before progress is shown
 _ANY_GPU = {"gpu": None, "sm_count": None}
+
+
+def _as_text(subject: dict[str, Any]) -> str:
+    return json.dumps(subject | _ANY_GPU, sort_keys=True, default=repr)
 
 
 class KeptChoice(NamedTuple):
@@ -73,6 +77,7 @@ class EnginePlanner(Planner):
         super().__init__(target, options)
         self.bundle, self._may_compile = bundle, may_compile
         self._estimates: dict[Problem, Choice] = {}
+        self._subjects: dict[Problem, str] = {}
         self._asked: set[str] = set()
         self._ahead: CompilePool | None = None
         self.shows_progress = False
@@ -84,17 +89,18 @@ class EnginePlanner(Planner):
         try:
             yield self._asked
         finally:
-            self._estimates, self._decisions, self._alone = {}, {}, {}
+            self._estimates, self._subjects, self._decisions, self._alone = {}, {}, {}, {}
 
     def _key(self, question: str, problem: Problem) -> str:
-        subject = saved.subject_of(problem, self.target, self.options)
-        if ranges := Template(problem).ranges:
-            subject["ranges"] = sorted(ranges)
-        return self._subject_key(question, subject)
+        if problem not in self._subjects:
+            subject = saved.subject_of(problem, self.target, self.options)
+            if ranges := Template(problem).ranges:
+                subject["ranges"] = sorted(ranges)
+            self._subjects[problem] = _as_text(subject)
+        return self._ask(question, self._subjects[problem])
 
-    def _subject_key(self, question: str, subject: dict[str, Any]) -> str:
-        subject = subject | _ANY_GPU
-        self._asked.add(key := key_of(question, json.dumps(subject, sort_keys=True, default=repr)))
+    def _ask(self, question: str, subject: str) -> str:
+        self._asked.add(key := key_of(question, subject))
         return key
 
     def _answer(self, key: str, find: Callable[[], float]) -> float:
@@ -106,7 +112,16 @@ class EnginePlanner(Planner):
     # ---- The Advisor of the passes ----
 
     def time_us(self, problem: Problem) -> float:
-        return self._answer(self._key("time", problem), lambda: self._best_estimate(problem).estimate_us)
+        """Most fusions that are asked about have no kernel, and that answer is kept too, as a time of zero."""
+
+        def find() -> float:
+            with suppress(Unsupported) if problem.kind == "fused" else nullcontext():
+                return self._best_estimate(problem).estimate_us
+            return 0
+
+        if not (time_us := self._answer(self._key("time", problem), find)) and problem.kind == "fused":
+            raise Unsupported(f"no kernel family can run {problem} on {self.target.arch}")
+        return time_us
 
     def copies_input(self, problem: Problem) -> bool:
         def find() -> bool:
@@ -154,7 +169,7 @@ class EnginePlanner(Planner):
         """
         first, *later = (saved.subject_of(problem, self.target, self.options) for problem in problems)
         subject = first | {"operation": "stretch", "later": [each | _ANY_GPU for each in later]}
-        kept = self.bundle.answers.get(key := self._subject_key("choice", subject))
+        kept = self.bundle.answers.get(key := self._ask("choice", _as_text(subject)))
         if not isinstance(kept, KeptChoice):
             record = None if self.options.tune == "estimate" else saved.record_of(subject)
             kept = KeptChoice(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from convsmith.program.program import Launcher
 from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.memory import Scratch, host_empty, view_at
-from convsmith.spec.tensor import TensorSpec
+from convsmith.spec.tensor import TensorSpec, dense_like
 
 
 def run_through_copies(
@@ -48,7 +48,9 @@ def fetched(address: int, spec: TensorSpec, gpu: Gpu | None, stream: int | None)
     """A copy of the array in host memory, once the stream, if one is given, has got this far."""
     if gpu is None or not spec.size:
         return np.array(view_at(address, spec)) if spec.size else host_empty(TensorSpec.dense(spec.shape, spec.dtype))
-    below, span = -spec.reach[0] * spec.dtype.size_bytes, np.empty(spec.span_bytes, np.uint8)
+    size = spec.dtype.size_bytes
+    below, span = -spec.reach[0] * size, np.empty(spec.span_bytes, np.uint8)
     with Scratch(gpu, stream) as scratch:
         scratch.download(span.ctypes.data, address - below, spec.span_bytes)
-    return np.array(view_at(span.ctypes.data + below, spec))
+    view: NDArray[Any] = np.ndarray(spec.shape, spec.dtype.numpy, span, below, [size * each for each in spec.strides])
+    return view if spec.strides == dense_like(spec.shape, spec.strides) else np.array(view)

@@ -1,5 +1,6 @@
 """Folds the constant scales and shifts that begin an epilogue, such as a batch norm, into the weight and a bias."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,13 @@ from convsmith.spec.sizes import is_open
 
 
 def fold_batch_norms(graph: Graph) -> None:
-    for node in graph.nodes:
+    def fold(node: Node) -> None:
         if isinstance(node.op, Convolve) and node.inputs[1].data is not None and not node.multiplies_bytes:
             with np.errstate(all="ignore"):
                 _fold(node, node.op, node.inputs[1].data)
+
+    with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it scales a weight
+        list(pool.map(fold, (node for node in graph.nodes if isinstance(node.op, Convolve))))
 
 
 def by_filter(node: Node, op: Convolve, index: int) -> Any:
