@@ -169,9 +169,11 @@ def test_chains_and_pooled_stems_are_tuned(stand_in, monkeypatch):
     assert counts == {"stem": 3, "chain": 3}
 
 
-@pytest.mark.parametrize(("slice_us", "count"), [({2: 9, 4: 9}, 1), ({2: 4, 4: 3}, 2), ({2: 4, 4: 1}, 4)])
+@pytest.mark.parametrize(
+    ("slice_us", "count"), [({2: 9, 4: 9}, 1), ({2: 4, 4: 3}, 2), ({2: 4, 4: 1}, 4), ({2: 4, 4: None}, 2)]
+)
 def test_a_stretch_runs_in_slices_only_if_that_was_timed_to_be_faster(stand_in, slice_us, count, monkeypatch, tmp_path):
-    """The whole batch takes 10 us in each layer, and the estimates favour two slices."""
+    """The whole batch takes 10 us in each layer, and the estimates favour two slices. None stands for no kernel."""
     x, weights = np.ones((4, 4, 16, 16), np.float32), {"a": W, "b": W}
     model = onnx_model(
         "(float[4, 4, 16, 16] x) => (float[4, 4, 16, 16] y) { c = Conv(x, a)  y = Conv(c, b) }", **weights
@@ -187,11 +189,17 @@ def test_a_stretch_runs_in_slices_only_if_that_was_timed_to_be_faster(stand_in, 
             stand_in.duration_us = lambda launch, slices=slices: slice_us.get(slices, 10)
             yield from real(gpu, target, [program], contents)
 
+    def rank(problem, *rest, real=planner.rank):
+        if slice_us.get(len(x) // problem.tensors[0].shape[0], 10) is None:
+            raise cs.Unsupported("no kernel")
+        return real(problem, *rest)
+
     def slices_of(engine):
         return len(engine.explain().steps) // 2
 
     monkeypatch.setattr(EnginePlanner, "memory_floor_us", lambda _, problem: 1e3 * (problem.traffic_bytes > 2**15))
     monkeypatch.setattr(planner, "time_choices", timed)
+    monkeypatch.setattr(planner, "rank", rank)
     monkeypatch.setattr(compiling, "time_networks", raced)
     assert slices_of(cs.compile(model, x)) == 1
     with cs.options(tune="quick"):

@@ -19,7 +19,7 @@ from tests.places import CPU, EMULATORS, GPUS, on
 compiling = import_module("convsmith.engine.compile")
 somewhere = on([EMULATORS[-1], GPUS[1], GPUS[-1]])
 # By its estimates every step gains from slices, and launches are free.
-EAGER = SimpleNamespace(memory_floor_us=lambda problem: problem.traffic_bytes**2, copy_us=lambda moved_bytes: 0)
+EAGER = SimpleNamespace(memory_floor_us=lambda p: p.tensors[p.written[0]].size ** 2, copy_us=lambda moved_bytes: 0)
 
 
 @pytest.fixture
@@ -139,3 +139,22 @@ def test_check_finds_an_overflow_in_a_later_slice(place):
     drift = engine.check(place.put(x))
     assert "overflows" in drift.finding
     assert drift.node == "conv2d_1 + relu_1"
+
+
+@pytest.mark.usefixtures("two_slices", "longest_chains")
+@pytest.mark.parametrize("batch", [2, 4])
+def test_a_chains_residual_is_never_cut_to_one_pixel(batch):
+    def network(x):
+        y = cs.tanh(cs.conv2d(x, first, stride=32))
+        hidden = cs.relu(cs.conv2d(y[:, :16], second) + y)
+        return cs.conv2d(hidden, third), hidden
+
+    x = noise(batch, 8, 32, 32).astype(np.float16)
+    first, second, third = ((noise(k, c, 1, 1) / 4).astype(np.float16) for k, c in ((32, 8), (32, 16), (16, 32)))
+    with EMULATORS[-1].options(tune="estimate"):
+        engine = cs.compile(network, x)
+    with CPU.options():
+        wanted = cs.compile(network, x, dtype="float32")(x)
+    for pair in zip(engine(x), wanted, strict=True):
+        np.testing.assert_allclose(*pair, 0.01, 0.01)
+    assert any(step.launches[0].family == "chain" for step in in_second_slice(engine)) == (batch > 2)

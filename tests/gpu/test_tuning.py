@@ -96,3 +96,15 @@ with cs.options(tune="quick", arch={arch!r}):
 def test_tuned_filters(cache, number):
     random_call(number).check(GPUS[-1], tune="quick")
     assert {record.subject["operation"] for record in saved.records()} == {"filter"}
+
+
+def test_a_network_that_outgrows_l2_is_timed_in_slices():
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(64, 64, 1), torch.nn.MaxPool2d(3, 1, 1)] * 3
+    module = torch.nn.Sequential(*layers).cuda().half().eval().requires_grad_(False)
+    x = torch.randn(32, 64, 160, 160, device="cuda").half().contiguous(memory_format=torch.channels_last)
+    with cs.options(tune="quick"):
+        engine = cs.compile(module, x)
+    torch.testing.assert_close(engine(x), module(x), atol=0.01, rtol=0.01)
+    (record,) = (record for record in saved.records() if record.family == "slices")
+    assert sum(step.kind == "conv" for step in engine.explain().steps) == 3 * record.config["count"]

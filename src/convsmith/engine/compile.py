@@ -1,6 +1,7 @@
 """From a model and a request to a program: the passes, the choice of kernels, and the arena."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,7 +14,7 @@ from convsmith.engine.build import Build, Request, Saved
 from convsmith.engine.constants import Contents, as_constants
 from convsmith.engine.network import Types
 from convsmith.engine.planner import EnginePlanner
-from convsmith.errors import InvalidProblem
+from convsmith.errors import InvalidProblem, Unsupported
 from convsmith.graph.fusion import fused, unfused_where_slower, with_parts
 from convsmith.graph.ir import Graph, Value
 from convsmith.graph.lowering import Lowered, lowered
@@ -68,7 +69,7 @@ def compile_network(
     _tune(work, planner, tunes_on)
 
     program, contents, alive_bytes = lay_out(work)
-    notes = tuple(dict.fromkeys(_notes(program, types, types.kept(model))))
+    notes = tuple(_notes(program, types, types.kept(model)))
     if request.ranges:
         ranges = "; ".join(f"{each}, chosen at {each.typical}" for each in request.ranges)
         notes += (f"these steps serve {ranges}",)
@@ -91,7 +92,12 @@ def _sliced_where_faster(
     """What stays in L2 depends on the steps around a stretch, so the whole network is timed with each count."""
 
     def race(gpu: Gpu, steps: list[Lowered], stretch: Stretch) -> tuple[int, float]:
-        ways = {count: in_slices(steps, outputs, stretch, count) for count in (1, *stretch.counts)}
+        ways = {1: steps}
+        for count in stretch.counts:
+            with suppress(Unsupported):  # a fused step may have no kernel for a slice's shape
+                for step in (sliced := in_slices(steps, outputs, stretch, count)):
+                    planner.decision(step.problem)
+                ways[count] = sliced
         _tune(chain(*ways.values()), planner, gpu)
         layouts = list(map(lay_out, ways.values()))
         times_us = time_networks(gpu, planner.target, [each.program for each in layouts], layouts[0].contents)
@@ -200,7 +206,8 @@ def _alternating(program: Program) -> Program:
 
 def _notes(program: Program, types: Types, kept: Collection[str]) -> list[str]:
     """Which convolutions make no use of the precision, or stay in float where others are 8-bit."""
-    layers = [(step, step.problem) for step in program.steps if isinstance(step.problem, ConvProblem)]
+    steps = (step for step in program.steps if step.label.slice[0] == 0)
+    layers = [(step, step.problem) for step in steps if isinstance(step.problem, ConvProblem)]
     notes, floats = [], [(step, problem) for step, problem in layers if problem.input.dtype not in EIGHT_BIT]
     in_full = sum(all(launch.precision == "full" for launch in step.launches) for step, _ in floats)
     if types.precision != "full" and in_full:

@@ -13,6 +13,7 @@ from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
 from convsmith.graph.placement import Place
 from convsmith.graph.problems import Advisor
+from convsmith.kernels.codegen.conv_config import pixel_operands
 from convsmith.spec.conv import WEIGHT, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
 from convsmith.spec.fused import FusedProblem
@@ -63,10 +64,14 @@ def _cut_problem(problem: Problem, count: int) -> Problem:
         case ResampleProblem(choices=None) if all(table.axis for table in problem.tables):
             return replace(problem, result=_cut(problem.result, count), input=_cut(problem.input, count))
         case FusedProblem(conv=conv, prologue=prologue, reduction=reduction, history=None, pool=pool):
+            earlier = tuple(_cut_conv(layer, count) for layer in problem.earlier)
+            # A residual of one pixel would pass for a bias, which a chain reads before the previous grid has ended.
+            if list(map(pixel_operands, earlier)) != list(map(pixel_operands, problem.earlier)):
+                raise _Indivisible
             return replace(
                 problem,
                 conv=_cut_conv(conv, count),
-                earlier=tuple(_cut_conv(layer, count) for layer in problem.earlier),
+                earlier=earlier,
                 prologue=prologue and prologue._replace(operands=tuple(_cut(t, count) for t in prologue.operands)),
                 reduction=reduction and _cut_elementwise(reduction, count),
                 pool=pool and pool._replace(result=_cut(pool.result, count)),
