@@ -16,7 +16,7 @@ RUNS += [(EMULATORS[2], name) for name in CASES if name != "detector"] + [(EMULA
 
 def agrees_throughout(engine, case, module, device, tolerance, monkeypatch):
     monkeypatch.setattr(program_cache, "compile_network", None)
-    for pick in ("min", "max", 1) if engine.device == "emulator" else ("min", "max", 1, 2, 3):
+    for pick in ("min", "max", 1, 2, 3):
         x = torch.randn(case.sizes(pick), generator=torch.Generator().manual_seed(0))
         assert error_of(engine(x.to(device)), module(x)) < tolerance, x.shape
 
