@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -112,14 +112,17 @@ class EnginePlanner(Planner):
     # ---- The Advisor of the passes ----
 
     def time_us(self, problem: Problem) -> float:
-        """Most fusions that are asked about have no kernel, and that answer is kept too, as a time of zero."""
+        """Most fusions that are asked about have no kernel. That answer is kept too, as a time of zero."""
 
         def find() -> float:
-            with suppress(Unsupported) if problem.kind == "fused" else nullcontext():
+            try:
                 return self._best_estimate(problem).estimate_us
-            return 0
+            except Unsupported:
+                if problem.kind != "fused":  # the user may see this error, and needs each family's reason
+                    raise
+                return 0
 
-        if not (time_us := self._answer(self._key("time", problem), find)) and problem.kind == "fused":
+        if not (time_us := self._answer(self._key("time", problem), find)):
             raise Unsupported(f"no kernel family can run {problem} on {self.target.arch}")
         return time_us
 
@@ -171,10 +174,9 @@ class EnginePlanner(Planner):
         subject = first | {"operation": "stretch", "later": [each | _ANY_GPU for each in later]}
         kept = self.bundle.answers.get(key := self._ask("choice", _as_text(subject)))
         if not isinstance(kept, KeptChoice):
-            record = None if self.options.tune == "estimate" else saved.record_of(subject)
-            kept = KeptChoice(
-                "slices", *((record.config, record.effort, record.time_us) if record else ({}, None, None))
-            )
+            kept = KeptChoice("slices", {"count": 1}, None, None)
+            if self.options.tune != "estimate" and (record := saved.record_of(subject)):
+                kept = KeptChoice(record.family, record.config, record.effort, record.time_us)
         if race and not satisfies(kept.effort, self.options.tune):
             count, time_us = race()
             kept = KeptChoice("slices", {"count": count}, self.effort, time_us)

@@ -86,7 +86,7 @@ class Planner:
 
     @property
     def effort(self) -> saved.Effort:
-        """With which it tunes when it is told to."""
+        """The effort of any tuning that it does now. That is full, unless the tune option is "quick"."""
         return "quick" if self.options.tune == "quick" else "full"
 
     def tune(self, gpu: Gpu, samples: Mapping[Problem, Sample]) -> None:

@@ -24,7 +24,9 @@ _MOST_SLICES, _MOST_STEPS = 64, 32
 
 
 class Stretch(NamedTuple):
-    steps: Sequence[Lowered]  # which follow each other
+    """Consecutive steps that can all finish one slice of the batch before the next slice begins."""
+
+    steps: Sequence[Lowered]
     counts: Sequence[int]  # of slices that are worth timing, the likeliest first
 
 
@@ -84,9 +86,8 @@ class _Slice(NamedTuple):
 
     problem: Problem
     pitches_bytes: list[int]  # from each tensor's first slice to its second
-    # Slice i of these buffers is the i-th of their equal parts. The step may read the others anywhere.
-    divided: set[Value]
-    others: set[Value]
+    divided: set[Value]  # buffers of which slice i touches only the i-th equal part
+    undivided: set[Value]  # buffers that a slice may touch anywhere, so no step of its stretch may write them
     written: set[Value]
 
 
@@ -105,14 +106,14 @@ def _slice_of(step: Lowered, count: int) -> _Slice | None:
     except _Indivisible:
         return None
     pitches = list(map(_pitch_bytes, step.problem.tensors, problem.tensors))
-    others = set()
+    undivided = set()
     for place, part, pitch in zip(step.places, problem.tensors, pitches, strict=True):
         lowest = place.offset_bytes + part.reach[0] * part.dtype.size_bytes
         is_divided = pitch * count == _size_bytes(place.buffer) and 0 <= lowest <= pitch - part.span_bytes
         if not is_divided or pitch % WIDEST_ACCESS_BYTES:
-            others.add(place.buffer)
+            undivided.add(place.buffer)
     written = {step.places[index].buffer for index in problem.written}
-    return _Slice(problem, pitches, {place.buffer for place in step.places} - others, others, written)
+    return _Slice(problem, pitches, {place.buffer for place in step.places} - undivided, undivided, written)
 
 
 def _gains_us(
@@ -122,13 +123,13 @@ def _gains_us(
 
     A step's own gain takes all its values to be in L2, which does not hold for those that enter or leave the stretch.
     """
-    gain_us, seen, others, written = 0.0, set[Value](), set[Value](), set[Value]()
+    gain_us, seen, undivided, written = 0.0, set[Value](), set[Value](), set[Value]()
     for index, each in enumerate(slices[first : first + _MOST_STEPS], first):
         if each is None:
             return
         part, own_us = each
-        others, written = others | part.others, written | part.written
-        if others & written:
+        undivided, written = undivided | part.undivided, written | part.written
+        if undivided & written:
             return
         gain_us += own_us - byte_us * sum(map(_size_bytes, part.divided - part.written - seen))
         seen |= part.divided
