@@ -22,6 +22,7 @@ from convsmith.kernels import costs
 from convsmith.kernels.registry import FAMILIES_BY_KIND
 from convsmith.spec.target import TARGETS, Rates, Target
 
+_WIDEST_MOVE = 4.5  # the factor by which one fit may change a constant
 _DIRECT = ("stem", "depthwise", "banded", "filter", "sequence")
 # (family, arch, direction): its table in kernels/costs/h100.toml
 TABLES = {
@@ -72,7 +73,9 @@ def fit(name: str, arch: str, direction: str, layers: Layers) -> None:
             parts.append(weights * (errors - 0.4 * np.average(errors, weights=weights)))
         return np.concatenate(parts)
 
-    bounds = (np.log(start) - 1.5, np.log(start) + 1.5)
+    # With a sharpness below one, the soft maximum of two times would exceed their sum.
+    floors = [min(value, 1) if "sharpness" in name else 0 for name, value in start._asdict().items()]
+    bounds = (np.log(np.maximum(floors, np.divide(start, _WIDEST_MOVE))), np.log(np.multiply(start, _WIDEST_MOVE)))
     residuals(least_squares(residuals, np.log(start), bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=40).x)
     print(
         f"\n[{key[1]}]",

@@ -66,6 +66,12 @@ def test_narrow_layers_get_kernels_made_for_them(arch):
     assert "int C = 48;" in patches.source
 
 
+@pytest.mark.parametrize("x", [(32, 28, 28, 128), (8, 60, 60, 192), (64, 20, 20, 256)])
+def test_a_layer_with_few_filters_does_not_read_each_pixel_once_for_each_tap(x):
+    (launch,) = explain(x, (32, 3, 3, x[3]), padding=1).launches
+    assert launch.config.get("load") != "im2col"
+
+
 def test_pins_select_among_all_families():
     assert explain(config={"split_k": 4}).launches[0].config["split_k"] == 4
     report = explain(config={"warp_m": 32})

@@ -121,10 +121,6 @@ class Chain(Family[FusedProblem, ChainConfig]):
         rest_us = parts_us(rest.parts, target) if (rest := _rest(problem, traits)) else 0
         return cost.estimate(layers, target, config, traits, problem.traffic_bytes) + rest_us
 
-    def handicap(self, config: ChainConfig) -> float:
-        """Its cost model is not fitted, so among near equals another family wins."""
-        return 1.1
-
     def approach(self, config: ChainConfig) -> object:
         return config.split > 1
 

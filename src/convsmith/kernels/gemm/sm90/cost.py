@@ -24,6 +24,8 @@ from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
+_FLOOR_SHARPNESS = 12  # nearly a plain maximum, but the configs that meet the floor keep their order
+
 
 class FpropCosts(NamedTuple):
     """In clocks, unless named otherwise."""
@@ -84,6 +86,7 @@ class ClusterCosts(NamedTuple):
     # The factor on L2's bandwidth in a phased dgrad. L2 is faster for blocks that read the same filters at the same
     # time, and blocks in different phases do not.
     phased_l2: float
+    window_bytes_per_clock: float  # for each SM: what L2 delivers of pixels that no other block reads at the same time
 
 
 class FusionCosts(NamedTuple):
@@ -122,6 +125,19 @@ def _reread_bytes(problem: ConvProblem, target: Target) -> float:
     if depth.extent * plane_bytes < target.l2_bytes / 2:
         return 0
     return max(depth.taps / depth.stride - 1, 0) * problem.input.distinct_bytes
+
+
+@lru_cache(maxsize=64)
+def _im2col_floor_us(problem: ConvProblem, target: Target) -> float:
+    """The im2col load reads each pixel from L2 once for each tap. With few filters, nothing else takes as long.
+
+    That shows only with unit strides. A strided layer's other terms cover it, and phases share their pixels.
+    """
+    if problem.phased or any(axis.stride > 1 for axis in problem.axes):
+        return 0
+    window_bytes = problem.flops / 2 / problem.k * problem.input.dtype.size_bytes
+    bytes_per_clock = costs_of(target, "clusters", ClusterCosts).window_bytes_per_clock * target.sm_count
+    return window_bytes / (bytes_per_clock * target.rates.clock_ghz * 1e3)
 
 
 def _store_clocks(problem: ConvProblem, costs: FpropCosts, config: WgmmaConfig, traits: FpropTraits) -> float:
@@ -238,9 +254,10 @@ def estimate_fprop(
     sustained = costs.sustained * traits.tiles * traits.k_tiles * problem.tap_fraction * multiply / target.sm_count
     traffic_bytes = problem.traffic_bytes + (0 if traits.patch else _reread_bytes(problem, target))
     memory_us = costs.memory * traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
-    return costs.launch_us + soft_max(
-        costs.total_sharpness, clocks / clocks_per_us, sustained / clocks_per_us, memory_us
-    )
+    busy_us = soft_max(costs.total_sharpness, clocks / clocks_per_us, sustained / clocks_per_us, memory_us)
+    if config.load == "im2col":
+        busy_us = soft_max(_FLOOR_SHARPNESS, busy_us, _im2col_floor_us(problem, target))
+    return costs.launch_us + busy_us
 
 
 def estimate_wgrad(problem: WgradProblem, target: Target, config: WgmmaWgradConfig, traits: WgradTraits) -> float:
