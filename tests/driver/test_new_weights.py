@@ -8,6 +8,7 @@ import pytest
 
 import convsmith as cs
 from convsmith.runtime import nvrtc
+from convsmith.tuning.select import Choice
 from tests.models import onnx_model
 from tests.stand_in.arrays import DeviceArray, captured, new_stream, synchronise, values_of
 
@@ -37,6 +38,7 @@ def test_they_take_the_place_of_the_old_after_the_calls_in_flight(stand_in, stre
     with cs.options(stream=stream):
         engine(x, out=outs[0])
     monkeypatch.setattr(nvrtc, "compile_source", None)
+    monkeypatch.setattr(Choice, "build", None)  # the last build's launches serve again
     stand_in.calls.clear()
     engine.update_weights(weights(2))
     with cs.options(stream=new_stream()):

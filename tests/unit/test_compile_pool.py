@@ -44,6 +44,25 @@ def test_a_slow_build_of_a_training_step_shows_its_progress(monkeypatch, capsys)
         assert (capsys.readouterr().err, len(planner.bundle.cubins)) == (said, 2)
 
 
+def test_a_layer_is_compiled_while_the_fusions_of_later_ones_are_weighed(monkeypatch):
+    began, usual, waited = threading.Event(), EnginePlanner.time_us, []
+
+    def time_us(planner, problem):
+        if problem.kind == "fused" and problem.pool:
+            waited.append(began.wait(30))
+        return usual(planner, problem)
+
+    monkeypatch.setattr("convsmith.runtime.binaries.binary", lambda *_: began.set() or b"cubin")
+    monkeypatch.setattr(EnginePlanner, "time_us", time_us)
+    weight = np.ones((8, 8, 3, 3), np.float16)
+    with cs.options(arch="sm_80"):
+        cs.compile(
+            lambda x: cs.max_pool2d(cs.conv2d(cs.relu(cs.conv2d(x, weight)), weight), 2),
+            cs.symbol((1, 8, 16, 16), "float16"),
+        )
+    assert set(waited) == {True}
+
+
 def test_kernels_are_compiled_once_and_while_later_steps_are_planned(monkeypatch):
     compiled, began, usual = [], threading.Event(), EnginePlanner.ranking
 

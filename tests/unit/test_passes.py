@@ -6,7 +6,10 @@ import pytest
 
 import convsmith as cs
 from convsmith.engine import compile as compiling
+from convsmith.graph.ir import Value
 from convsmith.graph.passes import passes
+from convsmith.graph.passes.small_filters import small_filter_exponents
+from convsmith.spec.dtype import DType
 from tests.models import noise, onnx_model
 
 W1, W3, CHANNELS, BY_CHANNEL = (8, 8, 1, 1), (8, 8, 3, 3), (8,), (8, 1, 1)
@@ -247,3 +250,9 @@ def test_memory_is_reused_and_a_result_replaces_its_residual():
 
     with cs.options(device="cpu"):
         assert cs.compile(blocks, noise(1, 8, 16, 16)).explain().arena_bytes == 2 * 8 * 16 * 16 * 4
+
+
+def test_a_filter_is_small_only_if_all_its_channels_are():
+    data = np.full((3, 9, 1, 1), 2.0**-20, np.float32)
+    data[1, -1], data[2, 0] = -1, 1
+    assert small_filter_exponents(Value("w", data.shape, DType.float16, data=data)).tolist() == [-19, 0, 0]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from convsmith.runtime.gpu import Gpu
 from convsmith.runtime.store import key_of
 from convsmith.settings import Options
 from convsmith.spec.problem import Problem
-from convsmith.spec.sizes import typical
+from convsmith.spec.sizes import Undecided, typical
 from convsmith.spec.substitution import Template
 from convsmith.spec.target import Target
 from convsmith.tuning import progress, saved
@@ -82,14 +82,14 @@ class EnginePlanner(Planner):
         self._ahead: CompilePool | None = None
         self.shows_progress = False
 
-    @contextmanager
-    def one_build(self) -> Iterator[set[str]]:
-        """Yields the keys of the answers that the build takes, and afterwards forgets its problems."""
+    def begin_build(self) -> set[str]:
+        """Forgets the last build's problems. The result gathers the keys of the answers that this build takes.
+
+        Until then they are kept, since new weights make the same problems again.
+        """
+        self._estimates, self._subjects, self._decisions, self._alone = {}, {}, {}, {}
         self._asked = set()
-        try:
-            yield self._asked
-        finally:
-            self._estimates, self._subjects, self._decisions, self._alone = {}, {}, {}, {}
+        return self._asked
 
     def _key(self, question: str, problem: Problem) -> str:
         if problem not in self._subjects:
@@ -140,6 +140,12 @@ class EnginePlanner(Planner):
 
     def memory_floor_us(self, problem: Problem) -> float:
         return self._memory_us(max(typical(problem.traffic_bytes) - self.bundle.l2_bytes, 0))
+
+    def expect(self, problem: Problem) -> None:
+        """If the step does stay, its error is raised when the network is laid out."""
+        if self._ahead:
+            with suppress(Unsupported, Undecided):
+                self.alone(problem)
 
     # ---- Choices ----
 

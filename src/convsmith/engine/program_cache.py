@@ -106,8 +106,8 @@ class ProgramCache:
         return self.planner if self.route.device.startswith("cuda") else None
 
     def _answered(self, request: Request, may_tune: bool) -> tuple[Saved, set[str]]:
-        with self.planner.one_build() if self.planner else nullcontext(set[str]()) as answers:
-            return self._saved_or_compiled(request, may_tune), answers
+        answers = self.planner.begin_build() if self.planner else set[str]()
+        return self._saved_or_compiled(request, may_tune), answers
 
     def _load(self, request: Request, build: Build, contents: Contents) -> None:
         if compiler := self._compiler:
@@ -120,7 +120,7 @@ class ProgramCache:
         self._loaded[build] = request
 
     def _keep(self, request: Request, build: Build, answers: set[str]) -> None:
-        self.requests[request], self._answers[request] = build, answers
+        self.requests[request], self._answers[request] = build, set(answers)
         self._uses.update(answers)
         if self.planner:
             self._saved.pop(request, None)
@@ -218,10 +218,8 @@ class ProgramCache:
         with self.lock():
             network, loaded = self.network.with_weights(weights), dict(self._loaded)
             unloaded = [request for request, build in self.requests.items() if build is None]
-            newer = {}
-            for request in dict.fromkeys([*loaded.values(), *unloaded]):
-                with self.planner.one_build() if self.planner else nullcontext():
-                    newer[request] = self._compiled(network, request, may_tune=False)
+            requests = dict.fromkeys([*loaded.values(), *unloaded])
+            newer = {request: self._compiled(network, request, may_tune=False) for request in requests}
             saved = {request: newer[request] for request in unloaded} if self.planner else {}
             if self._compiler:
                 launches = (launch for build, _ in saved.values() for launch in build.program.launches)

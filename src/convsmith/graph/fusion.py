@@ -24,6 +24,7 @@ from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
 from convsmith.spec.problem import Problem
 
 _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
+_SHORT_US = 7.0  # for steps that together take less, the least gain shrinks in proportion
 _TRIAL_LOSS = 0.3  # of the parts' time: a chain that is estimated to lose less is still worth timing
 _LONGEST_CHAIN = 3
 
@@ -44,6 +45,7 @@ def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advis
     written = {step.places[index].buffer for step in steps for index in step.problem.written}
     kept: dict[int, Lowered] = {}
     last_writers: dict[Value, int] = {}
+    last_layer = 0
     for index, step in enumerate(steps):
         if isinstance(step.problem, FpropProblem | ResampleProblem):
             is_conv = isinstance(step.problem, FpropProblem)
@@ -52,6 +54,10 @@ def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advis
             if before in kept and (joint := _if_faster(join(kept[before], step), advisor, kept[before], step)):
                 step = joint
                 del kept[before]
+            if is_conv:  # the earlier layers have met their neighbours
+                for settled in filter(None, map(kept.get, range(last_layer, index))):
+                    advisor.expect(settled.problem)
+                last_layer = index
         elif isinstance(step.problem, ElementwiseProblem) and step.problem.axes:
             before = last_writers.get(step.places[step.problem.main].buffer, -1)
             if before in kept and (
@@ -164,8 +170,9 @@ def _if_faster(joint: Lowered | None, advisor: Advisor, *apart: Lowered, or_tria
         gain_us = _gain_us(joint, advisor, apart)
     except Unsupported:
         return None
-    is_trial = gain_us < _LEAST_GAIN_US
-    if is_trial and not (or_trial and -gain_us < _TRIAL_LOSS * sum(advisor.time_us(step.problem) for step in apart)):
+    apart_us = sum(advisor.time_us(step.problem) for step in apart)
+    is_trial = gain_us < _LEAST_GAIN_US * min(apart_us / _SHORT_US, 1)
+    if is_trial and not (or_trial and -gain_us < _TRIAL_LOSS * apart_us):
         return None
     nodes = tuple(dict.fromkeys(node for step in apart for node in step.label.nodes))
     bridges = tuple(dict.fromkeys(bridge for step in apart for bridge in step.label.bridges))

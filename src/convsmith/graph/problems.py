@@ -28,6 +28,9 @@ class Advisor(Protocol):
     def memory_floor_us(self, problem: Problem) -> float:
         """The time that device memory takes for the bytes that L2 cannot hold."""
 
+    def expect(self, problem: Problem) -> None:
+        """Says that a step will most likely stay as it is, so that its kernels can be compiled meanwhile."""
+
 
 def _spec(value: Value, shape: Shape | None = None) -> TensorSpec:
     """Broadcast to the shape, if one is given."""

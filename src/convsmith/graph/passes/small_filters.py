@@ -12,14 +12,20 @@ from convsmith.spec.formulas import Writer
 
 # A filter whose largest weight is below this has its typical ones among float16's subnormal numbers.
 _SMALLEST_PEAK = 2.0**-12
+_FIRST_CHANNELS = 4  # nearly always show that a filter is not small, so that the rest need not be read
+
+
+def _peaks(filters: Any) -> Any:
+    return np.abs(filters).max(tuple(range(1, filters.ndim)), initial=0).astype(np.float32)
 
 
 def small_filter_exponents(weight: Value) -> Any:
     """For each filter, the power of two of its largest weight if rounding would underflow it, and otherwise 0."""
     if weight.data is None or weight.dtype is not DType.float16 or weight.data.dtype == np.float16:
         return np.zeros(weight.shape[0], np.int32)
-    within = tuple(range(1, weight.data.ndim))
-    peaks = np.maximum(weight.data.max(within, initial=0), -weight.data.min(within, initial=0)).astype(np.float32)
+    peaks = _peaks(weight.data[:, :_FIRST_CHANNELS])
+    doubtful = peaks < _SMALLEST_PEAK
+    peaks[doubtful] = _peaks(weight.data[doubtful])
     return np.where(peaks < _SMALLEST_PEAK, np.frexp(peaks)[1], 0)
 
 

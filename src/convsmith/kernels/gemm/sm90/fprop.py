@@ -1,7 +1,7 @@
 """fprop and dgrad on Hopper: the host side of fprop.cuh."""
 
-from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 from itertools import product
 
 from convsmith.kernels.codegen import conv_config
@@ -94,15 +94,22 @@ def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
     return "both" if sm90.is_memory_bound(problem) or typical(problem.input.span_bytes) < few_bytes else "filters"
 
 
+def _spare_registers(target: Target, loads: sm90.LoadTraits, schedule: str, tile: int, blocks_per_sm: int) -> int:
+    """What a consumer has left beside the accumulators of a tile of so many outputs. It is negative if none fit."""
+    consumers, parts_m, parts_n = SCHEDULES[schedule]
+    registers = target.registers_for(blocks_per_sm, 128 * consumers * parts_m * parts_n + loads.threads)
+    return sm90.most_accumulators(registers, loads.promotes) - tile // (128 * parts_m * parts_n)
+
+
 def _ways_to_run(
-    problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str
+    problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str, occupancies: Iterable[int]
 ) -> Iterator[tuple[str, int, int, bool, str]]:
     """The rest of a config, given its tile. Only the choices that can matter with this many tiles are listed."""
     tiles = ceil_div(typical(problem.pixels), tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
     (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
     fastest = next(store for store, reason in _unsupported_stores(problem, load).items() if not reason)
     splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
-    for split_k, blocks_per_sm in product(pins.among("split_k", splits), pins.among("blocks_per_sm", (1, 2, 3))):
+    for split_k, blocks_per_sm in product(pins.among("split_k", splits), occupancies):
         (store,) = pins.among("store", ["staged" if split_k > 1 else fastest])
         reused = store != "staged" and tiles > target.sm_count * blocks_per_sm and not problem.phased
         for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
@@ -141,8 +148,13 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 typical(problem.pixels) if load == "im2col" else typical(problem.height.outputs) * typical(across)
             )
             widths = range(16 * parts_m, min(widest + 1, covering + 16 * parts_m), 16 * parts_m)
+            spare = partial(_spare_registers, target, sm90.LoadTraits.of(problem, load == "planar"), schedule)
             for tile_m in pins.among("tile_m", widths):
-                for rest in _ways_to_run(problem, target, pins, tile_m, tile_n, load):
+                # One block is always proposed, so that a pinned tile which cannot run is refused with its reason.
+                usual = (n for n in (1, 2, 3) if n == 1 or (schedule in SCHEDULES and spare(tile_m * tile_n, n) >= 0))
+                for rest in _ways_to_run(
+                    problem, target, pins, tile_m, tile_n, load, pins.among("blocks_per_sm", usual)
+                ):
                     yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
@@ -181,15 +193,14 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         if config.keep_filters and problem.phased:
             return "a block's filters change with its phase, which rules out keep_filters"
 
-        accumulators = config.tile_m * config.tile_n // (128 * parts_m * parts_n)
         loads = sm90.LoadTraits.of(problem, config.load == "planar")  # the other traits take longer to work out
-        registers = target.registers_for(config.blocks_per_sm, 128 * consumers * parts_m * parts_n + loads.threads)
-        if accumulators + fusion.registers > (limit := sm90.most_accumulators(registers, loads.promotes)):
+        spare = _spare_registers(target, loads, config.schedule, config.tile_m * config.tile_n, config.blocks_per_sm)
+        if spare < fusion.registers:
             return "the tile does not fit the registers"
         traits = traits_of(problem, target, config)
         # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
         needs_more = (config.store == "threads" or bool(traits.residuals)) and not loads.promotes
-        if needs_more and accumulators + fusion.registers + 8 > limit:
+        if needs_more and spare < fusion.registers + 8:
             return "the tile does not fit the registers"
         if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(traits.pixel_loads, MAX_CLUSTER)}"
