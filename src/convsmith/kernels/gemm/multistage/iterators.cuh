@@ -147,7 +147,8 @@ template <class Config>
 struct FilterIterator {
   using Element = typename Config::Weight;
   using Offset = typename Config::Offset;
-  // A row past the last filter is not loaded. If every block read the last filter again, they would queue up at L2.
+  // For a row past the last filter, a plain load reads that filter again from L1, which is cheaper than a predicate.
+  // cp.async skips the row: it may bypass L1, and all the blocks would queue up for the same lines of L2.
   struct Row {
     Offset offset;
     bool valid;
@@ -161,8 +162,8 @@ struct FilterIterator {
   Phase<Config> phase;
 
   DEVICE Row row(int index) const {
-    const bool valid = Config::K % Config::TILE_N == 0 || first + index < Config::K;
-    return {filter_offset<Config>(params.f, group, valid ? first + index : 0), valid};
+    const int filter = Config::K % Config::TILE_N ? math::min(first + index, Config::K - 1) : first + index;
+    return {filter_offset<Config>(params.f, group, filter), !Config::B_ASYNC || filter == first + index};
   }
   DEVICE WindowK<Config> k(int k_tile, int index) const { return WindowK<Config>::at(phase, k_tile, index); }
 
