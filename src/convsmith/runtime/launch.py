@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from convsmith.program.binding import BoundParameters
@@ -29,37 +29,49 @@ def _manner(types: Any, element_type: str, element_strides: tuple[int, ...], row
     )
 
 
+@lru_cache(maxsize=256)
+def _wrapped(kind: Any, numbers: tuple[int, ...]) -> list[Any]:
+    """The bindings take each number as an object of its own, and many layers have the same sizes."""
+    return [*map(kind, numbers)]
+
+
 def _encode(recipe: TensorMap, address: int) -> Any:
     types, walk = driver.api(), recipe.im2col
     data_type, *manner = _manner(types, recipe.element_type, recipe.element_strides, recipe.row_bytes)
-    sizes, strides = [*map(types.cuuint64_t, recipe.sizes)], [*map(types.cuuint64_t, recipe.strides_bytes)]
+    sizes, strides = _wrapped(types.cuuint64_t, recipe.sizes), _wrapped(types.cuuint64_t, recipe.strides_bytes)
     tensor = (data_type, len(sizes), address, sizes, strides)
     if walk:
         channels, pixels = recipe.box
         return cu.cuTensorMapEncodeIm2col(*tensor, list(walk.lower), list(walk.upper), channels, pixels, *manner)
-    return cu.cuTensorMapEncodeTiled(*tensor, [*map(types.cuuint32_t, recipe.box)], *manner)
+    return cu.cuTensorMapEncodeTiled(*tensor, _wrapped(types.cuuint32_t, recipe.box), *manner)
 
 
-def _shaped(config: Any, spec: KernelSpec) -> Any:
+def _shaped(config: Any, grid: tuple[int, ...], threads: int, shared_bytes: int) -> Any:
     """A launch configuration and a kernel node's parameters name these fields alike."""
-    config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
-    config.sharedMemBytes = spec.shared_bytes
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
     return config
 
 
-def _launch_config(spec: KernelSpec, uses_pdl: bool) -> Any:
-    types = driver.api()
-    config, attributes = _shaped(types.CUlaunchConfig(), spec), []
+@lru_cache(maxsize=64)
+def _launch_attributes(types: Any, uses_pdl: bool, cluster_shape: tuple[int, ...]) -> list[Any]:
+    """A launch configuration copies them."""
+    attributes = []
     if uses_pdl:
         attributes.append(early := types.CUlaunchAttribute())
         early.id = types.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
-    if spec.cluster != (1, 1, 1):
+    if cluster_shape != (1, 1, 1):
         attributes.append(cluster := types.CUlaunchAttribute())
         cluster.id = types.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = spec.cluster
-    if attributes:
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = cluster_shape
+    return attributes
+
+
+def _launch_config(spec: KernelSpec, uses_pdl: bool) -> Any:
+    config = _shaped(driver.api().CUlaunchConfig(), spec.grid, spec.threads, spec.shared_bytes)
+    if attributes := _launch_attributes(driver.api(), uses_pdl, spec.cluster):
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
@@ -75,8 +87,13 @@ class BoundKernel(BoundParameters):
         self._replace_address = driver.unchecked().cuTensorMapReplaceAddress
         self._arguments = ctypes.c_void_p(self.location)
         self._arguments_address = ctypes.addressof(self._arguments)
-        self._node = _shaped(driver.api().CUDA_KERNEL_NODE_PARAMS(), spec)
-        self._node.func, self._node.kernelParams = function, self._arguments_address
+        self._geometry = (spec.grid, spec.threads, spec.shared_bytes)
+
+    @cached_property
+    def _node(self) -> Any:
+        node = _shaped(driver.api().CUDA_KERNEL_NODE_PARAMS(), *self._geometry)
+        node.func, node.kernelParams = self._function, self._arguments_address
+        return node
 
     def _encode_map(self, recipe: TensorMap, address: int, location: int) -> Any:
         encoded = _encode(recipe, address)

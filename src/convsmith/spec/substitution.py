@@ -42,7 +42,7 @@ class Template(Generic[T]):
     """A record of tuples and frozen dataclasses, prepared so that a copy for given sizes is quick to make.
 
     Each expression and each part of the record has a slot in one list, and a copy fills the slots in order. Equal
-    expressions and tuples share a slot, and the parts that hold no open size are shared with the original.
+    expressions and parts share a slot, and the parts that hold no open size are shared with the original.
     """
 
     def __init__(self, record: T) -> None:
@@ -118,7 +118,10 @@ class Template(Generic[T]):
             slots = [self._constant(each) if slot is None else slot for each, slot in zip(part, found, strict=True)]
             return self._part((kind, *slots), slots, None if kind is tuple else partial(tuple.__new__, kind))
         opened = {name: slot for name in _field_names(kind) if (slot := self._slot_of(getattr(part, name))) is not None}
-        return self._part(object(), [*opened.values()], _dataclass_maker(part, [*opened])) if opened else None
+        if not opened:
+            return None
+        slots = [opened[name] if name in opened else self._constant(getattr(part, name)) for name in _field_names(kind)]
+        return self._part((kind, *slots), [*opened.values()], _dataclass_maker(part, [*opened]))
 
 
 def at_typical_sizes(record: T) -> T:
