@@ -199,7 +199,9 @@ def test_fused_kernels_build_within_the_limits():
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
-def test_chains_build_within_the_limits(arch):
+def test_chains_build_within_the_limits(arch, monkeypatch):
+    monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -np.inf)
+
     def layer(x, filters, taps=1, stride=1):
         groups = filters if taps > 1 else 1
         weight = np.ones((filters, x.shape[1] // groups, taps, taps), np.float16)

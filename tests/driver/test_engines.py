@@ -27,7 +27,7 @@ def test_new_addresses_change_only_the_nodes_that_use_them(stand_in, machine):
     results = [engine(DeviceArray(x)) for x in (X, -X)]
     np.testing.assert_array_equal(list(map(values_of, results)), [on_the_cpu(network, x) for x in (X, -X)])
     assert (stand_in.calls["cuGraphInstantiate"], stand_in.calls["cuGraphExecKernelNodeSetParams"]) == (1, 2)
-    assert [each.geometry.dependent for each in stand_in.launches[:4]] == [False] + [machine is not CUDA_12_2] * 3
+    assert [each.geometry.dependent for each in stand_in.launches[:3]] == [False] + [machine is not CUDA_12_2] * 2
 
 
 def test_a_node_keeps_its_cluster(stand_in):
@@ -94,6 +94,6 @@ def test_the_profile_and_the_check_step_through_the_launches(stand_in):
     stand_in.duration_us = lambda launch: 7 if launch.function.name.startswith("reduce") else 3
     engine = compiled()
     profile = engine.profile(X)
-    assert [round(step.time_us) for step in profile.steps] == [3, 3, 3, 7]
-    assert round(profile.time_us) == 16
+    assert [round(step.time_us) for step in profile.steps] == [3, 3, 7]
+    assert round(profile.time_us) == 13
     assert engine.check(X).ok

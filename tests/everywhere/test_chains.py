@@ -281,8 +281,8 @@ def test_a_hidden_value_that_is_read_again_is_stored_too(place, seed, monkeypatc
         torch.testing.assert_close(got.double().cpu(), wanted, atol=4e-3, rtol=4e-3)
 
 
-def test_stored_hidden_values_replace_their_residual(monkeypatch):
-    monkeypatch.undo()
+@pytest.mark.usefixtures("longest_chains")
+def test_stored_hidden_values_replace_their_residual():
     with cs.options(arch="sm_86", tune="estimate"):
         x = cs.symbol((16, 32, 64, 64), "float16", (32 * 64 * 64, 1, 32 * 64, 32))
         report = cs.compile(Bottlenecks(32, 256, 3, False), x).explain()

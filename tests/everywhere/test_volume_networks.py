@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import convsmith as cs
 from convsmith.graph import fusion
+from convsmith.kernels.registry import FAMILIES_BY_KIND
 from convsmith.runtime.gpu import gpu_at
 from tests.networks import Function
 from tests.places import CPU, EMULATORS, GPUS, on
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("small_gpus")
 def always_fused(place, monkeypatch):
     if place.device == "cuda" and gpu_at(0).target.arch != "sm_90":
         pytest.skip("wgmma needs a Hopper GPU")
+    monkeypatch.delitem(FAMILIES_BY_KIND["fused"], "chain")
     monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
 
 
