@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import convsmith as cs
-from tests.driver.workloads import WITH_CLUSTERS, X, network, on_machines, on_the_cpu
+from convsmith.runtime.driver import api
+from convsmith.runtime.gpu import Gpu, gpu_at
+from convsmith.tuning.select import Choice
+from tests.driver.workloads import WITH_CLUSTERS, W, X, layer, network, on_machines, on_the_cpu
 from tests.models import onnx_model
 from tests.stand_in import driver, order
 from tests.stand_in.arrays import DeviceArray, captured, new_stream, values_of
@@ -58,6 +61,28 @@ def test_a_dropped_engine_frees_all_that_it_holds_once_its_last_call_is_done(sta
     gc.collect()
     assert stand_in.used_bytes == before
     assert (stand_in.live(driver.Graph), stand_in.live(dict), len(stand_in.live(order.Stream))) == ([], [], 2)
+
+
+@pytest.mark.parametrize("of_an_engine", [True, False])
+def test_finalisers_that_a_cold_call_sets_off_leave_a_capture_whole(cupy, stream, of_an_engine, monkeypatch):
+    """Planning makes enough objects to start the collector, which may free another library's graph or memory."""
+
+    def with_a_finaliser(function):
+        def run(*arguments, **keywords):
+            with gpu_at(0).current():
+                api().cuStreamSynchronize(other)
+            return function(*arguments, **keywords)
+
+        return run
+
+    x, w, other = cupy.asarray(BATCH), cupy.asarray(W), new_stream()
+    call = compiled() if of_an_engine else lambda x: layer(x, w)
+    monkeypatch.setattr(Choice, "build", with_a_finaliser(Choice.build))
+    monkeypatch.setattr(Gpu, "function", with_a_finaliser(Gpu.function))
+    with captured(stream) as graph:
+        y = call(x)
+    graph.replay()
+    np.testing.assert_array_equal(values_of(y), on_the_cpu(network if of_an_engine else layer, BATCH))
 
 
 def test_a_captured_call_has_an_arena_of_its_own(cupy, stream):

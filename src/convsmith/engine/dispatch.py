@@ -1,6 +1,7 @@
 """Carries a call of an engine from its arrays to a build, and makes its results."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -189,7 +190,8 @@ class Caller:
             )
         request = self.request(arrays, outs)
         place = info_of(arrays[0], "the first input").gpu if arrays else None
-        build, final = self._programs.get(request, may_tune=not (route.gpu and route.gpu.is_capturing(stream)))
+        with route.gpu.planning_for(stream) if route.gpu else nullcontext():
+            build, final = self._programs.get(request, may_tune=not (route.gpu and route.gpu.is_capturing(stream)))
         outputs = [
             spec if out is None else info_of(out, "out").spec
             for spec, out in zip(build.outputs, outs or [None] * len(build.outputs), strict=True)

@@ -202,7 +202,8 @@ class EnginePlanner(Planner):
         if cubin is None or (gpu and self.target.jit_target):
             self._require_compiler(f"the kernel {launch.name} for these inputs")
         if gpu:
-            gpu.function(launch, self.target, cubin)
+            with gpu.beside_any_capture():  # on a thread of the pool, while the caller may be capturing
+                gpu.function(launch, self.target, cubin)
         elif cubin is None:
             architecture = binaries.architecture_for(self.target)
             self.bundle.cubins[key_of(launch.source)] = binaries.binary(launch.source, architecture)

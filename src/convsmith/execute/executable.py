@@ -1,6 +1,7 @@
 """A call's program, made ready to run on its route."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -41,14 +42,15 @@ def prepare(
     if not program.steps:
         return Executable(lambda addresses, scalars, stream: None)
     provisional = tuned = False
-    if route.target:
-        planner = Planner(route.target, options)
-        if route.gpu and (untuned := planner.untuned(samples_of(program, scalars))):
-            provisional = route.gpu.is_capturing(stream)
-            if tuned := not provisional:
-                planner.tune(route.gpu, untuned)
-        program = planner.plan(program)
-    run = route.load(program)
+    with route.gpu.planning_for(stream) if route.gpu else nullcontext():
+        if route.target:
+            planner = Planner(route.target, options)
+            if route.gpu and (untuned := planner.untuned(samples_of(program, scalars))):
+                provisional = route.gpu.is_capturing(stream)
+                if tuned := not provisional:
+                    planner.tune(route.gpu, untuned)
+            program = planner.plan(program)
+        run = route.load(program)
     if route.copies and route.gpu:
         copying = partial(
             run_through_copies, route.gpu, given, program.tensors, program.written, program.workspace_bytes, run

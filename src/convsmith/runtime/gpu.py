@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 
@@ -107,6 +107,10 @@ class Gpu:
     def is_capturing(self, stream: int) -> bool:
         with self.current():
             return bool(cu.cuStreamIsCapturing(stream))
+
+    def planning_for(self, stream: int) -> AbstractContextManager[None]:
+        """Planning sets off Python's collector. A finaliser's driver call must not invalidate this stream's capture."""
+        return self.beside_any_capture() if self.is_capturing(stream) else nullcontext()
 
     def allocate(self, size_bytes: int, stream: int) -> int:
         """Memory for the work that the stream gets from now on. This and `free` need the context to be current."""
