@@ -22,7 +22,7 @@ EPILOGUES = {
     "none": ((), None, lambda y: y, True),
     "relu": ((), cs.relu, torch.relu, True),
     "residual": (("nkpq",), lambda y, a: cs.relu(y + a), lambda y, a: (y + a).relu(), True),
-    "two residuals": (("nkpq", "nkpq"), lambda y, a, b: 2 * a + y - b, lambda y, a, b: 2 * a + y - b, True),
+    "two residuals": (("nkpq", "nkpq"), lambda y, a, b: 2 * y + a - b, lambda y, a, b: 2 * y + a - b, True),
     "scale": (("1k11",), lambda y, a: cs.clip(y * a - 1, -20, 30), lambda y, a: (y * a - 1).clip(-20, 30), True),
     "broadcast": (("nk11", "11pq"), lambda y, a, b: a * y - b, lambda y, a, b: a * y - b, True),
     "quantised": (

@@ -172,10 +172,8 @@ def test_the_profile_times_every_step(file):
 def test_a_failed_launch_raises(file, monkeypatch):
     from convsmith.runtime import launch
 
-    def with_too_many_threads(config, spec, shaped=launch._shaped):
-        made = shaped(config, spec)
-        made.blockDimX = 4096
-        return made
+    def with_too_many_threads(config, grid, threads, shared_bytes, shaped=launch._shaped):
+        return shaped(config, grid, 4096, shared_bytes)
 
     monkeypatch.setattr(launch, "_shaped", with_too_many_threads)
     with pytest.raises(cs.DeviceError, match="the launch of"):
