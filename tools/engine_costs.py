@@ -57,12 +57,13 @@ def cost_of(name: str, folder: Path) -> dict[str, float]:
 
     gpu_at(0)
     if name == "load":
-        engines = []
+        engines, import_s = [], seconds(lambda: cs.load)  # the first use of a name imports the package's parts
         load_s = seconds(lambda: engines.append(cs.load(saved, rebuild=False)) or engines[0](x))
         import torch
 
         on_gpu = torch.tensor(x, device="cuda")
-        return {"load_and_first_call_s": load_s, "call_us": 1e6 * seconds(lambda: engines[0](on_gpu), 101)}
+        call_us = 1e6 * seconds(lambda: engines[0](on_gpu), 101)
+        return {"import_s": import_s, "load_and_first_call_s": load_s, "call_us": call_us}
     import onnx  # noqa: F401
 
     given, engines = resnet50() if name == "from_module" else model, []
