@@ -24,6 +24,7 @@ from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
+_FEW_FILTERS = 64
 _FLOOR_SHARPNESS = 12  # nearly a plain maximum, but the configs that meet the floor keep their order
 
 
@@ -131,9 +132,9 @@ def _reread_bytes(problem: ConvProblem, target: Target) -> float:
 def _im2col_floor_us(problem: ConvProblem, target: Target) -> float:
     """The im2col load reads each pixel from L2 once for each tap. With few filters, nothing else takes as long.
 
-    That shows only with unit strides. A strided layer's other terms cover it, and phases share their pixels.
+    The other terms cover a layer that has strides or more filters, and phases share their pixels.
     """
-    if problem.phased or any(axis.stride > 1 for axis in problem.axes):
+    if problem.k > _FEW_FILTERS or problem.phased or any(axis.stride > 1 for axis in problem.axes):
         return 0
     window_bytes = problem.flops / 2 / problem.k * problem.input.dtype.size_bytes
     bytes_per_clock = costs_of(target, "clusters", ClusterCosts).window_bytes_per_clock * target.sm_count
