@@ -83,9 +83,9 @@ class EnginePlanner(Planner):
         self.shows_progress = False
 
     def begin_build(self) -> set[str]:
-        """Forgets the last build's problems. The result gathers the keys of the answers that this build takes.
+        """Forgets the last build's plans, and returns a set that gathers the keys of the answers taken from now on.
 
-        Until then they are kept, since new weights make the same problems again.
+        A build's plans are kept until the next begins, because new weights need the same plans again.
         """
         self._estimates, self._subjects, self._decisions, self._alone = {}, {}, {}, {}
         self._asked = set()
@@ -142,7 +142,7 @@ class EnginePlanner(Planner):
         return self._memory_us(max(typical(problem.traffic_bytes) - self.bundle.l2_bytes, 0))
 
     def expect(self, problem: Problem) -> None:
-        """If the step does stay, its error is raised when the network is laid out."""
+        """Starts compiling its kernels. An error can wait: if the step is kept, the network's layout raises it."""
         if self._ahead:
             with suppress(Unsupported, Undecided):
                 self.alone(problem)

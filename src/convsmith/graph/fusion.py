@@ -54,7 +54,7 @@ def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advis
             if before in kept and (joint := _if_faster(join(kept[before], step), advisor, kept[before], step)):
                 step = joint
                 del kept[before]
-            if is_conv:  # the earlier layers have met their neighbours
+            if is_conv:  # the steps before this layer are unlikely to be fused further
                 for settled in filter(None, map(kept.get, range(last_layer, index))):
                     advisor.expect(settled.problem)
                 last_layer = index

@@ -109,7 +109,10 @@ class Gpu:
             return bool(cu.cuStreamIsCapturing(stream))
 
     def planning_for(self, stream: int) -> AbstractContextManager[None]:
-        """Planning sets off Python's collector. A finaliser's driver call must not invalidate this stream's capture."""
+        """The relaxed capture mode, if this stream is being captured.
+
+        Planning sets off Python's garbage collector, and a finaliser's driver call would invalidate the capture.
+        """
         return self.beside_any_capture() if self.is_capturing(stream) else nullcontext()
 
     def allocate(self, size_bytes: int, stream: int) -> int:

@@ -21,7 +21,7 @@ def _manner(types: Any, element_type: str, element_strides: tuple[int, ...], row
     """A map's type, and the last arguments of its encoding. The first call with new sizes encodes hundreds."""
     return (
         getattr(types.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element_type}"),
-        [*map(types.cuuint32_t, element_strides)],
+        _wrapped(types.cuuint32_t, element_strides),
         types.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(types.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
         types.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -56,7 +56,7 @@ def _shaped(config: Any, grid: tuple[int, ...], threads: int, shared_bytes: int)
 
 @lru_cache(maxsize=64)
 def _launch_attributes(types: Any, uses_pdl: bool, cluster_shape: tuple[int, ...]) -> list[Any]:
-    """A launch configuration copies them."""
+    """Launches can share this list, because a launch configuration copies its attributes."""
     attributes = []
     if uses_pdl:
         attributes.append(early := types.CUlaunchAttribute())

@@ -24,7 +24,7 @@ from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
-_FEW_FILTERS = 64
+_FEW_FILTERS = 64  # as many as one wgmma instruction takes
 _FLOOR_SHARPNESS = 12  # nearly a plain maximum, but the configs that meet the floor keep their order
 
 
