@@ -1,7 +1,8 @@
-"""The one timing method, for convsmith and its peer alike: device time per call, replayed in a CUDA graph."""
+"""The timing methods, for convsmith and its peers alike: device time in a CUDA graph, and wall time."""
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -13,6 +14,7 @@ from convsmith.runtime.timing import replay_us
 Calls = Sequence[Callable[[], object]]
 _MIN_LAUNCHES, _LAPS = 12, 7
 _GAP_LAUNCHES = 100
+_WARM_UPS = 3
 
 
 class _Replay:
@@ -58,4 +60,30 @@ def race_apart(contenders: Mapping[str, Calls]) -> dict[str, float]:
 
     gap_us = race({"gap": [separator] * _GAP_LAUNCHES})["gap"]
     times = race({name: [partial(separated, call) for call in calls] for name, calls in contenders.items()})
-    return {name: time - gap_us for name, time in times.items()}
+    return {name: each - gap_us for name, each in times.items()}
+
+
+def captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UPS):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph
+
+
+def race_wall(contenders: Mapping[str, Callable[[], object]], laps: int = 101, calls: int = 2) -> dict[str, float]:
+    """The median wall time of a call, until the GPU is done. They take turns, and the first round is dropped."""
+
+    def lap(call: Callable[[], object]) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - started) * 1e6 / calls
+
+    rounds = [{name: lap(call) for name, call in contenders.items()} for _ in range(laps + 1)][1:]
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}

@@ -1,7 +1,6 @@
 """Times a training step: a converted model against the original, and our backend against `torch.compile`'s own."""
 
 import copy
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,12 +13,13 @@ from torch import nn
 
 from convsmith.bench.modern_networks import MODERN_NETWORKS
 from convsmith.bench.networks import SIDE, made
+from convsmith.bench.stopwatch import captured, race_wall
 from convsmith.errors import DeviceError
 from convsmith.frontends.torch_backend import backend
 from convsmith.frontends.torch_layers import convert
 
 Step = Callable[[], Any]
-_LAPS, _CALLS, _WARM_UPS = 101, 2, 3
+_CHECKED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ def compare_training(name: str, batch: int) -> list[Result]:
         steps = {side: _step(model, x, labels) for side, model in models.items()}
         _check(steps, name)
         with torch.inference_mode():
-            inference = _race({side: partial(model, image) for side, model in halves.items()})
-        eager = _race(steps)
-        replayed = _race({side: _captured(step).replay for side, step in steps.items()})
+            inference = race_wall({side: partial(model, image) for side, model in halves.items()})
+        eager = race_wall(steps)
+        replayed = race_wall({side: captured(step).replay for side, step in steps.items()})
     rows = {
         f"training at batch {batch}, in a CUDA graph": replayed,
         f"training at batch {batch}, eagerly": eager,
@@ -77,13 +77,13 @@ def compare_compiled(name: str, batch: int) -> list[Result]:
         first_step_s = time.perf_counter() - started
         steps = {side: _step(model, x, labels, torch.bfloat16) for side, model in models.items()}
         _check(steps, name)
-        uncaptured, replays, peaks = _race(steps), {}, []
+        uncaptured, replays, peaks = race_wall(steps), {}, []
         for side, step in passes.items():  # in a capture, our arenas too come from PyTorch's allocator
             models[side].zero_grad()
             torch.cuda.reset_peak_memory_stats()
-            before, replays[side] = torch.cuda.memory_allocated(), _captured(step).replay
+            before, replays[side] = torch.cuda.memory_allocated(), captured(step).replay
             peaks.append(torch.cuda.max_memory_allocated() - before)
-        replayed = _race(replays)
+        replayed = race_wall(replays)
     what, (theirs, ours) = f"torch.compile at batch {batch}", peaks
     return [
         Result(
@@ -123,33 +123,7 @@ def _check(steps: Mapping[str, Step], name: str) -> None:
     losses = []
     for step in steps.values():
         torch.manual_seed(0)
-        losses.append(torch.stack([step() for _ in range(_WARM_UPS)]))
+        losses.append(torch.stack([step() for _ in range(_CHECKED_STEPS)]))
     if not torch.allclose(losses[0], losses[1], rtol=0.02):
         theirs, ours = (each.tolist() for each in losses)
         raise DeviceError(f"our {name} has losses {ours}, and PyTorch {theirs}; this is a bug, please report it")
-
-
-def _captured(step: Step) -> torch.cuda.CUDAGraph:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(_WARM_UPS):
-            step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph
-
-
-def _race(contenders: Mapping[str, Step]) -> dict[str, float]:
-    """The median wall time of a call, until the GPU is done. They take turns, and the first round is dropped."""
-
-    def lap(step: Step) -> float:
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(_CALLS):
-            step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - started) * 1e6 / _CALLS
-
-    laps = [{name: lap(step) for name, step in contenders.items()} for _ in range(_LAPS + 1)][1:]
-    return {name: statistics.median(each[name] for each in laps) for name in contenders}
