@@ -115,6 +115,67 @@ def test_a_detector_with_its_suppression(place):
     assert [step.kind for step in engine.explain().steps].count("wait") == 1
 
 
+class Suppression(torch.autograd.Function):
+    """Stands for torchvision's nms, whose compiled operator a CPU build of PyTorch lacks."""
+
+    @staticmethod
+    def forward(_, boxes, scores):
+        return torch.zeros(len(scores) // 2, 3, dtype=torch.int64)
+
+    @staticmethod
+    def symbolic(graph, boxes, scores):
+        limits = (graph.op("Constant", value_t=torch.tensor([each])) for each in (2**63 - 1, 0.5))
+        return graph.op("NonMaxSuppression", boxes, scores, *limits)
+
+
+def padded_detections(x):
+    """The steps of Ultralytics' export: one mask for four arrays, one of which has no columns, and a fixed result."""
+    boxes, scores, extras = x.split([4, 3, 0], 1)
+    scores, classes = scores.max(1)
+    mask = scores > 0
+    boxes, scores, classes, extras = boxes[mask], scores[mask], classes[mask], extras[mask]
+    apart = torch.cat([boxes + 20_000 * classes[:, None], boxes[:, 4:]], 1)
+    kept = Suppression.apply(apart[None], scores[None, None])[:20, 2]
+    found = torch.cat([boxes[kept], scores[kept, None], classes[kept, None].float(), extras[kept]], 1)
+    return torch.nn.functional.pad(found.reshape(-1), (0, (20 - found.shape[0]) * 6)).reshape(20, 6)
+
+
+@on(PLACES)
+def test_a_padded_list_of_detections_waits_twice(place):
+    def candidates(count):
+        return np.hstack([np.random.default_rng(count).uniform(0, 9, (100, 4)).astype("f"), rows_with(count)])
+
+    model = onnx.load_from_string(exported(Function(padded_detections), torch.tensor(candidates(9)), input_names=["x"]))
+    with place.options():
+        engine = cs.compile(model)
+    for count in (0, 1, 90, 9):
+        assert_agrees(engine, model, candidates(count))
+    assert [step.kind for step in engine.explain().steps].count("wait") == 2
+
+
+@on(PLACES)
+def test_float16_keeps_the_boxes_apart_that_an_offset_for_their_class_has_moved(place):
+    boxes = np.random.default_rng(0).integers(0, 9, (100, 4))
+    x = np.hstack([boxes, rows_with(30)]).astype(np.float16).astype(np.float32)
+    model = onnx.load_from_string(exported(Function(padded_detections), torch.tensor(x), input_names=["x"]))
+    with place.options():
+        assert_agrees(cs.compile(model, dtype="float16"), model, x)
+
+
+@on(PLACES)
+def test_arrays_that_are_empty_beside_an_open_size(place):
+    model = parsed("""g (float[n, 3] x) => (float[n, 0] none, float[n, 2] padded, float[n, 1] sum)
+        <int64[1] one = {1}, int64[4] sides = {0, 1, 0, 1}, float five = {5}> {
+        cut = Slice (x, one, one, one)
+        none = Exp (cut)
+        padded = Pad (none, sides, five)
+        sum = ReduceSum (none, one) }""")
+    with place.options():
+        engine = cs.compile(model, shapes={"x": (cs.Dim("n", min=2, max=200), 3)})
+    for rows in (2, 77):
+        assert_agrees(engine, model, rows_with(1, rows))
+
+
 def test_two_waits():
     def chosen_twice(x):
         positive = x[x.amax(1) > 0] * 2

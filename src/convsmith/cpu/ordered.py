@@ -41,6 +41,10 @@ def _scatter(
     return result
 
 
+def _search(function: str, compute_type: DType, shape: Sequence[int], counts: Array) -> Any:
+    return np.searchsorted(counts, np.arange(shape[0]), "right")
+
+
 def _suppress(
     function: str, compute_type: DType, shape: Sequence[int], boxes: Array, scores: Array, order: Array, limits: Array
 ) -> Any:
@@ -64,7 +68,7 @@ def _advance(function: str, compute_type: DType, shape: Sequence[int], state: Ar
 
 
 KINDS: dict[str, Callable[..., Any]] = {
-    each.__name__[1:]: each for each in (_scan, _sort, _scatter, _suppress, _advance)
+    each.__name__[1:]: each for each in (_scan, _sort, _scatter, _search, _suppress, _advance)
 }
 
 

@@ -16,15 +16,22 @@ from convsmith.spec.sizes import is_open
 MAX_FOLDED_BYTES = 1 << 31
 
 
+def uniform_result(node: Node) -> NDArray[Any] | None:
+    """Of a node that is empty, or that only pads what is empty. Its open axes have a length of one."""
+    op, result = node.op, node.result
+    shape = [1 if is_open(size) else size for size in result.shape]
+    if 0 in shape:
+        return np.empty(shape, result.dtype.numpy)
+    if isinstance(op, Resample) and not node.inputs[0].size:
+        return np.broadcast_to(elementwise.downcast(op.start, result.dtype), shape)
+    return None
+
+
 def fold(node: Node) -> NDArray[Any] | None:
     op, result, arrays = node.op, node.result, [value.data for value in node.inputs if value.data is not None]
     numbers = (*result.shape, *(op.formula.scalars if isinstance(op, Compute) else ()))
     if any(map(is_open, (*numbers, op.start) if isinstance(op, Slice) else numbers)):
         return None
-    if not result.size:
-        return np.empty(result.shape, result.dtype.numpy)
-    if isinstance(op, Resample) and not node.inputs[0].size:
-        return np.broadcast_to(elementwise.downcast(op.start, result.dtype), result.shape)
     if (
         len(arrays) < len(node.inputs)
         or node.factors

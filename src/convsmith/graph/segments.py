@@ -3,7 +3,8 @@
 Such a value is a *wait*: the segment that computes it must end, and the host must read it, before the next is known.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from convsmith.graph.model import Model, Port
@@ -60,11 +61,24 @@ def _waits(model: Model, computed: Collection[str]) -> tuple[dict[str, str], set
     return waits, derived
 
 
+def _counted_once(operations: Sequence[Operation]) -> Iterator[Operation]:
+    """Exporters write a NonZero for each array that one mask selects from. Each would be a wait of its own."""
+    firsts: dict[tuple[str, str], Operation] = {}
+    for each in operations:
+        is_part = each.operator in ("RunningCount", "Compact")
+        if is_part and (first := firsts.setdefault((each.operator, each.inputs[0]), each)) is not each:
+            for source, result in zip(first.outputs, each.outputs, strict=True):
+                yield Operation("Identity", each.name, [source], [result], {})
+        else:
+            yield each
+
+
 def segments_of(model: Model) -> list[Segment]:
     """There are none if the model has no waits. Each operation runs as early as it can.
 
     What the host can know, as it does shapes and constants, is worked out again in each segment that needs it.
     """
+    model = replace(model, operations=list(_counted_once(model.operations)))
     waits, derived = _waits(model, computed := _computed(model))
     if not waits:
         return []

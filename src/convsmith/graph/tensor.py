@@ -9,7 +9,7 @@ import numpy as np
 
 from convsmith.cpu.elementwise import unbroadcast
 from convsmith.errors import InvalidProblem, Unsupported
-from convsmith.graph.constant_folding import fold
+from convsmith.graph.constant_folding import fold, uniform_result
 from convsmith.graph.ir import Compute, Concat, Convolve, Graph, Node, QuantParams, Resample, Value
 from convsmith.graph.size_arrays import array_of, computed, holds_sizes
 from convsmith.graph.views import Expand, Permute, Reshape, Shape, Slice, View, replaced
@@ -66,6 +66,9 @@ class Builder:
         self.count += 1
         result = Value(f"{self.origin} #{self.count}", shape, dtype, wide=wide, keeps_type=self.makes_a_table)
         node = Node(op, list(inputs), result, (self.origin,))
+        expands_a_constant = isinstance(op, Expand) and inputs[0].data is not None
+        if not expands_a_constant and (data := uniform_result(node)) is not None:
+            return self.constant(data).expand(*shape)
         if (data := fold(node)) is not None:
             return self.constant(data, dtype if holds_sizes(data) else None)
         node.inputs = list(map(self.on_the_device, inputs))
@@ -201,7 +204,7 @@ class Tensor:
         if not along:
             return self.upcast()
         if not terms:
-            return self.builder.constant(np.full(shape, identity(REDUCTIONS[f"total_{kind}"], dtype), dtype.numpy))
+            return self.builder.constant(identity(REDUCTIONS[f"total_{kind}"], dtype), dtype).expand(*shape)
         writer = Writer[Value]()
         formula, _ = writer.finish(writer.step(f"total_{kind}", writer.operand(self.value)))
         return self.builder.add(Compute(formula, dtype, self.shape, along), [self.value], shape, dtype, wide=True)

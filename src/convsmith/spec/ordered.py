@@ -5,6 +5,7 @@
 | sort     | rows x count indices      | Keys, rows x length. It is stable, and a NaN is the greatest key           |
 | scatter  | slots x inner             | Data like the result; updates, count x inner; the updates' slots, sorted;  |
 |          |                           | and the update at each place of that order. `function` applies each update |
+| search   | Indices                   | Ascending counts. At place p is the index of the first count above p       |
 | suppress | batch x classes x limit   | Boxes, batch x count x 4, as two lower and two upper ends; scores, batch x |
 |          | indices, and then -1      | classes x count; their descending order; the most overlap and least score  |
 | advance  | One integer               | The state, two integers. The result is the second, which is then increased |

@@ -139,12 +139,11 @@ def top_k(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) 
 
 @operator("Compact", static=("total",))
 def compacted(x: Tensor, counts: Tensor, total: Any) -> Tensor:
-    """Our own: NonZero, given the results of RunningCount. Each such element's count says where its index goes."""
-    flat, places = x.reshape(x.value.size), x.builder.counting(x.value.size, DType.int64)
-    slots = apply("where", equal(flat, 0), x.value.size, counts - 1)
-    found = updated(x.builder.constant(0, DType.int64).expand(total), places, slots, are_valid=[0])
-    coordinates = [found / stride for stride in dense_strides(x.shape)]
-    rows = [(each - each / size * size).reshape(1, total) for each, size in zip(coordinates, x.shape, strict=True)]
+    """Our own: NonZero, given the results of RunningCount. The nth such element is where the count first exceeds n."""
+    found, rows = ordered("search", "", (total,), DType.int64, counts).reshape(1, total), []
+    for axis, (size, stride) in enumerate(zip(x.shape, dense_strides(x.shape), strict=True)):
+        index = found if axis == x.rank - 1 else found / stride
+        rows.append(index - index / size * size if axis else index)
     return concat(rows, 0) if rows else x.builder.constant(0, DType.int64).expand(0, total)
 
 

@@ -5,6 +5,7 @@ Activations are stored in the network's type. Any other value stays float32, unl
 - A statistic: a reduction, a scan, a power or an exponential; a product that only reductions read; a value made from a
   32- or 64-bit integer, or with a number too small for the type; and whatever is computed from statistics alone.
 - A value that may hold a constant too large for the type, such as scores with a mask of -1e9.
+- A value that leads only into the boxes of a non-maximum suppression. Detectors add a large offset for each class.
 
 The rule looks at the graph before any fusion, so it does not depend on where the steps later end.
 """
@@ -37,7 +38,21 @@ def kept_in_float32(graph: Graph, dtype: DType) -> set[Value]:
             statistics.add(node.result)
         if _function_of(node) not in _BOUNDED and (_adds_large(node, dtype) or not holding_large.isdisjoint(sources)):
             holding_large.add(node.result)
-    return (statistics | holding_large) - read_by_convolutions
+    return (statistics | holding_large | _only_boxes(graph)) - read_by_convolutions
+
+
+def _only_boxes(graph: Graph) -> set[Value]:
+    users, boxes = graph.users(), set[Value]()
+
+    def leads_into_boxes(user: Node | None, value: Value) -> bool:
+        if user is not None and isinstance(user.op, Ordered):
+            return user.op.kind == "suppress" and value is user.inputs[0]
+        return user is not None and user.result in boxes
+
+    for node in reversed(graph.nodes):
+        if not node.factors and all(leads_into_boxes(user, node.result) for user in users[node.result]):
+            boxes.add(node.result)
+    return boxes
 
 
 def _read_only_by(graph: Graph) -> tuple[set[Value], set[Value]]:

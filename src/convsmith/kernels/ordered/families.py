@@ -147,6 +147,14 @@ class Scatter(_Ordered):
         return Program.of(problem, [self.launch(problem, target, blocks, {}, parameters, combines=True)])
 
 
+class Search(_Ordered):
+    name = "search"
+
+    def build(self, problem: OrderedProblem, target: Target, config: NoConfig) -> Program:
+        parameters = _counts({"places": (places := problem.result.size), "counts": problem.operands[0].size})
+        return Program.of(problem, [self.launch(problem, target, ceil_div(places, _THREADS), {}, parameters)])
+
+
 class Suppress(_Ordered):
     name = "suppress"
 
@@ -169,4 +177,4 @@ class Advance(_Ordered):
         return Program.of(problem, [self.launch(problem, target, 1, {}, {}, threads=32)])
 
 
-FAMILIES = (Scan(), Sort(), Scatter(), Suppress(), Advance())
+FAMILIES = (Scan(), Sort(), Scatter(), Search(), Suppress(), Advance())
