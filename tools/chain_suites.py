@@ -1,11 +1,11 @@
-"""Seeded random chains, to which the chain family's cost model is fitted."""
+"""Seeded random chains, to which the cost models of the two chain families are fitted."""
 
 import random
 from typing import NamedTuple
 
 from convsmith.spec.conv import Axis, FpropProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.expression import ACCUMULATOR, Expression, Instruction
+from convsmith.spec.expression import ACCUMULATOR, OPERAND, Expression, Instruction
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.tensor import TensorSpec, channels_last
 
@@ -21,10 +21,11 @@ class Block(NamedTuple):
     taps: int
     stride: int
     activation: str
+    residual: str = ""  # the role of the layer that adds one; if that is the expansion, its result is stored too
 
     @property
     def name(self) -> str:
-        return "-".join(map(str, self))
+        return "-".join(map(str, filter(None, self)))
 
     def problem(self, dtype: DType) -> FusedProblem:
         def dense(*shape: int, dtype: DType = dtype) -> TensorSpec:
@@ -36,7 +37,9 @@ class Block(NamedTuple):
             pad = self.taps // 2
             axis = Axis(x.shape[2], self.taps, self.stride, 1, pad, pad) if role == "d" else Axis(x.shape[2], 1)
             y = dense(self.batch, filters, axis.outputs, axis.outputs)
-            steps = (Instruction(ACCUMULATOR), Instruction(self.activation, (0,)))
+            bias, steps = TensorSpec(y.shape, (0, 1, 0, 0), DType.float32), [Instruction(ACCUMULATOR)]
+            steps += [Instruction(OPERAND, (0,)), Instruction("add", (0, 1))] if role == self.residual else []
+            steps += [] if role == "p" else [Instruction(self.activation, (len(steps) - 1,))]
             layers.append(
                 FpropProblem(
                     x,
@@ -44,13 +47,13 @@ class Block(NamedTuple):
                     (axis, axis),
                     groups,
                     weight=dense(filters, x.shape[1] // groups, axis.taps, axis.taps),
-                    epilogue=Expression(steps[: 1 if role == "p" else 2]).after_bias(),
-                    operands=(TensorSpec(y.shape, (0, 1, 0, 0), DType.float32),),
+                    epilogue=Expression(tuple(steps)).after_bias(),
+                    operands=(bias, y) if role == self.residual else (bias,),
                     fixed_weight=True,
                 )
             )
             x = y
-        return FusedProblem(layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True)
+        return FusedProblem(layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True, stores_hidden=self.residual == "e")
 
 
 def _blocks(seed: int) -> list[Block]:
@@ -67,4 +70,15 @@ def _blocks(seed: int) -> list[Block]:
     return blocks
 
 
-CHAIN_SUITES = {"chains": _blocks(0), "other-chains": _blocks(1)}
+def _pairs(seed: int) -> list[Block]:
+    """MLPs, and the two layers around the sum of a bottleneck block."""
+    pick, blocks = random.Random(seed).choice, []
+    for residual in "pe" * (_COUNT // 4):
+        side, channels = pick([(80, 48), (64, 64), (60, 80), (48, 96), (40, 128), (32, 160), (24, 192), (16, 256)])
+        activation = pick(["gelu", "gelu", "rough_silu", "relu"]) if residual == "p" else "relu"
+        hidden = channels * pick([2, 4, 4])
+        blocks.append(Block("ep", pick([1, 4, 16, 24, 48]), side, channels, hidden, 1, 1, activation, residual))
+    return blocks
+
+
+CHAIN_SUITES = {"chains": _blocks(0), "other-chains": _blocks(1), "pairs": _pairs(0), "other-pairs": _pairs(1)}

@@ -29,7 +29,7 @@ TABLES = {
     **{(name, "sm_90", "fprop"): name for name in ("wgmma", "simt", *_DIRECT)},
     **{(name, "sm_90", "wgrad"): f"{name}_wgrad" for name in ("wgmma", "stem", "depthwise")},
     **{(name, "sm_90", "attention"): f"{name}_attention" for name in ("wgmma", "mma", "simt")},
-    ("chain", "sm_90", "fused"): "chain",
+    **{(name, "sm_90", "fused"): name for name in ("chain", "wgmma_chain")},
     ("mma", "sm_75", "fprop"): "mma_16_bytes",
     ("mma", "sm_80", "fprop"): "mma_32_bytes",
 }

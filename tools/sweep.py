@@ -3,7 +3,7 @@
 python tools/sweep.py OUT.jsonl COUNT:SUITE:DTYPE:ARCH:LAYOUT:DIRECTION[:LAYERS]...
 
 DTYPE may be followed by a precision, as in float32+tf32. For the suite attention, DIRECTION is attention too;
-for chains and other-chains, it is fused.
+for those of chain_suites.py, it is fused.
 """
 
 import json

@@ -40,7 +40,7 @@ class Case:
     stride: tuple = (1, 1)
     padding: tuple = (1, 1, 1, 1)  # left, right, top, bottom
     activations: tuple = ("relu6", "leaky")
-    then: str = "none"  # or a key of POOLS, "residual", or "last" for a result that is channels-last
+    then: str = "none"  # or a key of POOLS; or "residual", "last" for a result that is channels-last, or both
     dtype: str = "float16"
     prologue: str = "none"
 
@@ -65,8 +65,9 @@ class Block(nn.Module):
         y = first(self.expand(y)) if "e" in case.layers else y
         y = second(self.depthwise(functional.pad(y, case.padding))) if "d" in case.layers else y
         y = self.project(y) if "p" in case.layers else y
-        y = y.permute(0, 2, 3, 1) if case.then == "last" else y
-        return (y, y.mean(POOLS[case.then])) if case.then in POOLS else (y + x if case.then == "residual" else y,)
+        y = y + x if "residual" in case.then else y
+        y = y.permute(0, 2, 3, 1).contiguous() if "last" in case.then else y
+        return (y, y.mean(POOLS[case.then])) if case.then in POOLS else (y,)
 
 
 @pytest.fixture
@@ -108,11 +109,11 @@ def check(place, case):
     return step.launches[0]
 
 
-def choosing(monkeypatch, choose):
+def choosing(monkeypatch, choose, family=Chain):
     usual = Ranking.untuned
 
     def untuned(ranking):
-        chains = [each for each in ranking.choices if isinstance(each.kernels, Chain)]
+        chains = [each for each in ranking.choices if isinstance(each.kernels, family)]
         return choose(chains) if chains else usual(ranking)
 
     monkeypatch.setattr(Ranking, "untuned", untuned)

@@ -8,6 +8,7 @@ from typing import Any
 from convsmith.kernels.attention.multistage.mainloop import MmaAttention, SimtAttention
 from convsmith.kernels.attention.sm90.mainloop import WgmmaAttention
 from convsmith.kernels.chain.chain import Chain
+from convsmith.kernels.chain.sm90.mainloop import WgmmaChain
 from convsmith.kernels.direct.banded.fprop import Banded
 from convsmith.kernels.direct.depthwise.fprop import Depthwise
 from convsmith.kernels.direct.depthwise.wgrad import DepthwiseWgrad
@@ -55,7 +56,7 @@ FAMILIES_BY_KIND = {
     "reduce": _by_name(Reduce()),
     "resample": _by_name(Resample()),
     **{family.name: _by_name(family) for family in ordered.FAMILIES},
-    "fused": _by_name(WgmmaFused(), Chain(), Gate(), PooledStem()),
+    "fused": _by_name(WgmmaFused(), Chain(), WgmmaChain(), Gate(), PooledStem()),
     "casts": _by_name(Casts()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

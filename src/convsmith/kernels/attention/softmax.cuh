@@ -158,13 +158,3 @@ struct OnlineSoftmax {
 
   static DEVICE Compute minus_infinity() { return bit_cast<f32>(0xff800000); }
 };
-
-// Rounds a fragment of weights to 16 bits. Each 16 columns of an accumulator are then one k-block of an MMA's A
-// operand.
-template <class Element, int K_BLOCKS>
-DEVICE void pack_weights(const f32 (&weights)[8 * K_BLOCKS], u32 (&packed)[K_BLOCKS][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * K_BLOCKS; ++i) {
-    packed[i / 4][i % 4] = ptx::downcast_pair<Element>(weights[2 * i], weights[2 * i + 1]);
-  }
-}

@@ -1,7 +1,7 @@
 // The part of an attention that a block computes at a time: some queries of one head, and a slice of their results.
 //
 // All attention kernels hold scores and results in the accumulator layout of tensor cores, so they share one softmax
-// and one store. A fragment is a warp's 16 rows by N columns, of which each lane holds N / 2 elements.
+// and one store.
 //
 // Config:
 //   Element, Result, Mask: the types of the three operands, of the result, and of the mask, which is `void` if absent.
@@ -13,16 +13,11 @@
 // Params:
 //   queries, keys: how many a head has.
 //   query_tiles, grouped_heads: the tiles of one head, and how many heads take their tiles in turn.
+#include "core/fragment.cuh"
 #include "elementwise/indexing.cuh"
 
 // The launch's arrays. `tile_strides` holds their strides along a row, and then from one row to the next.
 enum Tensor { RESULT, QUERY, KEY, VALUE, MASK };
-
-// Where element i of a lane's fragment lies. The four lanes of a quad share two rows.
-DEVICE constexpr int fragment_half(int i) { return i / 2 % 2; }
-DEVICE constexpr int fragment_column(int i) { return i / 4 * 8 + i % 2; }
-DEVICE int lane_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
-DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
 
 // One head of one array.
 template <class T, class Offset>

@@ -16,7 +16,7 @@ from convsmith.kernels.chain.config import (
     traits_of,
     whole_windows,
 )
-from convsmith.kernels.chain.layers import Layers, layers_of
+from convsmith.kernels.chain.layers import Layers, checked_layers, constant_tensors, layers_of
 from convsmith.kernels.codegen import conv_config
 from convsmith.kernels.codegen.source import Code, Constants, assemble
 from convsmith.kernels.core import pdl, warp_mma
@@ -43,12 +43,6 @@ from convsmith.spec.tensor import TensorSpec
 _HEIGHTS, _SPLITS, _BLOCK_CHUNKS = (1, 2, 3, 4, 5, 6, 7, 8), (1, 2, 3, 4, 6, 8), (2, 3, 4, 6, 8, 12)
 _MAX_WARPS, _MAX_GRID_Y = 16, 2**16 - 1
 _MOST_UNROLLED_FMAS = 2400  # in one chunk, so that its loop stays in the instruction cache
-
-
-def _layers(problem: FusedProblem) -> Layers:
-    layers = layers_of(problem)
-    assert isinstance(layers, Layers)
-    return layers
 
 
 def _vector(tensor: TensorSpec) -> int:
@@ -84,7 +78,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
 
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[ChainConfig]:
         """Each height is the least that covers the image with its number of tiles, and likewise for the channels."""
-        layers = _layers(problem)
+        layers = checked_layers(problem)
         rows, chunks = layers.height.outputs, ceil_div(layers.hidden, CHUNK)
         heights = {ceil_div(rows, ceil_div(rows, each)) for each in _HEIGHTS} if layers.depthwise else {1}
         parts = {chunks} if layers.projection else {ceil_div(chunks, ceil_div(chunks, n)) for n in _BLOCK_CHUNKS}
@@ -96,7 +90,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
         return (ChainConfig(*row) for row in pins.applied(ChainConfig._fields, configs))
 
     def why_config_unsupported(self, problem: FusedProblem, target: Target, config: ChainConfig) -> str | None:
-        layers = _layers(problem)
+        layers = checked_layers(problem)
         if config.warps % config.split or config.warps > _MAX_WARPS or config.warps // config.split > 15:
             return f"warps must be a multiple of split, up to {_MAX_WARPS} in all and 15 teams"
         if config.tile_hidden % CHUNK or (layers.projection and config.tile_hidden != round_up(layers.hidden, CHUNK)):
@@ -117,7 +111,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
         return None if resident_blocks(target, config, traits) else "the tile does not fit the registers"
 
     def estimate(self, problem: FusedProblem, target: Target, config: ChainConfig) -> float:
-        traits = traits_of(layers := _layers(problem), config)
+        traits = traits_of(layers := checked_layers(problem), config)
         rest_us = parts_us(rest.parts, target) if (rest := _rest(problem, traits)) else 0
         return cost.estimate(layers, target, config, traits, problem.traffic_bytes) + rest_us
 
@@ -128,7 +122,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
         return config._replace(warps=0)
 
     def build(self, problem: FusedProblem, target: Target, config: ChainConfig) -> Program:
-        traits = traits_of(layers := _layers(problem), config)
+        traits = traits_of(layers := checked_layers(problem), config)
         rest, last, element = _rest(problem, traits), layers.last, layers.first.input.dtype.cuda_name
         block = ParameterBlock.of(_parameters(problem, layers, traits) | partial_arrays(problem, rest))
         expand, expand_bias = _inner_epilogue(layers, layers.expansion, "SourceFunction")
@@ -166,16 +160,9 @@ class Chain(Family[FusedProblem, ChainConfig]):
             shared_bytes=target.shared_bytes_to_spread(blocks * traits.channel_tiles, traits.shared_bytes),
             multiply_adds=sum(layer.flops for layer in problem.layers) // 2,
             dependent=target.has(Feature.PDL),
-            early_reads=tuple(_constant_tensors(problem)),
+            early_reads=tuple(constant_tensors(problem)),
         )
         return followed_by(problem, target, launch, rest)
-
-
-def _constant_tensors(problem: FusedProblem) -> Iterator[int]:
-    yield from map(problem.weight_index, range(len(problem.layers)))
-    for index, layer in enumerate(problem.earlier):
-        operands = enumerate(layer.operands, problem.weight_index(index) + 1)
-        yield from (at for at, operand in operands if not epilogue.varies_by_pixel(operand))
 
 
 def _inner_epilogue(layers: Layers, layer: FpropProblem | None, name: str) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """Which layer of a problem has which role in a chain, and whether the kernel can take each in that role."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -111,6 +112,19 @@ def layers_of(problem: FusedProblem) -> Layers | str:
         case _:
             return "it runs a pointwise layer, an undilated depthwise layer and a pointwise layer, or a part of those"
     return _why_unsupported(problem, layers) or layers
+
+
+def checked_layers(problem: FusedProblem) -> Layers:
+    layers = layers_of(problem)
+    assert isinstance(layers, Layers)
+    return layers
+
+
+def constant_tensors(problem: FusedProblem) -> Iterator[int]:
+    yield from map(problem.weight_index, range(len(problem.layers)))
+    for index, layer in enumerate(problem.earlier):
+        operands = enumerate(layer.operands, problem.weight_index(index) + 1)
+        yield from (at for at, operand in operands if not epilogue.varies_by_pixel(operand))
 
 
 def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:

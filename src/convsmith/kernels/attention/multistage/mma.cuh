@@ -34,7 +34,7 @@ struct MmaAttentionAtom {
     const u32 value_row = ptx::shared_address(values) + lane % 16 * VALUE_PITCH + lane / 16 * 16;
     u32 a[FRAGMENTS][Config::TILE_KEYS / 16][4];
 #pragma unroll
-    for (int f = 0; f < FRAGMENTS; ++f) pack_weights<typename Config::Element>(weights[f], a[f]);
+    for (int f = 0; f < FRAGMENTS; ++f) pack_fragment<typename Config::Element>(weights[f], a[f]);
     unrolled<Config::TILE_KEYS / 16>([&](auto each) {
       constexpr int K_BLOCK = decltype(each)::VALUE;
 #pragma unroll

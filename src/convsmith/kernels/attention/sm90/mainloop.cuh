@@ -8,11 +8,6 @@
 // schedule, the consumers also take turns to issue, so that the products of one run during the softmax of another.
 //
 // Config:
-//   WARPGROUPS: the consumers.
-//   PINGPONG: whether they take turns.
-//   PRODUCER_REGISTERS, CONSUMER_REGISTERS: what each thread has after setmaxnreg, which needs a whole warpgroup for
-//   the
-//     producer. If they are 0, the producer is one warp, and no registers change hands.
 //   KEY_ROW_BYTES, VALUE_ROW_BYTES: the swizzled row of a TMA box. A wider operand is made of several boxes.
 //   QUERY_STAGES, KEY_STAGES: the depth of the pipelines. That of the values is as deep as that of the keys.
 //   KEY_OFFSET, VALUE_OFFSET, STAGING_OFFSET, BARRIER_OFFSET: where each begins in shared memory, after the queries.
@@ -22,45 +17,14 @@
 //     A head's coordinates on those two follow the offsets of the arrays in its Point.
 #include "attention/softmax.cuh"
 #include "attention/store.cuh"
-#include "gemm/sm90/descriptor.cuh"
-#include "gemm/tma/pipeline.cuh"
-
-// A stage of one operand: ROWS tokens by COLUMNS elements, in boxes that lie one after another.
-template <int ROWS, int COLUMNS, int ROW_BYTES>
-struct BoxedStage {
-  static constexpr int BOXES = ceil_div(2 * COLUMNS, ROW_BYTES), BOX_BYTES = ROWS * ROW_BYTES;
-  static constexpr int BYTES = BOXES * BOX_BYTES;
-
-  template <int TOKEN_AXIS, class AnyPipeline, class Offset>
-  static DEVICE void load(AnyPipeline& pipeline, const TensorMap& map, const Offset* head, int token, int column) {
-    const auto at = [&](int axis) { return axis == TOKEN_AXIS ? token : int(head[axis - 1 - (axis > TOKEN_AXIS)]); };
-    pipeline.producer_acquire(BYTES);
-#pragma unroll
-    for (int box = 0; box < BOXES; ++box) {
-      ptx::tma_load(pipeline.data() + box * BOX_BYTES, map, pipeline.full(),
-                    {column + box * ROW_BYTES / 2, at(1), at(2), at(3)});
-    }
-    pipeline.advance();
-  }
-
-  // As an operand whose reduction runs along the rows, and the step to a k-block in the descriptor's units.
-  static DEVICE u64 along_rows(u32 stage, int first_row) {
-    return matrix_descriptor<ROW_BYTES>({stage + first_row * ROW_BYTES, 8 * ROW_BYTES});
-  }
-  static DEVICE constexpr int step_along(int k_block) {
-    return (32 * k_block / ROW_BYTES * BOX_BYTES + 32 * k_block % ROW_BYTES) >> 4;
-  }
-
-  // As a transposed operand, whose reduction runs across the rows.
-  static DEVICE u64 across_rows(u32 stage) { return matrix_descriptor<ROW_BYTES>({stage, 8 * ROW_BYTES, BOX_BYTES}); }
-  static DEVICE constexpr int step_across(int k_block) { return 16 * k_block * ROW_BYTES >> 4; }
-};
+#include "gemm/sm90/back_to_back.cuh"
 
 template <class Config>
 struct WarpSpecialisedAttention {
   using Element = typename Config::Element;
   using Tile = AttentionTile<Config>;
-  static constexpr int WARPGROUPS = Config::WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS, TILE_KEYS = Config::TILE_KEYS;
+  using Team = Consumers<Config>;
+  static constexpr int TILE_KEYS = Config::TILE_KEYS;
   using QueryStage = BoxedStage<Config::TILE_QUERIES, Config::WIDTH, Config::KEY_ROW_BYTES>;
   using KeyStage = BoxedStage<TILE_KEYS, Config::WIDTH, Config::KEY_ROW_BYTES>;
   using ValueStage = BoxedStage<TILE_KEYS, Config::TILE_VALUES, Config::VALUE_ROW_BYTES>;
@@ -80,26 +44,25 @@ struct WarpSpecialisedAttention {
     Pdl<Config>::launch_dependents();
     // The shuffle tells the compiler that a warp agrees on its role, which keeps descriptors in uniform registers.
     const int warp = ptx::shuffle(threadIdx.x / 32, 0);
-    if (warp == 0) set_up(queries, params.query_map);
-    if (warp == 1) set_up(keys, params.key_map);
-    if (warp == 2) set_up(values, params.value_map);
+    if (warp == 0) Team::set_up(queries, params.query_map);
+    if (warp == 1) Team::set_up(keys, params.key_map);
+    if (warp == 2) Team::set_up(values, params.value_map);
     ptx::sync_block();  // the mbarriers are initialised
 
-    if (warp < CONSUMER_WARPS) {
-      if constexpr (Config::CONSUMER_REGISTERS > 0) ptx::raise_registers<Config::CONSUMER_REGISTERS>();
+    if (warp < Team::WARPS) {
+      Team::take_registers();
       consume(warp);
     } else {
-      if constexpr (Config::PRODUCER_REGISTERS > 0) ptx::lower_registers<Config::PRODUCER_REGISTERS>();
-      if (warp == CONSUMER_WARPS && ptx::elect_one()) produce();
+      Team::give_registers();
+      if (warp == Team::WARPS && ptx::elect_one()) produce();
     }
   }
 
  private:
-  template <class AnyPipeline>
-  static DEVICE void set_up(const AnyPipeline& pipeline, const TensorMap& map) {
-    if (!ptx::elect_one()) return;
-    ptx::prefetch_map(map);
-    pipeline.initialise(CONSUMER_WARPS);
+  template <class Stage, int TOKEN_AXIS, class AnyPipeline, class Offset>
+  static DEVICE void load(AnyPipeline& pipeline, const TensorMap& map, const Offset* head, int token, int column) {
+    const auto at = [&](int axis) { return axis == TOKEN_AXIS ? token : int(head[axis - 1 - (axis > TOKEN_AXIS)]); };
+    Stage::load(pipeline, map, {column, at(1), at(2), at(3)});
   }
 
   // Loads in the order of use. The first keys go before the queries, whose stage is freed later than theirs.
@@ -110,12 +73,12 @@ struct WarpSpecialisedAttention {
       const Tile tile = Tile::at(params, index);
       const auto* const head = tile.head.offsets + Config::ARRAYS - 6;
       int key = (tile.key_tiles - 1) * TILE_KEYS;
-      KeyStage::template load<Config::KEY_AXIS>(keys, params.key_map, head + 2, key, 0);
-      QueryStage::template load<Config::QUERY_AXIS>(queries, params.query_map, head, tile.first_query, 0);
+      load<KeyStage, Config::KEY_AXIS>(keys, params.key_map, head + 2, key, 0);
+      load<QueryStage, Config::QUERY_AXIS>(queries, params.query_map, head, tile.first_query, 0);
 #pragma unroll 1
       for (; key >= 0; key -= TILE_KEYS) {
-        if (key > 0) KeyStage::template load<Config::KEY_AXIS>(keys, params.key_map, head + 2, key - TILE_KEYS, 0);
-        ValueStage::template load<Config::VALUE_AXIS>(values, params.value_map, head + 4, key, tile.first_column);
+        if (key > 0) load<KeyStage, Config::KEY_AXIS>(keys, params.key_map, head + 2, key - TILE_KEYS, 0);
+        load<ValueStage, Config::VALUE_AXIS>(values, params.value_map, head + 4, key, tile.first_column);
       }
     }
   }
@@ -123,7 +86,7 @@ struct WarpSpecialisedAttention {
   DEVICE void consume(int warp) {
     const int warpgroup = warp / 4;
     Pdl<Config>::wait();
-    if (warpgroup == WARPGROUPS - 1) pass_turn(warpgroup);
+    Team::begin_turns(warpgroup);
 #pragma unroll 1
     for (int index = blockIdx.x; index < params.tiles; index += gridDim.x) {
       const Tile tile = Tile::at(params, index);
@@ -132,7 +95,7 @@ struct WarpSpecialisedAttention {
       attend(tile, warpgroup, first_query, results);
       store_result(params, tile, first_query, results, ptx::shared_memory() + Config::STAGING_OFFSET);
     }
-    if (warpgroup == 0) await_turn(warpgroup);  // so that no barrier is left with arrivals
+    Team::end_turns(warpgroup);
   }
 
   DEVICE void attend(const Tile& tile, int warpgroup, int first_query, Results& results) {
@@ -147,21 +110,21 @@ struct WarpSpecialisedAttention {
 
     queries.consumer_wait();
     keys.consumer_wait();
-    await_turn(warpgroup);
+    Team::await_turn(warpgroup);
     issue_scores(warpgroup, scores);
-    pass_turn(warpgroup);
+    Team::pass_turn(warpgroup);
     await_product<0>(scores, keys);
     softmax.template update<true>(params, tile, first_query, first_key, scores);
-    pack_weights<Element>(scores, weights);
+    pack_fragment<Element>(scores, weights);
     if (first_key > 0) keys.consumer_wait();
 
 #pragma unroll 1
     while (first_key > 0) {
       first_key -= TILE_KEYS;
-      await_turn(warpgroup);
+      Team::await_turn(warpgroup);
       issue_scores(warpgroup, scores);
       issue_values(weights, results);
-      pass_turn(warpgroup);
+      Team::pass_turn(warpgroup);
       await_product<1>(scores, keys);
       softmax.template update<false>(params, tile, first_query, first_key, scores);
       pin(scores);
@@ -169,7 +132,7 @@ struct WarpSpecialisedAttention {
       if (first_key > 0) keys.consumer_wait();
       await_product<0>(results, values);
       softmax.rescale(results);
-      pack_weights<Element>(scores, weights);
+      pack_fragment<Element>(scores, weights);
     }
 
     queries.consumer_release();
@@ -200,33 +163,10 @@ struct WarpSpecialisedAttention {
     ptx::wgmma_fence();
 #pragma unroll
     for (int k_block = 0; k_block < TILE_KEYS / 16; ++k_block) {
-      ptx::wgmma_from_registers<Element, Config::TILE_VALUES>(results, weights[k_block],
-                                                              b + ValueStage::step_across(k_block));
+      ptx::wgmma_from_registers<Element, Config::TILE_VALUES, true>(results, weights[k_block],
+                                                                    b + ValueStage::step_across(k_block));
     }
     ptx::wgmma_commit();
-  }
-
-  // Waits until only PENDING later products are in flight, and releases the stage that this one read.
-  template <int PENDING, int N, class AnyPipeline>
-  static DEVICE void await_product(f32 (&accumulators)[N], AnyPipeline& pipeline) {
-    ptx::wgmma_wait<PENDING>();
-    pin(accumulators);
-    pipeline.consumer_release();
-    pipeline.advance();
-  }
-
-  template <class T, int N>
-  static DEVICE void pin(T (&registers)[N]) {
-#pragma unroll
-    for (T& each : registers) ptx::pin_register(each);
-  }
-
-  // Named barrier 1 + i is where consumer i waits for the one before it.
-  static DEVICE void await_turn(int warpgroup) {
-    if constexpr (Config::PINGPONG) ptx::barrier_sync(1 + warpgroup, 256);
-  }
-  static DEVICE void pass_turn(int warpgroup) {
-    if constexpr (Config::PINGPONG) ptx::barrier_arrive(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup, 256);
   }
 };
 

@@ -8,6 +8,13 @@ from convsmith.kernels.attention import cost, tile
 from convsmith.kernels.attention.sm90 import maps
 from convsmith.kernels.attention.tile import FRAGMENT_ROWS, Tile
 from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.gemm.sm90 import back_to_back
+from convsmith.kernels.gemm.sm90.back_to_back import (
+    MAX_N,
+    REGISTERS_AFTER_EXCHANGE,
+    STAGE_BARRIER_BYTES,
+    WARPGROUP_ROWS,
+)
 from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_from_registers_wrapper, wgmma_wrapper
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
@@ -15,11 +22,7 @@ from convsmith.spec.attention import KEY, QUERY, VALUE, AttentionProblem
 from convsmith.spec.sizes import round_up
 from convsmith.spec.target import Feature, Target
 
-_WARPGROUP_ROWS, _MAX_N = 64, 256
-_SWIZZLE_PERIOD_BYTES, _BARRIER_BYTES = 1024, 16  # the second is for a stage's two mbarriers
 _OTHER_REGISTERS = 32
-# By the consumers of a block that has an SM to itself: the registers of a producer's thread, and of a consumer's.
-_REGISTERS_AFTER_EXCHANGE = {2: (40, 232), 3: (32, 160)}
 # The stages of queries, and those of keys and of values, the best first.
 _DEPTHS = ((2, 3), (2, 2), (1, 2))
 _OPERANDS = {QUERY: "query", KEY: "key", VALUE: "value"}
@@ -46,14 +49,14 @@ class _Layout(NamedTuple):
 
 
 def _tile(config: WgmmaAttentionConfig) -> Tile:
-    return Tile(_WARPGROUP_ROWS * config.warpgroups, config.tile_keys, config.tile_values)
+    return Tile(WARPGROUP_ROWS * config.warpgroups, config.tile_keys, config.tile_values)
 
 
 def _layout(problem: AttentionProblem, target: Target, config: WgmmaAttentionConfig) -> _Layout | None:
     """The deepest that fits."""
 
     def room(stages: int, rows: int, columns: int) -> int:
-        return round_up(stages * rows * round_up(2 * columns, maps.row_bytes(columns)), _SWIZZLE_PERIOD_BYTES)
+        return back_to_back.room_for(stages, rows, columns, maps.row_bytes(columns))
 
     sizes = _tile(config)
     for query_stages, key_stages in _DEPTHS:
@@ -61,14 +64,14 @@ def _layout(problem: AttentionProblem, target: Target, config: WgmmaAttentionCon
         values = keys + room(key_stages, sizes.keys, problem.width)
         staging = values + room(key_stages, sizes.keys, sizes.values)
         barriers = staging + 4 * config.warpgroups * FRAGMENT_ROWS * sizes.staging_pitch(problem)
-        end = barriers + _BARRIER_BYTES * (query_stages + 2 * key_stages)
+        end = barriers + STAGE_BARRIER_BYTES * (query_stages + 2 * key_stages)
         if end <= target.shared_bytes_for(config.blocks_per_sm):
             return _Layout(query_stages, key_stages, keys, values, staging, barriers, end)
     return None
 
 
 def _exchanged_registers(config: WgmmaAttentionConfig) -> tuple[int, int]:
-    return _REGISTERS_AFTER_EXCHANGE.get(config.warpgroups, (0, 0)) if config.blocks_per_sm == 1 else (0, 0)
+    return REGISTERS_AFTER_EXCHANGE.get(config.warpgroups, (0, 0)) if config.blocks_per_sm == 1 else (0, 0)
 
 
 def _threads(config: WgmmaAttentionConfig) -> int:
@@ -111,8 +114,8 @@ class WgmmaAttention(Family[AttentionProblem, WgmmaAttentionConfig]):
     ) -> str | None:
         if config.warpgroups > 3 or (config.pingpong and config.warpgroups == 1):
             return "a block has 1 to 3 consumer warpgroups, and pingpong needs at least 2"
-        if config.tile_keys % 16 or config.tile_values % 8 or max(config.tile_keys, config.tile_values) > _MAX_N:
-            return f"tile_keys must be a multiple of 16, and tile_values of 8, both up to {_MAX_N}"
+        if config.tile_keys % 16 or config.tile_values % 8 or max(config.tile_keys, config.tile_values) > MAX_N:
+            return f"tile_keys must be a multiple of 16, and tile_values of 8, both up to {MAX_N}"
         # ptxas requires each wgmma by itself to fit the registers that a thread starts with.
         at_entry = target.registers_for(config.blocks_per_sm, _threads(config))
         widest = max(config.tile_keys, config.tile_values) // 2 + _OTHER_REGISTERS
@@ -127,7 +130,7 @@ class WgmmaAttention(Family[AttentionProblem, WgmmaAttentionConfig]):
 
     def estimate(self, problem: AttentionProblem, target: Target, config: WgmmaAttentionConfig) -> float:
         width = round_up(problem.width, 16)
-        elements = _WARPGROUP_ROWS * width + config.tile_keys * (width + config.tile_values)
+        elements = WARPGROUP_ROWS * width + config.tile_keys * (width + config.tile_values)
         block = cost.Block(
             _tile(config),
             4 * config.warpgroups,
@@ -143,7 +146,6 @@ class WgmmaAttention(Family[AttentionProblem, WgmmaAttentionConfig]):
         operands = (maps.axes_of(problem.tensors[index]) for index in _OPERANDS)
         query, key, value = (axes for axes in operands if isinstance(axes, maps.Axes))
         assert layout is not None
-        producer_registers, consumer_registers = _exchanged_registers(config)
         blocks = min(sizes.count(problem), target.sm_count * config.blocks_per_sm)
         return tile.program(
             self.name,
@@ -154,10 +156,7 @@ class WgmmaAttention(Family[AttentionProblem, WgmmaAttentionConfig]):
             header="attention/sm90/mainloop.cuh",
             coordinates=[*query.head_steps, *key.head_steps, *value.head_steps],
             constants={
-                "WARPGROUPS": config.warpgroups,
-                "PINGPONG": config.pingpong,
-                "PRODUCER_REGISTERS": producer_registers,
-                "CONSUMER_REGISTERS": consumer_registers,
+                **back_to_back.constants(config.warpgroups, config.pingpong, _exchanged_registers(config)),
                 "KEY_ROW_BYTES": maps.row_bytes(problem.width),
                 "VALUE_ROW_BYTES": maps.row_bytes(sizes.values),
                 "QUERY_STAGES": layout.query_stages,
@@ -176,7 +175,7 @@ class WgmmaAttention(Family[AttentionProblem, WgmmaAttentionConfig]):
                 "value_map": fields.mapped(value.map(VALUE, sizes.keys, sizes.values)),
             },
             wrappers=wgmma_wrapper(element, element, sizes.keys, False, False)
-            + wgmma_from_registers_wrapper(element, sizes.values),
+            + wgmma_from_registers_wrapper(element, sizes.values, b_transposed=True),
             blocks=blocks,
             threads=_threads(config),
             blocks_per_sm=config.blocks_per_sm,

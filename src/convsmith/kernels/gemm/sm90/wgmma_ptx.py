@@ -26,16 +26,17 @@ DEVICE void ptx::wgmma<{a.cuda_name}, {b.cuda_name}, {width}, {transposed}, {acc
 """
 
 
-def wgmma_from_registers_wrapper(dtype: DType, width: int) -> str:
+def wgmma_from_registers_wrapper(dtype: DType, width: int, b_transposed: bool) -> str:
     """The specialisation of ptx::wgmma_from_registers for this type and width."""
     count, name = width // 2, dtype.cuda_name
     registers, operands = _accumulators(count, "f")
     a = ", ".join(f"%{count + i}" for i in range(4))
     return f"""template <>
-DEVICE void ptx::wgmma_from_registers<{name}, {width}>(f32 (&d)[{count}], const u32 (&a)[4], u64 b) {{
+DEVICE void ptx::wgmma_from_registers<{name}, {width}, {int(b_transposed)}>(
+    f32 (&d)[{count}], const u32 (&a)[4], u64 b) {{
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{name}.{name} {{"
-      "{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 1;"
+      "{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, {int(b_transposed)};"
       : {operands}
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }}

@@ -1,0 +1,1 @@
+"""Two pointwise layers on Hopper, with TMA and wgmma."""

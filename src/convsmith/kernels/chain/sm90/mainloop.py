@@ -1,0 +1,173 @@
+"""The host side of mainloop.cuh: the wgmma_chain family."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from convsmith.kernels.chain.layers import Layers, checked_layers, constant_tensors, layers_of
+from convsmith.kernels.chain.sm90 import cost
+from convsmith.kernels.chain.sm90.config import (
+    Layout,
+    WgmmaChainConfig,
+    channel_row_bytes,
+    issues_together,
+    layout_of,
+    spare_registers,
+    tile_n,
+)
+from convsmith.kernels.codegen import conv_config
+from convsmith.kernels.codegen.source import assemble
+from convsmith.kernels.core import pdl
+from convsmith.kernels.epilogue import epilogue
+from convsmith.kernels.family import Family, Pins
+from convsmith.kernels.gemm.sm90 import back_to_back
+from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_from_registers_wrapper, wgmma_wrapper
+from convsmith.kernels.gemm.tma import conv_maps
+from convsmith.kernels.gemm.tma.conv_maps import ROW_BYTES
+from convsmith.program import parameters as fields
+from convsmith.program.launch import KernelSpec
+from convsmith.program.parameters import Field, ParameterBlock
+from convsmith.program.program import Program
+from convsmith.program.tensor_map import TensorMap
+from convsmith.spec.conv import INPUT, WEIGHT
+from convsmith.spec.fused import FusedProblem
+from convsmith.spec.sizes import ceil_div, least, typical
+from convsmith.spec.target import Feature, Target
+from convsmith.spec.tensor import TensorSpec
+
+_WARPGROUPS, _TILES_HIDDEN, _WARP_ROWS = (1, 2, 3, 4), (64, 128), 16
+
+
+def _layout(layers: Layers, target: Target, config: WgmmaChainConfig) -> Layout | None:
+    return layout_of(layers, target, config, typical(layers.first.pixels) <= config.tile_m * target.sm_count)
+
+
+def _matrix_map(buffer: int, tensor: TensorSpec, rows: int, row_bytes: int = ROW_BYTES) -> Field:
+    """A row is one filter of a weight, or one of the pixels that `layers_of` has put along the width."""
+    axis = 0 if tensor.shape[0] != 1 else 3
+    axes = [(tensor.shape[1], 1), (tensor.shape[axis], tensor.strides[axis])]
+    return fields.mapped(TensorMap.of(buffer, 2, axes, [row_bytes // 2, rows]))
+
+
+def _parameters(problem: FusedProblem, layers: Layers, config: WgmmaChainConfig) -> dict[str, Field]:
+    first, last, row_bytes, expand = layers.first, layers.last, channel_row_bytes(layers), problem.weight_index(0)
+    found = {
+        "x_map": _matrix_map(INPUT, first.input, config.tile_m, row_bytes),
+        "expand_map": _matrix_map(expand, first.weight, config.tile_hidden, row_bytes),
+        "project_map": _matrix_map(WEIGHT, last.weight, tile_n(layers)),
+        **epilogue.parameters(last.epilogue_spec, even=False),
+        "scalars": fields.scalars(problem.conv_scalar_count, last.epilogue_spec.compute_type),
+        "source_operands": fields.views(expand + 1, [operand.strides for operand in first.operands]),
+        "pixels": fields.integer(first.pixels),
+        "tiles": fields.integer(ceil_div(first.pixels, config.tile_m)),
+        "reverse_tiles": fields.integer(0),
+    }
+    if layers.stores_hidden:
+        found["hidden_map"] = _matrix_map(problem.hidden_index, first.output, _WARP_ROWS)
+    for index in layers.residuals:
+        found["residual_map"] = _matrix_map(expand + 1 + index, first.operands[index], config.tile_m)
+    return found
+
+
+class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
+    name = "wgmma_chain"
+    config_type = WgmmaChainConfig
+
+    def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
+        if not target.has(Feature.WGMMA):
+            return f"{target.arch} has no wgmma"
+        if isinstance(layers := layers_of(problem), str):
+            return layers
+        first, last = layers.first, layers.last
+        if layers.depthwise or not layers.expansion or first.input.shape[0] != 1 or first.input.shape[2] != 1:
+            return "it runs two pointwise layers, on pixels that lie evenly"
+        if tile_n(layers) > back_to_back.MAX_N:
+            return f"a warpgroup holds at most {back_to_back.MAX_N} filters"
+        moved = [first.input, first.weight, last.weight, *(first.operands[index] for index in layers.residuals)]
+        for tensor in [*moved, first.output] if layers.stores_hidden else moved:
+            if reason := conv_maps.why_unsupported(tensor, tensor.shape[1]):
+                return f"an array {reason}"
+        if any(operand.vector_width(1, layers.hidden) < 2 for operand in first.operands):
+            return "the operands between the layers must have contiguous channels"
+        return None
+
+    def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaChainConfig]:
+        rows = list(product(_WARPGROUPS, _TILES_HIDDEN, (True, False), (False, True)))
+        return (WgmmaChainConfig(*row) for row in pins.applied(WgmmaChainConfig._fields, rows))
+
+    def why_config_unsupported(self, problem: FusedProblem, target: Target, config: WgmmaChainConfig) -> str | None:
+        layers = checked_layers(problem)
+        if config.warpgroups not in _WARPGROUPS or (config.pingpong and config.warpgroups == 1):
+            return "a block has 1 to 4 consumer warpgroups, and pingpong needs at least 2"
+        if config.tile_hidden not in _TILES_HIDDEN:
+            return f"tile_hidden must be one of {_TILES_HIDDEN}"
+        if spare_registers(layers, target, config) < 0:
+            return "the tile does not fit the registers"
+        return None if _layout(layers, target, config) else "the stages do not fit shared memory"
+
+    def approach(self, config: WgmmaChainConfig) -> object:
+        return config.warpgroups
+
+    def estimate(self, problem: FusedProblem, target: Target, config: WgmmaChainConfig) -> float:
+        layout = _layout(layers := checked_layers(problem), target, config)
+        assert layout is not None
+        return cost.estimate(layers, target, config, layout, problem.traffic_bytes)
+
+    def build(self, problem: FusedProblem, target: Target, config: WgmmaChainConfig) -> Program:
+        layout = _layout(layers := checked_layers(problem), target, config)
+        assert layout is not None
+        first, last, element = layers.first, layers.last, layers.first.input.dtype
+        block = ParameterBlock.of(_parameters(problem, layers, config))
+        name = f"{self.name}_{element.cuda_name}_{config.tile_m}x{config.tile_hidden}"
+        source = assemble(
+            name=name,
+            header="chain/sm90/mainloop.cuh",
+            types={
+                "Element": element.cuda_name,
+                **epilogue.types(last.epilogue_spec),
+                "Count": "int",
+                "Offset": "i64" if conv_config.needs_wide_offsets(last) else "int",
+            },
+            constants={
+                **epilogue.constants(last.epilogue_spec, last.k, even=False),
+                **pdl.constants(target),
+                **back_to_back.constants(config.warpgroups, config.pingpong, config.exchanged_registers),
+                "C": first.c,
+                "C_ROW_BYTES": channel_row_bytes(layers),
+                "HIDDEN": layers.hidden,
+                "TILE_HIDDEN": config.tile_hidden,
+                "TILE_N": tile_n(layers),
+                "STORES_HIDDEN": layers.stores_hidden,
+                "RESIDUAL": next(iter(layers.residuals), -1),
+                "FIRST_SOURCE_SCALAR": problem.first_scalar(0),
+                "KEEP_WEIGHTS": config.keep_weights,
+                "ISSUES_TOGETHER": issues_together(layers, target, config),
+                "PIXEL_STAGES": layout.pixel_stages,
+                "WEIGHT_STAGES": layout.weight_stages,
+                "HIDDEN_STAGES": layout.hidden_stages,
+                "EXPAND_OFFSET": layout.expand_offset,
+                "PROJECT_OFFSET": layout.project_offset,
+                "HIDDEN_OFFSET": layout.hidden_offset,
+                "BARRIER_OFFSET": layout.barrier_offset,
+            },
+            parameters=block,
+            threads=config.threads,
+            epilogue=epilogue.functor(last.epilogue_spec, last.k)
+            + epilogue.functor(first.epilogue_spec, layers.hidden, "SourceFunction"),
+            wrappers=wgmma_wrapper(element, element, config.tile_hidden, False, False)
+            + wgmma_from_registers_wrapper(element, tile_n(layers), b_transposed=False),
+        )
+        blocks = least(ceil_div(first.pixels, config.tile_m), target.sm_count)
+        launch = KernelSpec(
+            name,
+            self.name,
+            config._asdict(),
+            source,
+            block,
+            (blocks, 1, 1),
+            config.threads,
+            shared_bytes=target.shared_bytes_to_spread(blocks, layout.size_bytes),
+            multiply_adds=sum(layer.flops for layer in problem.layers) // 2,
+            dependent=True,
+            early_reads=tuple(constant_tensors(problem)),
+        )
+        return Program.of(problem, [launch])
