@@ -53,7 +53,9 @@ class Block(NamedTuple):
                 )
             )
             x = y
-        return FusedProblem(layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True, stores_hidden=self.residual == "e")
+        return FusedProblem(
+            layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True, stores_hidden=self.residual == "e"
+        )
 
 
 def _blocks(seed: int) -> list[Block]:

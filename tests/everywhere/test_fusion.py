@@ -188,6 +188,37 @@ def kernels_of(forward, *layers, shape, **options):
     return [launch.name.split("_")[-1 if "fused" in launch.name else 0] for launch in report.launches]
 
 
+class Shortcut(nn.Module):
+    """Two 1x1 layers whose sum is one product of their joined inputs. The strided input has other readers."""
+
+    def __init__(self, channels, narrow, shortcut_first):
+        super().__init__()
+        torch.manual_seed(0)
+        self.reduce, self.shortcut_first = nn.Conv2d(channels, narrow, 3, 2, 1), shortcut_first
+        self.widen, self.shortcut = (
+            nn.Conv2d(narrow, channels + narrow, 1),
+            nn.Conv2d(channels, channels + narrow, 1, 2),
+        )
+        self.half().float().requires_grad_(False).eval()
+
+    def forward(self, x):
+        first = self.shortcut(x) if self.shortcut_first else None
+        return (self.widen(self.reduce(x).relu()) + (first if self.shortcut_first else self.shortcut(x))).relu()
+
+
+@hopper
+@pytest.mark.usefixtures("always_fused")
+def test_a_strided_shortcut_is_read_where_it_lies(place, seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices[:40]))
+    channels, narrow = pick([64, 128, 192]), pick([64, 128])
+    module, x = Shortcut(channels, narrow, seed % 2), torch.randn(pick([1, 3]), channels, 10, pick([9, 14])).half()
+    got, report = run(place, module, x)
+    torch.testing.assert_close(got, module.double()(x.double()), atol=4e-3, rtol=4e-3)
+    assert [step.kind for step in report.steps] == ["conv", "conv"]
+    assert f"SECOND_BEGIN = {narrow if seed % 2 else 0};" in report.launches[-1].source
+
+
 def test_the_cost_model_fuses_where_memory_is_the_limit(monkeypatch):
     monkeypatch.undo()
     before = partial(kernels_of, lambda x, conv: conv(PROLOGUES["scale, shift and ReLU"](x)), shape=(32, 256, 56, 56))

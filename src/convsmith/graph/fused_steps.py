@@ -16,8 +16,8 @@ from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, identity
 from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Formula, Writer
-from convsmith.spec.fused import FusedProblem, MaxPool, Prologue
-from convsmith.spec.sizes import largest
+from convsmith.spec.fused import FusedProblem, MaxPool, Prologue, SecondInput
+from convsmith.spec.sizes import is_open, largest
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 
@@ -71,6 +71,23 @@ def with_history(copies: Sequence[Lowered], conv: Lowered) -> Lowered | None:
     axes = (replace(depth, size=depth.size - earlier, before=depth.before + earlier), *problem.axes[1:])
     joint = FusedProblem(replace(problem, input=frames.spec, axes=axes), history=history.spec)
     return replace(conv, problem=joint, places=(frames, *conv.places[INPUT + 1 :], history))
+
+
+def with_second_input(copy: Lowered, conv: Lowered) -> Lowered | None:
+    """If the copy writes a run of the input's channels."""
+    problem, whole, written = conv.problem, conv.places[INPUT], copy.places[0]
+    assert isinstance(problem, FpropProblem)
+    source, image = copy.places[1]._replace(spec=copy.problem.tensors[1]), problem.input
+    past_bytes = written.offset_bytes - whole.offset_bytes
+    if len(source.spec.shape) != len(image.shape) or source.spec.dtype is not image.dtype or is_open(past_bytes):
+        return None
+    first, count = past_bytes // image.dtype.size_bytes, source.spec.shape[1]
+    if image.strides[1] != 1 or not 0 <= first <= image.shape[1] - count:
+        return None
+    if not same_place(written, Place(whole.buffer, written.offset_bytes, image.part(1, first, count)[0])):
+        return None
+    joint = FusedProblem(problem, second_input=SecondInput(source.spec, first))
+    return replace(conv, problem=joint, places=(*conv.places, source))
 
 
 def _is_all_of(view: Place, image: Place) -> bool:

@@ -3,8 +3,8 @@
 Layers that each feed only the next become a chain, such as an inverted residual block, an MLP, or the two small layers
 of a gate. A scale, shift and activation, or a gate's product, becomes a prologue that is applied as the input is
 loaded. A max pool runs in the epilogue. So does the first pass of a reduction over the pixels, such as a norm's or a
-global pool's. A causal layer reads its cached frames where they lie, in place of a concat's copy of them. This runs on
-the lowered steps, as it depends on how every tensor lies in memory.
+global pool's. In place of a concat's copy, a layer reads cached frames or a shortcut's channels where they lie. This
+runs on the lowered steps, as it depends on how every tensor lies in memory.
 """
 
 from collections import Counter, defaultdict
@@ -12,7 +12,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from convsmith.errors import Unsupported
-from convsmith.graph.fused_steps import chained, with_history, with_pool, with_prologue, with_reduction
+from convsmith.graph.fused_steps import (
+    chained,
+    with_history,
+    with_second_input,
+    with_pool,
+    with_prologue,
+    with_reduction,
+)
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
 from convsmith.graph.passes.concats import same_place
@@ -35,7 +42,7 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
     Two kinds of chain gain least: those that store their hidden values, and trials, which stay only if tuning finds
     them faster. So a last round forms these, from the layers that no other fusion has taken.
     """
-    steps = _with_chains(_with_histories(steps, outputs, advisor), outputs, advisor, is_last_round=False)
+    steps = _with_chains(_without_concats(steps, outputs, advisor), outputs, advisor, is_last_round=False)
     return _with_chains(_with_neighbours(steps, outputs, advisor), outputs, advisor, is_last_round=True)
 
 
@@ -127,14 +134,14 @@ def _with_chains(
     return [each for step in steps if (each := replaced.get(step, step))]
 
 
-def _with_histories(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+def _without_concats(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
     users = defaultdict[Value, list[tuple[Lowered, Place]]](list)
     for step in steps:
         for place in step.places:
             users[place.buffer].append((step, place))
     replaced: dict[Lowered, Lowered | None] = {}
     for conv in steps:
-        if not isinstance(conv.problem, FpropProblem) or not conv.problem.has_depth:
+        if not isinstance(conv.problem, FpropProblem):
             continue
         whole = conv.places[INPUT]
         sharers = [] if whole.buffer in outputs else users[whole.buffer]
@@ -144,7 +151,9 @@ def _with_histories(steps: Sequence[Lowered], outputs: Collection[Value], adviso
             if copy.label.kind == "concat" and part is copy.places[0]
             if [step for step, place in sharers if step is not copy and _overlap(place, part)] == [conv]
         ]
-        if copies and (joint := _if_faster(with_history(copies, conv), advisor, *copies, conv)):
+        joint = with_history(copies, conv) if copies and conv.problem.has_depth else None
+        joint = joint or (with_second_input(copies[0], conv) if len(copies) == 1 else None)
+        if joint := _if_faster(joint, advisor, *copies, conv):
             replaced |= {**dict.fromkeys(copies), conv: joint}
     return [each for step in steps if (each := replaced.get(step, step))]
 

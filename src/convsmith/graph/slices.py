@@ -65,7 +65,9 @@ def _cut_problem(problem: Problem, count: int) -> Problem:
             return _cut_elementwise(problem, count)
         case ResampleProblem(choices=None) if all(table.axis for table in problem.tables):
             return replace(problem, result=_cut(problem.result, count), input=_cut(problem.input, count))
-        case FusedProblem(conv=conv, prologue=prologue, reduction=reduction, history=None, pool=pool):
+        case FusedProblem(
+            conv=conv, prologue=prologue, reduction=reduction, history=None, pool=pool, second_input=second
+        ):
             earlier = tuple(_cut_conv(layer, count) for layer in problem.earlier)
             # A residual of one pixel would pass for a bias, which a chain reads before the previous grid has ended.
             if list(map(pixel_operands, earlier)) != list(map(pixel_operands, problem.earlier)):
@@ -77,6 +79,7 @@ def _cut_problem(problem: Problem, count: int) -> Problem:
                 prologue=prologue and prologue._replace(operands=tuple(_cut(t, count) for t in prologue.operands)),
                 reduction=reduction and _cut_elementwise(reduction, count),
                 pool=pool and pool._replace(result=_cut(pool.result, count)),
+                second_input=second and second._replace(array=_cut(second.array, count)),
             )
     raise _Indivisible
 

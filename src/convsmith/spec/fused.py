@@ -18,6 +18,13 @@ class Prologue(NamedTuple):
     operands: tuple[TensorSpec, ...]  # broadcast to the input; they vary only by image and channel
 
 
+class SecondInput(NamedTuple):
+    """Some channels of a concat, where they lie before it. Their place in the input is never read."""
+
+    array: TensorSpec
+    first_channel: int
+
+
 class MaxPool(NamedTuple):
     """Its padding is left out of every maximum, and no window lies wholly in it."""
 
@@ -33,6 +40,7 @@ class FusedProblem:
     - A `prologue`.
     - A causal layer's `history`: earlier frames, in another array, that take the place of the last planes of the
       padding before its depth.
+    - A `second_input`.
     - The `earlier` layers of a chain, each of which feeds the next. The problem's input is that of the first.
       Their results are not stored, unless there is one such layer and the problem `stores_hidden`.
 
@@ -50,6 +58,7 @@ class FusedProblem:
     fixed_operands: bool = False  # no launch writes the earlier layers' operands that vary only by channel
     stores_hidden: bool = False
     pool: MaxPool | None = None
+    second_input: SecondInput | None = None
 
     kind = "fused"
     has_work = True
@@ -90,7 +99,8 @@ class FusedProblem:
         """Those of what makes the convolution's input."""
         hidden = (self.earlier[0].output,) if self.stores_hidden else ()
         of_earlier = (tensor for layer in self.earlier for tensor in (layer.weight, *layer.operands))
-        return (self.history,) if self.history else (*self.prologue_operands, *of_earlier, *hidden)
+        apart = self.second_input.array if self.second_input else self.history
+        return (apart,) if apart else (*self.prologue_operands, *of_earlier, *hidden)
 
     @property
     def conv_scalar_count(self) -> int:
@@ -133,6 +143,7 @@ class FusedProblem:
             "earlier": [layer.subject() for layer in self.earlier],
             "fixed_operands": self.fixed_operands,
             "stores_hidden": self.stores_hidden,
+            "second_input": self.second_input and [self.second_input.first_channel],
             "pool": self.pool and [(axis.taps, axis.stride, axis.before) for axis in self.pool.axes],
         }
         return self.conv.subject() | {
@@ -159,9 +170,15 @@ class FusedProblem:
         )
         layers.append(self.conv.with_tensors([self.conv.input, tensors[WEIGHT], output, *tensors[FIRST_OPERAND:count]]))
         *earlier, conv = layers[0].with_tensor(INPUT, tensors[INPUT]), *layers[1:]
-        history = self.history and operands[0]
         return replace(
-            self, conv=conv, prologue=prologue, reduction=reduction, history=history, earlier=tuple(earlier), pool=pool
+            self,
+            conv=conv,
+            prologue=prologue,
+            reduction=reduction,
+            history=self.history and operands[0],
+            earlier=tuple(earlier),
+            pool=pool,
+            second_input=self.second_input and self.second_input._replace(array=operands[0]),
         )
 
 

@@ -90,8 +90,8 @@ def _as_rows(first: FpropProblem, last: FpropProblem, by_image: bool) -> tuple[F
 @lru_cache(maxsize=256)
 def layers_of(problem: FusedProblem) -> Layers | str:
     """Or why the problem is no such chain."""
-    if problem.history or problem.pool:
-        return "it takes no history and no pool"
+    if problem.history or problem.second_input or problem.pool:
+        return "it takes one array as its input, and no pool"
     match [(_role(layer), layer) for layer in problem.layers]:
         case [("pointwise", only)] if problem.prologue:
             only, _ = _as_rows(only, only, any(map(epilogue.varies_by_pixel, problem.prologue_operands)))

@@ -268,6 +268,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "LOAD": Code(f"Load::{config.load}"),
                 **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if traits.patch else {}),
                 "HAS_HISTORY": "history_map" in more_parameters,
+                "SECOND_END": 0,
                 "FILTERS_TRANSPOSED": transposed,
                 "PERSISTENT": traits.persistent,
                 "KEEP_FILTERS": config.keep_filters,

@@ -1,4 +1,4 @@
-// fprop on Hopper with what a network may fuse into it: a prologue or a history, and statistics in its epilogue.
+// fprop on Hopper with what a network may fuse into it: a prologue or a second input, and statistics.
 //
 // Config:
 //   HAS_PROLOGUE: whether the host has generated a Prologue.

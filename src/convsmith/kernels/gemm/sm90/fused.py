@@ -41,7 +41,9 @@ def _fusion(problem: FusedProblem) -> Fusion:
 
 def _loads(problem: FusedProblem) -> tuple[str, ...]:
     """A patch lies in one image, which statistics need, so it is worth considering even for a 1x1 filter."""
-    return ("im2col",) if problem.prologue else ("patch",) if problem.history else ("im2col", "patch")
+    if problem.prologue or problem.second_input:
+        return ("im2col",)
+    return ("patch",) if problem.history else ("im2col", "patch")
 
 
 def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, whole_batch: bool) -> int:
@@ -72,8 +74,16 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         conv = problem.conv
         if problem.earlier or problem.pool:
             return "it runs one layer, and no pool"
-        if conv.input.dtype not in HALVES or conv.groups > 1:
-            return "it fuses into layers of 16-bit floats with one group"
+        if conv.groups > 1:
+            return "it fuses into layers with one group"
+        if conv.input.dtype not in HALVES and (problem.reduction or not problem.second_input):
+            return "a prologue, a history and statistics need 16-bit floats"
+        if second := problem.second_input:
+            count, tile_k = second.array.shape[1], conv_maps.tile_k(conv)
+            if any(each % tile_k for each in (conv.c, second.first_channel, count)):
+                return f"each part of the input must be a multiple of {tile_k} channels"
+            if reason := conv_maps.why_im2col_unsupported(conv.with_tensor(INPUT, second.array)):
+                return f"TMA cannot load the second input: {reason}"
         if problem.prologue and conv.padded:
             return "a prologue would change the padding"
         if problem.history and (reason := conv_maps.why_unsupported(problem.history, conv.c)):
@@ -90,7 +100,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     def why_config_unsupported(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> str | None:
         conv = problem.conv
         if config.load not in _loads(problem):
-            return "a prologue needs the im2col load, a history needs a patch, and statistics need either"
+            return "a history needs a patch, statistics take either load, and the rest needs the im2col load"
         if problem.reduction and config.store == "staged":
             return "the staged store gathers no statistics"
         if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
@@ -118,7 +128,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     def build(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> Program:
         conv, rest, gathering = problem.conv, _rest(problem, target, config), gathering_of(problem)
         traits = traits_of(conv, target, config)
-        parameters = {"scalars": fields.scalars(problem.conv_scalar_count, DType.float32)}
+        parameters = {"scalars": fields.scalars(problem.conv_scalar_count, conv.epilogue_spec.compute_type)}
         functor = ""
         if prologue := problem.prologue:
             strides = [operand.strides for operand in prologue.operands]
@@ -129,12 +139,21 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             patch = (traits.patch_width, traits.patch_height)
             recipe = conv_maps.patch_map(conv.with_tensor(INPUT, history), *patch, buffer=len(conv.tensors))
             parameters |= {"history_map": fields.mapped(recipe), "history_planes": fields.integer(history.shape[2])}
+        channels = {}
+        if second := problem.second_input:
+            recipe = conv_maps.im2col_map(conv.with_tensor(INPUT, second.array), config.tile_m, len(conv.tensors))
+            parameters["second_map"] = fields.mapped(recipe)
+            channels = {
+                "SECOND_BEGIN": second.first_channel,
+                "SECOND_END": second.first_channel + second.array.shape[1],
+            }
         if rest and isinstance(gathering, Gathering):
             parameters["slices"] = fields.divisor(_slices(conv, config, traits, gathering.whole_batch))
             parameters |= partial_arrays(problem, rest)
         tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
         constants = {
             "HAS_PROLOGUE": prologue is not None,
+            **channels,
             "FIRST_PROLOGUE_SCALAR": conv.epilogue.scalar_count,
             "GATHERS_SUM": "slice_sums" in parameters,
             "GATHERS_SQUARES": "slice_squares" in parameters,

@@ -97,14 +97,14 @@ def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int
     return width + problem.width.extent - 1, height + problem.height.extent - 1
 
 
-def im2col_map(problem: ConvProblem, pixels: int) -> TensorMap:
+def im2col_map(problem: ConvProblem, pixels: int, buffer: int = INPUT) -> TensorMap:
     axes = problem.sub_convs[::-1]
     walk = Im2col(
         lower=tuple(-axis.before for axis in axes),
         upper=tuple(axis.after - axis.extent + 1 for axis in axes),
         steps=tuple(axis.stride for axis in axes),
     )
-    return _factor(problem, _image_map(INPUT, problem.input, [tile_k(problem), pixels], walk))
+    return _factor(problem, _image_map(buffer, problem.input, [tile_k(problem), pixels], walk))
 
 
 def patch_map(problem: ConvProblem, width: int, height: int, buffer: int = INPUT) -> TensorMap:

@@ -9,7 +9,9 @@
 //   WARPGROUP_M: the pixels that one warpgroup computes. Each such part of the tile is an MMA operand of its own.
 //   LOAD: which Load it is.
 //   HAS_HISTORY: whether the planes just before the input are a causal layer's earlier frames, in another array.
+//   SECOND_BEGIN, SECOND_END: the input's channels that lie in a second array, if any. They are whole k-tiles.
 // Params:
+//   second_map: the tensor map of that array.
 //   x_map, f_map: the tensor maps of the two operands.
 //   history_map, history_planes: the tensor map of those frames, and their number.
 //   patches_across, patches_down: the tiles along the width and the height of an image, where tiles stay within one
@@ -88,8 +90,15 @@ struct Im2colPixels {
   }
 
   DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
+    const TensorMap* map = &params.x_map;
+    if constexpr (Config::SECOND_END > 0) {
+      if (k.channel >= Config::SECOND_BEGIN && k.channel < Config::SECOND_END) {
+        map = &params.second_map;
+        k.channel -= Config::SECOND_BEGIN;
+      }
+    }
     BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner)
-        .load_im2col(stage, params.x_map, barrier, k.tap.s * Config::DILATION_W + phase.w.shift,
+        .load_im2col(stage, *map, barrier, k.tap.s * Config::DILATION_W + phase.w.shift,
                      k.tap.r * Config::DILATION_H + phase.h.shift, k.tap.t * Config::DILATION_D + phase.d.shift);
   }
 
