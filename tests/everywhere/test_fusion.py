@@ -48,11 +48,11 @@ def always_fused(place, monkeypatch):
     monkeypatch.setattr(fusion, "_LEAST_GAIN_US", -np.inf)
 
 
-def run(place, module, x):
+def run(place, module, x, **keywords):
     """The engine's result in float16, and its report."""
     given = x.half().contiguous(memory_format=torch.channels_last).to("cuda" if place.device == "cuda" else "cpu")
     with place.options(tune="estimate"):
-        engine = cs.compile(module, given, dtype="float16", io_dtype="float16")
+        engine = cs.compile(module, given, dtype="float16", io_dtype="float16", **keywords)
     return engine(given).double().cpu(), engine.explain()
 
 
@@ -217,6 +217,14 @@ def test_a_strided_shortcut_is_read_where_it_lies(place, seed, monkeypatch):
     torch.testing.assert_close(got, module.double()(x.double()), atol=4e-3, rtol=4e-3)
     assert [step.kind for step in report.steps] == ["conv", "conv"]
     assert f"SECOND_BEGIN = {narrow if seed % 2 else 0};" in report.launches[-1].source
+
+
+@hopper
+def test_a_strided_shortcut_takes_ranges(place):
+    module, sizes = Shortcut(64, 64, shortcut_first=True), (cs.Dim("n", max=3), 64, cs.Dim("h", min=4, max=12), 6)
+    x = torch.randn(2, 64, 7, 6).half()
+    got, _ = run(place, module, x, shapes={"x": sizes})
+    torch.testing.assert_close(got, module.double()(x.double()), atol=4e-3, rtol=4e-3)
 
 
 def test_the_cost_model_fuses_where_memory_is_the_limit(monkeypatch):

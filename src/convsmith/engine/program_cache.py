@@ -200,12 +200,12 @@ class ProgramCache:
                 found = self._class_of(request)
             if found is None:
                 return None
-            build = found.at(self.network.checked_sizes([spec.shape for spec in request.inputs]))
+            build = found.at(sizes := self.network.checked_sizes([spec.shape for spec in request.inputs]))
             if any(
                 out not in (None, own.canonical()) for out, own in zip(request.outputs, build.outputs, strict=False)
             ):
                 return None
-            self.runner.load_member(build, found.build)
+            self.runner.load_member(build, found.build, sizes)
         self._members[request] = build
         if len(self._members) > MAX_BUILDS:
             del self._members[next(iter(self._members))]

@@ -5,11 +5,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import product
+from typing import Any
 
 from convsmith.engine.build import Build, Request
 from convsmith.engine.network import Network
 from convsmith.graph.views import order_of
+from convsmith.program.program import Step
 from convsmith.spec.sizes import Undecided
 from convsmith.spec.substitution import Template
 from convsmith.spec.tensor import TensorSpec, channels_last
@@ -77,14 +80,31 @@ def opened(network: Network, request: Request, box: Box) -> Request | None:
     return Request(tuple(inputs), ranges=box)
 
 
+class _StepsAt(Sequence[Step]):
+    """A class's steps at given sizes. They are worked out when first read, which a GPU's first call does not do."""
+
+    def __init__(self, template: Template[tuple[Step, ...]], sizes: Mapping[str, int]) -> None:
+        self._template, self._sizes = template, sizes
+
+    @cached_property
+    def _steps(self) -> tuple[Step, ...]:
+        return self._template.at(self._sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._steps[index]
+
+    def __len__(self) -> int:
+        return len(self._template.record)
+
+
 class SizeClass:
     """A build whose program holds open sizes."""
 
     def __init__(self, request: Request, build: Build) -> None:
         self._ranges, self._inputs, self.build = request.ranges, Template(request.inputs), build
-        # Only the CPU needs a step's problem, and a call with new sizes waits for this copy.
-        steps = tuple(replace(step, problem=None) if build.basis else step for step in build.program.steps)
-        self._template = Template(replace(build, program=replace(build.program, steps=steps)))
+        # Only the CPU needs a step's problem, and the second call with new sizes waits for this copy.
+        self._steps = Template(tuple(replace(s, problem=None) if build.basis else s for s in build.program.steps))
+        self._rest = Template(replace(build, program=replace(build.program, steps=())))
 
     def takes(self, inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> bool:
         if not all(sizes[each.name] in each.values for each in self._ranges):
@@ -92,4 +112,5 @@ class SizeClass:
         return all(own.canonical() == given for own, given in zip(self._inputs.at(sizes), inputs, strict=True))
 
     def at(self, sizes: Mapping[str, int]) -> Build:
-        return self._template.at(sizes)
+        rest = self._rest.at(sizes)
+        return replace(rest, program=replace(rest.program, steps=_StepsAt(self._steps, sizes)))

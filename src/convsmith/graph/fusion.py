@@ -15,10 +15,10 @@ from convsmith.errors import Unsupported
 from convsmith.graph.fused_steps import (
     chained,
     with_history,
-    with_second_input,
     with_pool,
     with_prologue,
     with_reduction,
+    with_second_input,
 )
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
@@ -29,6 +29,7 @@ from convsmith.runtime.overlap import ANY_ADDRESS, share_elements
 from convsmith.spec.conv import INPUT, OUTPUT, FpropProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
 from convsmith.spec.problem import Problem
+from convsmith.spec.sizes import Undecided
 
 _LEAST_GAIN_US = 1.0  # below this, the estimates cannot tell
 _SHORT_US = 7.0  # for steps that together take less, the least gain shrinks in proportion
@@ -159,7 +160,11 @@ def _without_concats(steps: Sequence[Lowered], outputs: Collection[Value], advis
 
 
 def _overlap(a: Place, b: Place) -> bool:
-    return share_elements(ANY_ADDRESS + a.offset_bytes, a.spec, ANY_ADDRESS + b.offset_bytes, b.spec)
+    """With open sizes, the two are taken to."""
+    try:
+        return share_elements(ANY_ADDRESS + a.offset_bytes, a.spec, ANY_ADDRESS + b.offset_bytes, b.spec)
+    except Undecided:
+        return True
 
 
 def _gain_us(joint: Lowered, advisor: Advisor, apart: Iterable[Lowered]) -> float:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from convsmith.program.parameters import MAP_ALIGNMENT_BYTES, ParameterBlock
+from convsmith.program.address import Address
+from convsmith.program.parameters import MAP_ALIGNMENT_BYTES, ParameterBlock, Patch, write_patches
 from convsmith.program.tensor_map import TensorMap
 
 
@@ -38,10 +39,17 @@ class BoundParameters(ABC):
         self._bytes = memoryview(self._storage).cast("B")[start : start + self.size_bytes]
         self._bytes[:] = block.image
         self._words = self._bytes.cast("Q")
-        self._pointers = [(offset // 8, *address) for offset, address in block.pointers]
-        self._maps = [_Map(recipe, self.location + offset, *recipe.address) for offset, recipe in block.tensor_maps]
+        self.point_at(block.pointers, block.tensor_maps)
         slots = block.scalars
         self._scalars = slots and (struct.Struct(slots.layout).pack_into, slots.offset, _picker(slots.indices))
+
+    def point_at(self, pointers: Sequence[tuple[int, Address]], tensor_maps: Sequence[tuple[int, TensorMap]]) -> None:
+        """Says what `bind` fills in, as a ParameterBlock does."""
+        self._pointers = [(offset // 8, *address) for offset, address in pointers]
+        self._maps = [_Map(recipe, self.location + offset, *recipe.address) for offset, recipe in tensor_maps]
+
+    def patch(self, patches: Sequence[Patch], values: Sequence[int]) -> None:
+        write_patches(self._bytes, patches, values)
 
     @abstractmethod
     def _encode_map(self, recipe: TensorMap, address: int, location: int) -> Any:

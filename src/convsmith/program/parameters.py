@@ -121,6 +121,11 @@ def mapped(tensor_map: TensorMap) -> Field:
     return Field("TensorMap", bytes(MAP_BYTES), MAP_ALIGNMENT_BYTES, tensor_map=tensor_map)
 
 
+def write_patches(image: bytearray | memoryview, patches: Sequence[Patch], values: Sequence[int]) -> None:
+    for (offset, size_bytes, _), value in zip(patches, values, strict=True):
+        image[offset : offset + size_bytes] = value.to_bytes(8, "little", signed=True)[:size_bytes]
+
+
 @dataclass(frozen=True)
 class ParameterBlock:
     """The bytes of a kernel's one argument, and where a launch must fill in the rest. Offsets count bytes."""
@@ -137,14 +142,9 @@ class ParameterBlock:
     def __post_init__(self) -> None:
         """Patches whose sizes have been given values go into the image."""
         if self.patches:
-            image, patches = bytearray(self.image), []
-            for patch in self.patches:
-                offset, size_bytes, value = patch
-                if type(value) is Size:
-                    patches.append(patch)
-                else:
-                    image[offset : offset + size_bytes] = value.to_bytes(8, "little", signed=True)[:size_bytes]
-            vars(self).update(image=bytes(image), patches=tuple(patches))
+            image, known = bytearray(self.image), [patch for patch in self.patches if type(patch.value) is not Size]
+            write_patches(image, known, [patch.value for patch in known])
+            vars(self).update(image=bytes(image), patches=tuple(p for p in self.patches if type(p.value) is Size))
 
     @classmethod
     def of(cls, fields: Mapping[str, Field]) -> "ParameterBlock":

@@ -68,7 +68,7 @@ class Program:
 
     tensors: tuple[TensorSpec, ...]
     written: tuple[int, ...]  # the tensors that it may write
-    steps: tuple[Step, ...]
+    steps: Sequence[Step]
     workspace_bytes: int = 0  # for a network, this is the arena that holds the activations
     constants: tuple[Constant, ...] = ()
     scalars: tuple[float, ...] = ()  # a network's, which are the same at every call

@@ -89,6 +89,12 @@ class BoundKernel(BoundParameters):
         self._arguments_address = ctypes.addressof(self._arguments)
         self._geometry = (spec.grid, spec.threads, spec.shared_bytes)
 
+    def reshape(self, grid: tuple[int, int, int], shared_bytes: int) -> None:
+        """For a kernel that is only ever launched, and is no graph's node."""
+        if (geometry := (grid, self._geometry[1], shared_bytes)) != self._geometry:
+            self._geometry = geometry
+            _shaped(self._config, *geometry)
+
     @cached_property
     def _node(self) -> Any:
         node = _shaped(driver.api().CUDA_KERNEL_NODE_PARAMS(), *self._geometry)

@@ -64,8 +64,10 @@ class Store:
             yield
 
     def read(self, key: str) -> bytes | None:
+        """A Path would intern its name, and Python 3.12 never frees such a string."""
         try:
-            content = self.path(key).read_bytes()
+            with open(f"{self.folder}{os.sep}{key}{self.suffix}", "rb") as file:  # noqa: PTH123
+                content = file.read()
         except OSError:
             return None
         if not self.sealed:

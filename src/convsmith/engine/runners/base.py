@@ -41,8 +41,8 @@ class Runner(ABC):
         """For a build of open sizes: all that does not depend on their values."""
         Runner.load(self, build, contents)
 
-    def load_member(self, build: Build, of_class: Build) -> None:
-        """For the class's build at given sizes."""
+    def load_member(self, build: Build, of_class: Build, sizes: Mapping[str, int]) -> None:
+        """For the class's build at these sizes."""
         self._blocks[build] = self._blocks[of_class]
 
     def as_it_stands(self, build: Build) -> Build:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, finalize
 from convsmith.engine.build import Build, Saved
 from convsmith.engine.constants import Block, Contents
 from convsmith.engine.new_weights import successors
+from convsmith.engine.runners.any_sizes import AnySizes
 from convsmith.engine.runners.base import Results, Runner
 from convsmith.errors import Unsupported
 from convsmith.program.program import Constant, Program, Step
@@ -36,7 +37,6 @@ class _Replay:
         each = iter(functions)
         self._steps = [(step, [BoundKernel(launch, next(each)) for launch in step.launches]) for step in program.steps]
         self._graph: Graph | None = None
-        self.defers_graph = False  # until its second launch, as sizes within a range may never come again
         self._bases: list[int] = []
         self._port_users: list[tuple[set[int], BoundKernel, GraphNode]] = []
 
@@ -69,10 +69,6 @@ class _Replay:
         return graph
 
     def launch(self, bases: list[int], stream: int) -> None:
-        if self.defers_graph:
-            self.defers_graph = False
-            list(self.enqueue(bases, stream))
-            return
         known, self._bases = self._bases, []  # if anything fails, the next call starts afresh
         if self._graph is None or not known or bases[-1] != known[-1]:
             self._graph = self._new_graph(bases)
@@ -95,6 +91,9 @@ class GpuRunner(Runner):
         self._arena, self._arena_bytes = 0, 0
         self._replays = WeakKeyDictionary[Build, _Replay]()
         self._functions = WeakKeyDictionary[Build, list[Function]]()
+        self._classes = WeakKeyDictionary[Build, AnySizes]()
+        # The builds of a class that have not run yet. Each gets a graph only at its second call.
+        self._new_members = WeakKeyDictionary[Build, tuple[AnySizes, Mapping[str, int]]]()
         self._unused: list[int] = []  # the addresses of constants that no build refers to any more
         self._captured: set[Build] = set()  # a caller's graph may still read their constants
         with gpu.beside_any_capture():
@@ -113,11 +112,12 @@ class GpuRunner(Runner):
 
     def load(self, build: Build, contents: Contents) -> None:
         self._load_kernels(build, contents)
-        self.load_member(build, build)
+        self._replay(build)
 
     def load_class(self, build: Build, contents: Contents) -> None:
         """The arena grows now, so that no call has to wait for that."""
         self._load_kernels(build, contents)
+        self._classes[build] = AnySizes(build.program.launches, self._functions[build])
         with self._lock:
             self._reserve(build.program.workspace_bytes)
 
@@ -125,11 +125,15 @@ class GpuRunner(Runner):
         super().load(build, contents)
         self._functions[build] = [self._gpu.function(launch, self._target) for launch in build.program.launches]
 
-    def load_member(self, build: Build, of_class: Build) -> None:
-        super().load_member(build, of_class)
-        constants = [block.address for block in self._blocks[build]]
-        self._replays[build] = _Replay(self._gpu, build.program, self._functions[of_class], constants)
-        self._replays[build].defers_graph = build is not of_class
+    def load_member(self, build: Build, of_class: Build, sizes: Mapping[str, int]) -> None:
+        super().load_member(build, of_class, sizes)
+        self._functions[build], self._new_members[build] = self._functions[of_class], (self._classes[of_class], sizes)
+
+    def _replay(self, build: Build) -> _Replay:
+        if (replay := self._replays.get(build)) is None:
+            constants = [block.address for block in self._blocks[build]]
+            replay = self._replays[build] = _Replay(self._gpu, build.program, self._functions[build], constants)
+        return replay
 
     def _moves(self, newer: Mapping[Build, Saved]) -> dict[Block, Constant] | None:
         moves: dict[Block, Constant] = {}
@@ -176,20 +180,23 @@ class GpuRunner(Runner):
 
     def run(self, build: Build, ports: Sequence[int], stream: int) -> None:
         with self._lock, self._gpu.current():
-            self._replays[build].launch(self._bases(build, ports, stream), stream)
+            bases = self._bases(build, ports, stream)
+            if build not in self._replays and (new := self._new_members.pop(build, None)):
+                new[0].launch(new[1], self._buffers(build, ports, bases[-1]), build.program.scalars, stream)
+            else:
+                self._replay(build).launch(bases, stream)
             cu.cuEventRecord(self._holdings.last_use, stream)
 
     def capture(self, build: Build, ports: Sequence[int], stream: int, arena: int) -> None:
         """Into the caller's graph, which may be replayed beside our own, and so has its own arena."""
         with self._lock, self._gpu.current():
             self._captured.add(build)
-            list(self._replays[build].enqueue([*ports, arena], stream))
+            list(self._replay(build).enqueue([*ports, arena], stream))
 
     def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:
         """An event between two steps keeps them from overlapping, so their times add up to more than the whole's."""
-        replay = self._replays[build]
         with self._lock, Scratch(self._gpu, stream) as scratch:
-            bases = self._bases(build, ports, stream)
+            replay, bases = self._replay(build), self._bases(build, ports, stream)
             events = [scratch.timing_event() for _ in range(len(build.program.steps) + 1)]
             marked, laps = replay.with_events(bases, events), []
             for _ in range(_LAPS):
@@ -203,5 +210,5 @@ class GpuRunner(Runner):
         with self._lock, self._gpu.current():
             bases = self._bases(build, ports, stream)
             buffers = self._buffers(build, ports, bases[-1])
-            for step in self._replays[build].enqueue(bases, stream):
+            for step in self._replay(build).enqueue(bases, stream):
                 yield step, self._results_of(step, buffers, stream)

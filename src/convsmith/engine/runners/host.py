@@ -1,7 +1,7 @@
 """Runs builds in NumPy or in the emulator. For a GPU that is not at hand, it only holds their constants."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -39,8 +39,8 @@ class HostRunner(Runner):
         super().load_class(build, contents)
         self._compile(build)
 
-    def load_member(self, build: Build, of_class: Build) -> None:
-        super().load_member(build, of_class)
+    def load_member(self, build: Build, of_class: Build, sizes: Mapping[str, int]) -> None:
+        super().load_member(build, of_class, sizes)
         self._bind(build)
 
     def _compile(self, build: Build) -> None:
