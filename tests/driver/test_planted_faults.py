@@ -25,7 +25,7 @@ MAPS = test_calls.test_the_driver_moves_a_tensor_map_only_when_its_array_moves
 BIND, LAUNCH, WAIT = BoundParameters.bind, call_cache.Prepared.launch, "cu.cuStreamWaitEvent"
 # name: (the function, its text, what replaces that, the test, what the test must then say)
 FAULTS = {
-    "a pointer's offset": (BoundParameters.__init__, "[(offset // 8, ", "[(offset // 8 + 1, ", WARM_CALL, "thread"),
+    "a pointer's offset": (BoundParameters.point_at, "[(offset // 8, ", "[(offset // 8 + 1, ", WARM_CALL, "thread"),
     "the numbers' offset": (BIND, "_bytes, offset,", "_bytes, offset - 4,", WARM_CALL, "thread|not equal"),
     "a map that stays": (BIND, "self._move_map", "slice", MAPS, "not equal"),
     "a node that stays": (cuda_graph._Replay.launch, "not ports.is", "ports.is", UPDATES, "not equal"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from convsmith.spec.tensor import TensorSpec
 
 # What to do with a build, the addresses of its inputs and outputs on its device, and a stream.
 Action = Callable[[Build, Sequence[int], int], None]
-_MAX_READY = 256
+_MAX_READY, _MAX_INTERPRETED = 256, 1024
 
 
 def on_the_host(array: Any, name: str, chosen_stream: int | None = None) -> Any:
@@ -40,7 +41,7 @@ def on_the_host(array: Any, name: str, chosen_stream: int | None = None) -> Any:
     chosen_stream = current_options()[1] if chosen_stream is None else chosen_stream
     stream = library.current_stream(array) if chosen_stream is None else chosen_stream
     signature, address = library.describe(array, stream, held)
-    info = library.interpret(signature, name, ALL_TYPES)
+    info = _interpreted(library, signature, name)
     stored = tuple(
         size if stride else min(size, 1) for size, stride in zip(info.spec.shape, info.spec.strides, strict=True)
     )
@@ -50,7 +51,13 @@ def on_the_host(array: Any, name: str, chosen_stream: int | None = None) -> Any:
 
 def info_of(array: Any, name: str) -> ArrayInfo:
     library = library_of(array, name)
-    return library.interpret(library.describe(array, 0, [])[0], name, ALL_TYPES)
+    return _interpreted(library, library.describe(array, 0, [])[0], name)
+
+
+@lru_cache(maxsize=_MAX_INTERPRETED)
+def _interpreted(library: Library, signature: Signature, name: str) -> ArrayInfo:
+    """An engine that runs in segments asks about each array between them, at every call."""
+    return library.interpret(signature, name, ALL_TYPES)
 
 
 def in_order(ports: Sequence[Port], given: Sequence[Any], named: Mapping[str, Any], what: str) -> list[Any]:

@@ -73,6 +73,7 @@ class ProgramCache:
         self._loaded = WeakKeyDictionary[Build, Request]()  # also those that only a call or a caller's graph still uses
         self._has_classes = bool(network.ranges) and not exact
         self._classes: dict[Request, SizeClass] = {}
+        self.open_axes: list[list[bool]] = []  # of each output, once there is a class
         self._members: dict[Request, Build] = {}  # a class's build at given sizes, the most recent last
         self._answers: dict[Request, set[str]] = {}  # the keys in the bundle that each build took
         self._uses = Counter(bundle.answers.keys() if bundle else ())  # those from a file stay
@@ -115,6 +116,7 @@ class ProgramCache:
         if request.ranges:
             self.runner.load_class(build, contents)
             self._classes[request] = SizeClass(request, build)
+            self.open_axes = size_classes.open_axes([each.build for each in self._classes.values()])
         else:
             self.runner.load(build, contents)
         self._loaded[build] = request

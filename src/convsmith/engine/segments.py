@@ -7,6 +7,7 @@ another number of boxes in each image needs few builds. A segment that cannot ta
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -25,7 +26,6 @@ from convsmith.runtime.arrays import library_of
 from convsmith.runtime.arrays.symbol import Symbol
 from convsmith.settings import Stream
 from convsmith.spec.dtype import DType
-from convsmith.spec.sizes import is_open
 from convsmith.spec.tensor import TensorSpec
 from convsmith.spec.terms import Range
 
@@ -45,6 +45,7 @@ class Part(NamedTuple):
         return Built(self.programs.get(self.caller.request(self.arrays))[0], self.programs.network, self.waits)
 
 
+@lru_cache(maxsize=1024)
 def _range_around(size: int, name: str) -> Range | None:
     for below, end in pairwise(_RANGE_ENDS):
         if below < size <= end:
@@ -131,9 +132,7 @@ class Segments:
             made = dict(zip(segment.outputs, part.caller.call(part.arrays, own_outs)[1], strict=True))
             values |= made
             results |= made
-            classes = [build for request, build in list(part.programs.requests.items()) if build and request.ranges]
-            for name, *specs in zip(segment.outputs, *(build.outputs for build in classes), strict=True):
-                open_axes[name] = [any(map(is_open, axis)) for axis in zip(*(s.shape for s in specs), strict=True)]
+            open_axes |= zip(segment.outputs, part.programs.open_axes or [[]] * len(made), strict=True)
 
     def call(self, arrays: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         if any(isinstance(each, Symbol) for each in arrays):

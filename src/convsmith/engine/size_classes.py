@@ -13,7 +13,7 @@ from convsmith.engine.build import Build, Request
 from convsmith.engine.network import Network
 from convsmith.graph.views import order_of
 from convsmith.program.program import Step
-from convsmith.spec.sizes import Undecided
+from convsmith.spec.sizes import Undecided, is_open
 from convsmith.spec.substitution import Template
 from convsmith.spec.tensor import TensorSpec, channels_last
 from convsmith.spec.terms import Range, evaluate
@@ -78,6 +78,12 @@ def opened(network: Network, request: Request, box: Box) -> Request | None:
             return None
         inputs.append(TensorSpec.dense(shape, spec.dtype, fitting[0]).canonical())
     return Request(tuple(inputs), ranges=box)
+
+
+def open_axes(builds: Sequence[Build]) -> list[list[bool]]:
+    """For each axis of each output, whether any of these classes leaves it open."""
+    outputs = zip(*(build.outputs for build in builds), strict=True)
+    return [[any(map(is_open, axis)) for axis in zip(*(s.shape for s in specs), strict=True)] for specs in outputs]
 
 
 class _StepsAt(Sequence[Step]):

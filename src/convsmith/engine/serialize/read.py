@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -17,11 +16,10 @@ from convsmith.engine.network import Network, Types, nested
 from convsmith.engine.planner import KernelBundle
 from convsmith.engine.serialize import table
 from convsmith.engine.serialize.index import FORMAT, INDEX, KIND, TABLE, Index, ModelEntry, ProgramEntry, StepEntry
-from convsmith.engine.serialize.safe_zip import opened
+from convsmith.engine.serialize.safe_zip import all_members, opened
 from convsmith.errors import Error, ModelError
 from convsmith.graph.model import Model
 from convsmith.program.program import Constant, Program, Step
-from convsmith.runtime.compile_pool import usable_cores
 from convsmith.runtime.records import decoded
 from convsmith.spec.dtype import DType
 from convsmith.spec.sizes import Size
@@ -166,8 +164,7 @@ def read(path: Path, content: bytes | None = None) -> EngineFile:
                 f"{path} has format {index['format']!r}, from convsmith {index.get('release')}, and this release "
                 f"reads up to {FORMAT}; upgrade convsmith, or build the engine again"
             )
-        with ThreadPoolExecutor(usable_cores()) as pool:  # the checksums take most of the time
-            members = dict(zip(archive.namelist(), pool.map(archive.read, archive.namelist()), strict=True))
+        members = all_members(archive, path if content is None else None)
         try:
             return _engine_file(
                 decoded(Index, index | {"builds": list(map(_with_open_sizes, index["builds"]))}), members
