@@ -38,12 +38,12 @@ def test_a_random_mlp_with_a_random_config(place, seed, monkeypatch):
     pick = random.Random(seed).choice
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
     choosing(monkeypatch, pick, WgmmaChain)
-    channels, then = pick([8, 24, 40, 64, 96, 136]), pick(["residual, last", "residual", "last", "none"])
+    channels, then = pick([8, 24, 40, 64, 96, 136]), pick(["residual, last", "last"])
     case = Case(
         "ep",
-        (pick([1, 3]) if "last" in then else 1, channels, rows_for(place, pick([3, 11])), pick([7, 29])),
+        (pick([1, 3]), channels, rows_for(place, pick([3, 11])), pick([7, 29])),
         pick([24, 64, 136, 200, 320]),
-        channels if "residual" in then else pick([5, 16, 42, 72, 200]),
+        channels if "residual" in then else pick([8, 16, 40, 72, 200]),
         activations=(pick(list(ACTIVATIONS)[1:]), "none"),
         then=then,
         dtype=pick(["float16", "float16", "bfloat16"]),
@@ -63,7 +63,7 @@ def test_bottlenecks_with_a_random_config(place, seed, monkeypatch):
     x = channels_last(Case("ep"), place, (2, narrow, rows_for(place, pick([3, 14])), pick([7, 31])))
     with place.options(tune="estimate"):
         engine = cs.compile(module, x)
-    assert ["RESIDUAL = -1" in launch.source for launch in chains_of(engine)] == [True, False]
+    assert ["HAS_HIDDEN_RESIDUAL = false" in launch.source for launch in chains_of(engine)] == [True, False]
     for got, wanted in zip(engine(x), module.double()(x.double().cpu()), strict=True):
         torch.testing.assert_close(got.double().cpu(), wanted, atol=4e-3, rtol=4e-3)
 

@@ -47,6 +47,8 @@ class Layout(NamedTuple):
     expand_offset: int
     project_offset: int
     hidden_offset: int
+    expand_operands_offset: int
+    operands_offset: int
     barrier_offset: int
 
     @property
@@ -59,9 +61,9 @@ def tile_n(layers: Layers) -> int:
     return round_up(layers.last.k, 16)
 
 
-def channel_row_bytes(layers: Layers) -> int:
-    """Half a row, if whole ones would hold more padding."""
-    return ROW_BYTES // 2 if round_up(2 * layers.first.c, ROW_BYTES // 2) % ROW_BYTES else ROW_BYTES
+def row_bytes(channels: int) -> int:
+    """Of a box. It is half the usual, if that saves padding."""
+    return ROW_BYTES // 2 if round_up(2 * channels, ROW_BYTES // 2) % ROW_BYTES else ROW_BYTES
 
 
 def spare_registers(layers: Layers, target: Target, config: WgmmaChainConfig) -> int:
@@ -80,23 +82,27 @@ def issues_together(layers: Layers, target: Target, config: WgmmaChainConfig) ->
 @lru_cache(maxsize=256)
 def layout_of(layers: Layers, target: Target, config: WgmmaChainConfig, has_one_round: bool) -> Layout | None:
     """Each pipeline starts as shallow as it can be, and they then deepen in the order of their need."""
-    channels, row_bytes = layers.first.c, channel_row_bytes(layers)
+    channels, filters, chunks = layers.first.c, tile_n(layers), ceil_div(layers.hidden, config.tile_hidden)
 
     def fitting(pixels: int, weights: int, hidden: int) -> Layout | None:
         sizes = (
-            room_for(pixels, config.tile_m, channels, row_bytes),
-            room_for(weights, config.tile_hidden, channels, row_bytes),
-            room_for(weights, tile_n(layers), config.tile_hidden, ROW_BYTES),
+            max(room_for(pixels, config.tile_m, each, row_bytes(each)) for each in (channels, filters)),
+            room_for(weights, config.tile_hidden, channels, row_bytes(channels)),
+            room_for(weights, filters, config.tile_hidden, ROW_BYTES),
             room_for(hidden, config.tile_m, config.tile_hidden, ROW_BYTES) if layers.stores_hidden else 0,
+            4 * len(layers.first.operands) * chunks * config.tile_hidden,
+            4 * len(layers.last.operands) * filters,
         )
         layout = Layout(pixels, weights, hidden, *accumulate(sizes))
         return layout if layout.size_bytes <= target.shared_bytes_per_block else None
 
-    weight_stages = ceil_div(layers.hidden, config.tile_hidden) if config.keep_weights else 2
-    depths = {"pixels": 1, "weights": weight_stages, "hidden": 2 if layers.residuals else 1}
-    wanted = {"pixels": 1 if has_one_round else 2, "weights": weight_stages if config.keep_weights else 4}
-    wanted["hidden"] = _MOST_RESIDUAL_STAGES if layers.residuals else 1
-    for name in ("hidden", "pixels", "hidden", "weights", "hidden", "hidden", "weights"):
+    depths = {"pixels": 1, "weights": chunks if config.keep_weights else 2, "hidden": 2 if layers.residuals else 1}
+    wanted = {
+        "pixels": 2 if has_one_round else 3,
+        "weights": chunks if config.keep_weights else 4,
+        "hidden": _MOST_RESIDUAL_STAGES if layers.residuals else 1,
+    }
+    for name in ("hidden", "pixels", "hidden", "pixels", "weights", "hidden", "hidden", "weights"):
         if depths[name] < wanted[name] and fitting(**depths | {name: depths[name] + 1}):
             depths[name] += 1
     return fitting(**depths)

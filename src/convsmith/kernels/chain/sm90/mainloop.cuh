@@ -8,17 +8,25 @@
 // hands the chunk to the projection straight from its registers. While one consumer is in that epilogue, the others
 // keep the tensor cores busy. Pixels are wgmma's M here, as only its first operand can come from registers.
 //
+// The pipeline of pixels gives each tile two stages in turn: one for its input, and one for its residual and its
+// result. If a later step reads the hidden values too, each chunk of them has a stage in the last pipeline.
+//
 // Config:
-//   C, C_ROW_BYTES: the input's channels, and the swizzled row of a box of them.
-//   RESIDUAL: the index of the first layer's operand that varies by pixel, or -1.
+//   C, C_ROW_BYTES, K_ROW_BYTES: the input's channels; and the swizzled row of a box of the input, and of the result.
+//   HIDDEN, TILE_HIDDEN: the channels between the layers, and those of one chunk.
+//   STORES_HIDDEN: whether those values are stored.
+//   HAS_HIDDEN_RESIDUAL, HAS_RESIDUAL: whether each layer has an operand that varies by pixel.
+//   FIRST_SOURCE_SCALAR: where the scalars of the first layer's epilogue begin.
 //   KEEP_WEIGHTS: whether the weights' pipelines hold every chunk, and are loaded once.
 //   ISSUES_TOGETHER: whether there are registers to issue a chunk's projection together with the next expansion.
 //   PIXEL_STAGES, WEIGHT_STAGES, HIDDEN_STAGES: the depths of the pipelines.
-//   EXPAND_OFFSET, PROJECT_OFFSET, HIDDEN_OFFSET, BARRIER_OFFSET: where each begins in shared memory, after the pixels.
+//   EXPAND_OFFSET, PROJECT_OFFSET, HIDDEN_OFFSET, EXPAND_OPERANDS_OFFSET, OPERANDS_OFFSET, BARRIER_OFFSET: where each
+//     begins in shared memory, after the pixels.
 // Params:
-//   x_map, expand_map, project_map, residual_map: the tensor maps, each of a matrix.
-#include "chain/sm90/hidden.cuh"
-#include "chain/sm90/store.cuh"
+//   x_map, expand_map, project_map, hidden_residual_map, residual_map: the tensor maps of the matrices that are loaded.
+//   hidden_map, y_map: those of the matrices that are stored, whose boxes have 16 rows.
+//   source_operands: the arrays that the first layer's epilogue reads.
+#include "chain/sm90/epilogue.cuh"
 #include "core/pdl.cuh"
 
 struct SourceFunction;
@@ -27,17 +35,22 @@ template <class Config, class Epilogue, class Function>
 struct WarpSpecialisedChain {
   using Element = typename Config::Element;
   using Team = Consumers<Config>;
-  using Hidden = HiddenChunk<Config, Function>;
+  using Hidden = StagedEpilogue<Config, Function, Config::HIDDEN, Config::TILE_HIDDEN, 128,
+                                Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR>;
+  using Final =
+      StagedEpilogue<Config, Epilogue, Config::K, Config::TILE_N, Config::K_ROW_BYTES, Config::OPERANDS_OFFSET, 0>;
   static constexpr int TILE_M = 64 * Config::WARPGROUPS, TILE_HIDDEN = Config::TILE_HIDDEN;
   static constexpr int CHUNKS = ceil_div(Config::HIDDEN, TILE_HIDDEN), WEIGHT_STAGES = Config::WEIGHT_STAGES;
   using PixelStage = BoxedStage<TILE_M, Config::C, Config::C_ROW_BYTES>;
   using ExpandStage = BoxedStage<TILE_HIDDEN, Config::C, Config::C_ROW_BYTES>;
   using ProjectStage = BoxedStage<Config::TILE_N, TILE_HIDDEN, 128>;
-  using Results = f32[Config::TILE_N / 2];
+  using Results = typename Final::Accumulators;
+  static constexpr int OPERANDS_BARRIER = 1 + Config::WARPGROUPS;  // after those of the turns
 
   const typename Config::Params& params;
   const u32 smem = ptx::shared_address(ptx::shared_memory());
-  Pipeline<Config::PIXEL_STAGES, PixelStage::BYTES, false, false> pixels{smem, smem + Config::BARRIER_OFFSET};
+  Pipeline<Config::PIXEL_STAGES, math::max(PixelStage::BYTES, Final::Stage::BYTES), false, false> pixels{
+      smem, smem + Config::BARRIER_OFFSET};
   Pipeline<WEIGHT_STAGES, ExpandStage::BYTES, Config::KEEP_WEIGHTS, false> expanding{
       smem + Config::EXPAND_OFFSET, pixels.barriers + 16 * Config::PIXEL_STAGES};
   Pipeline<WEIGHT_STAGES, ProjectStage::BYTES, Config::KEEP_WEIGHTS, false> projecting{
@@ -88,29 +101,41 @@ struct WarpSpecialisedChain {
   // The weights are constants, so their producers do not wait for the previous grid.
   DEVICE void produce(int producer) {
     if (producer == 0) {
+      ptx::prefetch_map(params.y_map);
       Pdl<Config>::wait();
-      each_tile([&](int pixel) { PixelStage::load(pixels, params.x_map, {0, pixel}); });
+      each_tile([&](int pixel) {
+        PixelStage::load(pixels, params.x_map, {0, pixel});
+        if constexpr (Config::HAS_RESIDUAL) {
+          Final::Stage::load(pixels, params.residual_map, {0, pixel});
+        } else {
+          pixels.producer_acquire(0);
+          pixels.advance();
+        }
+      });
     } else if (producer == 1) {
       each_chunk<Config::KEEP_WEIGHTS>(
           [&](int, int channel) { ExpandStage::load(expanding, params.expand_map, {0, channel}); });
     } else if (producer == 2) {
       each_chunk<Config::KEEP_WEIGHTS>(
           [&](int, int channel) { ProjectStage::load(projecting, params.project_map, {channel}); });
-    } else if constexpr (Config::RESIDUAL >= 0) {
+    } else if constexpr (Config::HAS_HIDDEN_RESIDUAL) {
       Pdl<Config>::wait();
       each_chunk<false>(
-          [&](int pixel, int channel) { Hidden::Stage::load(staging, params.residual_map, {channel, pixel}); });
+          [&](int pixel, int channel) { Hidden::Stage::load(staging, params.hidden_residual_map, {channel, pixel}); });
     }
   }
 
   DEVICE void consume(int warp) {
     const int warpgroup = warp / 4;
+    Hidden::load_operands(params.source_operands);
     Pdl<Config>::wait();
+    Final::load_operands(params.operands);
+    ptx::barrier_sync(OPERANDS_BARRIER, 32 * Team::WARPS);
     Team::begin_turns(warpgroup);
     each_tile([&](int pixel) {
       Results results = {};
       compute(warp, pixel + 16 * warp, results);
-      store_result<Config, Epilogue>(params, pixel + 16 * warp, results);
+      store(warp, pixel + 16 * warp, results);
     });
     Team::end_turns(warpgroup);
   }
@@ -153,21 +178,31 @@ struct WarpSpecialisedChain {
 
   DEVICE void activate(int warp, int first_pixel, int chunk, typename Hidden::Accumulators& hidden,
                        typename Hidden::Packed& packed) const {
-    char* const rows = ptx::shared_memory() + (staging.data() - smem) + 16 * 128 * warp;
-    if constexpr (Config::RESIDUAL >= 0) staging.consumer_wait();
-    Hidden::activate(params, chunk * TILE_HIDDEN, rows, hidden, packed);
-    if constexpr (Config::STORES_HIDDEN) Hidden::store(params, first_pixel, chunk * TILE_HIDDEN, rows, packed);
+    const Hidden epilogue{staging.data(), warp};
+    if constexpr (Config::HAS_HIDDEN_RESIDUAL) staging.consumer_wait();
+    epilogue.apply(params, chunk * TILE_HIDDEN, hidden, packed);
+    if constexpr (Config::STORES_HIDDEN) epilogue.store(params.hidden_map, first_pixel, chunk * TILE_HIDDEN, packed);
     projecting.consumer_wait();
   }
 
-  // Waits until TMA has read the warp's rows. Without a residual there is no producer, and nothing else writes them.
+  // Without a residual this pipeline has no producer, and only the warp itself writes its rows.
   DEVICE void release_staging() {
-    if constexpr (Config::STORES_HIDDEN) {
-      if (threadIdx.x % 32 == 0) ptx::tma_store_wait<0>();
-      if constexpr (Config::RESIDUAL >= 0) staging.consumer_release();
-      else ptx::sync_warp();
+    if constexpr (Config::STORES_HIDDEN) Hidden::await_store();
+    if constexpr (Config::HAS_HIDDEN_RESIDUAL) {
+      staging.consumer_release();
       staging.advance();
     }
+  }
+
+  DEVICE void store(int warp, int first_pixel, Results& results) {
+    const Final epilogue{pixels.data(), warp};
+    typename Final::Packed packed;
+    pixels.consumer_wait();
+    epilogue.apply(params, 0, results, packed);
+    epilogue.store(params.y_map, first_pixel, 0, packed);
+    Final::await_store();
+    pixels.consumer_release();
+    pixels.advance();
   }
 
   DEVICE void issue_expansion(int warpgroup, typename Hidden::Accumulators& hidden) const {

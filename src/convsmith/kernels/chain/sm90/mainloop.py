@@ -8,13 +8,13 @@ from convsmith.kernels.chain.sm90 import cost
 from convsmith.kernels.chain.sm90.config import (
     Layout,
     WgmmaChainConfig,
-    channel_row_bytes,
     issues_together,
     layout_of,
+    row_bytes,
     spare_registers,
     tile_n,
 )
-from convsmith.kernels.codegen import conv_config
+from convsmith.kernels.codegen.conv_config import pixel_operands
 from convsmith.kernels.codegen.source import assemble
 from convsmith.kernels.core import pdl
 from convsmith.kernels.epilogue import epilogue
@@ -28,7 +28,7 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.program import Program
 from convsmith.program.tensor_map import TensorMap
-from convsmith.spec.conv import INPUT, WEIGHT
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div, least, typical
 from convsmith.spec.target import Feature, Target
@@ -41,30 +41,33 @@ def _layout(layers: Layers, target: Target, config: WgmmaChainConfig) -> Layout 
     return layout_of(layers, target, config, typical(layers.first.pixels) <= config.tile_m * target.sm_count)
 
 
-def _matrix_map(buffer: int, tensor: TensorSpec, rows: int, row_bytes: int = ROW_BYTES) -> Field:
+def _matrix_map(buffer: int, tensor: TensorSpec, rows: int, box_bytes: int = ROW_BYTES) -> Field:
     """A row is one filter of a weight, or one of the pixels that `layers_of` has put along the width."""
     axis = 0 if tensor.shape[0] != 1 else 3
     axes = [(tensor.shape[1], 1), (tensor.shape[axis], tensor.strides[axis])]
-    return fields.mapped(TensorMap.of(buffer, 2, axes, [row_bytes // 2, rows]))
+    return fields.mapped(TensorMap.of(buffer, 2, axes, [box_bytes // 2, rows]))
 
 
 def _parameters(problem: FusedProblem, layers: Layers, config: WgmmaChainConfig) -> dict[str, Field]:
-    first, last, row_bytes, expand = layers.first, layers.last, channel_row_bytes(layers), problem.weight_index(0)
+    first, last, expand = layers.first, layers.last, problem.weight_index(0)
+    input_bytes, result_bytes = row_bytes(first.c), row_bytes(tile_n(layers))
     found = {
-        "x_map": _matrix_map(INPUT, first.input, config.tile_m, row_bytes),
-        "expand_map": _matrix_map(expand, first.weight, config.tile_hidden, row_bytes),
+        "x_map": _matrix_map(INPUT, first.input, config.tile_m, input_bytes),
+        "expand_map": _matrix_map(expand, first.weight, config.tile_hidden, input_bytes),
         "project_map": _matrix_map(WEIGHT, last.weight, tile_n(layers)),
-        **epilogue.parameters(last.epilogue_spec, even=False),
-        "scalars": fields.scalars(problem.conv_scalar_count, last.epilogue_spec.compute_type),
+        "y_map": _matrix_map(OUTPUT, last.output, _WARP_ROWS, result_bytes),
         "source_operands": fields.views(expand + 1, [operand.strides for operand in first.operands]),
-        "pixels": fields.integer(first.pixels),
+        "operands": fields.views(FIRST_OPERAND, [operand.strides for operand in last.operands]),
+        "scalars": fields.scalars(problem.conv_scalar_count, last.epilogue_spec.compute_type),
         "tiles": fields.integer(ceil_div(first.pixels, config.tile_m)),
         "reverse_tiles": fields.integer(0),
     }
     if layers.stores_hidden:
         found["hidden_map"] = _matrix_map(problem.hidden_index, first.output, _WARP_ROWS)
     for index in layers.residuals:
-        found["residual_map"] = _matrix_map(expand + 1 + index, first.operands[index], config.tile_m)
+        found["hidden_residual_map"] = _matrix_map(expand + 1 + index, first.operands[index], config.tile_m)
+    for index in pixel_operands(last):
+        found["residual_map"] = _matrix_map(FIRST_OPERAND + index, last.operands[index], config.tile_m, result_bytes)
     return found
 
 
@@ -82,12 +85,13 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
             return "it runs two pointwise layers, on pixels that lie evenly"
         if tile_n(layers) > back_to_back.MAX_N:
             return f"a warpgroup holds at most {back_to_back.MAX_N} filters"
-        moved = [first.input, first.weight, last.weight, *(first.operands[index] for index in layers.residuals)]
-        for tensor in [*moved, first.output] if layers.stores_hidden else moved:
+        residuals = [last.operands[index] for index in pixel_operands(last)]
+        if len(residuals) > 1 or any(each.dtype is not first.input.dtype for each in (last.output, *residuals)):
+            return "the result must have the input's type, and at most one residual, of that type too"
+        hidden = [first.output, *(first.operands[index] for index in layers.residuals)] if layers.stores_hidden else []
+        for tensor in (first.input, first.weight, last.weight, last.output, *residuals, *hidden):
             if reason := conv_maps.why_unsupported(tensor, tensor.shape[1]):
                 return f"an array {reason}"
-        if any(operand.vector_width(1, layers.hidden) < 2 for operand in first.operands):
-            return "the operands between the layers must have contiguous channels"
         return None
 
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaChainConfig]:
@@ -121,23 +125,20 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
         source = assemble(
             name=name,
             header="chain/sm90/mainloop.cuh",
-            types={
-                "Element": element.cuda_name,
-                **epilogue.types(last.epilogue_spec),
-                "Count": "int",
-                "Offset": "i64" if conv_config.needs_wide_offsets(last) else "int",
-            },
+            types={"Element": element.cuda_name, **epilogue.types(last.epilogue_spec)},
             constants={
-                **epilogue.constants(last.epilogue_spec, last.k, even=False),
                 **pdl.constants(target),
                 **back_to_back.constants(config.warpgroups, config.pingpong, config.exchanged_registers),
                 "C": first.c,
-                "C_ROW_BYTES": channel_row_bytes(layers),
+                "C_ROW_BYTES": row_bytes(first.c),
+                "K": last.k,
+                "K_ROW_BYTES": row_bytes(tile_n(layers)),
                 "HIDDEN": layers.hidden,
                 "TILE_HIDDEN": config.tile_hidden,
                 "TILE_N": tile_n(layers),
                 "STORES_HIDDEN": layers.stores_hidden,
-                "RESIDUAL": next(iter(layers.residuals), -1),
+                "HAS_HIDDEN_RESIDUAL": bool(layers.residuals),
+                "HAS_RESIDUAL": bool(pixel_operands(last)),
                 "FIRST_SOURCE_SCALAR": problem.first_scalar(0),
                 "KEEP_WEIGHTS": config.keep_weights,
                 "ISSUES_TOGETHER": issues_together(layers, target, config),
@@ -147,6 +148,8 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
                 "EXPAND_OFFSET": layout.expand_offset,
                 "PROJECT_OFFSET": layout.project_offset,
                 "HIDDEN_OFFSET": layout.hidden_offset,
+                "EXPAND_OPERANDS_OFFSET": layout.expand_operands_offset,
+                "OPERANDS_OFFSET": layout.operands_offset,
                 "BARRIER_OFFSET": layout.barrier_offset,
             },
             parameters=block,
