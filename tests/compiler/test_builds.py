@@ -13,7 +13,8 @@ from torch import nn
 import convsmith as cs
 from convsmith.engine.runners.host import HostRunner
 from convsmith.frontends.torch_backend import backend
-from convsmith.kernels.registry import FAMILIES
+from convsmith.kernels.chain.sm90.mainloop import WgmmaChain
+from convsmith.kernels.registry import FAMILIES, FAMILIES_BY_KIND
 from convsmith.runtime import binaries, nvrtc
 from convsmith.settings import Options
 from convsmith.spec.conv import DIRECTIONS
@@ -198,6 +199,26 @@ def test_fused_kernels_build_within_the_limits():
         assert_sound(launch, TARGETS["sm_90"])
 
 
+@pytest.mark.parametrize("channels", [64, 160])
+def test_wgmma_chains_build_within_the_limits(channels, monkeypatch):
+    """With the most warpgroups, each has the fewest registers."""
+    monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -np.inf)
+    monkeypatch.delitem(FAMILIES_BY_KIND["fused"], "chain")
+    monkeypatch.setattr(WgmmaChain, "estimate", lambda *given: 1 / given[-1].warpgroups)
+
+    def layer(x, filters):
+        return cs.conv2d(x, np.ones((filters, x.shape[1], 1, 1), np.float16), np.arange(filters, dtype=np.float16))
+
+    def blocks(x):
+        x = x + layer(cs.gelu(layer(x, 4 * channels)), channels)
+        return layer(x, 8) + x.mean([1], True)
+
+    with cs.options(arch="sm_90"):
+        x = cs.symbol((16, channels, 64, 64), "float16", (channels * 64 * 64, 1, channels * 64, channels))
+        (chain,) = (each for each in cs.compile(blocks, x).explain().launches if each.family == WgmmaChain.name)
+    assert_sound(chain, TARGETS["sm_90"])
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
 def test_chains_build_within_the_limits(arch, monkeypatch):
     monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -np.inf)
@@ -217,7 +238,7 @@ def test_chains_build_within_the_limits(arch, monkeypatch):
     with cs.options(arch=arch):
         x = cs.symbol((16, 16, 160, 160), "float16", (16 * 160 * 160, 1, 16 * 160, 16))
         launches = cs.compile(blocks, x, dtype="float16").explain().launches
-    chains = [launch for launch in launches if launch.family == "chain"]
+    chains = [launch for launch in launches if launch.family in ("chain", "wgmma_chain")]
     assert len(chains) == 3
     for launch in chains:
         assert_sound(launch, TARGETS[arch])

@@ -27,6 +27,17 @@ def assert_whole(path):
     np.testing.assert_array_equal(cs.load(path)(X), X + 1)
 
 
+def test_damage_to_a_large_weight_is_found(tmp_path):
+    weight, path = np.random.default_rng(0).random((256, 256, 1, 1), "f"), tmp_path / "e"
+    cs.compile(lambda x: cs.conv2d(x, weight), x := np.ones((1, 256, 1, 1), "f")).save(path)
+    np.testing.assert_allclose(cs.load(path)(x).ravel(), weight.sum(1).ravel(), rtol=1e-5)
+    content = bytearray(path.read_bytes())
+    content[content.index(weight.tobytes()[-16:])] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(cs.ModelError, match="CRC"):
+        cs.load(path)
+
+
 def test_a_links_target_is_written(engine, tmp_path):
     (link := tmp_path / "latest").symlink_to("v2.engine")
     engine.save(link)
