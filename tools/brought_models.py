@@ -10,6 +10,7 @@ import io
 import json
 import sys
 from collections.abc import Callable
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,7 +25,7 @@ from convsmith.bench.stopwatch import captured, race_wall
 
 Contenders = dict[str, Callable[[], Any]]
 _CANDIDATES, _OVERLAP, _MOST_BOXES = 300, 0.7, 300  # the boxes that enter NMS, its threshold, and its limit
-_TOLERANCE = 0.05
+_TOLERANCE, _PICTURES = 0.05, 8
 
 
 def compiled(module: nn.Module, **keywords: Any) -> Any:
@@ -71,7 +72,10 @@ def yolo_with_nms(x: torch.Tensor) -> tuple[nn.Module, float, onnx.ModelProto]:
 
 
 def yolo() -> Contenders:
-    """On one picture of 640x640. The peer's network is replayed in a CUDA graph, and torchvision's NMS follows."""
+    """On pictures of 640x640, one at a time, with different numbers of boxes.
+
+    The peer's network is replayed in a CUDA graph, and torchvision's NMS follows.
+    """
     from torchvision.ops import batched_nms
 
     x = torch.randn(1, 3, 640, 640, device="cuda")
@@ -88,9 +92,11 @@ def yolo() -> Contenders:
     wanted = suppressed(model(x))[:100]
     agree(cs.compile(exported)(x)[0, : len(wanted), 4], wanted[:, 4])
     engine, graph = cs.compile(exported, dtype="float16"), captured(lambda: found.update(prediction=peer(half)))
+    pictures = [x * (1 - number / 100) for number in range(_PICTURES)]
+    ours, theirs = cycle(pictures), cycle(pictures)
     return {
-        "convsmith": lambda: engine(x),
-        "torch.compile": lambda: (graph.replay(), suppressed(found["prediction"])),
+        "convsmith": lambda: engine(next(ours)),
+        "torch.compile": lambda: (half.copy_(next(theirs)), graph.replay(), suppressed(found["prediction"])),
     }
 
 

@@ -17,6 +17,7 @@ class Costs(NamedTuple):
 
     launch_us: float
     multiply: float  # relative to the tensor cores' peak
+    narrow: float  # a further factor on the expansion, if its 64 columns leave it waiting for shared memory
     issue: float  # for each instruction of a scheduler's warps
     per_hidden: float  # instructions, beside the epilogue's, for each hidden value of a lane
     per_stored_hidden: float
@@ -39,7 +40,8 @@ def estimate(layers: Layers, target: Target, config: WgmmaChainConfig, layout: L
     moves, accesses = layers.stores_hidden + len(layers.residuals), 1 + len(conv_config.pixel_operands(last))
 
     # Of one warpgroup's part of a tile. It has a warp on each scheduler.
-    multiplying = costs.multiply * WARPGROUP_ROWS * hidden * widths / target.rates.tensor_macs
+    terms = round_up(first.c, 16) * (costs.narrow if config.tile_hidden == 64 else 1) + filters
+    multiplying = costs.multiply * WARPGROUP_ROWS * hidden * terms / target.rates.tensor_macs
     per_hidden = max(instructions(first.epilogue), epilogue_clocks(first.epilogue)) + costs.per_stored_hidden * moves
     per_result = instructions(last.epilogue) + costs.per_result * accesses
     issuing = costs.issue * (hidden * (per_hidden + costs.per_hidden) + filters * per_result) / 2
