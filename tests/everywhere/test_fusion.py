@@ -227,20 +227,6 @@ def test_a_strided_shortcut_takes_ranges(place):
     torch.testing.assert_close(got, module.double()(x.double()), atol=4e-3, rtol=4e-3)
 
 
-@hopper
-def test_a_short_layer_prefetches_the_weight_of_the_next(place):
-    torch.manual_seed(0)
-    module = nn.Sequential(nn.Conv2d(64, 256, 1), nn.ReLU(), nn.Conv2d(256, 128, 1)).half().float().eval()
-    x = torch.randn(1, 64, 6, 6).half()
-    with cs.options(family="wgmma"):
-        got, report = run(place, module, x)
-    torch.testing.assert_close(got, module.double()(x.double()).detach(), atol=4e-3, rtol=4e-3)
-    first, second = (launch.parameters for launch in report.launches)
-    weight, at = dict(second.tensor_maps)[second.offset_of("f_map")].address, first.offset_of("x_prefetch")
-    assert dict(first.pointers)[at] == weight
-    assert int.from_bytes(first.image[at + 8 : at + 12], "little") == 2 * 256 * 128
-
-
 def test_the_cost_model_fuses_where_memory_is_the_limit(monkeypatch):
     monkeypatch.undo()
     before = partial(kernels_of, lambda x, conv: conv(PROLOGUES["scale, shift and ReLU"](x)), shape=(32, 256, 56, 56))

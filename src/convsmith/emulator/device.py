@@ -93,7 +93,7 @@ def load(program: Program, target: Target) -> Launcher:
     def launch(addresses: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         for step in program.steps:
             masks = [_mask(tensor) for tensor in step.tensors]  # which must outlive the launches
-            buffers = _buffers(step, addresses, masks) + _prefetched(program, step, addresses)
+            buffers = _buffers(step, addresses, masks)
             for spec in step.launches:
                 parameters = _Parameters(spec.parameters)
                 parameters.bind(addresses, scalars)
@@ -120,13 +120,6 @@ def _buffers(step: Step, addresses: Sequence[int], masks: Sequence[Any]) -> list
         ctypes.memset(workspace := step.workspace.among(addresses), 0xFF, step.workspace_bytes)
         buffers.append(Buffer(workspace, step.workspace_bytes, 0, True))
     return buffers
-
-
-def _prefetched(program: Program, step: Step, addresses: Sequence[int]) -> list[Buffer]:
-    """The constants of other steps that this one's launches point to."""
-    pointed = {address.buffer for spec in step.launches for _, address in spec.parameters.pointers}
-    first, others = program.workspace_buffer + 1, pointed - {address.buffer for address in step.addresses}
-    return [Buffer(addresses[n], program.constants[n - first].size_bytes, 0, False) for n in others if n >= first]
 
 
 def _seed() -> int:

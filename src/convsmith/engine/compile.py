@@ -12,7 +12,6 @@ import numpy as np
 from convsmith.engine.arena import plan_arena
 from convsmith.engine.build import Build, Request, Saved
 from convsmith.engine.constants import Contents, as_constants
-from convsmith.engine.l2_reuse import alternating, prefetching_ahead
 from convsmith.engine.network import Types
 from convsmith.engine.planner import EnginePlanner
 from convsmith.errors import InvalidProblem, Unsupported
@@ -137,9 +136,7 @@ def _laid_out(
         scalars += each.scalars
     written = tuple(range(len(graph.inputs), len(tensors)))
     program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(scalars))
-    if planner:
-        program = prefetching_ahead(alternating(planner.plan(program)), planner.target)
-    return _Layout(program, dict(packed), arena.alive_bytes)
+    return _Layout(_alternating(planner.plan(program)) if planner else program, dict(packed), arena.alive_bytes)
 
 
 def _is_whole(spec: TensorSpec) -> bool:
@@ -193,6 +190,18 @@ def _sample(work: Lowered) -> Sample:
         return Sample(work.scalars)
     whole = ((index, place.buffer.data) for index, place in enumerate(work.places) if not place.offset_bytes)
     return Sample(work.scalars, {index: data.ravel("K") for index, data in whole if data is not None and data.size})
+
+
+def _alternating(program: Program) -> Program:
+    """Successive launches take their tiles in opposite orders if they can, so that each begins with what is in L2."""
+    steps, backwards = [], True
+    for step in program.steps:
+        launches = []
+        for launch in step.launches:
+            backwards = launch.can_reverse and not backwards
+            launches.append(launch.reversed() if backwards else launch)
+        steps.append(replace(step, launches=tuple(launches)))
+    return replace(program, steps=tuple(steps))
 
 
 def _notes(program: Program, types: Types, kept: Collection[str]) -> list[str]:

@@ -85,9 +85,9 @@ def pointer(buffer: int) -> Field:
     return _of_integers("void*", "", address=Address(buffer))
 
 
-def span(buffer: int, size_bytes: int, blocks: int, offset_bytes: int = 0) -> Field:
+def span(buffer: int, size_bytes: int, blocks: int) -> Field:
     bytes_per_block = round_up(size_bytes // blocks + 1, 1024)
-    return _of_integers("Span", "II", size_bytes // 16 * 16, bytes_per_block, address=Address(buffer, offset_bytes))
+    return _of_integers("Span", "II", size_bytes // 16 * 16, bytes_per_block, address=Address(buffer))
 
 
 def array(items: Sequence[Field]) -> Field:
@@ -173,19 +173,6 @@ class ParameterBlock:
 
     def with_integer(self, name: str, value: int) -> "ParameterBlock":
         return self._with(dict(self.offsets)[name], "i", value)
-
-    def with_field(self, name: str, field: Field) -> "ParameterBlock":
-        """In place of one of the same type. Neither is a tensor map, nor holds scalars."""
-        start = dict(self.offsets)[name]
-        own = range(start, start + len(field.image))
-        pointers = [each for each in self.pointers if each[0] not in own]
-        patches = [each for each in self.patches if each.offset not in own]
-        return replace(
-            self,
-            image=self.image[: own.start] + field.image + self.image[own.stop :],
-            pointers=tuple(sorted([*pointers, *((start + at, address) for at, address in field.pointers)])),
-            patches=(*patches, *(each._replace(offset=start + each.offset) for each in field.patches)),
-        )
 
     def with_scalars(self, scalars: Sequence[float]) -> "ParameterBlock":
         """With these scalars in its image for good, so that it takes none from a call."""
