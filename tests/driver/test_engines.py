@@ -85,6 +85,18 @@ def test_finalisers_that_a_cold_call_sets_off_leave_a_capture_whole(cupy, stream
     np.testing.assert_array_equal(values_of(y), on_the_cpu(network if of_an_engine else layer, BATCH))
 
 
+@pytest.mark.parametrize("of_an_engine", [False, True])
+def test_a_compilers_thread_collects_no_garbage_during_a_capture(cupy, stream, of_an_engine, monkeypatch):
+    """The relaxed capture mode holds only for the thread that asked for it."""
+    x, w, load, may_collect = cupy.asarray(BATCH), cupy.asarray(W), Gpu.function, []
+    call = compiled() if of_an_engine else lambda x: layer(x, w)
+    monkeypatch.setattr(Gpu, "function", lambda *given: may_collect.append(gc.isenabled()) or load(*given))
+    with captured(stream):
+        call(x)
+    assert set(may_collect) == {False}
+    assert gc.isenabled()
+
+
 def test_a_captured_call_has_an_arena_of_its_own(cupy, stream):
     engine, x = compiled(), cupy.asarray(X)
     with captured(stream) as graph:

@@ -50,18 +50,28 @@ def held_bytes(place):
 
 
 def growth(place, step, count):
-    """Over `count` steps, after a few."""
+    """Over `count` steps, after a few, at the rate of the quarter that grows least.
+
+    A leak shows in every quarter. A table that is older than the tracing counts in full when it is next reallocated.
+    """
     tracemalloc.start()
     try:
         with place.options():
             for number in range(16):
                 step(number)
-            before = held_bytes(place)
-            for number in range(16, 16 + count):
-                step(number)
-            return held_bytes(place) - before
+            held = [held_bytes(place)]
+            for first in range(16, 16 + count, count // 4):
+                for number in range(first, first + count // 4):
+                    step(number)
+                held.append(held_bytes(place))
+            return 4 * np.diff(held, axis=0).min(0)
     finally:
         tracemalloc.stop()
+
+
+def test_a_steady_leak_is_measured():
+    kept = []
+    assert growth(CPU, lambda _: kept.append(bytearray(5000)), 100)[0] > 450_000
 
 
 def resizing_network():

@@ -23,7 +23,6 @@ from convsmith.engine.serialize.write import write
 from convsmith.errors import InvalidProblem, printable
 from convsmith.graph.model import Port
 from convsmith.graph.segments import segments_of
-from convsmith.runtime.garbage import few_full_collections
 from convsmith.runtime.locks import ProcessLock
 from convsmith.runtime.whole_files import refuse_to_replace, whole_file
 from convsmith.settings import NO_STREAM, Stream, current_options, current_stream
@@ -258,7 +257,6 @@ class _Arrived(Engine):
         return (_Arrived, (parcel,)) if parcel else super().__reduce__()
 
 
-@few_full_collections()
 def load(path: str | PathLike[str], rebuild: bool = True) -> Engine:
     """Open an engine that `Engine.save` or `convsmith build` wrote, under the options in force.
 

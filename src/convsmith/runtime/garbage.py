@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from scanning the whole heap again and again during a build."""
+"""Keeps Python's garbage collector from running where a build would set it off, and it would do harm."""
 
 import gc
 from collections.abc import Iterator
@@ -21,3 +21,16 @@ def few_full_collections() -> Iterator[None]:
     finally:
         if oldest != _NEVER:
             gc.set_threshold(youngest, middle, oldest)
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """On any thread. The young objects are collected at the end, as the next allocation would otherwise do that."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.collect(0)
+            gc.enable()

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 
@@ -13,6 +13,7 @@ from convsmith.program.program import Launcher, Program
 from convsmith.runtime import binaries, driver, nvrtc
 from convsmith.runtime.driver import cu
 from convsmith.runtime.driver_calls import Function
+from convsmith.runtime.garbage import no_collections
 from convsmith.runtime.launch import BoundKernel, launcher
 from convsmith.runtime.store import key_of
 from convsmith.spec.target import OLDEST_CAPABILITY, Target, target_for, target_named
@@ -108,12 +109,18 @@ class Gpu:
         with self.current():
             return bool(cu.cuStreamIsCapturing(stream))
 
-    def planning_for(self, stream: int) -> AbstractContextManager[None]:
-        """The relaxed capture mode, if this stream is being captured.
+    @contextmanager
+    def planning_for(self, stream: int) -> Iterator[None]:
+        """If this stream is being captured, the relaxed capture mode holds and the garbage collector waits.
 
-        Planning sets off Python's garbage collector, and a finaliser's driver call would invalidate the capture.
+        Planning would set the collector off, on a compiler's thread too, and a finaliser's driver call would then
+        invalidate the capture.
         """
-        return self.beside_any_capture() if self.is_capturing(stream) else nullcontext()
+        with ExitStack() as stack:
+            if self.is_capturing(stream):
+                stack.enter_context(self.beside_any_capture())
+                stack.enter_context(no_collections())
+            yield
 
     def allocate(self, size_bytes: int, stream: int) -> int:
         """Memory for the work that the stream gets from now on. This and `free` need the context to be current."""
@@ -140,7 +147,7 @@ class Gpu:
         if key not in self._functions:
             image = cubin if cubin and target.jit_target is None else self._compiled(spec.source, target)
             attribute = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            with self.current():
+            with self.beside_any_capture():
                 function = cu.cuModuleGetFunction(cu.cuModuleLoadData(image), spec.name.encode())
                 cu.cuFuncSetAttribute(function, attribute, self.target.shared_bytes_per_block)
             self._functions[key] = function
