@@ -29,6 +29,7 @@ PARTS: dict[str, dict[str, Callable[[Results], str]]] = {
     "docs/performance.md": {
         "networks": tables.networks,
         "modern": partial(tables.networks, run="modern"),
+        "brought models": tables.brought_models,
         "engine costs": tables.engine_costs,
         "summary": partial(tables.summary, runs=COMPARISONS),
         "other ranks": partial(tables.summary, runs=OTHER_RANKS),

@@ -39,6 +39,7 @@ RUNS = {
     "host": ("", "resnet50-b1 --host --layers c256k256_3x3s1"),
     "accuracy": ("", ""),
     "engine_costs": ("", ""),
+    "brought_models": ("", ""),
 }
 COMPARISONS = [name for name, (label, _) in RUNS.items() if label]
 Rows = list[dict[str, Any]]

@@ -214,6 +214,15 @@ def compiled_steps(results: Results) -> str:
     return table("Network, Work, Inductor (ms), convsmith (ms), Speed-up, Peak memory against Inductor's", lines)
 
 
+def brought_models(results: Results) -> str:
+    labels = {"detr": "DETR, 800x1066", "yolo": "YOLOv8n with NMS, 640x640", "pipeline": "Stable Diffusion, 10 steps"}
+    times = ((row["network"], row["peer_us"], row["convsmith_us"]) for row in results["brought_models"]["brought"])
+    lines = (
+        [labels[name], f"{theirs:.0f}", f"{ours:.0f}", f"**{theirs / ours:.2f}x**"] for name, theirs, ours in times
+    )
+    return table("Model, torch.compile, convsmith, Speed-up", lines)
+
+
 def call_costs(results: Results) -> str:
     ((host,),) = results["host"].values()
     warm = "{convsmith:.1f} us; PyTorch's own, {pytorch:.1f} us".format(**host["warm_call_us"])
@@ -235,6 +244,7 @@ def engine_costs(results: Results) -> str:
         "A build from ONNX, with an empty cache": "{from_onnx_s:.1f} s",
         "A build from the module, with `torch.export` and an empty cache": "{from_module_s:.1f} s",
         "A build from ONNX, fully tuned": "{tuned_s:.0f} s",
+        "Importing convsmith's modules": "{import_s:.2f} s",
         "Loading its file, and the first call": "{load_and_first_call_s:.2f} s",
         "A warm call's host time": "{call_us:.0f} us",
         "One image on the CPU, in float32": "{cpu_ms:.0f} ms; ONNX Runtime, {onnxruntime_ms:.0f} ms",
