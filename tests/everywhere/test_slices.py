@@ -157,4 +157,4 @@ def test_a_chains_residual_is_never_cut_to_one_pixel(batch):
         wanted = cs.compile(network, x, dtype="float32")(x)
     for pair in zip(engine(x), wanted, strict=True):
         np.testing.assert_allclose(*pair, 0.01, 0.01)
-    assert any(step.launches[0].family == "chain" for step in in_second_slice(engine)) == (batch > 2)
+    assert any(step.launches[0].family.endswith("chain") for step in in_second_slice(engine)) == (batch > 2)
