@@ -181,8 +181,11 @@ class GpuRunner(Runner):
     def run(self, build: Build, ports: Sequence[int], stream: int) -> None:
         with self._lock, self._gpu.current():
             bases = self._bases(build, ports, stream)
-            if build not in self._replays and (new := self._new_members.pop(build, None)):
-                new[0].launch(new[1], self._buffers(build, ports, bases[-1]), build.program.scalars, stream)
+            if replay := self._replays.get(build):
+                replay.launch(bases, stream)
+            elif new := self._new_members.pop(build, None):
+                any_sizes, sizes = new
+                any_sizes.launch(sizes, self._buffers(build, ports, bases[-1]), build.program.scalars, stream)
             else:
                 self._replay(build).launch(bases, stream)
             cu.cuEventRecord(self._holdings.last_use, stream)

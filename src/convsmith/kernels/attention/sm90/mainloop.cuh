@@ -23,7 +23,7 @@ template <class Config>
 struct WarpSpecialisedAttention {
   using Element = typename Config::Element;
   using Tile = AttentionTile<Config>;
-  using Team = Consumers<Config>;
+  using Warpgroups = Consumers<Config>;
   static constexpr int TILE_KEYS = Config::TILE_KEYS;
   using QueryStage = BoxedStage<Config::TILE_QUERIES, Config::WIDTH, Config::KEY_ROW_BYTES>;
   using KeyStage = BoxedStage<TILE_KEYS, Config::WIDTH, Config::KEY_ROW_BYTES>;
@@ -44,17 +44,17 @@ struct WarpSpecialisedAttention {
     Pdl<Config>::launch_dependents();
     // The shuffle tells the compiler that a warp agrees on its role, which keeps descriptors in uniform registers.
     const int warp = ptx::shuffle(threadIdx.x / 32, 0);
-    if (warp == 0) Team::set_up(queries, params.query_map);
-    if (warp == 1) Team::set_up(keys, params.key_map);
-    if (warp == 2) Team::set_up(values, params.value_map);
+    if (warp == 0) Warpgroups::set_up(queries, params.query_map);
+    if (warp == 1) Warpgroups::set_up(keys, params.key_map);
+    if (warp == 2) Warpgroups::set_up(values, params.value_map);
     ptx::sync_block();  // the mbarriers are initialised
 
-    if (warp < Team::WARPS) {
-      Team::take_registers();
+    if (warp < Warpgroups::WARPS) {
+      Warpgroups::take_registers();
       consume(warp);
     } else {
-      Team::give_registers();
-      if (warp == Team::WARPS && ptx::elect_one()) produce();
+      Warpgroups::give_registers();
+      if (warp == Warpgroups::WARPS && ptx::elect_one()) produce();
     }
   }
 
@@ -86,7 +86,7 @@ struct WarpSpecialisedAttention {
   DEVICE void consume(int warp) {
     const int warpgroup = warp / 4;
     Pdl<Config>::wait();
-    Team::begin_turns(warpgroup);
+    Warpgroups::begin_turns(warpgroup);
 #pragma unroll 1
     for (int index = blockIdx.x; index < params.tiles; index += gridDim.x) {
       const Tile tile = Tile::at(params, index);
@@ -95,7 +95,7 @@ struct WarpSpecialisedAttention {
       attend(tile, warpgroup, first_query, results);
       store_result(params, tile, first_query, results, ptx::shared_memory() + Config::STAGING_OFFSET);
     }
-    Team::end_turns(warpgroup);
+    Warpgroups::end_turns(warpgroup);
   }
 
   DEVICE void attend(const Tile& tile, int warpgroup, int first_query, Results& results) {
@@ -110,9 +110,9 @@ struct WarpSpecialisedAttention {
 
     queries.consumer_wait();
     keys.consumer_wait();
-    Team::await_turn(warpgroup);
+    Warpgroups::await_turn(warpgroup);
     issue_scores(warpgroup, scores);
-    Team::pass_turn(warpgroup);
+    Warpgroups::pass_turn(warpgroup);
     await_product<0>(scores, keys);
     softmax.template update<true>(params, tile, first_query, first_key, scores);
     pack_fragment<Element>(scores, weights);
@@ -121,10 +121,10 @@ struct WarpSpecialisedAttention {
 #pragma unroll 1
     while (first_key > 0) {
       first_key -= TILE_KEYS;
-      Team::await_turn(warpgroup);
+      Warpgroups::await_turn(warpgroup);
       issue_scores(warpgroup, scores);
       issue_values(weights, results);
-      Team::pass_turn(warpgroup);
+      Warpgroups::pass_turn(warpgroup);
       await_product<1>(scores, keys);
       softmax.template update<false>(params, tile, first_query, first_key, scores);
       pin(scores);

@@ -34,7 +34,7 @@ struct SourceFunction;
 template <class Config, class Epilogue, class Function>
 struct WarpSpecialisedChain {
   using Element = typename Config::Element;
-  using Team = Consumers<Config>;
+  using Warpgroups = Consumers<Config>;
   using Hidden = StagedEpilogue<Config, Function, Config::HIDDEN, Config::TILE_HIDDEN, 128,
                                 Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR>;
   using Final =
@@ -62,20 +62,20 @@ struct WarpSpecialisedChain {
     Pdl<Config>::launch_dependents();
     // The shuffle tells the compiler that a warp agrees on its role, which keeps descriptors in uniform registers.
     const int warp = ptx::shuffle(threadIdx.x / 32, 0);
-    if (warp == 0) Team::set_up(pixels, params.x_map);
-    if (warp == 1) Team::set_up(expanding, params.expand_map);
-    if (warp == 2) Team::set_up(projecting, params.project_map);
+    if (warp == 0) Warpgroups::set_up(pixels, params.x_map);
+    if (warp == 1) Warpgroups::set_up(expanding, params.expand_map);
+    if (warp == 2) Warpgroups::set_up(projecting, params.project_map);
     if constexpr (Config::STORES_HIDDEN) {
-      if (warp == 3) Team::set_up(staging, params.hidden_map);
+      if (warp == 3) Warpgroups::set_up(staging, params.hidden_map);
     }
     ptx::sync_block();  // the mbarriers are initialised
 
-    if (warp < Team::WARPS) {
-      Team::take_registers();
+    if (warp < Warpgroups::WARPS) {
+      Warpgroups::take_registers();
       consume(warp);
     } else {
-      Team::give_registers();
-      if (ptx::elect_one()) produce(warp - Team::WARPS);
+      Warpgroups::give_registers();
+      if (ptx::elect_one()) produce(warp - Warpgroups::WARPS);
     }
   }
 
@@ -130,14 +130,14 @@ struct WarpSpecialisedChain {
     Hidden::load_operands(params.source_operands);
     Pdl<Config>::wait();
     Final::load_operands(params.operands);
-    ptx::barrier_sync(OPERANDS_BARRIER, 32 * Team::WARPS);
-    Team::begin_turns(warpgroup);
+    ptx::barrier_sync(OPERANDS_BARRIER, 32 * Warpgroups::WARPS);
+    Warpgroups::begin_turns(warpgroup);
     each_tile([&](int pixel) {
       Results results = {};
       compute(warp, pixel + 16 * warp, results);
       store(warp, pixel + 16 * warp, results);
     });
-    Team::end_turns(warpgroup);
+    Warpgroups::end_turns(warpgroup);
   }
 
   DEVICE void compute(int warp, int first_pixel, Results& results) {
@@ -151,19 +151,19 @@ struct WarpSpecialisedChain {
 
     pixels.consumer_wait();
     expanding.consumer_wait();
-    Team::await_turn(warpgroup);
+    Warpgroups::await_turn(warpgroup);
     issue_expansion(warpgroup, hidden);
-    Team::pass_turn(warpgroup);
+    Warpgroups::pass_turn(warpgroup);
     await_product<0>(hidden, expanding);
 #pragma unroll 1
     for (int chunk = 0; chunk < CHUNKS - 1; ++chunk) {
       activate(warp, first_pixel, chunk, hidden, packed);
       expanding.consumer_wait();
-      Team::await_turn(warpgroup);
+      Warpgroups::await_turn(warpgroup);
       issue_projection(packed, results);
       if constexpr (!Config::ISSUES_TOGETHER) await_product<0>(results, projecting);
       issue_expansion(warpgroup, hidden);
-      Team::pass_turn(warpgroup);
+      Warpgroups::pass_turn(warpgroup);
       if constexpr (Config::ISSUES_TOGETHER) await_product<1>(results, projecting);
       await_product<0>(hidden, expanding);
       release_staging();
