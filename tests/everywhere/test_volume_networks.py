@@ -28,7 +28,7 @@ def always_fused(place, monkeypatch):
 def checked(place, module, shape, tolerance=1e-2, **keywords):
     """The report of a float16 engine on channels-last arrays, once its result agrees with float64."""
     torch.manual_seed(0)
-    x = torch.randn(shape).half().contiguous(memory_format=torch.channels_last_3d)
+    x = torch.randn(shape).half().movedim(1, -1).contiguous().movedim(-1, 1)
     given = x.to("cuda" if place.device == "cuda" else "cpu")
     with place.options(tune="estimate"):
         engine = cs.compile(module.eval(), given, **{"dtype": "float16", "io_dtype": "float16"} | keywords)
@@ -51,6 +51,13 @@ def test_a_causal_pad_and_a_batch_norm_fold_into_their_layer(place, mode):
         lambda x, conv, norm: norm(conv(functional.pad(x, (1, 1, 1, 1, 2, 0), mode))).relu(), nn.Conv3d(8, 16, 3), norm
     )
     assert kinds(checked(place, forward, (2, 8, 3, 5, 6))) == ["conv"]
+
+
+@on([CPU, GPUS[-1]])
+@pytest.mark.parametrize("mode", ["constant", "replicate", "reflect"])
+def test_a_pad_folds_into_a_1d_layer(place, mode):
+    forward = Function(lambda x, conv: conv(functional.pad(x, (4, 1), mode)), nn.Conv1d(8, 16, 3, dilation=2))
+    assert kinds(checked(place, forward, (2, 8, 21))) == ["conv"]
 
 
 @on([CPU, GPUS[-1]])

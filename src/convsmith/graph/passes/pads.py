@@ -4,22 +4,43 @@ from dataclasses import replace
 
 import numpy as np
 
-from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value
+from convsmith.graph.ir import Convolve, Graph, Node, Resample, Value, viewed
 from convsmith.graph.problems import Advisor, conv_problem
+from convsmith.graph.views import Reshape
 from convsmith.spec.dtype import DType
 from convsmith.spec.sizes import largest, smallest
 from convsmith.spec.tensor import channels_last, dense_strides
 
 
 def fold_pads(graph: Graph) -> None:
+    nodes = []
     for node in graph.nodes:
+        if isinstance(node.op, Convolve) and (views := _folded_along_a_row(node, node.op)):
+            nodes += views
         while isinstance(node.op, Convolve) and _folded(node, node.op):  # a node pads two axes at most
             pass
+        nodes.append(node)
+    graph.nodes = nodes
     graph.prune()
 
 
-def _folded(node: Node, op: Convolve) -> bool:
-    pad = node.inputs[0].producer
+def _folded_along_a_row(node: Node, op: Convolve) -> list[Node]:
+    """A 1-D layer reads its pad through a reshape that adds a height. Returns the one that it needs instead."""
+    image, view = node.inputs[0], node.inputs[0].producer
+    if not (
+        view and isinstance(view.op, Reshape) and (pad := view.inputs[0].producer) and isinstance(pad.op, Resample)
+    ):
+        return []
+    if pad.op.axes != (2,) or len(image.shape) != 4 or pad.result.shape != (*image.shape[:2], image.shape[3]):
+        return []
+    unpadded = viewed(pad.inputs[0], Reshape((*image.shape[:3], pad.inputs[0].shape[2])))
+    unpadded.origins = view.origins
+    along_the_width = Node(replace(pad.op, axes=(3,)), [unpadded.result], replace(image), pad.origins)
+    return [unpadded] if _folded(node, op, along_the_width) else []
+
+
+def _folded(node: Node, op: Convolve, pad: Node | None = None) -> bool:
+    pad = pad or node.inputs[0].producer
     if not (pad and isinstance(pad.op, Resample) and pad.op.padding):
         return False
     (mode, sides), axes = pad.op.padding, dict(enumerate(op.axes, 2))
