@@ -174,7 +174,9 @@ def test_wgmma_loads_residuals_by_tma(place, config, epilogue):
 
 @pytest.mark.usefixtures("small_gpus")
 @on([EMULATORS[-1], GPUS[-1]])
-def test_wgmma_loads_two_residuals_of_32_bits(place):
+@pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
+def test_wgmma_loads_two_residuals_of_32_bits(place, precision):
+    """tf32x3 adds transform warps, which must not be taken for a warpgroup that has residuals."""
     shape = (40 if place.device == "cuda" else 2, 16, 13, 21)
-    case = Case(shape, (72, 1, 1), dtype="float32", precision="tf32", epilogue="two residuals")
+    case = Case(shape, (72, 1, 1), dtype="float32", precision=precision, epilogue="two residuals")
     Run(case, place).check(family="wgmma", config={"tile_m": 48, "tile_n": 64, "store": "tma"})

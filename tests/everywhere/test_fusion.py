@@ -1,5 +1,6 @@
 """Prologues and statistics in a wgmma kernel, gates, and norms that are split into slices, against PyTorch."""
 
+import copy
 import random
 from functools import partial
 
@@ -70,6 +71,7 @@ def check(place, before, after, shape, filters, taps=1, residual=False):
         torch.testing.assert_close(got, forward(x.double(), conv.double()), atol=1e-2, rtol=5e-3)
     launch = report.launches[0]
     assert launch.name.endswith("_fused"), report
+    assert ("RESIDUALS = 1;" in launch.source) or not residual or after == "none"
     assert ("HAS_PROLOGUE = true" in launch.source) == (before != "none")
     assert ("GATHERS_SUM = true" in launch.source or "GATHERS_SQUARES = true" in launch.source) == (after != "none")
 
@@ -82,6 +84,9 @@ def check(place, before, after, shape, filters, taps=1, residual=False):
         ("scale, shift and ReLU", "none", (2, 160, 9, 11), 72, 1),
         ("gate", "none", (7, 24, 3, 5), 16, 1),
         ("no zero at zero", "none", (1, 72, 8, 8), 64, 1),
+        ("scale, shift and ReLU", "none", (2, 80, 19, 35), 72, 3),
+        ("gate", "group norm", (2, 24, 5, 7), 16, 5),
+        ("no zero at zero", "none", (1, 8, 9, 9), 8, 3),
         ("none", "group norm", (2, 16, 13, 19), 56, 3),
         ("none", "instance norm", (1, 32, 30, 9), 136, 1),
         ("none", "global pool", (3, 32, 7, 7), 64, 1),
@@ -94,6 +99,12 @@ def test_listed_case(place, before, after, shape, filters, taps):
 
 @hopper
 @pytest.mark.usefixtures("always_fused")
+def test_a_patchs_prologue_with_a_residual_that_tma_loads(place):
+    check(place, "scale, shift and ReLU", "instance norm", (1, 64, 9, 12), 64, 3, residual=True)
+
+
+@hopper
+@pytest.mark.usefixtures("always_fused")
 def test_random_case_with_a_random_config(place, seed, monkeypatch):
     pick = random.Random(seed).choice
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
@@ -102,7 +113,7 @@ def test_random_case_with_a_random_config(place, seed, monkeypatch):
         pick(list(PROLOGUES)[1:]) if seed % 2 else "none",
         "none" if seed % 4 == 1 else pick(list(REDUCTIONS)[1:]),
     )
-    channels, residual = 8 * pick(range(2, 20)), before == "none" and pick([False, True])
+    channels, residual = 8 * pick(range(2, 20)), pick([False, True])
     images = 1 if "none" not in (before, after) else pick([1, 2, 3])
     shape, filters = (images, channels, pick(range(3, 22)), pick(range(3, 22))), 8 * pick(range(1, 20))
     check(
@@ -111,9 +122,34 @@ def test_random_case_with_a_random_config(place, seed, monkeypatch):
         after,
         shape,
         channels if residual else filters,
-        pick([1, 3]) if before == "none" else 1,
+        pick([1, 3]),
         residual,
     )
+
+
+@hopper
+@pytest.mark.usefixtures("always_fused")
+def test_a_norm_is_applied_as_the_next_layer_loads(place, seed, monkeypatch):
+    """The shift is far from zero, so padding that went through it would show. The first layer gathers the sums."""
+    pick, dims = random.Random(seed).choice, (2, 3, 2, 1)[seed % 4]
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices))
+    torch.manual_seed(seed)
+    channels, layer = pick([16, 32, 72, 128]), getattr(nn, f"Conv{dims}d")
+    norm, dilation = nn.GroupNorm(pick([2, 4, channels]), channels), pick([1, 1, 2])
+    nn.init.uniform_(norm.weight, -1, 2), nn.init.uniform_(norm.bias, 1, 3)
+    mode = pick(["zeros", "zeros", "replicate", "reflect"])
+    second = layer(channels, pick([8, 72]), 3, padding=pick([1, dilation]), dilation=dilation, padding_mode=mode)
+    module = nn.Sequential(layer(16, channels, 1), norm, nn.SiLU(), second).half().double().requires_grad_(False).eval()
+    sides = {1: [pick([40, 300])], 2: [pick(range(3, 22)), pick(range(3, 22))], 3: [4, 5, 9]}[dims]
+    x = torch.randn(pick([1, 2]), *sides, 16).half().movedim(-1, 1)
+    with place.options(tune="estimate"):
+        given = x.to("cuda" if place.device == "cuda" else "cpu")
+        engine = cs.compile(copy.deepcopy(module).half(), given)
+    torch.testing.assert_close(engine(given).double().cpu(), module(x.double()), atol=1e-2, rtol=5e-3)
+    launches = engine.explain().launches
+    assert any("HAS_PROLOGUE = true" in launch.source for launch in launches), engine.explain()
+    assert engine.check(given).ok
 
 
 @hopper
@@ -231,7 +267,8 @@ def test_the_cost_model_fuses_where_memory_is_the_limit(monkeypatch):
     monkeypatch.undo()
     before = partial(kernels_of, lambda x, conv: conv(PROLOGUES["scale, shift and ReLU"](x)), shape=(32, 256, 56, 56))
     assert before(nn.Conv2d(256, 128, 1)) == ["fused"]
-    assert before(nn.Conv2d(256, 128, 3, padding=1)) == ["pointwise", "wgmma"]
+    assert before(nn.Conv2d(256, 128, 3, padding=1)) == ["fused"]
+    assert before(nn.Conv2d(256, 128, 3, 2, padding=1)) == ["pointwise", "wgmma"]
     assert before(nn.Conv2d(256, 128, 1), family="wgmma") == ["pointwise", "wgmma"]
     after = partial(kernels_of, lambda x, conv: functional.group_norm(conv(x), 32), shape=(1, 256, 256, 256))
     assert after(nn.Conv2d(256, 256, 3, padding=1)) == ["fused", "reduce", "pointwise"]

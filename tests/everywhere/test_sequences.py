@@ -1,5 +1,7 @@
 """The kernels that only 1-D layers take. The harness runs such a layer with a height of one."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from tests.harness import Case, Run
 from tests.places import EMULATORS, GPUS, on
 
 hopper = on([EMULATORS[-1], GPUS[-1]])
+ROW_TYPES = [("float16", "full"), ("bfloat16", "full"), ("float32", "tf32"), ("float16", "full"), ("float32", "tf32x3")]
 
 
 @hopper
@@ -20,6 +23,43 @@ def test_random_case_with_a_halo_along_the_row(place, seed, monkeypatch):
         if config := random_config(run, "wgmma", seed, load="row"):
             break
     run.check(family="wgmma", config=config or {"load": "row"})
+
+
+@hopper
+@pytest.mark.usefixtures("small_gpus")
+def test_random_case_that_reads_ncw_where_it_lies(place, seed, monkeypatch):
+    """Rows of each swizzle, each lead before the first window, and each kind of transform."""
+    pick, (dtype, precision) = random.Random(seed).choice, ROW_TYPES[seed % len(ROW_TYPES)]
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    taps, dilation, groups, direction = pick((2, 3, 7)), pick((1, 1, 5)), pick((1, 1, 2)), pick(("fprop", "dgrad"))
+    mode = pick(("zeros", "reflect")) if direction == "fprop" else "zeros"
+    span = (taps - 1) * dilation
+    before = pick(range(span // 2 + 1)) if mode == "reflect" else pick(range(span + 1))
+    after = pick(range(span // 2 + 1)) if direction == "fprop" else span - before
+    case = Case(
+        (pick((1, 2)), groups * pick((16, 32, 80)), 1, 8 * pick(range(4, 50))),
+        (groups * pick((16, 48, 80)), 1, taps),
+        padding=((0, 0), (before, after)),
+        dilation=(1, dilation),
+        groups=groups,
+        padding_mode=mode,
+        dtype=dtype,
+        precision=precision,
+        styles=NCHW,
+        direction=direction,
+    )
+    run = Run(case, place, seed)
+    config = random_config(run, "wgmma", seed, load="planar_row", relayout="weight")
+    assert config is not None
+    run.check(family="wgmma", config=config)
+
+
+def test_a_long_ncw_layer_needs_no_copy_of_its_input():
+    x, w = cs.symbol((4, 64, 100_000), "float16"), cs.symbol((64, 64, 7), "float16")
+    with cs.options(arch="sm_90", tune="estimate"):
+        report = cs.explain(cs.conv1d, x, w, padding=9, dilation=3)
+    assert report.launches[-1].config["load"] == "planar_row"
+    assert report.workspace_bytes == 2 * 64 * 64 * 7
 
 
 @hopper

@@ -18,6 +18,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import convsmith.torch
+from convsmith.tuning.select import Ranking
 from tests.networks import Function, UNet, block, import_torchvision
 from tests.places import CPU, EMULATORS, GPUS, on
 
@@ -196,9 +197,43 @@ def test_autocast_is_as_accurate_as_pytorchs(place, memory_format, caplog, monke
 
     forward, backward = (Counter(step.kind for step in report.steps) for report in reports(caplog))
     assert (forward["casts"], forward["bridge"], backward["wgrad"]) == (1, 0, 4)
-    assert backward["reduce"] == 4  # one for each norm, and one for the bias
+    # There is one for each norm, and one for the bias. On Hopper, dgrad gathers the sums of the norm inside the branch.
+    assert backward["reduce"] == (3 if place.arch == "sm_90" else 4)
     if place.arch == "sm_90":
         assert forward["reduce"] == 2  # the stem's norm and the pool, as the other statistics come from epilogues
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels, narrow, activation):
+        super().__init__()
+        self.enter = nn.Sequential(block(channels, narrow, activation=activation), block(narrow, narrow, 3))
+        self.leave = block(narrow, channels, activation=nn.Identity)
+
+    def forward(self, x):
+        return (x + self.leave(self.enter(x))).relu()
+
+
+@on([EMULATORS[-1], GPUS[-1]])
+@pytest.mark.usefixtures("small_gpus")
+@pytest.mark.parametrize("number", range(2))
+def test_dgrad_gathers_the_sums_of_a_norms_gradient(place, number, caplog, monkeypatch):
+    """Between two blocks it also adds the shortcut's gradient and masks the sum, so it loads three tensors."""
+    pick = random.Random(number).choice
+    monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -1000)
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices[:60]))
+    channels, narrow, activation = ((72, 16, nn.ReLU), (136, 64, nn.SiLU))[number]
+    model = nn.Sequential(*(Bottleneck(channels, narrow, activation) for _ in range(2)))
+    model = model.to(where(place), memory_format=torch.channels_last)
+    x = torch.randn(3, channels, 7, 9).to(where(place), torch.float16, memory_format=torch.channels_last)
+    exact = after_a_step(copy.deepcopy(model), x.float())
+    theirs = after_a_step(copy.deepcopy(model), x, None, torch.float16)
+    ours = after_a_step(model, x, compiled(model, place), torch.float16)
+    for name, wanted in exact.items():
+        errors = [float((each[name] - wanted).double().norm()) for each in (ours, theirs)]
+        assert errors[0] <= 2 * errors[1] + 0.01 * float(wanted.double().norm()), name
+    sources = [each.source for each in reports(caplog)[1].launches if "HAS_SUMMANDS = true" in each.source]
+    assert len(sources) == 5  # of the six norms, only the last one's gradient comes from no dgrad
+    assert sum("RESIDUALS = 3;" in source for source in sources) == 1
 
 
 def small():

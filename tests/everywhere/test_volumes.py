@@ -88,7 +88,32 @@ def test_a_border_that_copies_the_image_runs_on_wgmma(place, seed, monkeypatch):
     )
     monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
     run = Run(case, place, seed)
-    run.check(family="wgmma", config=random_config(run, "wgmma", seed))
+    run.check(family="wgmma", config=random_config(run, "wgmma", seed, load="patch"))
+
+
+@hopper
+@pytest.mark.usefixtures("small_gpus")
+@pytest.mark.parametrize("direction", ["fprop", "wgrad"])
+def test_a_border_runs_on_wgmma_at_any_stride(place, direction, seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    mode, dims, groups = ("replicate", "reflect", "circular")[seed % 3], 3 - seed // 2 % 2, 1 + seed % 2
+    taps, dilation = random.integers(1, (4, 4, 5))[-dims:], random.integers(1, 3, dims)
+    sides = (taps - 1) * dilation + random.integers(2, (4, 12, 14))[-dims:]
+    case = Case(
+        (2, groups * int(random.choice((16, 32, 80))), *sides.tolist()),
+        (groups * 24, *taps.tolist()),
+        tuple(random.integers(1, 4, dims).tolist()),
+        tuple((int(random.integers(1, min(side, 4))), int(random.integers(min(side, 4)))) for side in sides),
+        tuple(dilation.tolist()),
+        groups,
+        mode,
+        direction=direction,
+    )
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    run = Run(case, place, seed)
+    config = random_config(run, "wgmma", seed, **({"load": "im2col"} if direction == "fprop" else {}))
+    assert config is not None
+    run.check(family="wgmma", config=config)
 
 
 @on([CPU, EMULATORS[-1], GPUS[-1]])

@@ -2,9 +2,10 @@
 
 Layers that each feed only the next become a chain, such as an inverted residual block, an MLP, or the two small layers
 of a gate. A scale, shift and activation, or a gate's product, becomes a prologue that is applied as the input is
-loaded. A max pool runs in the epilogue. So does the first pass of a reduction over the pixels, such as a norm's or a
-global pool's. In place of a concat's copy, a layer reads cached frames or a shortcut's channels where they lie. This
-runs on the lowered steps, as it depends on how every tensor lies in memory.
+loaded. So does all of a group or instance norm but its statistics. A max pool runs in the epilogue. So does the first
+pass of a reduction over the pixels, such as a norm's or a global pool's. In place of a concat's copy, a layer reads
+cached frames or a shortcut's channels where they lie. This runs on the lowered steps, as it depends on how every tensor
+lies in memory.
 """
 
 from collections import Counter, defaultdict
@@ -22,6 +23,7 @@ from convsmith.graph.fused_steps import (
 )
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
+from convsmith.graph.norm_steps import statistics_and_application
 from convsmith.graph.passes.concats import same_place
 from convsmith.graph.placement import Place
 from convsmith.graph.problems import Advisor
@@ -44,7 +46,27 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
     them faster. So a last round forms these, from the layers that no other fusion has taken.
     """
     steps = _with_chains(_without_concats(steps, outputs, advisor), outputs, advisor, is_last_round=False)
-    return _with_chains(_with_neighbours(steps, outputs, advisor), outputs, advisor, is_last_round=True)
+    steps = _with_neighbours(_with_norms_as_prologues(steps, outputs, advisor), outputs, advisor)
+    return _with_chains(steps, outputs, advisor, is_last_round=True)
+
+
+def _with_norms_as_prologues(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    """Where only one convolution reads a norm's result, the norm may shrink to its statistics."""
+    uses = Counter(place.buffer for step in steps for place in step.places)
+    norms = {step.places[0].buffer: step for step in steps if step.label.kind == "reduce"}
+    replaced: dict[Lowered, Lowered] = {}
+    for conv in steps:
+        source = conv.places[INPUT].buffer
+        if not isinstance(conv.problem, FpropProblem) or source not in norms or uses[source] > 2 or source in outputs:
+            continue
+        if not (parts := statistics_and_application(norm := norms[source], conv.problem.input.shape[1])):
+            continue
+        statistics, application = parts
+        if joint := _if_faster(with_prologue(application, conv), advisor, application, conv):
+            added_us = advisor.time_us(statistics.problem) + advisor.time_us(joint.problem)
+            if added_us + _LEAST_GAIN_US < advisor.time_us(norm.problem) + advisor.time_us(conv.problem):
+                replaced |= {norm: statistics, conv: joint}
+    return [replaced.get(step, step) for step in steps]
 
 
 def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:

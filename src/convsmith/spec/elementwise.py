@@ -36,7 +36,8 @@ class InNetwork:
 class ElementwiseProblem(InNetwork):
     """An expression at each point of a space, with one tensor for each of its results.
 
-    Any reductions in it run along `axes`. The results then all have either full length on those axes, or one.
+    Any reductions in it run along `axes`. The results all have one shape, in which each of those axes has its full
+    length or one. The axes of length one are the outermost in the main operand.
     """
 
     results: tuple[TensorSpec, ...]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from convsmith.kernels.elementwise.reduce import Reduce
 from convsmith.kernels.elementwise.split_reduction import Partial, Split, needed_partials
+from convsmith.kernels.elementwise.summands import Summands, summands_of
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
 from convsmith.program.launch import KernelSpec
@@ -14,15 +15,18 @@ from convsmith.program.program import Program
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import OPERAND
 from convsmith.spec.fused import FusedProblem
+from convsmith.spec.sizes import is_open
 from convsmith.spec.target import Target
 
 HALVES = (DType.float16, DType.bfloat16)
+_SUMS = ("slice_sums", "slice_squares")
 
 
 class Gathering(NamedTuple):
     pixel_axes: tuple[int, ...]  # of the reduction
     arrays: dict[Partial, str]  # the kernel parameter that receives each partial result
     whole_batch: bool  # whether the images are among the pixel axes
+    summands: Summands | None = None  # what is summed, if that is not the results and their squares
 
 
 @lru_cache(maxsize=256)
@@ -54,9 +58,17 @@ def gathering_of(problem: FusedProblem) -> Gathering | str | None:
             name, factors = term = steps[inputs[0]]
             if term == x or (name == "multiply" and all(steps[each] == x for each in factors)):
                 arrays[kind, index] = "slice_sums" if term == x else "slice_squares"
-    if not pixel_axes or not partials or len(set(arrays.values())) < len(partials):
-        return "the epilogue gathers only the sum of the results, and that of their squares or of their deviations"
-    return Gathering(tuple(pixel_axes), arrays, pixels * pixel != image)
+    if not pixel_axes or not partials:
+        return "the epilogue gathers only sums that one pass over the pixels gives"
+    gathering = Gathering(tuple(pixel_axes), arrays, pixels * pixel != image)
+    if len(set(arrays.values())) == len(partials):
+        return gathering
+    terms = [steps[index].inputs[0] for kind, index in partials if (kind, steps[index].name) == ("total", "total_sum")]
+    if len(terms) < len(partials) or len(terms) > len(_SUMS) or problem.further_tensors or problem.prologue:
+        return "the epilogue gathers the moments of the results, or two other sums in a layer with a plain input"
+    if is_open(result.size) or not (summands := summands_of(problem, terms)):
+        return "each operand of a sum must lie as the result does or vary only by channel, and no size may be open"
+    return gathering._replace(arrays=dict(zip(partials, _SUMS, strict=False)), summands=summands)
 
 
 def partial_arrays(problem: FusedProblem, rest: Split | None) -> dict[str, Field]:

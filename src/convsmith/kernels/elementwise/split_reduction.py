@@ -99,10 +99,17 @@ def split_length(problem: ElementwiseProblem) -> int:
     return problem.space[_split_axis(problem)]
 
 
+def _stored_axes(problem: ElementwiseProblem) -> list[int]:
+    """The reduced axes that the results keep while they lack others, as a norm's scale keeps a group's channels."""
+    shape = problem.results[0].shape
+    return [] if shape == problem.space else [axis for axis in problem.axes if shape[axis] != 1]
+
+
 def _split_axis(problem: ElementwiseProblem) -> int:
     """The longest of the reduced axes, and among equals the outermost in memory."""
-    strides = problem.tensors[problem.main].strides
-    return max(problem.axes, key=lambda axis: (typical(problem.space[axis]), abs(typical(strides[axis]))))
+    strides, stored = problem.tensors[problem.main].strides, _stored_axes(problem)
+    axes = (axis for axis in problem.axes if axis not in stored)
+    return max(axes, key=lambda axis: (typical(problem.space[axis]), abs(typical(strides[axis]))))
 
 
 def _deferred_axes(problem: ElementwiseProblem, split: int) -> tuple[int, ...]:
@@ -113,7 +120,8 @@ def _deferred_axes(problem: ElementwiseProblem, split: int) -> tuple[int, ...]:
     main, axes = at_typical_sizes(problem.tensors[problem.main]), problem.axes
     kept = [abs(main.strides[axis]) for axis, size in enumerate(main.shape) if size > 1 and axis not in axes]
     inner = (axis for axis in axes if axis != split and any(abs(main.strides[axis]) < stride for stride in kept))
-    return tuple(a for a in inner if abs(main.strides[a]) * main.shape[a] * main.dtype.size_bytes < _LINE_BYTES)
+    short = (a for a in inner if abs(main.strides[a]) * main.shape[a] * main.dtype.size_bytes < _LINE_BYTES)
+    return tuple(sorted({*short, *_stored_axes(problem)}))
 
 
 def _slice_length(size: int, split: int, unit: int) -> int:
@@ -231,9 +239,10 @@ class _Splitter:
         values: Sequence[int],
         results: Sequence[_View],
     ) -> None:
-        """What follows a reduction is the same all along a row, so it may read operands at the row's first element."""
+        """What follows a reduction is the same along the axes that the results lack, so it reads the first element."""
         writer, shape = Writer[_View](), next(iter(partials.values())).spec.shape
-        operands = [view.first_along(self.problem.axes, shape) for view in self.operands]
+        lacked = [axis for axis in self.problem.axes if axis not in _stored_axes(self.problem)]
+        operands = [view.first_along(lacked, shape) for view in self.operands]
         read = {each: writer.operand(view) for each, view in partials.items()}
         known = {index: writer.operand(view.broadcast(shape)) for index, view in self.finished.items()}
         known |= {index: self._total(writer, read, index) for index in reductions if index not in self.centred}

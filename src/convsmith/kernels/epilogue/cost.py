@@ -44,8 +44,16 @@ def instructions(expression: Expression) -> int:
     return sum(1 if name in _CHEAP else _FUNCTIONS.get(name, _SLOW_FUNCTION)[0] for name in _functions_of(expression))
 
 
+def special_clocks(expression: Expression) -> int:
+    """Of a scheduler's special function unit, for one element in each lane."""
+    return _SPECIAL_CLOCKS * sum(special for _, special in _costly(expression))
+
+
+def _costly(expression: Expression) -> list[tuple[int, int]]:
+    return [_FUNCTIONS.get(n, _SLOW_FUNCTION) for n in _functions_of(expression) if n not in _CHEAP_IN_EPILOGUES]
+
+
 @lru_cache(maxsize=256)
 def epilogue_clocks(expression: Expression) -> int:
     """A scheduler's, for one element in each lane. The constants of the stores already cover a bias and a ReLU."""
-    costly = [_FUNCTIONS.get(n, _SLOW_FUNCTION) for n in _functions_of(expression) if n not in _CHEAP_IN_EPILOGUES]
-    return max(sum(count for count, _ in costly), _SPECIAL_CLOCKS * sum(special for _, special in costly))
+    return max(sum(count for count, _ in _costly(expression)), special_clocks(expression))

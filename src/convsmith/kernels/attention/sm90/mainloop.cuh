@@ -34,11 +34,11 @@ struct WarpSpecialisedAttention {
 
   const typename Config::Params& params;
   const u32 smem = ptx::shared_address(ptx::shared_memory());
-  Pipeline<Config::QUERY_STAGES, QueryStage::BYTES, false, false> queries{smem, smem + Config::BARRIER_OFFSET};
-  Pipeline<Config::KEY_STAGES, KeyStage::BYTES, false, false> keys{smem + Config::KEY_OFFSET,
-                                                                   queries.barriers + 16 * Config::QUERY_STAGES};
-  Pipeline<Config::KEY_STAGES, ValueStage::BYTES, false, false> values{smem + Config::VALUE_OFFSET,
-                                                                       keys.barriers + 16 * Config::KEY_STAGES};
+  Pipeline<Config::QUERY_STAGES, QueryStage::BYTES, false> queries{smem, smem + Config::BARRIER_OFFSET};
+  Pipeline<Config::KEY_STAGES, KeyStage::BYTES, false> keys{smem + Config::KEY_OFFSET,
+                                                            queries.barriers + 16 * Config::QUERY_STAGES};
+  Pipeline<Config::KEY_STAGES, ValueStage::BYTES, false> values{smem + Config::VALUE_OFFSET,
+                                                                keys.barriers + 16 * Config::KEY_STAGES};
 
   DEVICE void run() {
     Pdl<Config>::launch_dependents();

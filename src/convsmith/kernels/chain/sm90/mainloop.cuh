@@ -49,14 +49,14 @@ struct WarpSpecialisedChain {
 
   const typename Config::Params& params;
   const u32 smem = ptx::shared_address(ptx::shared_memory());
-  Pipeline<Config::PIXEL_STAGES, math::max(PixelStage::BYTES, Final::Stage::BYTES), false, false> pixels{
+  Pipeline<Config::PIXEL_STAGES, math::max(PixelStage::BYTES, Final::Stage::BYTES), false> pixels{
       smem, smem + Config::BARRIER_OFFSET};
-  Pipeline<WEIGHT_STAGES, ExpandStage::BYTES, Config::KEEP_WEIGHTS, false> expanding{
+  Pipeline<WEIGHT_STAGES, ExpandStage::BYTES, Config::KEEP_WEIGHTS> expanding{
       smem + Config::EXPAND_OFFSET, pixels.barriers + 16 * Config::PIXEL_STAGES};
-  Pipeline<WEIGHT_STAGES, ProjectStage::BYTES, Config::KEEP_WEIGHTS, false> projecting{
+  Pipeline<WEIGHT_STAGES, ProjectStage::BYTES, Config::KEEP_WEIGHTS> projecting{
       smem + Config::PROJECT_OFFSET, expanding.barriers + 16 * WEIGHT_STAGES};
-  Pipeline<Config::HIDDEN_STAGES, Hidden::Stage::BYTES, false, false> staging{smem + Config::HIDDEN_OFFSET,
-                                                                              projecting.barriers + 16 * WEIGHT_STAGES};
+  Pipeline<Config::HIDDEN_STAGES, Hidden::Stage::BYTES, false> staging{smem + Config::HIDDEN_OFFSET,
+                                                                       projecting.barriers + 16 * WEIGHT_STAGES};
 
   DEVICE void run() {
     Pdl<Config>::launch_dependents();

@@ -1,10 +1,10 @@
-// Gives a patch a border that replicates or reflects the image, in place of the zeros that TMA has put there.
-//
-// Each pixel of that border is a copy of one that the same patch holds; the host has checked this. So the consumer
-// copies within shared memory, while its previous k-tile is still on the tensor cores. Tiles in the interior skip all
-// of it. The border along the depth needs no copy, as the load itself takes the right plane.
+// Padding that stands for pixels of the image. TMA pads with zeros only, so these write the pixels over its zeros.
 #include "gemm/sm90/mainloop.cuh"
 
+// Each pixel of a patch's border is a copy of one that the same patch holds; the host has checked this. So the consumer
+// copies within shared memory, while its previous k-tile is still on the tensor cores. Tiles in the interior skip all
+// of it. The border along the depth needs no copy, as the load itself takes the right plane.
+//
 // It takes the place of a prologue in the mainloop.
 template <class Config>
 struct PatchBorder {
@@ -18,7 +18,7 @@ struct PatchBorder {
   template <class Tile>
   DEVICE void prepare(const Tile& tile, int) {
     top = tile.pixels.corner.p - params.pad_top;
-    left = tile.pixels.corner.q - params.pad_left;
+    left = tile.pixels.corner.q - params.pad_left - Patch::LEAD;
   }
 
   DEVICE void apply(u32 stage, int consumer) const {
@@ -39,9 +39,7 @@ struct PatchBorder {
   }
 
  private:
-  static DEVICE u32 swizzled(u32 pixel, u32 chunk) {
-    return pixel * Config::ROW_BYTES + (chunk ^ pixel / (8 / CHUNKS) % CHUNKS) * sizeof(Chunk);
-  }
+  static DEVICE u32 swizzled(u32 pixel, u32 chunk) { return swizzled_chunk<Config::ROW_BYTES>(pixel, chunk); }
 
   static DEVICE void copy_pixel(char* patch, u32 from, u32 to) {
 #pragma unroll 1
@@ -55,6 +53,65 @@ struct PatchBorder {
   }
 };
 
+// An im2col load holds one tap of each window, so its border must come from global memory. A thread takes every 64th
+// row of the stage, and copies those that lie in the padding.
+template <class Config, class Tile>
+struct WindowBorder : NoTransform<Config> {
+  using Element = typename Config::Element;
+  using Offset = typename Config::Offset;
+  static constexpr int WARPS = 2, THREADS = 32 * WARPS, ROWS = ceil_div(Tile::WINDOW_ROWS, THREADS);
+  static constexpr int VECTOR = 16 / sizeof(Element), CHUNKS = Config::ROW_BYTES / 16;
+  static constexpr bool READS_GLOBAL_MEMORY = true;
+  const Element* sources[ROWS];  // null for a row that stays as it is
+  int channels[ROWS];
+
+  DEVICE void prepare(const Tile& tile, int k_tile) {
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      const auto held = tile.window_row(this->params, k_tile, row(i));
+      sources[i] = Tile::WINDOW_ROWS % THREADS == 0 || row(i) < Tile::WINDOW_ROWS ? source_of(held) : nullptr;
+      channels[i] = held.channel;
+    }
+  }
+
+  DEVICE void apply(char* stage) const {
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      if (!sources[i]) continue;
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        const bool exists = Config::C % Config::TILE_K == 0 || channels[i] + chunk * VECTOR < Config::C;
+        const u32 destination = ptx::shared_address(stage) + swizzled_chunk<Config::ROW_BYTES>(row(i), chunk);
+        if (exists) ptx::cp_async<16>(destination, sources[i] + chunk * VECTOR, true);
+      }
+    }
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
+  }
+
+ private:
+  static DEVICE u32 row(int i) { return i * THREADS + threadIdx.x % THREADS; }
+
+  DEVICE const Element* source_of(const WindowRow<Config>& held) const {
+    const auto& params = this->params;
+    const auto corner = BoxCoord<Config>::of_window(params, held.group * Config::C + held.channel, held.output);
+    const int h = corner.h + held.tap.r * Config::DILATION_H, w = corner.w + held.tap.s * Config::DILATION_W;
+    const int d = corner.d + held.tap.t * Config::DILATION_D;
+    const bool inside = within(h, params.h) && within(w, params.w) && within(d, input_planes<Config>(params));
+    if (inside || corner.n >= params.n) return nullptr;
+    const Pixel<Config> pixel{corner.n, fold_coordinate<Config::PADDING>(h, params.h),
+                              fold_coordinate<Config::PADDING>(w, params.w),
+                              plane_at<Config>(params, held.output, held.tap)};
+    return static_cast<const Element*>(params.x.data) + (pixel.offset_in(params.x) + Offset(corner.c));
+  }
+};
+
 template <class Config>
-using BorderOf =
-    conditional_t<Config::PADDED && Config::PADDING != Padding::zeros, PatchBorder<Config>, NoPrologue<Config>>;
+constexpr bool FOLDS_BORDER = Config::PADDED && Config::PADDING != Padding::zeros;
+
+template <class Config>
+using PatchBorderOf =
+    conditional_t<FOLDS_BORDER<Config> && Config::LOAD != Load::im2col, PatchBorder<Config>, NoPrologue<Config>>;
+
+template <class Config, class Tile, bool IM2COL = true>
+using WindowBorderOf = conditional_t<FOLDS_BORDER<Config> && IM2COL, WindowBorder<Config, Tile>, NoTransform<Config>>;

@@ -25,7 +25,8 @@ SCHEDULES = {"single": (1, 1, 1), "halve_m": (1, 2, 1), "halve_n": (1, 1, 2), "p
 _MAX_ACCUMULATORS_BY_REGISTERS = ((232, 192), (168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
 _MEMORY_BOUND_FLOPS_PER_BYTE = 130  # in float16: half of where an H100's tensor cores and memory balance
 MAX_CLUSTER, MAX_ACCUMULATORS = 8, 128
-HALO_LOADS = ("patch", "row")  # one load serves every tap in a plane of the filter
+ROW_LOADS = ("row", "planar_row")
+HALO_LOADS = ("patch", *ROW_LOADS)  # one load serves every tap in a plane of the filter
 PREFETCHES = ("none", "filters", "both")
 
 
@@ -60,34 +61,40 @@ class LoadTraits(NamedTuple):
     copies: int  # in a pipeline stage: the values, and for tf32x3 their remainders
     transforms_pixels: bool  # whether a Tf32Transform rewrites each stage of this operand
     transforms_filters: bool
+    transform: str | None  # the other Transform of an input, if any: "border", "row" or "prologue"
     promotes: bool  # whether each k-tile is accumulated apart, and then added in float32
 
     @classmethod
     @lru_cache(maxsize=64)
-    def of(cls, problem: ConvProblem, planar: bool = False) -> "LoadTraits":
-        size, tile_k, is_wgrad = (
-            problem.input.dtype.size_bytes,
-            conv_maps.tile_k(problem, planar),
-            problem.direction == "wgrad",
-        )
-        is_tf32x3, transposed = (
-            problem.precision == "tf32x3",
-            (planar or is_wgrad, conv_maps.has_transposed_filters(problem) or is_wgrad),
-        )
+    def of(cls, problem: ConvProblem, load: str = "im2col", has_prologue: bool = False) -> "LoadTraits":
+        size, is_wgrad = problem.input.dtype.size_bytes, problem.direction == "wgrad"
+        planar = load == "planar" or (load == "planar_row" and size == 4)
+        tile_k, is_tf32x3 = conv_maps.tile_k(problem, planar), problem.precision == "tf32x3"
+        transposed = (planar or is_wgrad, conv_maps.has_transposed_filters(problem) or is_wgrad)
+        pixels, filters = (is_tf32x3 or (size == 4 and each) for each in transposed)
+        transforms = {
+            "border": load == "im2col" and problem.folds_border,
+            "row": load == "planar_row" and size == 2,
+            "prologue": load in HALO_LOADS and has_prologue,
+        }
+        transform = next((name for name, is_needed in transforms.items() if is_needed), None)
         one_k_tile = problem.taps == 1 and problem.c <= tile_k and not is_wgrad
         promotes = (is_tf32x3 or problem.input.dtype is DType.float8_e4m3fn) and not one_k_tile
-        transformed = [is_tf32x3 or (size == 4 and each) for each in transposed]
-        return cls(tile_k, tile_k * size, 2 if is_tf32x3 else 1, transformed[0], transformed[1], promotes)
+        return cls(tile_k, tile_k * size, 2 if is_tf32x3 else 1, pixels, filters, transform, promotes)
+
+    @property
+    def has_transform_warps(self) -> bool:
+        return self.transforms_pixels or self.transforms_filters or self.transform is not None
 
     @property
     def threads(self) -> int:
         """Two producer warps, and perhaps two transform warps."""
-        return 128 if self.transforms_pixels or self.transforms_filters else 64
+        return 128 if self.has_transform_warps else 64
 
     @property
     def barrier_bytes(self) -> int:
         """The mbarriers of one pipeline stage."""
-        return 24 if self.transforms_pixels or self.transforms_filters else 16
+        return 24 if self.has_transform_warps else 16
 
     def transformed_bytes(self, pixel_bytes: float, filter_bytes: float) -> tuple[float, float]:
         return pixel_bytes if self.transforms_pixels else 0, filter_bytes if self.transforms_filters else 0
@@ -116,7 +123,7 @@ class WgmmaConfig(NamedTuple):
     tile_m: int
     tile_n: int
     schedule: str  # a key of SCHEDULES
-    load: str  # "im2col", "patch", "row" or "planar"
+    load: str  # "im2col", "patch", "row", "planar_row" or "planar"
     store: str  # "tma", "threads" or "staged"
     split_k: int
     blocks_per_sm: int
@@ -131,11 +138,19 @@ class Fusion(NamedTuple):
     prologue_instructions: int = 0
     prologue_operands: int = 0
     statistics_instructions: int = 0
+    prologue_selections: int = 0  # of those instructions, the ones that choose between two images' operands
+    prologue_special_clocks: int = 0  # of the special function unit
+    summand_instructions: int = 0
+    summand_operands: int = 0  # those that vary only by channel
 
     @property
-    def registers(self) -> int:
-        """A prologue holds 4 channels of each operand, and a batch of rows, while the accumulators are live."""
-        return 16 + 4 * self.prologue_operands if self.prologue_instructions else 0
+    def has_prologue(self) -> bool:
+        return self.prologue_instructions > 0
+
+    def registers(self, load: str) -> int:
+        """Beside the accumulators: up to 4 channels of each operand, and for a StagePrologue a batch of rows."""
+        in_consumer = self.has_prologue and load == "im2col"
+        return 16 + 4 * self.prologue_operands if in_consumer else 4 * self.summand_operands
 
 
 NO_FUSION = Fusion()
@@ -144,10 +159,10 @@ NO_FUSION = Fusion()
 class FpropTraits:
     """Everything that follows from a config. Shared memory holds both pipelines, the store buffers, then mbarriers."""
 
-    def __init__(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> None:
+    def __init__(self, problem: ConvProblem, target: Target, config: WgmmaConfig, has_prologue: bool) -> None:
         self.consumers, self.parts_m, parts_n = SCHEDULES[config.schedule]
         self.warpgroups = self.consumers * self.parts_m * parts_n
-        self.loads = LoadTraits.of(problem, config.load == "planar")
+        self.loads = LoadTraits.of(problem, config.load, has_prologue)
         self.threads = 128 * self.warpgroups + self.loads.threads
         self.warpgroup_m, self.warpgroup_n = config.tile_m // self.parts_m, config.tile_n // parts_n
         self.k_tiles = ceil_div(problem.c, self.loads.tile_k) * problem.taps
@@ -173,10 +188,10 @@ class FpropTraits:
             self.pixel_bytes = (
                 math.prod(conv_maps.patch_sides(problem, self.patch_width, self.patch_height)) * row_bytes
             )
-        elif config.load == "row":
+        elif config.load in ROW_LOADS:
             self.patches_across = ceil_div(problem.width.outputs, config.tile_m)
             tiles_m = problem.input.shape[0] * self.patches_across
-            self.pixel_bytes = math.prod(conv_maps.row_boxes(problem, config.tile_m)) * row_bytes
+            self.pixel_bytes = math.prod(conv_maps.row_boxes(problem, config.tile_m, config.load)) * row_bytes
         elif config.load == "planar":
             self.patches_across = ceil_div(problem.height.size * problem.width.size, config.tile_m)
             tiles_m = problem.input.shape[0] * self.patches_across
@@ -217,8 +232,10 @@ class FpropTraits:
             )
             self.pixel_stages = min((room - self.k_tiles * filter_stage) // pixel_stage, MAX_STAGES)
         elif config.load in HALO_LOADS:
-            self.pixel_stages = 2
-            self.filter_stages = min((room - 2 * pixel_stage) // filter_stage, MAX_STAGES)
+            # With a third stage, a load, a transform and the multiplication all overlap.
+            is_rewritten = config.load == "planar_row" or self.loads.transform is not None
+            self.pixel_stages = 3 if is_rewritten and room >= 3 * pixel_stage + 4 * filter_stage else 2
+            self.filter_stages = min((room - self.pixel_stages * pixel_stage) // filter_stage, MAX_STAGES)
         else:
             self.pixel_stages = self.filter_stages = min(room // (pixel_stage + filter_stage), MAX_STAGES)
         if not self.persistent:  # a block has one tile, so stages beyond its loads would stay empty

@@ -24,6 +24,7 @@ from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
+_TRANSFORM_THREADS = 64
 _FEW_FILTERS = 64  # as many as one wgmma instruction takes
 _FLOOR_SHARPNESS = 12  # nearly a plain maximum, but the configs that meet the floor keep their order
 
@@ -98,8 +99,34 @@ class FusionCosts(NamedTuple):
     prologue_latency: float  # of a k-tile's loads of operands, its fence and its barrier
     prologue_serial: float  # the share of a prologue's time that does not overlap with the rest of a k-tile
     statistics_issue: float  # of one instruction
+    summand_issue: float  # the same, in the terms of the sums
     statistics_latency: float  # of an atom's shuffles and stores
     statistics_serial: float  # the share of those two that no other tile's work can hide
+
+
+class TransformCosts(NamedTuple):
+    """In clocks, for the two warps that rewrite an input of 16 or 8 bits."""
+
+    latency: float  # of each stage
+    prologue_issue: float  # of one instruction
+    prologue_special: float  # the factor on the time of the special function unit
+    transposed_bytes_per_clock: float
+    border_latency: float  # of a stage's loads from global memory
+    border_per_row: float  # of a thread
+    further_block: float  # what each further block of an SM adds to the rate; their warps share two schedulers
+    serial: float  # the share of a transform's time by which it delays the consumers
+
+
+def _transform_clocks(target: Target, transform: str, stage_bytes: int, rows: int, fusion: Fusion) -> float:
+    """For one stage."""
+    costs = costs_of(target, "wgmma_transform", TransformCosts)
+    if transform == "border":
+        return costs.border_latency + costs.border_per_row * ceil_div(rows, _TRANSFORM_THREADS)
+    if transform == "row":
+        return costs.latency + stage_bytes / costs.transposed_bytes_per_clock
+    issue = costs.prologue_issue * (fusion.prologue_instructions - fusion.prologue_selections)
+    per_element = max(issue, costs.prologue_special * fusion.prologue_special_clocks)
+    return costs.latency + per_element * stage_bytes / 2 / _TRANSFORM_THREADS
 
 
 def usable_sms(target: Target, cluster: int) -> int:
@@ -203,7 +230,17 @@ def estimate_fprop(
         costs.load_latency / in_flight / blocks_on_sm if k_tiles * tiles_on_sm > in_flight + 1 else 0,
         (costs.k_tile_latency + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
     )
-    if fusion.prologue_instructions:
+    first_transform = 0.0
+    if loads.transform:
+        first_transform = _transform_clocks(target, loads.transform, traits.pixel_bytes, config.tile_m, fusion)
+        rewriting = first_transform / traits.k_tiles_per_load
+        own = costs_of(target, "wgmma_transform", TransformCosts)
+        k_tile += own.serial * rewriting
+        # A stage is loaded, rewritten and multiplied before it can be loaded again.
+        round_trip = (costs.load_latency / traits.k_tiles_per_load + rewriting + k_tile) / traits.pixel_stages
+        rate = 1 + own.further_block * (blocks_on_sm - 1)
+        k_tile = soft_max(_FLOOR_SHARPNESS, k_tile, rewriting / rate, round_trip / blocks_on_sm)
+    elif fusion.has_prologue:
         more = costs_of(target, "wgmma_fusion", FusionCosts)
         issue = fusion.prologue_instructions * config.tile_m * loads.tile_k / 128
         warpgroups = traits.warpgroups // traits.consumers
@@ -215,7 +252,9 @@ def estimate_fprop(
             costs.k_tile_sharpness, k_tile, (1 - more.prologue_serial) * rewriting
         )
     mainloop = k_tiles * k_tile
-    if problem.folds_border:  # a tile at the edge of a plane waits for its border as it would for a prologue
+    if (
+        problem.folds_border and config.load != "im2col"
+    ):  # a tile at the edge of a plane waits for its border as it would for a prologue
         counts = (traits.patches_down, traits.patches_across) if traits.patch else (traits.patches_across,)
         inside = math.prod(max(count - 2, 0) / count for count in counts)
         waits = (1 - inside) * k_tiles / traits.k_tiles_per_load / concurrent_tiles
@@ -236,6 +275,7 @@ def estimate_fprop(
     if fusion.statistics_instructions:
         more = costs_of(target, "wgmma_fusion", FusionCosts)
         gathering = more.statistics_issue * fusion.statistics_instructions * accumulators
+        gathering += more.summand_issue * fusion.summand_instructions * accumulators
         gathering += more.statistics_latency * traits.warpgroup_n / 64
         mainloop += more.statistics_serial * gathering * traits.warpgroups / traits.consumers
         epilogue += (1 - more.statistics_serial) * gathering
@@ -248,6 +288,7 @@ def estimate_fprop(
     tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles)
     tile = max(tile, computing) + factors.wgmma_serial * min(tile, computing)
     clocks = (tiles_on_sm - 1) * tile + mainloop + max(epilogue, computing) + costs.sharing_an_sm * (blocks_on_sm - 1)
+    clocks += first_transform * (1 if traits.persistent else ceil_div(tiles_on_sm, blocks_on_sm))
     if config.store == "staged":
         clocks += (ceil_div(tiles_on_sm, blocks_on_sm) - 1) * 2 * costs.load_latency
 
@@ -283,6 +324,10 @@ def estimate_wgrad(problem: WgradProblem, target: Target, config: WgmmaWgradConf
         costs.load_latency / (traits.stages - 1) / concurrent if k_tiles > traits.stages else 0,
         costs.k_tile_latency / concurrent,
     )
+    if loads.transform:
+        rewriting = _transform_clocks(target, loads.transform, traits.filter_bytes, config.tile_n, NO_FUSION)
+        rate = 1 + costs_of(target, "wgmma_transform", TransformCosts).further_block * (concurrent - 1)
+        k_tile = soft_max(_FLOOR_SHARPNESS, k_tile, rewriting / rate)
 
     accumulators = config.tile_m * config.tile_n / 128
     epilogue = costs.store_per_accumulator * accumulators / math.sqrt(config.warpgroups * config.cluster)

@@ -16,6 +16,7 @@ from convsmith.kernels.gemm.sm90.config import (
     MAX_CLUSTER,
     NO_FUSION,
     PREFETCHES,
+    ROW_LOADS,
     SCHEDULES,
     FpropTraits,
     Fusion,
@@ -38,7 +39,7 @@ _SHAPES = (
     *(("halve_n", 128), ("halve_n", 256), ("halve_m", 64), ("halve_m", 128)),
 )
 
-_RESIDUAL_MAPS = ("residual_map", "second_residual_map")
+_RESIDUAL_MAPS = ("residual_map", "second_residual_map", "third_residual_map")
 
 traits_of = lru_cache(maxsize=8192)(FpropTraits)
 
@@ -47,8 +48,7 @@ traits_of = lru_cache(maxsize=8192)(FpropTraits)
 def _unsupported_loads(problem: FpropProblem) -> dict[str, str | None]:
     return {
         "im2col": conv_maps.why_im2col_unsupported(problem),
-        "patch": conv_maps.why_patch_unsupported(problem),
-        "row": conv_maps.why_patch_unsupported(problem, is_row=True),
+        **{load: conv_maps.why_patch_unsupported(problem, load) for load in HALO_LOADS},
         "planar": conv_maps.why_planar_unsupported(problem),
     }
 
@@ -65,7 +65,7 @@ def _unsupported_stores(problem: FpropProblem, load: str) -> dict[str, str | Non
     if len(varying) > len(_RESIDUAL_MAPS) or any(
         operand.dtype.size_bytes != result.dtype.size_bytes for operand in varying
     ):
-        by_tma = "only two epilogue operands may vary by pixel, and they must be as wide as the result"
+        by_tma = "only three epilogue operands may vary by pixel, and they must be as wide as the result"
     elif problem.groups > 1 and problem.k % 64:
         by_tma = "a box of 64 filters would reach into the next group"
     for name, tensor in (("the result", result), *(("an epilogue operand", each) for each in varying)):
@@ -82,7 +82,9 @@ def _input_map(problem: FpropProblem, config: WgmmaConfig, traits: FpropTraits) 
         return conv_maps.patch_map(problem, traits.patch_width, traits.patch_height)
     if config.load == "row":
         return conv_maps.row_map(problem, config.tile_m)
-    return conv_maps.plane_map(problem) if config.load == "planar" else conv_maps.im2col_map(problem, config.tile_m)
+    if config.load == "im2col":
+        return conv_maps.im2col_map(problem, config.tile_m)
+    return conv_maps.plane_map(problem, traits.loads.tile_k)
 
 
 @lru_cache(maxsize=16)
@@ -130,8 +132,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         if problem.groups > 1 and problem.c % warp_mma.k_block(problem):
             return f"with {problem.c} channels to a group, a k-block would read the next group's"
         reasons = _unsupported_loads(problem)
-        likeliest = reasons["patch" if problem.folds_border else "im2col"]
-        return f"TMA cannot load the windows: {likeliest}" if all(reasons.values()) else None
+        return f"TMA cannot load the windows: {reasons['im2col']}" if all(reasons.values()) else None
 
     def proposals(self, problem: FpropProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         able = [load for load, reason in _unsupported_loads(problem).items() if not reason]
@@ -148,7 +149,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 typical(problem.pixels) if load == "im2col" else typical(problem.height.outputs) * typical(across)
             )
             widths = range(16 * parts_m, min(widest + 1, covering + 16 * parts_m), 16 * parts_m)
-            spare = partial(_spare_registers, target, sm90.LoadTraits.of(problem, load == "planar"), schedule)
+            spare = partial(_spare_registers, target, sm90.LoadTraits.of(problem, load, False), schedule)
             for tile_m in pins.among("tile_m", widths):
                 # One block is always proposed, so that a pinned tile which cannot run is refused with its reason.
                 usual = (n for n in (1, 2, 3) if n == 1 or (schedule in SCHEDULES and spare(tile_m * tile_n, n) >= 0))
@@ -193,14 +194,14 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         if config.keep_filters and problem.phased:
             return "a block's filters change with its phase, which rules out keep_filters"
 
-        loads = sm90.LoadTraits.of(problem, config.load == "planar")  # the other traits take longer to work out
+        loads = sm90.LoadTraits.of(problem, config.load, fusion.has_prologue)  # the other traits take longer
         spare = _spare_registers(target, loads, config.schedule, config.tile_m * config.tile_n, config.blocks_per_sm)
-        if spare < fusion.registers:
+        if spare < fusion.registers(config.load):
             return "the tile does not fit the registers"
-        traits = traits_of(problem, target, config)
+        traits = traits_of(problem, target, config, fusion.has_prologue)
         # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
         needs_more = (config.store == "threads" or bool(traits.residuals)) and not loads.promotes
-        if needs_more and spare < fusion.registers + 8:
+        if needs_more and spare < fusion.registers(config.load) + 8:
             return "the tile does not fit the registers"
         if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
             return f"split_k is {config.split_k}; here it can be at most {min(traits.pixel_loads, MAX_CLUSTER)}"
@@ -211,7 +212,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         return _input_map(problem, config, traits).why_unsupported() if traits.patch else None
 
     def estimate(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> float:
-        return cost.estimate_fprop(problem, target, config, traits_of(problem, target, config))
+        return cost.estimate_fprop(problem, target, config, traits_of(problem, target, config, False))
 
     def build(self, problem: FpropProblem, target: Target, config: WgmmaConfig) -> Program:
         return Program.of(problem, [self.launch(problem, target, config, "fprop", {}, {})])
@@ -227,7 +228,8 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         functors: str = "",
     ) -> KernelSpec:
         """`kernel` names the header, which is that of plain fprop or one that extends it."""
-        traits, transposed = traits_of(problem, target, config), conv_maps.has_transposed_filters(problem)
+        traits = traits_of(problem, target, config, bool(more_constants.get("HAS_PROLOGUE")))
+        transposed = conv_maps.has_transposed_filters(problem)
         prefetched = {"none": (), "filters": (WEIGHT,), "both": (INPUT, WEIGHT)}[config.prefetch]
         parameters = {
             "x_map": fields.mapped(_input_map(problem, config, traits)),
@@ -267,6 +269,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "SPLIT_K": config.split_k,
                 "LOAD": Code(f"Load::{config.load}"),
                 **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if traits.patch else {}),
+                **({"ROW_LEAD": conv_maps.row_lead(problem, config.load)} if config.load in ROW_LOADS else {}),
                 "HAS_HISTORY": "history_map" in more_parameters,
                 "SECOND_END": 0,
                 "FILTERS_TRANSPOSED": transposed,

@@ -4,7 +4,8 @@
 //
 // Params:
 //   tiles_per_wave: if PHASED, the tiles of one phase that the grid computes at a time.
-#include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/border.cuh"
+#include "gemm/sm90/row_transform.cuh"
 
 template <class Config>
 struct FpropTile {
@@ -13,6 +14,7 @@ struct FpropTile {
   static constexpr u32 CHANNEL_TILES = ceil_div(Config::C, Config::TILE_K);
   static constexpr int K_BLOCKS = ceil_div(math::min(Config::C, Config::TILE_K), KTile<Config>::K_BLOCK);
   static constexpr int SKIPPED_K_BLOCKS = KTile<Config>::OVERLAP / KTile<Config>::K_BLOCK;
+  static constexpr int WINDOW_ROWS = Config::TILE_M;
   Pixels pixels;
   Phase<Config> phase;
   int group, first_filter;
@@ -49,6 +51,11 @@ struct FpropTile {
     pixels.load(params, stage, barrier, group, KTile<Config>::at(phase, load * Pixels::K_TILES_PER_LOAD));
   }
 
+  DEVICE WindowRow<Config> window_row(const Params& params, int k_tile, int row) const {
+    const auto k = KTile<Config>::at(phase, k_tile);
+    return {Pixel<Config>::at(params, pixels.first + row), k.tap, group, k.channel};
+  }
+
   DEVICE void load_filters(const Params& params, u32 stage, u32 barrier, int k_tile) const {
     const auto k = KTile<Config>::at(phase, k_tile);
     const auto tap = phase.weight(k.tap);
@@ -65,3 +72,8 @@ struct FpropTile {
     }
   }
 };
+
+// The Transform that the input needs, unless a prologue takes its place.
+template <class Config>
+using FpropTransform = conditional_t<Config::LOAD == Load::planar_row, RowTransform<Config>,
+                                     WindowBorderOf<Config, FpropTile<Config>, Config::LOAD == Load::im2col>>;

@@ -2,17 +2,22 @@
 //
 // Config:
 //   HAS_PROLOGUE: whether the host has generated a Prologue.
-#include "gemm/sm90/border.cuh"
+//   HAS_SUMMANDS: whether it has generated a FirstSummand and a SecondSummand.
 #include "gemm/sm90/fprop_tile.cuh"
 #include "gemm/sm90/prologue.cuh"
 #include "gemm/sm90/statistics.cuh"
 
 struct Prologue;
+struct FirstSummand;
+struct SecondSummand;
 
 template <class Config, class Epilogue>
 DEVICE void kernel_main(const typename Config::Params& params) {
-  using Rewrite = conditional_t<Config::HAS_PROLOGUE, StagePrologue<Config, Prologue>, BorderOf<Config>>;
-  using Statistics =
-      conditional_t<Config::GATHERS_SUM || Config::GATHERS_SQUARES, SliceStatistics<Config>, NoStatistics>;
-  WarpSpecialisedGemm<Config, Epilogue, FpropTile<Config>, Rewrite, Statistics>{params}.run();
+  constexpr bool IM2COL = Config::LOAD == Load::im2col;
+  using Transform =
+      conditional_t<Config::HAS_PROLOGUE && !IM2COL, PatchPrologue<Config, Prologue>, FpropTransform<Config>>;
+  using Rewrite = conditional_t<Config::HAS_PROLOGUE && IM2COL, StagePrologue<Config, Prologue>, PatchBorderOf<Config>>;
+  using Statistics = conditional_t<Config::GATHERS_SUM || Config::GATHERS_SQUARES,
+                                   SliceStatistics<Config, FirstSummand, SecondSummand>, NoStatistics>;
+  WarpSpecialisedGemm<Config, Epilogue, FpropTile<Config>, Transform, Rewrite, Statistics>{params}.run();
 }

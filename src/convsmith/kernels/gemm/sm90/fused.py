@@ -1,19 +1,23 @@
 """The host side of fused.cuh, prologue.cuh and statistics.cuh. Its configs are those of plain fprop."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
+from itertools import cycle
 
 from convsmith.kernels.elementwise.gathering import HALVES, Gathering, followed_by, gathering_of, partial_arrays
 from convsmith.kernels.elementwise.reduce import parts_us
 from convsmith.kernels.elementwise.split_reduction import Split, after_gathering
+from convsmith.kernels.elementwise.summands import Summands
 from convsmith.kernels.epilogue import epilogue
-from convsmith.kernels.epilogue.cost import instructions
+from convsmith.kernels.epilogue.cost import instructions, special_clocks
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.gemm.sm90 import cost
 from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
 from convsmith.kernels.gemm.sm90.fprop import Wgmma, traits_of
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
+from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, FpropProblem
 from convsmith.spec.dtype import DType
@@ -24,6 +28,18 @@ from convsmith.spec.target import Target
 
 _PLAIN = Wgmma()
 _PROLOGUE_RUN_BYTES = 8
+_LARGEST_PROLOGUE_PATCH_BYTES = 63 * 1024  # see PatchPrologue
+
+
+def _summands(problem: FusedProblem) -> Summands | None:
+    return gathering.summands if isinstance(gathering := gathering_of(problem), Gathering) else None
+
+
+@lru_cache(maxsize=256)
+def _layer(problem: FusedProblem) -> FpropProblem:
+    """The convolution as the kernel sees it. The store loads the summands' operands together with the epilogue's."""
+    conv, summands = problem.conv, _summands(problem)
+    return replace(conv, operands=conv.operands + summands.operands) if summands else conv
 
 
 @lru_cache(maxsize=256)
@@ -32,17 +48,33 @@ def _fusion(problem: FusedProblem) -> Fusion:
     gathering, prologue = gathering_of(problem), problem.prologue
     # Each of these takes a selection, and is held twice.
     by_image = sum(map(epilogue.varies_by_pixel, problem.prologue_operands))
-    return Fusion(
-        2 + instructions(prologue.expression) + by_image if prologue else 0,
-        len(problem.prologue_operands) + by_image,
-        1 + len(gathering.arrays) if isinstance(gathering, Gathering) else 0,
+    fusion = Fusion(statistics_instructions=1 + len(gathering.arrays) if isinstance(gathering, Gathering) else 0)
+    if summands := _summands(problem):
+        by_channel = sum(not epilogue.varies_by_pixel(each) for each in summands.operands)
+        count = instructions(summands.expression) + len(summands.operands) - by_channel
+        return fusion._replace(summand_instructions=count, summand_operands=by_channel)
+    if prologue is None:
+        return fusion
+    return fusion._replace(
+        prologue_instructions=2 + instructions(prologue.expression) + by_image,
+        prologue_operands=len(prologue.operands) + by_image,
+        prologue_selections=by_image,
+        prologue_special_clocks=special_clocks(prologue.expression),
     )
+
+
+def _traits(problem: FusedProblem, target: Target, config: WgmmaConfig) -> FpropTraits:
+    return traits_of(_layer(problem), target, config, problem.prologue is not None)
 
 
 def _loads(problem: FusedProblem) -> tuple[str, ...]:
     """A patch lies in one image, which statistics need, so it is worth considering even for a 1x1 filter."""
+    conv = problem.conv
+    if problem.prologue and conv.taps > conv.depth.taps:
+        halos = ("patch",) if problem.reduction else ("patch", "row")
+        return tuple(load for load in halos if not conv_maps.why_patch_unsupported(conv, load))
     if problem.prologue or problem.second_input:
-        return ("im2col",)
+        return () if problem.prologue and conv.padded else ("im2col",)
     return ("patch",) if problem.history else ("im2col", "patch")
 
 
@@ -59,7 +91,7 @@ def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split |
     """The launches of the reduction that follow the convolution."""
     if not (problem.reduction and isinstance(gathering := gathering_of(problem), Gathering)):
         return None
-    traits = traits_of(conv := problem.conv, target, config)
+    conv, traits = problem.conv, _traits(problem, target, config)
     slices = _slices(conv, config, traits, gathering.whole_batch)
     slices *= conv.output.shape[0] if gathering.whole_batch and traits.patch else 1
     return after_gathering(problem.reduction, gathering.pixel_axes, slices)
@@ -84,8 +116,10 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
                 return f"each part of the input must be a multiple of {tile_k} channels"
             if reason := conv_maps.why_im2col_unsupported(conv.with_tensor(INPUT, second.array)):
                 return f"TMA cannot load the second input: {reason}"
-        if problem.prologue and conv.padded:
-            return "a prologue would change the padding"
+            if conv.folds_border:
+                return "a second input is padded with zeros only"
+        if not _loads(problem):
+            return "a prologue needs a patch, or a 1x1 filter without padding"
         if problem.history and (reason := conv_maps.why_unsupported(problem.history, conv.c)):
             return f"the history {reason}"
         return (
@@ -95,20 +129,23 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         for load in pins.among("load", _loads(problem)):
             fixed = {"load": load} | ({"split_k": 1} if problem.reduction else {})
-            yield from _PLAIN.proposals(problem.conv, target, Pins(fixed | pins))
+            yield from _PLAIN.proposals(_layer(problem), target, Pins(fixed | pins))
 
     def why_config_unsupported(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> str | None:
-        conv = problem.conv
+        conv = _layer(problem)
         if config.load not in _loads(problem):
-            return "a history needs a patch, statistics take either load, and the rest needs the im2col load"
+            return f"here the load must be {' or '.join(_loads(problem))}"
         if problem.reduction and config.store == "staged":
             return "the staged store gathers no statistics"
         if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
             return reason
-        images, traits = conv.output.shape[0], traits_of(conv, target, config)
+        images, traits = conv.output.shape[0], _traits(problem, target, config)
         threads = 128 * traits.warpgroups // traits.consumers
         rows = ceil_div(config.tile_m * traits.loads.row_bytes, _PROLOGUE_RUN_BYTES * threads)
-        if rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
+        if traits.loads.transform == "prologue":
+            if traits.pixel_bytes > _LARGEST_PROLOGUE_PATCH_BYTES:
+                return "the patch is too large for a prologue"
+        elif rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
             return "a thread's rows would be of more than two images"
         by_image = isinstance(gathering := gathering_of(problem), Gathering) and not gathering.whole_batch
         straddles = by_image and config.load == "im2col" and images != 1 and conv.pixels // images % traits.warpgroup_m
@@ -121,15 +158,21 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         return _PLAIN.approach(config)
 
     def estimate(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> float:
-        conv, rest = problem.conv, _rest(problem, target, config)
-        own_us = cost.estimate_fprop(conv, target, config, traits_of(conv, target, config), _fusion(problem))
+        conv, rest = _layer(problem), _rest(problem, target, config)
+        own_us = cost.estimate_fprop(conv, target, config, _traits(problem, target, config), _fusion(problem))
         return own_us + (parts_us(rest.parts, target) if rest else 0)
 
     def build(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> Program:
-        conv, rest, gathering = problem.conv, _rest(problem, target, config), gathering_of(problem)
-        traits = traits_of(conv, target, config)
-        parameters = {"scalars": fields.scalars(problem.conv_scalar_count, conv.epilogue_spec.compute_type)}
-        functor = ""
+        conv, rest, gathering = _layer(problem), _rest(problem, target, config), gathering_of(problem)
+        traits = _traits(problem, target, config)
+        scalar_count, functor, moves = problem.conv_scalar_count, "", {}
+        if problem.reduction and (summands := _summands(problem)):
+            scalar_count += problem.reduction.expression.scalar_count
+            moves = dict(enumerate(map(Address, summands.tensor_indices), len(problem.conv.tensors)))
+            for name, term in zip(("FirstSummand", "SecondSummand"), cycle(summands.expression.results), strict=False):
+                spec = replace(conv.epilogue_spec, expression=summands.expression._replace(outputs=(term,)))
+                functor += epilogue.functor(spec, conv.k, name)
+        parameters = {"scalars": fields.scalars(scalar_count, conv.epilogue_spec.compute_type)}
         if prologue := problem.prologue:
             strides = [operand.strides for operand in prologue.operands]
             parameters["prologue_operands"] = fields.views(len(conv.tensors), strides)
@@ -153,6 +196,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
         constants = {
             "HAS_PROLOGUE": prologue is not None,
+            "HAS_SUMMANDS": _summands(problem) is not None,
             **channels,
             "FIRST_PROLOGUE_SCALAR": conv.epilogue.scalar_count,
             "GATHERS_SUM": "slice_sums" in parameters,
@@ -162,4 +206,4 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             "WHOLE_TILES": rest is not None and tiled_pixels == conv.pixels,
         }
         launch = _PLAIN.launch(conv, target, config, "fused", constants, parameters, functor)
-        return followed_by(problem, target, launch, rest)
+        return followed_by(problem, target, launch.relocated(moves), rest)

@@ -7,8 +7,11 @@
 // The operands are swapped: filters are wgmma's M, and pixels are its N. That N may be any multiple of 8, while M is
 // always 64, so the host can size the tiles to fill the last wave. A consumer is one warpgroup, or two that cooperate
 // on a tile. In the ping-pong schedule, two consumers take turns at the tensor cores, so that one's epilogue hides
-// behind the other's mainloop. With split-K, the blocks of a cluster divide the reduction of one tile. Where float32
-// must be rewritten before wgmma can read it, each pipeline has one more warp, which runs a Tf32Transform.
+// behind the other's mainloop. With split-K, the blocks of a cluster divide the reduction of one tile. Where a stage
+// must be rewritten before wgmma can read it, further warps do that; see transform.cuh.
+//
+// The Transform that a kernel names applies to the convolution's input, if that has 16 bits or 8. Float32 takes a
+// Tf32Transform on both pipelines. A Prologue rewrites the input too, but the consumer runs it.
 //
 // Config:
 //   CONSUMERS: 2 in the ping-pong schedule, and otherwise 1.
@@ -32,6 +35,8 @@
 //     LoadRange loads(params) const;
 //     void load_pixels(params, u32 stage, u32 barrier, int load) const;
 //     void load_filters(params, u32 stage, u32 barrier, int k_tile) const;
+//     static constexpr int WINDOW_ROWS;     the rows of a stage that the im2col mode loads from the input
+//     WindowRow window_row(params, int k_tile, int row) const;
 #include "gemm/sm90/store.cuh"
 #include "gemm/sm90/tf32_transform.cuh"
 #include "gemm/tile_scheduler.cuh"
@@ -53,7 +58,7 @@ struct NoPrologue {
   DEVICE void apply(u32, int) {}
 };
 
-template <class Config, class Epilogue, class Tile, class Prologue = NoPrologue<Config>,
+template <class Config, class Epilogue, class Tile, class Transform, class Prologue = NoPrologue<Config>,
           class Statistics = NoStatistics>
 struct WarpSpecialisedGemm {
   using Params = typename Config::Params;
@@ -71,14 +76,17 @@ struct WarpSpecialisedGemm {
   static constexpr bool FLOAT32 = sizeof(typename Config::Element) == 4;
   static constexpr bool TF32X3 = Config::PRECISION == Precision::tf32x3;
   static constexpr int COPIES = TF32X3 ? 2 : 1;  // in a stage: the values, and then their remainders
-  using PixelTransform = Tf32Transform<Pixels::LOAD_BYTES, FLOAT32 && Pixels::TRANSPOSED, TF32X3 ? PIXEL_BYTES : 0>;
-  using FilterTransform = Tf32Transform<FILTER_BYTES, FLOAT32 && Config::FILTERS_TRANSPOSED, TF32X3 ? FILTER_BYTES : 0>;
+  template <int BYTES, int STAGE_BYTES, bool TRANSPOSED, bool IS_INPUT>
+  using TransformOf = conditional_t<FLOAT32, Tf32Transform<Config, BYTES, TRANSPOSED, TF32X3 ? STAGE_BYTES : 0>,
+                                    conditional_t<IS_INPUT, Transform, NoTransform<Config>>>;
+  using PixelTransform = TransformOf<Pixels::LOAD_BYTES, PIXEL_BYTES, Pixels::TRANSPOSED, !Config::WGRAD>;
+  using FilterTransform = TransformOf<FILTER_BYTES, FILTER_BYTES, Config::FILTERS_TRANSPOSED, Config::WGRAD>;
 
   const Params& params;
   const u32 smem = ptx::shared_address(ptx::shared_memory());
-  Pipeline<Config::PIXEL_STAGES, COPIES * PIXEL_BYTES, false, PixelTransform::NEEDED> pixel_pipeline{
+  Pipeline<Config::PIXEL_STAGES, COPIES * PIXEL_BYTES, false, PixelTransform::WARPS> pixel_pipeline{
       smem, smem + Config::PIXEL_BARRIERS};
-  Pipeline<Config::FILTER_STAGES, COPIES * FILTER_BYTES, Config::KEEP_FILTERS, FilterTransform::NEEDED> filter_pipeline{
+  Pipeline<Config::FILTER_STAGES, COPIES * FILTER_BYTES, Config::KEEP_FILTERS, FilterTransform::WARPS> filter_pipeline{
       smem + Config::FILTER_OFFSET, smem + Config::FILTER_BARRIERS};
 
   DEVICE void run() {
@@ -95,9 +103,10 @@ struct WarpSpecialisedGemm {
     if (warp < CONSUMER_WARPS) {
       consume({warp / 4, warp % 4, threadIdx.x % 32});
     } else {
-      if ((PixelTransform::NEEDED || FilterTransform::NEEDED) && warp >= CONSUMER_WARPS + 2) {
-        if (warp == CONSUMER_WARPS + 2) transform<PixelTransform, ONE_TILE>(pixel_pipeline, 1);
-        else transform<FilterTransform, ONE_FILTER_TILE>(filter_pipeline, K_TILES_PER_LOAD);
+      if (PixelTransform::WARPS + FilterTransform::WARPS > 0 && warp >= CONSUMER_WARPS + 2) {
+        if (warp < CONSUMER_WARPS + 2 + PixelTransform::WARPS) transform<PixelTransform, ONE_TILE>(pixel_pipeline, 1);
+        else if (warp >= CONSUMER_WARPS + 4 - FilterTransform::WARPS)
+          transform<FilterTransform, ONE_FILTER_TILE>(filter_pipeline, K_TILES_PER_LOAD);
       } else if (ptx::elect_one()) {
         if (warp == CONSUMER_WARPS) produce_pixels();
         else produce_filters();
@@ -140,14 +149,16 @@ struct WarpSpecialisedGemm {
     });
   }
 
-  template <class Transform, bool ONLY_ONE, class AnyPipeline>
+  template <class Own, bool ONLY_ONE, class AnyPipeline>
   DEVICE void transform(AnyPipeline& pipeline, int stages_per_load) {
-    if constexpr (Transform::NEEDED) {
-      each_scheduled_tile<Config, Tile, 1, ONLY_ONE, false>(params, 0, [&](const Tile& tile, int) {
+    if constexpr (Own::WARPS > 0) {
+      each_scheduled_tile<Config, Tile, 1, ONLY_ONE, Own::READS_GLOBAL_MEMORY>(params, 0, [&](const Tile& tile, int) {
         const LoadRange loads = tile.loads(params);
 #pragma unroll 1
         for (int i = loads.begin * stages_per_load; i < loads.end * stages_per_load; ++i, pipeline.advance()) {
-          pipeline.transform(Transform{});
+          Own own{{params}};
+          own.prepare(tile, i);
+          pipeline.transform(own);
         }
       });
     }
@@ -245,8 +256,9 @@ struct WarpSpecialisedGemm {
 
   template <int FIRST_K_BLOCK>
   static DEVICE void issue_k_blocks(Accumulators& acc, u64 filters, u64 pixels, bool accumulates) {
-    // A Tf32Transform has already transposed float32.
-    constexpr bool TRANS_A = Config::FILTERS_TRANSPOSED && !FLOAT32, TRANS_B = Pixels::TRANSPOSED && !FLOAT32;
+    // A transform has already transposed float32, and a row of an NCW input.
+    constexpr bool TRANS_A = Config::FILTERS_TRANSPOSED && !FLOAT32;
+    constexpr bool TRANS_B = Pixels::TRANSPOSED && PixelTransform::WARPS == 0;
     // A k-block is 32 bytes of every row, or 16 rows of a transposed operand.
     constexpr int FILTER_STEP = (TRANS_A ? 16 * Config::ROW_BYTES : 32) >> 4;
     constexpr int PIXEL_STEP = (TRANS_B ? 16 * Config::ROW_BYTES : 32) >> 4;

@@ -7,6 +7,8 @@
 // Config:
 //   GATHERS_SUM, GATHERS_SQUARES: whether the sum of the results is wanted, and that of their squares.
 //   GATHERS_MOMENTS: whether the squares are of the deviations from the slice's mean. The count is then written too.
+//   HAS_SUMMANDS: whether those two sums are of the functions First and Second, in place of the results and squares.
+//     Each has the form of an Epilogue, with the same operands, and takes a result in place of an accumulator.
 //   WHOLE_BATCH: whether the sums go on over the images, as a batch norm's do. The batch then counts as one image.
 //   WHOLE_TILES: whether no tile reaches past the edge of the result.
 // Params:
@@ -16,7 +18,7 @@
 #include "gemm/sm90/store.cuh"
 
 // For one atom.
-template <class Config>
+template <class Config, class First, class Second>
 struct SliceStatistics {
   using Params = typename Config::Params;
   using Coords = ConsumerCoords<Config>;
@@ -38,14 +40,20 @@ struct SliceStatistics {
   }
 
   // Takes the thread's two results of one filter in one group.
-  DEVICE void add(int group, int half, Vec<typename Config::Result, 2> pair) {
+  template <class Operands>
+  DEVICE void add(int group, int half, Vec<typename Config::Result, 2> pair, const Operands (&operands)[2],
+                  const f32* scalars) {
     if (Config::GATHERS_MOMENTS && group == 0)
       pivot[half] = shuffle(pair.template get<f32>(0), threadIdx.x % 32 / 4 * 4);
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       f32 value = pair.template get<f32>(j);
       if constexpr (Config::GATHERS_MOMENTS) value -= pivot[half];
-      if (group < groups[j]) {
+      if (group >= groups[j]) continue;
+      if constexpr (Config::HAS_SUMMANDS) {
+        sum[half] += First::apply(value, operands[j], scalars);
+        squares[half] += Second::apply(value, operands[j], scalars);
+      } else {
         sum[half] += value;
         squares[half] = ptx::fma(value, value, squares[half]);
       }

@@ -8,12 +8,12 @@
 //   TMA_STORE: whether TMA stores the subtiles. If not, the threads do.
 //   STORE_OFFSET, STORE_BUFFERS, SUBTILE_BYTES: where the subtile buffers begin, a warpgroup's number, and their size.
 //   STORE_ROWS: the pixels in one box of the result's tensor map.
-//   RESIDUALS: how many epilogue operands vary by pixel, and are loaded into the subtile buffers by TMA; at most two.
+//   RESIDUALS: how many epilogue operands vary by pixel, and are loaded into the subtile buffers by TMA; up to three.
 //   RESIDUAL_BARRIERS: where their mbarriers begin, one for each warpgroup.
 //   STAGING_PITCH: the accumulators from one pixel to the next, as a StagedStore writes them to shared memory.
 //   LOADS_IN_FLIGHT: how many of those a thread has registers to read back at a time.
 // Params:
-//   y_map, residual_map, second_residual_map: the tensor maps of the result and of the residuals.
+//   y_map, residual_map, second_residual_map, third_residual_map: the tensor maps of the result and the residuals.
 //
 // Both stores have this interface:
 //     void prepare(const Tile&);            before the mainloop, which hides its loads
@@ -56,8 +56,8 @@ struct NoStatistics {
 // edges; the warpgroup is then free for its next tile as soon as the last subtile is in shared memory. Otherwise the
 // threads copy the rows out themselves.
 //
-// Two epilogue operands may vary by pixel, as a residual does. Each subtile then has a buffer for each, into which TMA
-// loads it during the mainloop. A warp reads its part of them, and overwrites that of the first with the results.
+// Three epilogue operands may vary by pixel, as a residual does. Each subtile then has a buffer for each, into which
+// TMA loads it during the mainloop. A warp reads its part of them, and overwrites that of the first with the results.
 template <class Config, class Epilogue, class Tile, class Statistics>
 struct SubtileStore {
   using Result = typename Config::Result;
@@ -84,7 +84,7 @@ struct SubtileStore {
     ptx::prefetch_map(params.y_map);
     if constexpr (HAS_RESIDUAL) {
       unrolled<RESIDUALS>([&](auto residual) { ptx::prefetch_map(residual_map(params, residual)); });
-      for (int warpgroup = 0; warpgroup < Config::THREADS / 128; ++warpgroup) {
+      for (int warpgroup = 0; warpgroup < Config::CONSUMERS * Coords::CONSUMER_THREADS / 128; ++warpgroup) {
         ptx::mbarrier_init(residual_barrier(warpgroup), 1);
       }
       ptx::fence_async_proxy();
@@ -152,7 +152,8 @@ struct SubtileStore {
   template <int RESIDUAL>
   static DEVICE const TensorMap& residual_map(const typename Config::Params& params, Constant<RESIDUAL>) {
     if constexpr (RESIDUAL == 0) return params.residual_map;
-    else return params.second_residual_map;
+    else if constexpr (RESIDUAL == 1) return params.second_residual_map;
+    else return params.third_residual_map;
   }
   DEVICE char* buffer_at(u32 index) const {
     return ptx::shared_memory() + Config::STORE_OFFSET + (coords.warpgroup * BUFFERS + index) * Config::SUBTILE_BYTES;
@@ -185,13 +186,13 @@ struct SubtileStore {
 
   // `read(operand, residual)` gives a Vec of the residual with that number, of which the element at `index` is used.
   template <class Read>
-  DEVICE auto apply_epilogue(int atom, int half, Accumulator acc, Read read, int index) const {
+  DEVICE auto operands_of(int atom, int half, Read read, int index) const {
     auto operands = channels[atom][half].operands[0];
     [[maybe_unused]] int residual = 0;
     Epilogue::each_operand([&](auto operand) {
       if constexpr (decltype(operand)::BY_PIXEL) operands.set(operand, read(operand, residual++), index);
     });
-    return Epilogue::apply(acc, operands, params.scalars);
+    return operands;
   }
 
   // This and write_pairs write the warp's 16 filters at 16 pixels, from pixel `first` of the subtile on.
@@ -209,7 +210,7 @@ struct SubtileStore {
       const auto read = [&](auto operand, int residual) {
         return Vec<typename decltype(operand)::Element, 1>::load(address(i) + residual * RESIDUAL_PITCH);
       };
-      values[i] = apply_epilogue(atom, i / 2 % 2, acc[i], read, 0);
+      values[i] = Epilogue::apply(acc[i], operands_of(atom, i / 2 % 2, read, 0), params.scalars);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) Out::template downcast<1>(values + i).store(address(i));
@@ -229,11 +230,15 @@ struct SubtileStore {
       const auto read = [&](auto operand, int residual) {
         return Vec<typename decltype(operand)::Element, 2>{{residuals[residual][i]}};
       };
+      OperandValues<typename Config::Compute, Epilogue::OPERANDS> operands[2];
       typename Out::Value values[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) values[j] = apply_epilogue(atom, i % 2, acc[2 * i + j], read, j);
+      for (int j = 0; j < 2; ++j) {
+        operands[j] = operands_of(atom, i % 2, read, j);
+        values[j] = Epilogue::apply(acc[2 * i + j], operands[j], params.scalars);
+      }
       const auto results = Out::template downcast<2>(values);
-      statistics.add(first_group + i / 2, i % 2, results);
+      statistics.add(first_group + i / 2, i % 2, results, operands, params.scalars);
       pairs[i] = results.words[0];
     }
     if constexpr (Config::Y_BY_PIXEL) {

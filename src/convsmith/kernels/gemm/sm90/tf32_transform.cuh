@@ -3,13 +3,14 @@
 // wgmma can transpose only 16-bit operands, so TRANSPOSED boxes of 32 x 32 are transposed here, in place. For tf32x3,
 // the part of each value that TF32 cannot hold is written REMAINDER_OFFSET bytes after it; otherwise that is zero.
 #include "core/vector.cuh"
+#include "gemm/sm90/transform.cuh"
 
-template <int BYTES, bool TRANSPOSED, int REMAINDER_OFFSET>
-struct Tf32Transform {
-  static constexpr bool NEEDED = TRANSPOSED || REMAINDER_OFFSET > 0;
+template <class Config, int BYTES, bool TRANSPOSED, int REMAINDER_OFFSET>
+struct Tf32Transform : NoTransform<Config> {
+  static constexpr int WARPS = TRANSPOSED || REMAINDER_OFFSET > 0 ? 1 : 0;
   using Chunk = Vec<u32, 4>;
 
-  DEVICE void operator()(char* stage) const {
+  DEVICE void apply(char* stage) const {
     if constexpr (TRANSPOSED) {
 #pragma unroll 1
       for (int box = 0; box < BYTES; box += 32 * 128) transpose(stage + box);

@@ -8,7 +8,7 @@
 // Params:
 //   split_k: how many blocks divide the reduction of a tile. Config::SPLIT_K of them form one cluster.
 //   k_tiles, longer_splits: each block takes `k_tiles`, and the first `longer_splits` blocks take one more.
-#include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/border.cuh"
 
 template <class Config>
 struct GradientChannels : TransposedStage<Config> {
@@ -26,7 +26,7 @@ struct WgradTile {
   using Params = typename Config::Params;
   using Pixels = GradientChannels<Config>;
   static constexpr u32 SIDE = Config::TILE_K, CHANNEL_TILES = ceil_div(Config::C, SIDE), BOXES = Config::K / SIDE;
-  static constexpr int K_BLOCKS = 4, SKIPPED_K_BLOCKS = 0, group = 0;
+  static constexpr int K_BLOCKS = 4, SKIPPED_K_BLOCKS = 0, WINDOW_ROWS = Config::TILE_N, group = 0;
   Pixels pixels;
   int first_filter;
 
@@ -42,7 +42,7 @@ struct WgradTile {
   }
 
   DEVICE void load_pixels(const Params& params, u32 stage, u32 barrier, int k_tile) const {
-    const auto at = first_pixel(params, k_tile);
+    const auto at = pixel_of(params, k_tile, 0);
     pixels.each_box(stage, [&](u32 box, int row) {
       const int channel = pixels.group * Config::GROUP_K + pixels.first + row;
       BoxCoord<Config>{channel, at.q, at.p, at.n, at.z}.load_im2col(box, params.x_map, barrier, 0, 0, 0);
@@ -50,25 +50,29 @@ struct WgradTile {
   }
 
   DEVICE void load_filters(const Params& params, u32 stage, u32 barrier, int k_tile) const {
-    const auto at = first_pixel(params, k_tile);
 #pragma unroll
     for (int i = 0; i < Config::TILE_N / SIDE; ++i) {
-      const u32 box = math::min(u32(first_filter) / SIDE + i, BOXES - 1);
-      const auto tap = Tap<Config>::at(box / CHANNEL_TILES).weight();
-      BoxCoord<Config>::of_window(params, pixels.group * Config::C + box % CHANNEL_TILES * SIDE, at)
+      const auto [output, tap, own_group, channel] = window_row(params, k_tile, i * SIDE);
+      BoxCoord<Config>::of_window(params, own_group * Config::C + channel, output)
           .load_im2col(stage + i * Pixels::BOX_BYTES, params.f_map, barrier, tap.s * Config::DILATION_W,
                        tap.r * Config::DILATION_H, tap.t * Config::DILATION_D);
     }
   }
 
+  DEVICE WindowRow<Config> window_row(const Params& params, int k_tile, u32 row) const {
+    const u32 box = math::min(u32(first_filter) / SIDE + row / SIDE, BOXES - 1);
+    return {pixel_of(params, k_tile, row % SIDE), Tap<Config>::at(box / CHANNEL_TILES).weight(), pixels.group,
+            int(box % CHANNEL_TILES * SIDE)};
+  }
+
  private:
   // The splits of a tile are interleaved, so that the whole grid moves through memory once, together.
-  static DEVICE Pixel<Config> first_pixel(const Params& params, int k_tile) {
-    return Pixel<Config>::at(params, (k_tile * params.split_k + int(blockIdx.y)) * Config::TILE_K);
+  static DEVICE Pixel<Config> pixel_of(const Params& params, int k_tile, int row) {
+    return Pixel<Config>::at(params, (k_tile * params.split_k + int(blockIdx.y)) * Config::TILE_K + row);
   }
 };
 
 template <class Config, class Epilogue>
 DEVICE void kernel_main(const typename Config::Params& params) {
-  WarpSpecialisedGemm<Config, Epilogue, WgradTile<Config>>{params}.run();
+  WarpSpecialisedGemm<Config, Epilogue, WgradTile<Config>, WindowBorderOf<Config, WgradTile<Config>>>{params}.run();
 }

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from convsmith.program.tensor_map import IM2COL_BITS, SWIZZLES_BYTES, Im2col, TensorMap
 from convsmith.spec.conv import GRADIENT, INPUT, NO_AXIS, OUTPUT, WEIGHT, ConvProblem, FpropProblem, WgradProblem
-from convsmith.spec.sizes import ceil_div, round_up
+from convsmith.spec.sizes import ceil_div, gcd, is_open, round_up
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 ROW_BYTES = max(SWIZZLES_BYTES)
@@ -30,7 +30,7 @@ def has_transposed_filters(problem: ConvProblem) -> bool:
 
 
 def tile_k(problem: ConvProblem, planar: bool = False) -> int:
-    """The elements in a row of a stage. Few channels take shorter rows, unless an operand is transposed."""
+    """The elements in a row of a stage. Few channels take shorter rows, unless an operand must be square boxes."""
     size = problem.input.dtype.size_bytes
     if planar or has_transposed_filters(problem) or problem.direction == "wgrad":
         return ROW_BYTES // size
@@ -52,20 +52,27 @@ def why_im2col_unsupported(problem: ConvProblem) -> str | None:
     """Why the im2col mode cannot load the windows, if that is so."""
     if layout := why_unsupported(problem.input, problem.c):
         return f"the input {layout}"
-    if problem.folds_border:
-        return f"the im2col load pads with zeros only, not by {problem.padding_mode!r}"
+    if problem.folds_border and problem.input.dtype.size_bytes == 4:
+        return f"in float32, the im2col load pads with zeros only, not by {problem.padding_mode!r}"
     most = 2 ** IM2COL_BITS[len(problem.axes)] - 1
     if any((axis.extent + axis.input_dilation - 2) // axis.input_dilation >= most for axis in problem.axes):
         return f"the filter spans more than {most} pixels"
     return im2col_map(problem, 16).why_unsupported()
 
 
-def why_patch_unsupported(problem: ConvProblem, is_row: bool = False) -> str | None:
-    """Why the windows cannot be read from a patch, or from its 1-D form, if that is so."""
+def why_patch_unsupported(problem: ConvProblem, load: str = "patch") -> str | None:
+    """Why the windows cannot be read from a patch, or from one of its 1-D forms, if that is so."""
+    is_row = load != "patch"
     if is_row and problem.axes[:-1] != (NO_AXIS,):
-        return "the row load takes 1-D layers"
-    if layout := why_unsupported(problem.input, problem.c):
+        return f"the {load} load takes 1-D layers"
+    if (
+        layout := _why_planes_unsupported(problem)
+        if load == "planar_row"
+        else why_unsupported(problem.input, problem.c)
+    ):
         return f"the input {layout}"
+    if load == "planar_row" and is_open(problem.width.before):
+        return "the planar_row load needs padding of a fixed width"
     if problem.phased or problem.height.stride > 1 or problem.width.stride > 1:
         return "a patch needs stride 1"
     if not is_row and max(patch_sides(problem, PATCH_STRIP, 2)) > 256:
@@ -79,17 +86,23 @@ def why_patch_unsupported(problem: ConvProblem, is_row: bool = False) -> str | N
 
 
 def why_planar_unsupported(problem: ConvProblem) -> str | None:
-    """Why TMA cannot load runs of pixels from the input's planes, if that is so."""
-    planes = problem.input.flattened()
+    """Why a 1x1 filter cannot read runs of pixels from the input's planes, if that is so."""
     if problem.has_depth:
         return "a planar load takes no depth"
-    if planes.dtype.size_bytes == 1:
-        return "a planar load cannot transpose 8-bit values"
-    if problem.taps > 1 or problem.padded or planes.shape[3] != problem.height.outputs * problem.width.outputs:
+    pixels = problem.input.flattened().shape[3]
+    if problem.taps > 1 or problem.padded or pixels != problem.height.outputs * problem.width.outputs:
         return "a planar load needs a 1x1 filter, stride 1 and no padding, and rows with no gaps between them"
-    if planes.strides[3] != 1 or planes.alignment_bytes < 16:
-        return "a planar load needs contiguous pixels that start on a 16-byte boundary"
-    return plane_map(problem).why_unsupported()
+    return (layout := _why_planes_unsupported(problem)) and f"the input {layout}"
+
+
+def _why_planes_unsupported(problem: ConvProblem) -> str | None:
+    planes = problem.input.flattened()
+    if (size := planes.dtype.size_bytes) == 1:
+        return "has 8-bit values, which a planar load cannot transpose"
+    if planes.strides[3] != 1 or gcd(planes.alignment_bytes, *(size * each for each in planes.strides[:2])) % 16:
+        return "must have planes of contiguous pixels that start on a 16-byte boundary"
+    reason = plane_map(problem, ROW_BYTES // size).why_unsupported()
+    return reason and f"has strides that TMA cannot follow: {reason}"
 
 
 def patch_sides(problem: ConvProblem, width: int, height: int) -> tuple[int, int]:
@@ -112,9 +125,16 @@ def patch_map(problem: ConvProblem, width: int, height: int, buffer: int = INPUT
     return _factor(problem, _image_map(buffer, problem.input, box))
 
 
-def row_boxes(problem: ConvProblem, pixels: int) -> tuple[int, int]:
+def row_lead(problem: ConvProblem, load: str) -> int:
+    """The pixels that a row loads before its first window. A box starts on a 16-byte boundary of its innermost axis."""
+    return -problem.width.before % (16 // problem.input.dtype.size_bytes) if load == "planar_row" else 0
+
+
+def row_boxes(problem: ConvProblem, pixels: int, load: str = "row") -> tuple[int, int]:
     """The boxes that so many pixels of a row take with their halo, and the pixels in each. See RowPixels."""
-    columns = pixels + problem.width.extent - 1
+    columns = row_lead(problem, load) + pixels + problem.width.extent - 1
+    if load == "planar_row":
+        return ceil_div(columns, side := ROW_BYTES // problem.input.dtype.size_bytes), side
     return (count := ceil_div(columns, 256)), round_up(ceil_div(columns, count), 8)
 
 
@@ -122,10 +142,10 @@ def row_map(problem: ConvProblem, pixels: int) -> TensorMap:
     return _factor(problem, _image_map(INPUT, problem.input, [tile_k(problem), row_boxes(problem, pixels)[1]]))
 
 
-def plane_map(problem: ConvProblem) -> TensorMap:
-    planes = problem.input.flattened()
+def plane_map(problem: ConvProblem, channels: int) -> TensorMap:
+    planes, size = problem.input.flattened(), problem.input.dtype.size_bytes
     axes = [(planes.shape[axis], planes.strides[axis]) for axis in (3, 1, 0)]
-    return _factor(problem, TensorMap.of(INPUT, planes.dtype.size_bytes, axes, [tile_k(problem, planar=True)] * 2))
+    return _factor(problem, TensorMap.of(INPUT, size, axes, [ROW_BYTES // size, channels]))
 
 
 def filter_map(problem: FpropProblem, filters: int, terms: int) -> TensorMap:

@@ -1,4 +1,4 @@
-// The four ways in which TMA loads the input of fprop and dgrad, and where each leaves it in shared memory.
+// The five ways in which TMA loads the input of fprop and dgrad, and where each leaves it in shared memory.
 //
 // An operand is made of swizzled rows, each of which holds TILE_K channels of one pixel or filter. A k-tile is those
 // channels at one tap, and taps vary fastest. An operand whose channels are not contiguous is transposed (MN-major): it
@@ -8,6 +8,7 @@
 //   ROW_BYTES: the size of a row. It is 128, or less if there are few channels.
 //   WARPGROUP_M: the pixels that one warpgroup computes. Each such part of the tile is an MMA operand of its own.
 //   LOAD: which Load it is.
+//   ROW_LEAD: for a row, the pixels that are loaded before its first window, to start on a 16-byte boundary.
 //   HAS_HISTORY: whether the planes just before the input are a causal layer's earlier frames, in another array.
 //   SECOND_BEGIN, SECOND_END: the input's channels that lie in a second array, if any. They are whole k-tiles.
 // Params:
@@ -29,7 +30,7 @@
 #include "core/conv_coords.cuh"
 #include "gemm/sm90/descriptor.cuh"
 
-enum class Load { im2col, patch, row, planar };
+enum class Load { im2col, patch, row, planar_row, planar };
 
 // A position in the tensor map of an image, or of a weight. The map has a depth only at rank 3.
 template <class Config>
@@ -73,6 +74,14 @@ struct KTile {
     const int channel = index * Config::TILE_K;
     return {{r, s, t}, OVERLAP ? math::min(channel, Config::C - Config::TILE_K) : channel};
   }
+};
+
+// What one row of an im2col load holds: channels of a group, from `channel` on, at one tap of an output's window.
+template <class Config>
+struct WindowRow {
+  Pixel<Config> output;
+  Tap<Config> tap;
+  int group, channel;
 };
 
 // TILE_M consecutive pixels, which may run across rows, planes and images. Each tap is one load in TMA's im2col mode.
@@ -120,6 +129,13 @@ struct Im2colPixels {
   }
 };
 
+// The plane that a tap of this output's window reads. It lies outside the input only if the padding is zeros.
+template <class Config>
+DEVICE int plane_at(const typename Config::Params& params, const Pixel<Config>& output, const Tap<Config>& tap) {
+  const int plane = first_plane<Config>(params, output.z) + tap.t * Config::DILATION_D;
+  return fold_coordinate<Config::PADDING>(plane, input_planes<Config>(params));
+}
+
 // A rectangle of one plane, at stride 1 within that plane. Each warpgroup's part is a strip 8 pixels wide. The
 // rectangle is loaded with its halo once for every TILE_K channels and every plane of the filter, and each tap of that
 // plane reads the patch at a shifted address.
@@ -129,7 +145,7 @@ struct PatchPixels {
   static constexpr int WIDTH = 8 * (Config::TILE_M / Config::WARPGROUP_M), HEIGHT = Config::WARPGROUP_M / 8;
   static constexpr int COLUMNS = WIDTH + (Config::S - 1) * Config::DILATION_W, PITCH = COLUMNS * Config::ROW_BYTES;
   static constexpr int ROWS = HEIGHT + (Config::R - 1) * Config::DILATION_H, LOAD_BYTES = ROWS * PITCH;
-  static constexpr int K_TILES_PER_LOAD = Tap<Config>::PER_PLANE;
+  static constexpr int K_TILES_PER_LOAD = Tap<Config>::PER_PLANE, LEAD = 0;
   static constexpr bool TRANSPOSED = false;
   Pixel<Config> corner;
 
@@ -143,7 +159,7 @@ struct PatchPixels {
 
   DEVICE void load(const Params& params, u32 stage, u32 barrier, int group, KTile<Config> k) const {
     auto at = BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner);
-    at.d = fold_coordinate<Config::PADDING>(at.d + k.tap.t * Config::DILATION_D, input_planes<Config>(params));
+    at.d = plane_at<Config>(params, corner, k.tap);
     if constexpr (Config::HAS_HISTORY) {
       const bool is_earlier = at.d < 0;
       if (is_earlier) at.d += params.history_planes;
@@ -174,13 +190,18 @@ struct PatchPixels {
 };
 
 // The 1-D form of a patch: TILE_M consecutive pixels of one row, with their halo. A box holds 256 pixels at most.
+//
+// From NCW, each box arrives transposed, with 128 bytes of each channel. A transform then makes it channels-last.
 template <class Config>
 struct RowPixels {
   using Params = typename Config::Params;
-  static constexpr int ROWS = 1, COLUMNS = Config::TILE_M + (Config::S - 1) * Config::DILATION_W;
-  static constexpr int BOXES = ceil_div(COLUMNS, 256), BOX_PIXELS = round_up(ceil_div(COLUMNS, BOXES), 8);
+  static constexpr bool TRANSPOSED = Config::LOAD == Load::planar_row;
+  static constexpr int LEAD = Config::ROW_LEAD;
+  static constexpr int ROWS = 1, COLUMNS = LEAD + Config::TILE_M + (Config::S - 1) * Config::DILATION_W;
+  static constexpr int LONGEST_BOX = TRANSPOSED ? 128 / sizeof(typename Config::Element) : 256;
+  static constexpr int BOXES = ceil_div(COLUMNS, LONGEST_BOX);
+  static constexpr int BOX_PIXELS = TRANSPOSED ? LONGEST_BOX : round_up(ceil_div(COLUMNS, BOXES), 8);
   static constexpr int K_TILES_PER_LOAD = Config::S, LOAD_BYTES = BOXES * BOX_PIXELS * Config::ROW_BYTES;
-  static constexpr bool TRANSPOSED = false;
   Pixel<Config> corner;
 
   static DEVICE RowPixels at(const Params& params, const Phase<Config>&, int index) {
@@ -192,13 +213,15 @@ struct RowPixels {
     auto at = BoxCoord<Config>::of_window(params, group * Config::C + k.channel, corner);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box, at.w += BOX_PIXELS) {
-      at.load(stage + box * BOX_PIXELS * Config::ROW_BYTES, params.x_map, barrier);
+      const u32 destination = stage + box * BOX_PIXELS * Config::ROW_BYTES;
+      if constexpr (TRANSPOSED) ptx::tma_load(destination, params.x_map, barrier, {at.w - LEAD, at.c, at.n, 0});
+      else at.load(destination, params.x_map, barrier);
     }
   }
 
   static DEVICE SmemOperand operand(u32 stage, int part_m, int tap) {
     return {stage + part_m * Config::WARPGROUP_M * Config::ROW_BYTES, 8 * Config::ROW_BYTES, 16,
-            tap * Config::DILATION_W * Config::ROW_BYTES};
+            (LEAD + tap * Config::DILATION_W) * Config::ROW_BYTES};
   }
 
   DEVICE bool has_row(const Params& params, int row) const { return corner.q + row < int(params.q.value); }
@@ -259,4 +282,4 @@ template <class Config>
 using PixelsOf =
     conditional_t<Config::LOAD == Load::im2col, Im2colPixels<Config>,
                   conditional_t<Config::LOAD == Load::patch, PatchPixels<Config>,
-                                conditional_t<Config::LOAD == Load::row, RowPixels<Config>, PlanarPixels<Config>>>>;
+                                conditional_t<Config::LOAD == Load::planar, PlanarPixels<Config>, RowPixels<Config>>>>;

@@ -2,10 +2,10 @@
 //
 // Each thread keeps its own position: a stage, and the phase bit of its mbarriers. A stage's `full` barrier flips when
 // its bytes have arrived, and its `empty` barrier when every consumer warp has released it. A RESIDENT pipeline is
-// filled once and then only read. In a TRANSFORMED one, a warp rewrites each full stage, and consumers wait for a third
-// barrier, `ready`.
+// filled once and then only read. If there are TRANSFORM_WARPS, they rewrite each full stage, and consumers wait for a
+// third barrier, `ready`.
 
-template <int STAGES_, int STAGE_BYTES, bool RESIDENT, bool TRANSFORMED>
+template <int STAGES_, int STAGE_BYTES, bool RESIDENT, int TRANSFORM_WARPS = 0>
 struct Pipeline {
   static constexpr int STAGES = STAGES_;
   u32 stages, barriers;  // addresses in shared memory
@@ -16,7 +16,7 @@ struct Pipeline {
     for (int i = 0; i < STAGES; ++i) {
       ptx::mbarrier_init(full() + 8 * i, 1);
       if constexpr (!RESIDENT) ptx::mbarrier_init(empty() + 8 * i, consumer_warps);
-      if constexpr (TRANSFORMED) ptx::mbarrier_init(ready() + 8 * i, 1);
+      if constexpr (TRANSFORM_WARPS > 0) ptx::mbarrier_init(ready() + 8 * i, 32 * TRANSFORM_WARPS);
     }
     ptx::fence_async_proxy();
   }
@@ -24,7 +24,7 @@ struct Pipeline {
   DEVICE u32 data() const { return stages + stage * STAGE_BYTES; }
   DEVICE u32 full() const { return barriers + 8 * stage; }
   DEVICE u32 empty() const { return barriers + 8 * (STAGES + stage); }
-  DEVICE u32 ready() const { return TRANSFORMED ? barriers + 8 * (2 * STAGES + stage) : full(); }
+  DEVICE u32 ready() const { return TRANSFORM_WARPS > 0 ? barriers + 8 * (2 * STAGES + stage) : full(); }
 
   DEVICE void advance() {
     if (++stage < STAGES) return;
@@ -43,12 +43,11 @@ struct Pipeline {
   }
 
   template <class Transform>
-  DEVICE void transform(Transform rewrite) const {
+  DEVICE void transform(const Transform& transform) const {
     ptx::mbarrier_wait(full(), phase_bit);
-    rewrite(ptx::shared_memory() + (data() - ptx::shared_address(ptx::shared_memory())));
+    transform.apply(ptx::shared_memory() + (data() - ptx::shared_address(ptx::shared_memory())));
     ptx::fence_async_proxy();
-    ptx::sync_warp();
-    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(ready());
+    ptx::mbarrier_arrive(ready());
   }
 
   DEVICE void consumer_wait() const { ptx::mbarrier_wait(ready(), phase_bit); }
