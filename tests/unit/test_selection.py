@@ -83,7 +83,7 @@ def test_pins_select_among_all_families():
     ("arguments", "message"),
     [
         ({"family": "wgmma", "arch": "sm_80"}, "sm_80 lacks"),
-        ({"family": "wgmma", "padding": 1, "padding_mode": "circular"}, "patch lacks the pixels"),
+        ({"config": {"load": "patch"}, "padding": 1, "padding_mode": "circular"}, "patch lacks the pixels"),
         ({"family": "wgmma", "config": {"split_k": 9}}, "split_k is 9"),
         ({"family": "wgmma", "config": {"schedule": "fast"}}, "schedule is 'fast'"),
         ({"family": "mma", "config": {"stages": 40}}, "do not fit"),
