@@ -18,6 +18,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import convsmith.torch
+from convsmith.runtime.gpu import gpu_at
 from convsmith.tuning.select import Ranking
 from tests.networks import Function, UNet, block, import_torchvision
 from tests.places import CPU, EMULATORS, GPUS, on
@@ -198,8 +199,9 @@ def test_autocast_is_as_accurate_as_pytorchs(place, memory_format, caplog, monke
     forward, backward = (Counter(step.kind for step in report.steps) for report in reports(caplog))
     assert (forward["casts"], forward["bridge"], backward["wgrad"]) == (1, 0, 4)
     # There is one for each norm, and one for the bias. On Hopper, dgrad gathers the sums of the norm inside the branch.
-    assert backward["reduce"] == (3 if place.arch == "sm_90" else 4)
-    if place.arch == "sm_90":
+    is_hopper = (place.arch or gpu_at(0).target.arch) == "sm_90"
+    assert backward["reduce"] == (3 if is_hopper else 4)
+    if is_hopper:
         assert forward["reduce"] == 2  # the stem's norm and the pool, as the other statistics come from epilogues
 
 
