@@ -25,7 +25,10 @@ def fold_pads(graph: Graph) -> None:
 
 
 def _folded_along_a_row(node: Node, op: Convolve) -> list[Node]:
-    """A 1-D layer reads its pad through a reshape that adds a height. Returns the one that it needs instead."""
+    """Folds the pad of a 1-D layer, which lies behind the reshape that gives the layer's input a height of one.
+
+    Returns the new node that reshapes the unpadded input, or no node if the pad stays.
+    """
     image, view = node.inputs[0], node.inputs[0].producer
     if not (
         view and isinstance(view.op, Reshape) and (pad := view.inputs[0].producer) and isinstance(pad.op, Resample)

@@ -99,7 +99,7 @@ class FusionCosts(NamedTuple):
     prologue_latency: float  # of a k-tile's loads of operands, its fence and its barrier
     prologue_serial: float  # the share of a prologue's time that does not overlap with the rest of a k-tile
     statistics_issue: float  # of one instruction
-    summand_issue: float  # the same, in the terms of the sums
+    summand_issue: float  # of one instruction that computes what is summed, as for a norm's gradient
     statistics_latency: float  # of an atom's shuffles and stores
     statistics_serial: float  # the share of those two that no other tile's work can hide
 
