@@ -18,6 +18,8 @@ from convsmith.spec.conv import FpropProblem
 from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Feature, Target
 
+_MAX_JOINT_PHASES, _MAX_JOINT_ACCUMULATORS = 4, 112
+
 
 class StemConfig(NamedTuple):
     tile_h: int
@@ -38,6 +40,19 @@ def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
     return 4 * output_tile.wavefronts((lane // 4 * window_bytes + lane % 4 * 4 for lane in range(32)), 4)
 
 
+def _phases_per_mma(problem: FpropProblem, config: StemConfig) -> int:
+    """If the phases are joined. Up to four filters leave half of an instruction's columns to a second phase."""
+    has_room = problem.k <= 4 and config.tile_n == 8 and problem.precision == "full"
+    return 2 if has_room and problem.width.phases == 2 else 1
+
+
+def _joins_phases(problem: FpropProblem, config: StemConfig) -> bool:
+    """It pays where few filters share a fragment of the patch, and that is where the accumulators fit."""
+    is_plain = not problem.has_depth and problem.input.dtype.size_bytes == 2 and problem.taps > 1
+    accumulators = problem.phases * config.warp_h * config.tile_n // 2
+    return is_plain and 1 < problem.phases <= _MAX_JOINT_PHASES and accumulators <= _MAX_JOINT_ACCUMULATORS
+
+
 @lru_cache(maxsize=4096)
 def _traits(problem: FpropProblem, target: Target, config: StemConfig) -> Traits:
     (height, width), window = output_tile.lattices(problem), WindowLayout.of(problem, config.tile_g)
@@ -47,7 +62,8 @@ def _traits(problem: FpropProblem, target: Target, config: StemConfig) -> Traits
 
     count, tiles_n = config.tile_g * config.tile_h // config.warp_h * config.tile_w // STRIP, config.tile_n // 8
     lines = min((config.warp_h - 1) * height.step + window.rows_per_pass, config.warp_h * window.rows_per_pass)
-    reads, filter_reads = lines * window.k_blocks // window.rows_per_pass, window.k_blocks * max(tiles_n / 2, 1)
+    reads: float = lines * window.k_blocks // window.rows_per_pass
+    filter_reads = window.k_blocks * max(tiles_n / 2, 1)
     pixels = min(epilogue.pixel_vector(problem.output), 2) if width.spacing == 1 and not problem.phased else 1
     filters = min(problem.output.vector_width(1, problem.k), 2 * tiles_n)
     stores = config.warp_h * 4 * min(tiles_n, ceil_div(problem.k, 8)) / (pixels * filters)
@@ -60,9 +76,13 @@ def _traits(problem: FpropProblem, target: Target, config: StemConfig) -> Traits
     registers += 4 * tiles_n if filters == 1 else 0  # the addresses of single elements
     registers += 2 * tiles_n * sum(3 if epilogue.varies_by_pixel(operand) else 1 for operand in problem.operands)
     registers += (32 + 8 * config.warp_h if preparation else 0) + (24 if passes == 3 else 0)
-    rounds, busy = round_up(count, config.warps) * problem.phases, problem.tap_fraction
-    busy *= problem.depth.sub_conv.taps
-    count *= problem.phases
+    fragments, busy = problem.phases, problem.tap_fraction * problem.depth.sub_conv.taps
+    if _joins_phases(problem, config):
+        registers += 4 * config.warp_h * tiles_n * (problem.phases - 1)
+        fragments //= _phases_per_mma(problem, config)
+        reads = height.patch(config.warp_h) * width.patch(1) * window.pitch_c // warp_mma.k_block(problem)
+        reads /= busy * fragments
+    rounds, count = round_up(count, config.warps) * fragments, count * fragments
     return Traits(
         threads,
         registers=max(registers, 32) + 36,
@@ -142,10 +162,12 @@ class Stem(DirectFamily[FpropProblem, StemConfig]):
     def specialisation(
         self, problem: FpropProblem, target: Target, config: StemConfig
     ) -> tuple[FpropProblem, Constants]:
-        window = WindowLayout.of(problem, config.tile_g)
+        window, joins = WindowLayout.of(problem, config.tile_g), _joins_phases(problem, config)
         return problem, {
             "TILE_N": config.tile_n,
             "WARP_H": config.warp_h,
+            "JOINT_PHASES": joins,
+            "PAIRED_PHASES": joins and _phases_per_mma(problem, config) == 2,
             **warp_mma.constants(problem, target),
             "PITCH_C": window.pitch_c,
             "FILTER_BYTES": window.filter_bytes,

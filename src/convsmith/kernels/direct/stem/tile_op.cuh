@@ -7,6 +7,8 @@
 //   WARP_H: the height of a strip.
 //   FILTER_BYTES: the stride from one filter to the next in shared memory.
 //   F_VECTOR: the channels of the weight that one aligned load can take.
+//   JOINT_PHASES: whether a warp computes all the phases at once, so that it reads each fragment of the patch once.
+//   PAIRED_PHASES: whether the two phases along the width also share each mma, with four of its columns each.
 #include "direct/mainloop.cuh"
 #include "direct/stem/layout.cuh"
 
@@ -19,6 +21,8 @@ struct StemFprop {
   static constexpr int HEIGHT = Config::WARP_H, MMAS_N = Config::TILE_N / 8;
   static constexpr int FILTER_PLANES = Phase<Config>::COUNT * Config::T;
   static_assert(!Config::PHASED || Config::PITCH_C % K_BLOCK == 0, "a phase must be able to skip whole k-blocks");
+  static constexpr u32 PHASES_PER_MMA = Config::PAIRED_PHASES ? 2 : 1, PHASE_COLUMNS = Config::TILE_N / PHASES_PER_MMA;
+  static constexpr int FRAGMENTS = Phase<Config>::COUNT / PHASES_PER_MMA;  // with JOINT_PHASES
   static constexpr u32 FILTER_TILES = ceil_div(Config::K, Config::TILE_N);
   static constexpr u32 ACROSS = Config::TILE_W / 16, DOWN = Config::TILE_H / HEIGHT;
 
@@ -33,6 +37,10 @@ struct StemFprop {
     DEVICE void read(int i, int run, typename Config::Accumulator (&values)[RUN]) const {
 #pragma unroll
       for (int k = 0; k < RUN; ++k) values[k] = acc[i / 2][(run * RUN + k) / 2][i % 2 * 2 + k % 2];
+    }
+    DEVICE void add(const Fragment& other) {
+#pragma unroll
+      for (int i = 0; i < 4 * HEIGHT; ++i) acc[i / 4][0].acc[i % 4] += other.acc[i / 4][0][i % 4];
     }
   };
 
@@ -50,7 +58,7 @@ struct StemFprop {
         weights, static_cast<const Weight*>(params.f.data), Vec<Weight, WIDTH>{},
         [&](u32 i) {
           const int group = first_group() + i / Config::TILE_N;
-          const int k = first_filter() + filter_in_column<Fragment::RUN>(i % Config::TILE_N);
+          const int k = first_filter() + filter_in_column<Fragment::RUN>(i % Config::TILE_N) % PHASE_COLUMNS;
           return PartialOffset<Config>::at(filter_offset<Config>(params.f, group, k), 1,
                                            has_group(group) && (Config::K % Config::TILE_N == 0 || k < Config::K));
         },
@@ -73,21 +81,31 @@ struct StemFprop {
       typename Out::Channels runs[Fragment::RUNS];
 #pragma unroll
       for (int j = 0; j < Fragment::RUNS; ++j) {
-        runs[j] = Out::channels(params, group, first_filter() + (4 * j + lane % 4) * Fragment::RUN);
+        runs[j] = Out::channels(params, group, first_filter() + (4 * j + lane % 4) * Fragment::RUN % PHASE_COLUMNS);
       }
 
       const char* const filters = weights + group_in_tile * Config::TILE_N * Config::FILTER_BYTES;
       const char* const corner = patch + top * Config::STEP_H * Patch::ROW_BYTES + left * WINDOW_BYTES +
                                  group_in_tile * Config::PITCH_C * SIZE;
-      Phase<Config>::each([&](const Phase<Config>& phase, u32 index) {
-        Fragment fragment{};
-        each_filter_plane(phase, corner, [&](int t, const char* windows) {
-          mma(fragment, phase, filters + (index * Config::T + t) * GEMM_K * SIZE, windows);
-        });
+      const auto store = [&](const Phase<Config>& phase, const Fragment& fragment) {
         store_fragment<Config, Epilogue>(params, fragment, runs, [&](int i) {
           return tile.pixel(params, phase, n, top + i / 2, left + Fragment::pixel(lane / 4 + i % 2 * 8));
         });
-      });
+      };
+      if constexpr (Config::JOINT_PHASES) {
+        Fragment fragments[FRAGMENTS] = {};
+        unrolled<Config::S + 1>([&](auto column) { mma_column<decltype(column)::VALUE>(fragments, filters, corner); });
+#pragma unroll
+        for (u32 i = 0; i < FRAGMENTS; ++i) store(phase_in_column(i, lane % 4 * 2), fragments[i]);
+      } else {
+        Phase<Config>::each([&](const Phase<Config>& phase, u32 index) {
+          Fragment fragment{};
+          each_filter_plane(phase, corner, [&](int t, const char* windows) {
+            mma(fragment, phase, filters + (index * Config::T + t) * GEMM_K * SIZE, windows);
+          });
+          store(phase, fragment);
+        });
+      }
     }
   }
 
@@ -118,18 +136,79 @@ struct StemFprop {
             read_pixels(pixels[row], windows + row * Patch::ROW_BYTES, K_BLOCK * PASS, lane);
           }
         }
-#pragma unroll
-        for (int j = 0; j < MMAS_N; j += 2) {
-          u32 filters[4];
-          read_filters(filters, weights, 8 * j * Config::FILTER_BYTES + 32 * (r * Window::PASSES + PASS));
-#pragma unroll
-          for (int i = 0; i < HEIGHT; ++i) {
-            fragment.acc[i][j].mma(pixels[i * STEP + r], filters[0], filters[1]);
-            if constexpr (MMAS_N > 1) fragment.acc[i][j + 1].mma(pixels[i * STEP + r], filters[2], filters[3]);
-          }
-        }
+        mma_k_block(fragment, pixels + r, weights + 32 * (r * Window::PASSES + PASS));
       }
     });
+  }
+
+  static DEVICE Phase<Config> phase_in_column(u32 fragment, u32 column) {
+    Phase<Config> phase = Phase<Config>::at(fragment * PHASES_PER_MMA);
+    if (column >= PHASE_COLUMNS) phase.w = Config::PhaseW::at(1);
+    return phase;
+  }
+
+  // The phases' windows begin within one pixel of each other. This takes one column of the rectangle that covers them
+  // all. Where only one phase of a pair has taps, the other's columns must not get even a product with zero, as that
+  // could be NaN.
+  template <int COLUMN>
+  static DEVICE void mma_column(Fragment (&fragments)[FRAGMENTS], const char* weights, const char* corner) {
+    const auto has_taps = [](const Phase<Config>& phase) { return within(COLUMN - phase.w.shift, phase.w.taps); };
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (Config::PAIRED_PHASES) {
+      const bool first_has = has_taps(Phase<Config>::at(0)), second_has = has_taps(Phase<Config>::at(1));
+      if (first_has && second_has) return mma_taps<COLUMN>(fragments, weights, corner, lane / 4);
+      if (!first_has && !second_has) return;
+      Fragment lone[FRAGMENTS] = {};
+      mma_taps<COLUMN>(lone, weights, corner, first_has ? 0 : PHASE_COLUMNS);
+      if (!has_taps(phase_in_column(0, lane % 4 * 2))) return;
+#pragma unroll
+      for (int i = 0; i < FRAGMENTS; ++i) fragments[i].add(lone[i]);
+    } else {
+      mma_taps<COLUMN>(fragments, weights, corner, 0);
+    }
+  }
+
+  // Gives each fragment of the patch to every phase that has a tap there. This lane reads the weights of the phase in
+  // `own_column`.
+  template <int COLUMN>
+  static DEVICE void mma_taps(Fragment (&fragments)[FRAGMENTS], const char* weights, const char* corner,
+                              u32 own_column) {
+    const int lane = threadIdx.x % 32;
+    weights += filter_lane_offset(lane) + own_column / PHASE_COLUMNS * GEMM_K * SIZE;
+#pragma unroll 2
+    for (int c = 0; c < Config::PITCH_C; c += K_BLOCK) {
+      const char* const windows = corner + COLUMN * Patch::PIXEL_BYTES + c * SIZE;
+      u32 pixels[HEIGHT + Config::R][4];
+      int rows_read = 0;
+#pragma unroll
+      for (int i = 0; i < (Config::R + 1) * FRAGMENTS; ++i) {
+        const int top = i / FRAGMENTS, index = i % FRAGMENTS;
+        const Phase<Config> phase = phase_in_column(index, own_column);
+        const Tap<Config> tap{top - phase.h.shift, COLUMN - phase.w.shift};
+        if (!within(tap.r, phase.h.taps) || !(Config::PAIRED_PHASES || within(tap.s, phase.w.taps))) continue;
+#pragma unroll
+        for (int row = top; row < top + HEIGHT; ++row) {
+          if (row >= rows_read) read_pixels(pixels[row], windows + row * Patch::ROW_BYTES, 0, lane);
+        }
+        rows_read = top + HEIGHT;
+        const int k = index * PHASES_PER_MMA * GEMM_K + tap.index() * Config::PITCH_C + c;
+        mma_k_block(fragments[index], pixels + top, weights + k * SIZE);
+      }
+    }
+  }
+
+  // `pixels` holds that k-block for consecutive rows of the input, and `weights` already includes the lane's offset.
+  static DEVICE void mma_k_block(Fragment& fragment, const u32 (*pixels)[4], const char* weights) {
+#pragma unroll
+    for (int j = 0; j < MMAS_N; j += 2) {
+      u32 filters[4];
+      read_filters(filters, weights + 8 * j * Config::FILTER_BYTES);
+#pragma unroll
+      for (int i = 0; i < HEIGHT; ++i) {
+        fragment.acc[i][j].mma(pixels[i * Config::STEP_H], filters[0], filters[1]);
+        if constexpr (MMAS_N > 1) fragment.acc[i][j + 1].mma(pixels[i * Config::STEP_H], filters[2], filters[3]);
+      }
+    }
   }
 
   // Reads the A fragment: the k-block that begins at k, of 16 windows in one row.
@@ -150,12 +229,12 @@ struct StemFprop {
     }
   }
 
-  // Reads the B fragments: one k-block of 16 filters, or of the only 8. `own` already includes the lane's offset.
-  static DEVICE void read_filters(u32 (&b)[4], const char* own, int offset) {
+  // Reads the B fragments: one k-block of 16 filters, or of the only 8.
+  static DEVICE void read_filters(u32 (&b)[4], const char* own) {
     if constexpr (MMAS_N > 1) {
-      ptx::ldmatrix_x4(b, ptx::shared_address(own) + offset);
+      ptx::ldmatrix_x4(b, ptx::shared_address(own));
     } else {
-      const u32* const words = reinterpret_cast<const u32*>(own + offset);
+      const u32* const words = reinterpret_cast<const u32*>(own);
       b[0] = words[0], b[1] = words[4];
     }
   }
