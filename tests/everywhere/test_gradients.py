@@ -1,5 +1,6 @@
 """dgrad, wgrad and transposed convolution: what they promise, and what other tools get wrong."""
 
+import random
 from dataclasses import replace
 from itertools import product
 
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 import convsmith as cs
 from convsmith.spec.conv import DIRECTIONS
+from convsmith.tuning.select import Ranking
 from tests.cases import ONE
 from tests.harness import Case, Run
 from tests.places import CPU, EMULATORS, GPUS, PLACES, marks_of, on
@@ -123,8 +125,8 @@ def test_wgrad_sums_in_float32(place):
 def test_a_bias_an_activation_a_residual_and_a_relu(place, direction, stride):
     """The emulator takes each choice once, and the others every combination."""
     run = Run(Case((1, 16, 6, 6), (16, 3, 3), (stride, stride), ONE, integers=False, direction=direction), place)
-    shape, random = run.case.shapes[2], np.random.default_rng(0)
-    bias, residual = (random.standard_normal(each).astype("f2") for each in ((1, shape[1], 1, 1), shape))
+    shape, generator = run.case.shapes[2], np.random.default_rng(0)
+    bias, residual = (generator.standard_normal(each).astype("f2") for each in ((1, shape[1], 1, 1), shape))
     sums = run.sums() + torch.from_numpy(bias).double()
     combinations = list(product(("relu", "sigmoid", "silu", "hardswish"), ("__add__", "__mul__"), (False, True)))
     for name, join, rectifies in combinations[:: 5 if place.device == "emulator" else 1]:
@@ -178,9 +180,9 @@ def test_dgrad_reads_a_channels_last_weight_as_it_lies():
 @on([CPU, EMULATORS[0], *HOPPERS])
 def test_a_decoder_as_one_engine(place):
     """A batch norm folds into a transposed weight, and the skip joins its epilogue."""
-    random = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     x, skip, w, up, scale = (
-        random.standard_normal(s).astype("f4")
+        generator.standard_normal(s).astype("f4")
         for s in ((1, 16, 5, 6), (1, 16, 10, 11), (16, 8, 3, 3), (16, 3, 4, 4), 16)
     )
 
@@ -194,3 +196,22 @@ def test_a_decoder_as_one_engine(place):
         y = engine(x, skip)
     np.testing.assert_allclose(y, network(functional, *map(torch.from_numpy, (x, skip, w, up, scale))), 1e-4, 1e-3)
     assert [step.kind for step in engine.explain().steps if step.kind != "bridge"] == ["conv", "conv"]
+
+
+@on([EMULATORS[0], *HOPPERS])
+def test_a_narrow_dgrad_computes_its_phases_together(place, seed, monkeypatch):
+    """Where two phases share an instruction, an infinite gradient must still reach only the inputs of its window."""
+    pick = random.Random(seed).choice
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick([c for c in ranking.choices if c.config.warp_h < 5]))
+    channels, filters, stride = (3, 1, 4, 7)[seed % 4], pick([16, 48]), pick([(2, 2), (2, 2), (1, 2), (2, 1)])
+    taps = (pick([3, 4, 7]), pick([2, 3, 4, 5, 6, 7]))
+    shape, padding = (2, channels, pick(range(9, 20)), pick(range(9, 45))), [pick(range(each)) for each in taps]
+    torch.manual_seed(seed)
+    weight = torch.randint(1, 4, (filters, channels, *taps)).double()
+    gradient = torch.randint_like(functional.conv2d(torch.zeros(shape).double(), weight, None, stride, padding), -2, 3)
+    wanted = torch.nn.grad.conv2d_input(shape, weight, gradient, stride, padding)
+    spoiled = torch.zeros_like(gradient)
+    spoiled[1, 3, 1, 1], gradient[1, 3, 1, 1] = 1, np.inf
+    wanted[torch.nn.grad.conv2d_input(shape, weight, spoiled, stride, padding) > 0] = np.inf
+    arguments = (shape, last(weight.half().numpy()), last(gradient.half().numpy()), stride, padding)
+    np.testing.assert_array_equal(call(place, cs.conv2d_input, *arguments, options={"family": "stem"}), wanted)

@@ -66,6 +66,18 @@ def assert_agrees(model, x, place, eager_device=None, **keywords):
     torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-8, check_device=eager_device is None)
 
 
+def assert_as_close_as_pytorch(model, shape, place):
+    """In float16, and channels-last."""
+    model = model.to(where(place), memory_format=torch.channels_last)
+    x = torch.randn(shape).to(where(place), torch.float16, memory_format=torch.channels_last)
+    exact = after_a_step(copy.deepcopy(model), x.float())
+    theirs = after_a_step(copy.deepcopy(model), x, None, torch.float16)
+    ours = after_a_step(model, x, compiled(model, place), torch.float16)
+    for name, wanted in exact.items():
+        errors = [float((each[name] - wanted).double().norm()) for each in (ours, theirs)]
+        assert errors[0] <= 2 * errors[1] + 0.01 * float(wanted.double().norm()), name
+
+
 def left_to_pytorch(caplog):
     return set(re.findall(r"\d+ x \w+\.(\w+)", caplog.text))
 
@@ -225,17 +237,31 @@ def test_dgrad_gathers_the_sums_of_a_norms_gradient(place, number, caplog, monke
     monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices[:60]))
     channels, narrow, activation = ((72, 16, nn.ReLU), (136, 64, nn.SiLU))[number]
     model = nn.Sequential(*(Bottleneck(channels, narrow, activation) for _ in range(2)))
-    model = model.to(where(place), memory_format=torch.channels_last)
-    x = torch.randn(3, channels, 7, 9).to(where(place), torch.float16, memory_format=torch.channels_last)
-    exact = after_a_step(copy.deepcopy(model), x.float())
-    theirs = after_a_step(copy.deepcopy(model), x, None, torch.float16)
-    ours = after_a_step(model, x, compiled(model, place), torch.float16)
-    for name, wanted in exact.items():
-        errors = [float((each[name] - wanted).double().norm()) for each in (ours, theirs)]
-        assert errors[0] <= 2 * errors[1] + 0.01 * float(wanted.double().norm()), name
+    assert_as_close_as_pytorch(model, (3, channels, 7, 9), place)
     sources = [each.source for each in reports(caplog)[1].launches if "HAS_SUMMANDS = true" in each.source]
     assert len(sources) == 5  # of the six norms, only the last one's gradient comes from no dgrad
     assert sum("RESIDUALS = 3;" in source for source in sources) == 1
+
+
+def gated(x, first, gate, last):
+    return last((y := first(x)) * gate(y.mean((2, 3), keepdim=True)).sigmoid())
+
+
+@on([EMULATORS[-1], GPUS[-1]])
+@pytest.mark.usefixtures("small_gpus")
+def test_an_activation_is_recomputed_in_the_loads_of_both_passes(place, seed, caplog, monkeypatch):
+    """No k-tile ends with the batch or with an image, and a norm's shift makes the function of zero nonzero."""
+    pick = random.Random(seed).choice
+    monkeypatch.setattr("convsmith.graph.fusion._LEAST_GAIN_US", -1000)
+    monkeypatch.setattr("convsmith.frontends.torch_recomputation._LEAST_SHARE_OF_L2", 0)
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices[:60]))
+    channels, filters = pick([24, 64, 136]), pick([16, 72])
+    first, last = block(16, channels, activation=nn.SiLU if seed % 2 else nn.ReLU), nn.Conv2d(channels, filters, 1)
+    model = Function(gated, first, nn.Conv2d(channels, channels, 1), last) if seed % 2 else nn.Sequential(first, last)
+    assert_as_close_as_pytorch(model.train(), (3, 16, 7, 11), place)
+    forward, backward = ([launch.source for launch in report.launches] for report in reports(caplog))
+    assert sum("struct Prologue {" in source for source in forward) == 1
+    assert sum("struct FragmentPrologue" in source for source in backward) == 1
 
 
 def small():

@@ -29,6 +29,7 @@ from convsmith.tuning.measure import Sample
 from convsmith.tuning.select import Choice
 
 _PATIENCE_S = 1.0  # before progress is shown
+_FUSIONS = ("fused", "excitation", "fused_wgrad")
 _ANY_GPU = {"gpu": None, "sm_count": None}
 
 
@@ -118,7 +119,7 @@ class EnginePlanner(Planner):
             try:
                 return self._best_estimate(problem).estimate_us
             except Unsupported:
-                if problem.kind != "fused":  # the user may see this error, and needs each family's reason
+                if problem.kind not in _FUSIONS:  # the user may see this error, and needs each family's reason
                     raise
                 return 0
 

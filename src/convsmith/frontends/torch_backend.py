@@ -21,6 +21,7 @@ from convsmith.frontends.torch_gradients import adaptive_average, adaptive_volum
 from convsmith.frontends.torch_graphs import name_of
 from convsmith.frontends.torch_interpolation import interpolate
 from convsmith.frontends.torch_norms import instance_norm
+from convsmith.frontends.torch_recomputation import mark_recomputed
 from convsmith.frontends.torch_sizes import ranges_around
 from convsmith.frontends.torch_splitter import SAVED, Setup, split_graph
 from convsmith.runtime.garbage import few_full_collections
@@ -76,7 +77,9 @@ def backend(
 
     table = decompositions(chosen, types.precision, trains)
     with few_full_collections():
-        return aot_backend(forward, backward, table, _mark_saved)(module, examples)
+        return aot_backend(forward, backward, table, lambda joint: mark_recomputed(joint, chosen), _mark_saved)(
+            module, examples
+        )
 
 
 def _replace_functions(module: GraphModule, replacements: Mapping[Any, Any]) -> None:

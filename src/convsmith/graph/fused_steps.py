@@ -11,12 +11,12 @@ from convsmith.graph.passes.concats import same_place
 from convsmith.graph.placement import Place
 from convsmith.graph.views import Reshape, order_of
 from convsmith.kernels.epilogue.epilogue import varies_by_pixel
-from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem, WgradProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, identity
 from convsmith.spec.expression import ACCUMULATOR
 from convsmith.spec.formulas import Formula, Writer
-from convsmith.spec.fused import FusedProblem, MaxPool, Prologue, SecondInput
+from convsmith.spec.fused import FusedProblem, FusedWgradProblem, MaxPool, Prologue, SecondInput
 from convsmith.spec.sizes import is_open, largest
 from convsmith.spec.tensor import TensorSpec, channels_last
 
@@ -90,7 +90,7 @@ def with_second_input(copy: Lowered, conv: Lowered) -> Lowered | None:
     return replace(conv, problem=joint, places=(*conv.places, source))
 
 
-def _is_all_of(view: Place, image: Place) -> bool:
+def is_all_of(view: Place, image: Place) -> bool:
     """Whether both are the whole of one buffer, and the second is channels-last."""
     is_dense = (
         image.spec.canonical().strides
@@ -107,12 +107,12 @@ def _is_all_of(view: Place, image: Place) -> bool:
 
 def with_prologue(before: Lowered, conv: Lowered) -> Lowered | None:
     pointwise, problem = before.problem, conv.problem
-    assert isinstance(problem, FpropProblem)
+    assert isinstance(problem, FpropProblem | WgradProblem)
     if before.label.kind != "pointwise" or not isinstance(pointwise, ElementwiseProblem) or len(pointwise.results) > 1:
         return None
-    if pointwise.compute_type is not DType.float32 or not _is_all_of(before.places[0], conv.places[INPUT]):
+    if pointwise.compute_type is not DType.float32 or not is_all_of(before.places[0], conv.places[INPUT]):
         return None
-    if problem.pixels == problem.output.shape[0]:  # an operand could then lie where the result is written
+    if problem.pixels == problem.input.shape[0]:  # an operand could then lie where the result is written
         return None
 
     # Each of the pointwise step's tensors, on the axes of the convolution's input.
@@ -132,9 +132,10 @@ def with_prologue(before: Lowered, conv: Lowered) -> Lowered | None:
         return None
 
     prologue = Prologue(formula.expression, tuple(specs[index] for index in operands))
+    own = replace(problem, input=specs[main])
     places = [before.places[index]._replace(spec=specs[index]) for index in (main, *operands)]
     return Lowered(
-        FusedProblem(replace(problem, input=specs[main]), prologue),
+        FusedProblem(own, prologue) if isinstance(own, FpropProblem) else FusedWgradProblem(own, prologue),
         (places[0], *conv.places[INPUT + 1 :], *places[1:]),
         conv.scalars + formula.scalars,
         conv.label,
@@ -175,7 +176,7 @@ def with_reduction(conv: Lowered, after: Lowered, written: Collection[Value]) ->
         return None
     others = [place for index, place in enumerate(after.places) if index != reduction.main]
     is_ready = all(place.buffer not in written for place in others[len(reduction.results) :])
-    if not is_ready or not _is_all_of(after.places[reduction.main], conv.places[OUTPUT]):
+    if not is_ready or not is_all_of(after.places[reduction.main], conv.places[OUTPUT]):
         return None
     label = conv.label._replace(values=conv.label.values + after.label.values)
     return Lowered(replace(problem, reduction=reduction), (*conv.places, *others), conv.scalars + after.scalars, label)

@@ -9,10 +9,12 @@ lies in memory.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from convsmith.errors import Unsupported
+from convsmith.graph.excitation import as_one_block
 from convsmith.graph.fused_steps import (
     chained,
     with_history,
@@ -23,13 +25,14 @@ from convsmith.graph.fused_steps import (
 )
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
-from convsmith.graph.norm_steps import statistics_and_application
+from convsmith.graph.norm_steps import statistics_and_application, statistics_and_layer
 from convsmith.graph.passes.concats import same_place
 from convsmith.graph.placement import Place
 from convsmith.graph.problems import Advisor
 from convsmith.runtime.overlap import ANY_ADDRESS, share_elements
-from convsmith.spec.conv import INPUT, OUTPUT, FpropProblem
+from convsmith.spec.conv import INPUT, OUTPUT, FpropProblem, WgradProblem
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem
+from convsmith.spec.fused import FusedProblem
 from convsmith.spec.problem import Problem
 from convsmith.spec.sizes import Undecided
 
@@ -46,27 +49,81 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
     them faster. So a last round forms these, from the layers that no other fusion has taken.
     """
     steps = _with_chains(_without_concats(steps, outputs, advisor), outputs, advisor, is_last_round=False)
-    steps = _with_neighbours(_with_norms_as_prologues(steps, outputs, advisor), outputs, advisor)
+    for fuse in (_with_excitations, _with_norms_shrunk, _with_neighbours):
+        steps = fuse(steps, outputs, advisor)
     return _with_chains(steps, outputs, advisor, is_last_round=True)
 
 
-def _with_norms_as_prologues(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+def _with_excitations(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
+    """A block runs where its product did. It competes with sums in the layer before and a prologue in the one after."""
+    writers = {step.places[index].buffer: step for step in steps for index in step.problem.written}
+    users = defaultdict[Value, list[Lowered]](list)
+    for step in steps:
+        for place in step.places:
+            users[place.buffer].append(step)
+
+    def ends(value: Value) -> list[Lowered]:
+        """The step that writes a value and the one that reads it, if nothing else needs it."""
+        return users[value] if len(users[value]) == 2 and value in writers and value not in outputs else []
+
+    replaced: dict[Lowered, Lowered | None] = {}
+    for gate in (step for step in steps if isinstance(step.problem, FusedProblem)):
+        before, after = (ends(gate.places[index].buffer) for index in (INPUT, OUTPUT))
+        if not (before and after) or not replaced.keys().isdisjoint(parts := (before[0], gate, after[1])):
+            continue
+        pool, product = parts[::2]
+        if not (joint := _if_faster(as_one_block(*parts), advisor, *parts)):
+            continue
+        readers = ends(product.places[0].buffer)[1:]
+        layer = next((each for each in readers if each.places[INPUT].buffer is product.places[0].buffer), None)
+        with_gate = with_prologue(product, layer) if layer and isinstance(layer.problem, FpropProblem) else None
+        apart_us = _reduction_us(pool, writers, advisor) + _added_us(product, with_gate, layer, advisor)
+        if advisor.time_us(joint.problem) + _LEAST_GAIN_US < apart_us + advisor.time_us(gate.problem):
+            replaced |= {pool: None, gate: None, product: joint}
+    return [each for step in steps if (each := replaced.get(step, step))]
+
+
+def _with_norms_shrunk(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
     """Where only one convolution reads a norm's result, the norm may shrink to its statistics."""
     uses = Counter(place.buffer for step in steps for place in step.places)
-    norms = {step.places[0].buffer: step for step in steps if step.label.kind == "reduce"}
+    writers = {step.places[index].buffer: step for step in steps for index in step.problem.written}
     replaced: dict[Lowered, Lowered] = {}
     for conv in steps:
         source = conv.places[INPUT].buffer
-        if not isinstance(conv.problem, FpropProblem) or source not in norms or uses[source] > 2 or source in outputs:
+        if not isinstance(conv.problem, FpropProblem) or uses[source] > 2 or source in outputs:
             continue
-        if not (parts := statistics_and_application(norm := norms[source], conv.problem.input.shape[1])):
+        if not (norm := writers.get(source)) or norm.label.kind != "reduce":
             continue
-        statistics, application = parts
-        if joint := _if_faster(with_prologue(application, conv), advisor, application, conv):
-            added_us = advisor.time_us(statistics.problem) + advisor.time_us(joint.problem)
-            if added_us + _LEAST_GAIN_US < advisor.time_us(norm.problem) + advisor.time_us(conv.problem):
-                replaced |= {norm: statistics, conv: joint}
+        if parts := statistics_and_application(norm, conv.problem.input.shape[1]):
+            statistics, layer = parts[0], _if_faster(with_prologue(parts[1], conv), advisor, parts[1], conv)
+            if not layer:
+                continue
+            added_us = advisor.time_us(statistics.problem)
+        elif parts := statistics_and_layer(norm, conv):
+            statistics, layer = parts
+            added_us = _reduction_us(statistics, writers, advisor)
+        else:
+            continue
+        gain_us = advisor.time_us(norm.problem) + advisor.time_us(conv.problem) - advisor.time_us(layer.problem)
+        if gain_us - added_us > _LEAST_GAIN_US:
+            replaced |= {norm: statistics, conv: layer}
     return [replaced.get(step, step) for step in steps]
+
+
+def _reduction_us(step: Lowered, writers: Mapping[Value, Lowered], advisor: Advisor) -> float:
+    """What a reduction costs, given that the step which writes its operand may gather its sums."""
+    assert isinstance(step.problem, ElementwiseProblem)
+    writer = writers.get(step.places[step.problem.main].buffer)
+    return _added_us(step, writer and with_reduction(writer, step, writers), writer, advisor)
+
+
+def _added_us(step: Lowered, joint: Lowered | None, host: Lowered | None, advisor: Advisor) -> float:
+    """What a step costs by itself, or what it adds to a `host` that it can join, whichever is less."""
+    alone_us = advisor.time_us(step.problem)
+    with suppress(Unsupported):
+        if joint and host:
+            return min(alone_us, advisor.time_us(joint.problem) - advisor.time_us(host.problem))
+    return alone_us
 
 
 def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
@@ -77,8 +134,8 @@ def _with_neighbours(steps: Sequence[Lowered], outputs: Collection[Value], advis
     last_writers: dict[Value, int] = {}
     last_layer = 0
     for index, step in enumerate(steps):
-        if isinstance(step.problem, FpropProblem | ResampleProblem):
-            is_conv = isinstance(step.problem, FpropProblem)
+        if isinstance(step.problem, FpropProblem | WgradProblem | ResampleProblem):
+            is_conv = not isinstance(step.problem, ResampleProblem)
             source, join = (step.places[INPUT].buffer, with_prologue) if is_conv else (step.places[1].buffer, with_pool)
             before = last_writers.get(source, -1) if uses[source] == 2 and source not in outputs else -1
             if before in kept and (joint := _if_faster(join(kept[before], step), advisor, kept[before], step)):

@@ -22,11 +22,13 @@ from convsmith.kernels.elementwise.pointwise import Pointwise
 from convsmith.kernels.elementwise.reduce import Reduce
 from convsmith.kernels.elementwise.resample import Resample
 from convsmith.kernels.family import AnyConvFamily, Family
+from convsmith.kernels.gate.excitation import Excitation
 from convsmith.kernels.gate.gate import Gate
 from convsmith.kernels.gemm.multistage.mma import Mma
 from convsmith.kernels.gemm.multistage.simt import Simt
 from convsmith.kernels.gemm.sm90.fprop import Wgmma
 from convsmith.kernels.gemm.sm90.fused import WgmmaFused
+from convsmith.kernels.gemm.sm90.fused_wgrad import WgmmaFusedWgrad
 from convsmith.kernels.gemm.sm90.wgrad import WgmmaWgrad
 from convsmith.kernels.ordered import families as ordered
 from convsmith.kernels.transforms.dgrad import FoldedPadding, PhaseLaunches
@@ -57,6 +59,8 @@ FAMILIES_BY_KIND = {
     "resample": _by_name(Resample()),
     **{family.name: _by_name(family) for family in ordered.FAMILIES},
     "fused": _by_name(WgmmaFused(), Chain(), WgmmaChain(), Gate(), PooledStem()),
+    "fused_wgrad": _by_name(WgmmaFusedWgrad()),
+    "excitation": _by_name(Excitation()),
     "casts": _by_name(Casts()),
     "attention": _by_name(WgmmaAttention(), MmaAttention(), SimtAttention()),
 }

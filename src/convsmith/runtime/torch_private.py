@@ -99,19 +99,21 @@ def aot_backend(
     forward: Callable[..., Any],
     backward: Callable[..., Any],
     decompositions: dict[Any, Callable[..., Any]],
+    visit_joint: Callable[[torch.fx.Graph], None],
     visit_both: Callable[[Any, Any, int], None],
 ) -> Any:
     """A backend that gives each pass's ATen graph to its function. A graph ends by copying to the inputs it changes.
 
-    As for Inductor, a minimum cut chooses what is saved and what is recomputed. `visit_both` then gets the two graphs,
-    and the number of the forward pass's own results.
+    As for Inductor, a minimum cut chooses what is saved and what is recomputed. Before that, `visit_joint` gets one
+    graph of both passes. Afterwards `visit_both` gets the two graphs, and the number of the forward pass's own results.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd.utils import make_boxed_func
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    def partition(*arguments: Any, num_fwd_outputs: int, **keywords: Any) -> Any:
-        graphs = min_cut_rematerialization_partition(*arguments, num_fwd_outputs=num_fwd_outputs, **keywords)
+    def partition(joint: Any, *arguments: Any, num_fwd_outputs: int, **keywords: Any) -> Any:
+        visit_joint(joint.graph)
+        graphs = min_cut_rematerialization_partition(joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords)
         visit_both(*graphs, num_fwd_outputs)
         return graphs
 

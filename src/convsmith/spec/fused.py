@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem, WgradProblem
 from convsmith.spec.elementwise import ElementwiseProblem, InNetwork
 from convsmith.spec.expression import Expression
 from convsmith.spec.tensor import TensorSpec
@@ -180,6 +180,42 @@ class FusedProblem:
             pool=pool,
             second_input=self.second_input and self.second_input._replace(array=operands[0]),
         )
+
+
+@dataclass(frozen=True)
+class FusedWgradProblem:
+    """wgrad with a prologue on its input. The prologue's operands follow wgrad's tensors, and it has all the scalars."""
+
+    conv: WgradProblem
+    prologue: Prologue
+
+    kind = "fused_wgrad"
+    written = (OUTPUT,)
+    has_work = True
+    takes_pins = False
+
+    def __str__(self) -> str:
+        return f"a prologue, then {self.conv}"
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return self.conv.tensors + self.prologue.operands
+
+    @property
+    def cold(self) -> tuple[int, ...]:
+        return self.conv.cold
+
+    @property
+    def traffic_bytes(self) -> int:
+        return sum(tensor.distinct_bytes for tensor in self.tensors)
+
+    def subject(self) -> dict[str, Any]:
+        return self.conv.subject() | {"prologue": self.prologue.expression.as_lists()}
+
+    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
+        count = len(self.conv.tensors)
+        prologue = self.prologue._replace(operands=tuple(tensors[count:]))
+        return replace(self, conv=self.conv.with_tensors(tensors[:count]), prologue=prologue)
 
 
 @dataclass(frozen=True)

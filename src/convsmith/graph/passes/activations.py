@@ -1,4 +1,4 @@
-"""Finds a GELU that an exporter has spelled out. A 16-bit result takes a faster SiLU, and multiplies for a division."""
+"""Finds a GELU or a ReLU that is spelled out. A 16-bit result takes a faster SiLU, and multiplies for a division."""
 
 import math
 from dataclasses import replace
@@ -29,6 +29,8 @@ def _simplified(formula: Formula, operands: list[Value], is_16_bit: bool) -> tup
             written.append(writer.scalar(formula.scalars[inputs[0]]))
         elif (x := _gelu_argument(formula, index, 2e-4 if is_16_bit else 2e-7)) is not None:
             written.append(writer.step("gelu", written[x]))
+        elif (x := _relu_argument(formula, index)) is not None:
+            written.append(writer.step("relu", written[x]))
         elif is_16_bit and (x := _silu_argument(formula, index)) is not None:
             written.append(writer.step("rough_silu", written[x]))
         elif is_16_bit and name == "divide" and 2.0**-64 < abs(divisor := _number(formula, inputs[1])) < 2.0**64:
@@ -51,6 +53,16 @@ def _beside(formula: Formula, index: int, name: str, number: float, tolerance: f
         return inputs[0] if math.isclose(_number(formula, inputs[1]) * number, 1, rel_tol=tolerance) else None
     pairs = (inputs, inputs[::-1]) if own == name else ()
     return next((a for a, b in pairs if math.isclose(_number(formula, b), number, rel_tol=tolerance)), None)
+
+
+def _relu_argument(formula: Formula, index: int) -> int | None:
+    """x, if the step is zero where x <= 0 and x elsewhere, as `torch.threshold` is decomposed."""
+    steps = formula.expression.instructions
+    if steps[index].name != "where":
+        return None
+    test, zero, x = steps[index].inputs
+    parts = {steps[each] for each in steps[test].inputs} if steps[test].name == "maximum" else set()
+    return x if _number(formula, zero) == 0 and parts == {("equal", (x, zero)), ("less", (x, zero))} else None
 
 
 def _silu_argument(formula: Formula, index: int) -> int | None:

@@ -53,8 +53,8 @@ def _rest(problem: FusedProblem, traits: Traits) -> Split | None:
     """The launches of the reduction that follow the chain."""
     if not (problem.reduction and isinstance(gathering := gathering_of(problem), Gathering)):
         return None
-    slices = traits.tiles if gathering.whole_batch else traits.tiles_down * traits.tiles_across
-    return after_gathering(problem.reduction, gathering.pixel_axes, slices)
+    slices = traits.tiles if gathering.span == "batch" else traits.tiles_down * traits.tiles_across
+    return after_gathering(problem.reduction, gathering.axes, slices)
 
 
 def _widths(layers: Layers) -> Iterator[int]:

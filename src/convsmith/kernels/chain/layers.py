@@ -143,6 +143,6 @@ def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:
     if any(map(conv_config.needs_wide_counts, problem.layers)):
         return "its counts have 32 bits"
     if isinstance(gathering := gathering_of(problem), Gathering):
-        is_sum = not layers.projection and list(gathering.arrays.values()) == ["slice_sums"]
+        is_sum = not layers.projection and gathering.span != "row" and list(gathering.arrays.values()) == ["slice_sums"]
         return None if is_sum and not gathering.summands else "it gathers only the sum of a depthwise layer's results"
     return gathering

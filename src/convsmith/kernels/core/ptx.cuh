@@ -482,7 +482,8 @@ DEVICE void wgmma_wait() {
 template <class A, class B, int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class Accumulator>
 DEVICE void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate);
 
-// d += a * b on 16-bit floats. Each warp holds its 16 rows of `a` as it would for mma.sync.
+// d += a * b on 16-bit floats. Each warp holds its 16 rows of `a` as it would for mma.sync. The wait must come in the
+// same pass of any loop: ptxas 13.0 takes those registers to be free once the loop repeats, and gives no warning.
 template <class T, int N, bool B_TRANSPOSED>
 DEVICE void wgmma_from_registers(f32 (&d)[N / 2], const u32 (&a)[4], u64 b);
 

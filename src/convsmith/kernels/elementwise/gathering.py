@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from convsmith.kernels.elementwise.reduce import Reduce
 from convsmith.kernels.elementwise.split_reduction import Partial, Split, needed_partials
@@ -13,20 +13,42 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field
 from convsmith.program.program import Program
 from convsmith.spec.dtype import DType
+from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.expression import OPERAND
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import is_open
 from convsmith.spec.target import Target
+from convsmith.spec.tensor import TensorSpec
 
 HALVES = (DType.float16, DType.bfloat16)
 _SUMS = ("slice_sums", "slice_squares")
 
 
 class Gathering(NamedTuple):
-    pixel_axes: tuple[int, ...]  # of the reduction
+    axes: tuple[int, ...]  # those of the reduction that the epilogue reduces
+    span: Literal["row", "image", "batch"]  # of a sum: the filters of one pixel, or the pixels of one image or of all
     arrays: dict[Partial, str]  # the kernel parameter that receives each partial result
-    whole_batch: bool  # whether the images are among the pixel axes
     summands: Summands | None = None  # what is summed, if that is not the results and their squares
+
+
+def _extent(reduction: ElementwiseProblem, result: TensorSpec) -> Gathering | str:
+    """What each sum runs over. The reduction reads a view of the whole result, which is channels-last."""
+    operand, pixel, image = reduction.tensors[reduction.main], result.shape[1], result.size // result.shape[0]
+    reduced = [axis for axis in reduction.axes if operand.shape[axis] != 1]
+    if [(operand.shape[axis], operand.strides[axis]) for axis in reduced] == [(pixel, 1)]:
+        is_read_again = reduction.results[0].shape == reduction.space
+        return "the rows would be read again anyway" if is_read_again else Gathering(tuple(reduced), "row", {})
+    pixel_axes = []
+    for axis, (size, stride) in enumerate(zip(operand.shape, operand.strides, strict=True)):
+        if size == 1 or 0 < stride * size <= pixel or (stride >= image and axis not in reduction.axes):
+            continue
+        if stride < pixel or axis not in reduction.axes:
+            return "the reduction must run over all the pixels of each image"
+        pixel_axes.append(axis)
+    size = math.prod(operand.shape[axis] for axis in pixel_axes) * pixel
+    if not pixel_axes or size not in (image, result.size):
+        return "the reduction must run over the pixels of one image or of all"
+    return Gathering(tuple(pixel_axes), "image" if size == image else "batch", {})
 
 
 @lru_cache(maxsize=256)
@@ -34,19 +56,11 @@ def gathering_of(problem: FusedProblem) -> Gathering | str | None:
     """What the epilogue must gather, or why it cannot. None if there is no reduction."""
     if (reduction := problem.reduction) is None:
         return None
-    result, operand = problem.conv.output, reduction.tensors[reduction.main]
+    result = problem.conv.output
     if result.dtype not in HALVES or reduction.compute_type is not DType.float32 or problem.conv.phased:
         return "statistics need a result of 16 bits, and no phases"
-    pixel, image, pixel_axes = result.shape[1], result.size // result.shape[0], []
-    for axis, (size, stride) in enumerate(zip(operand.shape, operand.strides, strict=True)):
-        if size == 1 or 0 < stride * size <= pixel or (stride >= image and axis not in reduction.axes):
-            continue
-        if stride < pixel or axis not in reduction.axes:
-            return "the reduction must run over all the pixels of each image"
-        pixel_axes.append(axis)
-    pixels = math.prod(operand.shape[axis] for axis in pixel_axes)
-    if pixels * pixel not in (image, result.size):
-        return "the reduction must run over the pixels of one image or of all"
+    if isinstance(gathering := _extent(reduction, result), str):
+        return gathering
 
     steps, x = reduction.expression.instructions, (OPERAND, (reduction.main - len(reduction.results),))
     arrays, partials = {}, needed_partials(reduction)
@@ -58,13 +72,14 @@ def gathering_of(problem: FusedProblem) -> Gathering | str | None:
             name, factors = term = steps[inputs[0]]
             if term == x or (name == "multiply" and all(steps[each] == x for each in factors)):
                 arrays[kind, index] = "slice_sums" if term == x else "slice_squares"
-    if not pixel_axes or not partials:
+    if not partials:
         return "the epilogue gathers only sums that one pass over the pixels gives"
-    gathering = Gathering(tuple(pixel_axes), arrays, pixels * pixel != image)
+    gathering = gathering._replace(arrays=arrays)
     if len(set(arrays.values())) == len(partials):
         return gathering
     terms = [steps[index].inputs[0] for kind, index in partials if (kind, steps[index].name) == ("total", "total_sum")]
-    if len(terms) < len(partials) or len(terms) > len(_SUMS) or problem.further_tensors or problem.prologue:
+    is_plain = not (problem.further_tensors or problem.prologue or gathering.span == "row")
+    if len(terms) < len(partials) or len(terms) > len(_SUMS) or not is_plain:
         return "the epilogue gathers the moments of the results, or two other sums in a layer with a plain input"
     if is_open(result.size) or not (summands := summands_of(problem, terms)):
         return "each operand of a sum must lie as the result does or vary only by channel, and no size may be open"
@@ -72,7 +87,7 @@ def gathering_of(problem: FusedProblem) -> Gathering | str | None:
 
 
 def partial_arrays(problem: FusedProblem, rest: Split | None) -> dict[str, Field]:
-    """The parameters that receive the partial results. Each is slices x images x filters, in the workspace."""
+    """The parameters that receive the partial results. Those lie in the workspace."""
     if not (rest and isinstance(gathering := gathering_of(problem), Gathering)):
         return {}
     return {

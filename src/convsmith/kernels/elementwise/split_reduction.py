@@ -303,9 +303,9 @@ def needed_partials(problem: ElementwiseProblem) -> list[Partial] | None:
 
 
 @lru_cache(maxsize=256)
-def after_gathering(problem: ElementwiseProblem, pixel_axes: tuple[int, ...], slices: int) -> Split:
-    """The rest of a reduction, once another kernel has reduced the pixel axes to so many slices."""
-    splitter = _Splitter(problem, pixel_axes[0], tuple(axis for axis in problem.axes if axis not in pixel_axes))
+def after_gathering(problem: ElementwiseProblem, axes: tuple[int, ...], slices: int) -> Split:
+    """The rest of a reduction, once another kernel has reduced these axes to so many slices."""
+    splitter = _Splitter(problem, axes[0], tuple(axis for axis in problem.axes if axis not in axes))
     (reductions,) = splitter.rounds()
     partials = splitter.allocate_partials(reductions, slices)
     splitter.finish(reductions, partials)

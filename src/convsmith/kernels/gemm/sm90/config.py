@@ -17,13 +17,13 @@ from convsmith.spec.target import Feature, Target
 SWIZZLE_PERIOD_BYTES = 1024
 BARRIER_BYTES = 1024  # for the mbarriers, of 8 bytes each: two or three for a stage, and one for each warpgroup
 _MAX_STAGE_BARRIERS_BYTES = 960
-MAX_STAGES, _MAX_STORE_BUFFERS = 12, 4
+MAX_STAGES, _MAX_STORE_BUFFERS, _MAX_ROW_OPERANDS = 12, 4, 2
 
 # schedule: (consumers, a consumer's warpgroups along the pixels, and along the filters)
 SCHEDULES = {"single": (1, 1, 1), "halve_m": (1, 2, 1), "halve_n": (1, 1, 2), "pingpong": (2, 1, 1)}
 
-_MAX_ACCUMULATORS_BY_REGISTERS = ((232, 192), (168, 128), (128, 80), (96, 48), (64, 16), (0, 0))
-_MEMORY_BOUND_FLOPS_PER_BYTE = 130  # in float16: half of where an H100's tensor cores and memory balance
+_MAX_ACCUMULATORS_BY_REGISTERS = ((232, 192), (168, 128), (128, 80), (96, 48), (64, 16))
+MEMORY_BOUND_FLOPS_PER_BYTE = 130  # in float16: half of where an H100's tensor cores and memory balance
 MAX_CLUSTER, MAX_ACCUMULATORS = 8, 128
 ROW_LOADS = ("row", "planar_row")
 HALO_LOADS = ("patch", *ROW_LOADS)  # one load serves every tap in a plane of the filter
@@ -43,13 +43,13 @@ def why_unsupported(problem: ConvProblem, target: Target) -> str | None:
 
 def is_memory_bound(problem: ConvProblem) -> bool:
     work = typical(problem.flops) * problem.input.dtype.size_bytes / 2 * (3 if problem.precision == "tf32x3" else 1)
-    return work / typical(problem.traffic_bytes) < _MEMORY_BOUND_FLOPS_PER_BYTE
+    return work / typical(problem.traffic_bytes) < MEMORY_BOUND_FLOPS_PER_BYTE
 
 
 @cache
 def most_accumulators(registers: int, promotes: bool = False) -> int:
     """From ptxas's reports: a consumer needs 40 registers beside its accumulators, or more if registers are scarce."""
-    held = next(most for least, most in _MAX_ACCUMULATORS_BY_REGISTERS if registers >= least)
+    held = next((most for least, most in _MAX_ACCUMULATORS_BY_REGISTERS if registers >= least), 0)
     return held // 2 if promotes else min(held, MAX_ACCUMULATORS)
 
 
@@ -109,6 +109,18 @@ class LoadTraits(NamedTuple):
         }
 
 
+def row_operands(problem: ConvProblem) -> list[int]:
+    """The epilogue operands that have one value for each pixel, as far as row_operands.cuh can take them."""
+    is_float = not problem.accumulator_type.is_integer
+    indices = (i for i in pixel_operands(problem) if is_float and i < 31 and not problem.operands[i].strides[1])
+    return list(indices)[:_MAX_ROW_OPERANDS]
+
+
+def residual_operands(problem: ConvProblem) -> list[int]:
+    """The other epilogue operands that vary by pixel."""
+    return [index for index in pixel_operands(problem) if index not in row_operands(problem)]
+
+
 def padded_channels(c: int, vector: int) -> int:
     """A copy is padded to whole 128-byte rows for TMA, unless that would more than double it."""
     return round_up(c, 8 * vector if 4 * vector < c < 8 * vector else 2 * vector)
@@ -142,6 +154,7 @@ class Fusion(NamedTuple):
     prologue_special_clocks: int = 0  # of the special function unit
     summand_instructions: int = 0
     summand_operands: int = 0  # those that vary only by channel
+    gathers_rows: bool = False
 
     @property
     def has_prologue(self) -> bool:
@@ -157,7 +170,7 @@ NO_FUSION = Fusion()
 
 
 class FpropTraits:
-    """Everything that follows from a config. Shared memory holds both pipelines, the store buffers, then mbarriers."""
+    """Everything that follows from a config. Shared memory holds both pipelines, the store's arrays, then mbarriers."""
 
     def __init__(self, problem: ConvProblem, target: Target, config: WgmmaConfig, has_prologue: bool) -> None:
         self.consumers, self.parts_m, parts_n = SCHEDULES[config.schedule]
@@ -168,7 +181,8 @@ class FpropTraits:
         self.k_tiles = ceil_div(problem.c, self.loads.tile_k) * problem.taps
         self.persistent = config.store != "staged"
         # The epilogue operands that TMA brings into the store buffers.
-        self.residuals = pixel_operands(problem) if config.store == "tma" else []
+        self.residuals = residual_operands(problem) if config.store == "tma" else []
+        self.row_operands = row_operands(problem) if config.store == "tma" else []
         self.subtile_side, result_bytes = conv_maps.subtile_columns(problem), problem.output.dtype.size_bytes
         pixels = self.subtile_side if problem.output.is_planar else min(self.warpgroup_m, self.subtile_side)
         self.subtile_bytes = pixels * 64 * result_bytes
@@ -217,7 +231,8 @@ class FpropTraits:
         self.store_rows = self.warpgroup_m if self.warpgroup_m <= side else math.gcd(self.warpgroup_m, side)
         by_tma = config.store == "tma"
         buffer_bytes = self.warpgroups * self.subtile_bytes if self.persistent else 0
-        budget = target.shared_bytes_for(config.blocks_per_sm) - BARRIER_BYTES
+        table_bytes = self.warpgroups * self.warpgroup_m * 4 * len(self.row_operands)
+        budget = target.shared_bytes_for(config.blocks_per_sm) - BARRIER_BYTES - table_bytes
 
         # A short reduction is bound by its stores, and gives them more room. A long one needs it for pipeline stages.
         self.store_buffers = 3 if by_tma and self.k_tiles <= 4 else 2
@@ -248,13 +263,14 @@ class FpropTraits:
         if by_tma and not self.residuals:
             self.store_buffers = min((budget - self.store_offset) // buffer_bytes, _MAX_STORE_BUFFERS)
         staging_bytes = 0 if self.persistent else config.tile_m * staging_pitch(config.tile_n) * 4
-        self.pixel_barriers = max(self.store_offset + self.store_buffers * buffer_bytes, staging_bytes)
+        self.row_tables = max(self.store_offset + self.store_buffers * buffer_bytes, staging_bytes)
+        self.pixel_barriers = self.row_tables + table_bytes
         self.filter_barriers = self.pixel_barriers + self.loads.barrier_bytes * self.pixel_stages
         self.residual_barriers = self.filter_barriers + self.loads.barrier_bytes * self.filter_stages
         self.shared_bytes = self.residual_barriers + (8 * self.warpgroups if self.residuals else 0)
         # A stage is released only once the next is in use, so a pipeline that is refilled needs two.
         self.fits = (
-            self.pixel_barriers <= budget
+            self.row_tables <= budget
             and self.pixel_stages >= 2
             and self.filter_stages >= (1 if config.keep_filters else 2)
         )

@@ -50,6 +50,7 @@ class FpropCosts(NamedTuple):
     tile_latency: float
     tma_store_per_accumulator: float
     lone_store_per_accumulator: float  # added if the result does not have 16 bits, and so cannot use stmatrix
+    row_operand_per_accumulator: float
     staged_store_per_accumulator: float
     thread_store: float  # of one store instruction, where TMA does not store the result
     remote_per_accumulator: float  # read through distributed shared memory
@@ -77,6 +78,8 @@ class WgradCosts(NamedTuple):
     store_per_accumulator: float
     remote_per_accumulator: float
     cluster_latency: float
+    prologue_issue: float  # of one instruction
+    prologue_latency: float  # of a k-tile's fragments, and of the wait for the previous one
     reduction: float  # the factor on the usual estimate for the split-K reduction launch
     memory: float
     k_tile_sharpness: float
@@ -266,6 +269,8 @@ def estimate_fprop(
         epilogue += len(traits.residuals) * storing + (
             max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0
         )
+    if traits.row_operands:
+        epilogue += costs.tile_latency + costs.row_operand_per_accumulator * len(traits.row_operands) * accumulators
     factors, computing = costs_of(target, "epilogue", arithmetic.Costs), 0.0
     if per_accumulator := arithmetic.epilogue_clocks(problem.epilogue) / split_k:
         epilogue += factors.wgmma_tile_latency + factors.wgmma_alone * per_accumulator * accumulators
@@ -276,7 +281,7 @@ def estimate_fprop(
         more = costs_of(target, "wgmma_fusion", FusionCosts)
         gathering = more.statistics_issue * fusion.statistics_instructions * accumulators
         gathering += more.summand_issue * fusion.summand_instructions * accumulators
-        gathering += more.statistics_latency * traits.warpgroup_n / 64
+        gathering += 0 if fusion.gathers_rows else more.statistics_latency * traits.warpgroup_n / 64
         mainloop += more.statistics_serial * gathering * traits.warpgroups / traits.consumers
         epilogue += (1 - more.statistics_serial) * gathering
     if split_k > 1:
@@ -302,7 +307,9 @@ def estimate_fprop(
     return costs.launch_us + busy_us
 
 
-def estimate_wgrad(problem: WgradProblem, target: Target, config: WgmmaWgradConfig, traits: WgradTraits) -> float:
+def estimate_wgrad(
+    problem: WgradProblem, target: Target, config: WgmmaWgradConfig, traits: WgradTraits, fusion: Fusion = NO_FUSION
+) -> float:
     costs, loads = costs_of(target, "wgmma_wgrad", WgradCosts), traits.loads
     blocks, k_tiles = traits.tiles * config.split_k, ceil_div(traits.k_tiles, config.split_k)
     blocks_on_sm = ceil_div(blocks, usable_sms(target, config.cluster))
@@ -328,6 +335,11 @@ def estimate_wgrad(problem: WgradProblem, target: Target, config: WgmmaWgradConf
         rewriting = _transform_clocks(target, loads.transform, traits.filter_bytes, config.tile_n, NO_FUSION)
         rate = 1 + costs_of(target, "wgmma_transform", TransformCosts).further_block * (concurrent - 1)
         k_tile = soft_max(_FLOOR_SHARPNESS, k_tile, rewriting / rate)
+    if fusion.has_prologue:
+        own_clocks = max(fusion.prologue_instructions - fusion.prologue_selections, fusion.prologue_special_clocks)
+        issue = costs.prologue_issue * own_clocks * config.tile_n * loads.tile_k / 128
+        alone = (issue / config.warpgroups + costs.prologue_latency) / concurrent
+        k_tile = soft_max(costs.k_tile_sharpness, k_tile, max(issue, alone))
 
     accumulators = config.tile_m * config.tile_n / 128
     epilogue = costs.store_per_accumulator * accumulators / math.sqrt(config.warpgroups * config.cluster)

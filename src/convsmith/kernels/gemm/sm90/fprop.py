@@ -56,7 +56,7 @@ def _unsupported_loads(problem: FpropProblem) -> dict[str, str | None]:
 @lru_cache(maxsize=64)
 def _unsupported_stores(problem: FpropProblem, load: str) -> dict[str, str | None]:
     """For each store, fastest first: why it cannot be used, if that is so."""
-    result, varying = problem.output, [problem.operands[index] for index in conv_config.pixel_operands(problem)]
+    result, varying = problem.output, [problem.operands[index] for index in sm90.residual_operands(problem)]
     subtiles = by_tma = None
     if result.dtype.size_bytes == 8:
         subtiles = "the result has 64 bits"
@@ -73,7 +73,7 @@ def _unsupported_stores(problem: FpropProblem, load: str) -> dict[str, str | Non
             by_tma = by_tma or f"{name} {reason}"
         elif load == "planar" or problem.phased or (load == "im2col" and tensor.pixel_stride is None):
             by_tma = by_tma or f"a tile's pixels are not one box of {name}"
-    by_threads = "an epilogue operand varies by pixel" if varying else None
+    by_threads = "an epilogue operand varies by pixel" if conv_config.pixel_operands(problem) else None
     return {"tma": subtiles or by_tma, "threads": subtiles or by_threads, "staged": None}
 
 
@@ -199,8 +199,8 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
         if spare < fusion.registers(config.load):
             return "the tile does not fit the registers"
         traits = traits_of(problem, target, config, fusion.has_prologue)
-        # Thread stores need registers for addresses, and a residual for its values. Promotion's are free by then.
-        needs_more = (config.store == "threads" or bool(traits.residuals)) and not loads.promotes
+        # Thread stores need registers for addresses, and other operands for their values. Promotion's are free by then.
+        needs_more = (config.store == "threads" or bool(traits.residuals or traits.row_operands)) and not loads.promotes
         if needs_more and spare < fusion.registers(config.load) + 8:
             return "the tile does not fit the registers"
         if config.split_k > min(traits.pixel_loads, MAX_CLUSTER):
@@ -289,6 +289,8 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "STAGING_PITCH": sm90.staging_pitch(config.tile_n),
                 "PIXEL_BARRIERS": traits.pixel_barriers,
                 "FILTER_BARRIERS": traits.filter_barriers,
+                "ROW_OPERANDS": sum(1 << index for index in traits.row_operands),
+                "ROW_TABLES": traits.row_tables,
                 "RESIDUALS": len(traits.residuals),
                 "RESIDUAL_BARRIERS": traits.residual_barriers,
                 **more_constants,

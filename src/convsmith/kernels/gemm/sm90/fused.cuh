@@ -17,7 +17,8 @@ DEVICE void kernel_main(const typename Config::Params& params) {
   using Transform =
       conditional_t<Config::HAS_PROLOGUE && !IM2COL, PatchPrologue<Config, Prologue>, FpropTransform<Config>>;
   using Rewrite = conditional_t<Config::HAS_PROLOGUE && IM2COL, StagePrologue<Config, Prologue>, PatchBorderOf<Config>>;
-  using Statistics = conditional_t<Config::GATHERS_SUM || Config::GATHERS_SQUARES,
-                                   SliceStatistics<Config, FirstSummand, SecondSummand>, NoStatistics>;
+  using Gatherer =
+      conditional_t<Config::GATHERS_ROWS, RowStatistics<Config>, SliceStatistics<Config, FirstSummand, SecondSummand>>;
+  using Statistics = conditional_t<Config::GATHERS_SUM || Config::GATHERS_SQUARES, Gatherer, NoStatistics>;
   WarpSpecialisedGemm<Config, Epilogue, FpropTile<Config>, Transform, Rewrite, Statistics>{params}.run();
 }

@@ -1,4 +1,4 @@
-"""The host side of fused.cuh, prologue.cuh and statistics.cuh. Its configs are those of plain fprop."""
+"""The host side of fused.cuh and statistics.cuh. Its configs are those of plain fprop."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,18 +10,16 @@ from convsmith.kernels.elementwise.reduce import parts_us
 from convsmith.kernels.elementwise.split_reduction import Split, after_gathering
 from convsmith.kernels.elementwise.summands import Summands
 from convsmith.kernels.epilogue import epilogue
-from convsmith.kernels.epilogue.cost import instructions, special_clocks
+from convsmith.kernels.epilogue.cost import instructions
 from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.gemm.sm90 import cost
-from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
+from convsmith.kernels.gemm.sm90 import cost, prologue
+from convsmith.kernels.gemm.sm90.config import NO_FUSION, FpropTraits, Fusion, WgmmaConfig
 from convsmith.kernels.gemm.sm90.fprop import Wgmma, traits_of
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, FpropProblem
-from convsmith.spec.dtype import DType
-from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
@@ -35,6 +33,10 @@ def _summands(problem: FusedProblem) -> Summands | None:
     return gathering.summands if isinstance(gathering := gathering_of(problem), Gathering) else None
 
 
+def _gathers_rows(problem: FusedProblem) -> bool:
+    return isinstance(gathering := gathering_of(problem), Gathering) and gathering.span == "row"
+
+
 @lru_cache(maxsize=256)
 def _layer(problem: FusedProblem) -> FpropProblem:
     """The convolution as the kernel sees it. The store loads the summands' operands together with the epilogue's."""
@@ -44,23 +46,16 @@ def _layer(problem: FusedProblem) -> FpropProblem:
 
 @lru_cache(maxsize=256)
 def _fusion(problem: FusedProblem) -> Fusion:
-    """Two conversions come with a prologue's functions."""
-    gathering, prologue = gathering_of(problem), problem.prologue
-    # Each of these takes a selection, and is held twice.
-    by_image = sum(map(epilogue.varies_by_pixel, problem.prologue_operands))
-    fusion = Fusion(statistics_instructions=1 + len(gathering.arrays) if isinstance(gathering, Gathering) else 0)
+    fusion = prologue.fusion(problem.prologue) if problem.prologue else NO_FUSION
+    if isinstance(gathering := gathering_of(problem), Gathering):
+        fusion = fusion._replace(
+            statistics_instructions=1 + len(gathering.arrays), gathers_rows=gathering.span == "row"
+        )
     if summands := _summands(problem):
         by_channel = sum(not epilogue.varies_by_pixel(each) for each in summands.operands)
         count = instructions(summands.expression) + len(summands.operands) - by_channel
         return fusion._replace(summand_instructions=count, summand_operands=by_channel)
-    if prologue is None:
-        return fusion
-    return fusion._replace(
-        prologue_instructions=2 + instructions(prologue.expression) + by_image,
-        prologue_operands=len(prologue.operands) + by_image,
-        prologue_selections=by_image,
-        prologue_special_clocks=special_clocks(prologue.expression),
-    )
+    return fusion
 
 
 def _traits(problem: FusedProblem, target: Target, config: WgmmaConfig) -> FpropTraits:
@@ -70,6 +65,8 @@ def _traits(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Fprop
 def _loads(problem: FusedProblem) -> tuple[str, ...]:
     """A patch lies in one image, which statistics need, so it is worth considering even for a 1x1 filter."""
     conv = problem.conv
+    if _gathers_rows(problem):
+        return () if problem.history or (problem.prologue and conv.padded) else ("im2col",)
     if problem.prologue and conv.taps > conv.depth.taps:
         halos = ("patch",) if problem.reduction else ("patch", "row")
         return tuple(load for load in halos if not conv_maps.why_patch_unsupported(conv, load))
@@ -78,11 +75,13 @@ def _loads(problem: FusedProblem) -> tuple[str, ...]:
     return ("patch",) if problem.history else ("im2col", "patch")
 
 
-def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, whole_batch: bool) -> int:
-    """Of one image; or without patches, of the whole batch if that is reduced as one."""
+def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, gathering: Gathering) -> int:
+    """Of one row or one image; or without patches, of the whole batch if that is reduced as one."""
+    if gathering.span == "row":
+        return ceil_div(conv.k, 64)
     if traits.patch:
         return conv.depth.outputs * traits.patches_down * traits.patches_across * traits.parts_m
-    if (images := conv.output.shape[0]) == 1 or whole_batch:
+    if (images := conv.output.shape[0]) == 1 or gathering.span == "batch":
         return ceil_div(conv.pixels, config.tile_m) * traits.parts_m
     return conv.pixels // images // traits.warpgroup_m
 
@@ -92,9 +91,9 @@ def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split |
     if not (problem.reduction and isinstance(gathering := gathering_of(problem), Gathering)):
         return None
     conv, traits = problem.conv, _traits(problem, target, config)
-    slices = _slices(conv, config, traits, gathering.whole_batch)
-    slices *= conv.output.shape[0] if gathering.whole_batch and traits.patch else 1
-    return after_gathering(problem.reduction, gathering.pixel_axes, slices)
+    slices = _slices(conv, config, traits, gathering)
+    slices *= conv.output.shape[0] if gathering.span == "batch" and traits.patch else 1
+    return after_gathering(problem.reduction, gathering.axes, slices)
 
 
 class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
@@ -137,6 +136,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             return f"here the load must be {' or '.join(_loads(problem))}"
         if problem.reduction and config.store == "staged":
             return "the staged store gathers no statistics"
+        if _gathers_rows(problem) and config.store != "tma":
+            return "only the TMA store gathers the statistics of rows"
         if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
             return reason
         images, traits = conv.output.shape[0], _traits(problem, target, config)
@@ -147,7 +148,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
                 return "the patch is too large for a prologue"
         elif rows > conv.pixels // images and any(map(epilogue.varies_by_pixel, problem.prologue_operands)):
             return "a thread's rows would be of more than two images"
-        by_image = isinstance(gathering := gathering_of(problem), Gathering) and not gathering.whole_batch
+        by_image = isinstance(gathering := gathering_of(problem), Gathering) and gathering.span == "image"
         straddles = by_image and config.load == "im2col" and images != 1 and conv.pixels // images % traits.warpgroup_m
         return "a warpgroup's pixels would not all be of one image" if straddles else None
 
@@ -173,11 +174,9 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
                 spec = replace(conv.epilogue_spec, expression=summands.expression._replace(outputs=(term,)))
                 functor += epilogue.functor(spec, conv.k, name)
         parameters = {"scalars": fields.scalars(scalar_count, conv.epilogue_spec.compute_type)}
-        if prologue := problem.prologue:
-            strides = [operand.strides for operand in prologue.operands]
-            parameters["prologue_operands"] = fields.views(len(conv.tensors), strides)
-            spec = EpilogueSpec(conv.input, prologue.operands, prologue.expression, DType.float32)
-            functor = epilogue.functor(spec, conv.c, "Prologue")
+        if problem.prologue:
+            parameters |= prologue.parameters(problem.prologue, len(conv.tensors))
+            functor = prologue.functor(problem.prologue, conv)
         if history := problem.history:
             patch = (traits.patch_width, traits.patch_height)
             recipe = conv_maps.patch_map(conv.with_tensor(INPUT, history), *patch, buffer=len(conv.tensors))
@@ -191,18 +190,19 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
                 "SECOND_END": second.first_channel + second.array.shape[1],
             }
         if rest and isinstance(gathering, Gathering):
-            parameters["slices"] = fields.divisor(_slices(conv, config, traits, gathering.whole_batch))
+            parameters["slices"] = fields.divisor(_slices(conv, config, traits, gathering))
             parameters |= partial_arrays(problem, rest)
         tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
         constants = {
-            "HAS_PROLOGUE": prologue is not None,
+            "HAS_PROLOGUE": problem.prologue is not None,
             "HAS_SUMMANDS": _summands(problem) is not None,
             **channels,
             "FIRST_PROLOGUE_SCALAR": conv.epilogue.scalar_count,
             "GATHERS_SUM": "slice_sums" in parameters,
             "GATHERS_SQUARES": "slice_squares" in parameters,
+            "GATHERS_ROWS": _gathers_rows(problem),
             "GATHERS_MOMENTS": "slice_terms" in parameters,
-            "WHOLE_BATCH": isinstance(gathering, Gathering) and gathering.whole_batch,
+            "WHOLE_BATCH": isinstance(gathering, Gathering) and gathering.span == "batch",
             "WHOLE_TILES": rest is not None and tiled_pixels == conv.pixels,
         }
         launch = _PLAIN.launch(conv, target, config, "fused", constants, parameters, functor)

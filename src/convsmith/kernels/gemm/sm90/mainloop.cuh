@@ -11,7 +11,8 @@
 // must be rewritten before wgmma can read it, further warps do that; see transform.cuh.
 //
 // The Transform that a kernel names applies to the convolution's input, if that has 16 bits or 8. Float32 takes a
-// Tf32Transform on both pipelines. A Prologue rewrites the input too, but the consumer runs it.
+// Tf32Transform on both pipelines. A Prologue rewrites the input too, but the consumer runs it; one that
+// GIVES_FRAGMENTS leaves its results in registers, as fused_wgrad.cuh describes.
 //
 // Config:
 //   CONSUMERS: 2 in the ping-pong schedule, and otherwise 1.
@@ -25,7 +26,7 @@
 //   FILTER_OFFSET: where the filter stages begin in shared memory. The pixel stages come first.
 //   PIXEL_BARRIERS, FILTER_BARRIERS: where each pipeline's mbarriers begin.
 //
-// A Tile says what is loaded, and so which direction this is. fprop_tile.cuh and wgrad.cuh each define one:
+// A Tile says what is loaded, and so which direction this is. fprop_tile.cuh and wgrad_tile.cuh define one each:
 //     using Pixels;                         see tma/load.cuh
 //     static constexpr int K_BLOCKS;        the wgmma instructions along a k-tile
 //     static constexpr int SKIPPED_K_BLOCKS;
@@ -37,7 +38,14 @@
 //     void load_filters(params, u32 stage, u32 barrier, int k_tile) const;
 //     static constexpr int WINDOW_ROWS;     the rows of a stage that the im2col mode loads from the input
 //     WindowRow window_row(params, int k_tile, int row) const;
-#include "gemm/sm90/store.cuh"
+//
+// A Store takes the accumulators to the result. There are two, with this interface:
+//     void prepare(const Tile&);            before the mainloop, which hides its loads
+//     void store(const Tile&, const Accumulators&);
+//     void consumer_tail();                 after the last tile
+//     static void producer_tail();          by the other warps, before they exit
+#include "gemm/sm90/staged_store.cuh"
+#include "gemm/sm90/subtile_store.cuh"
 #include "gemm/sm90/tf32_transform.cuh"
 #include "gemm/tile_scheduler.cuh"
 #include "gemm/tma/pipeline.cuh"
@@ -51,6 +59,7 @@ struct LoadRange {
 // In place of a StagePrologue, which prologue.cuh defines.
 template <class Config>
 struct NoPrologue {
+  static constexpr bool GIVES_FRAGMENTS = false;
   const typename Config::Params& params;
 
   template <class Tile>
@@ -175,7 +184,8 @@ struct WarpSpecialisedGemm {
       // A phase bit tells only two passes apart, so a consumer stays off the pipelines until the other has issued all
       // its wgmmas.
       if (CONSUMERS > 1 && index != int(blockIdx.x)) ptx::barrier_sync(ORDER_BARRIER + consumer, 2 * CONSUMER_THREADS);
-      mma(coords, tile, acc, loads);
+      if constexpr (Prologue::GIVES_FRAGMENTS) mma_from_registers(coords, tile, acc, loads);
+      else mma(coords, tile, acc, loads);
       const bool other_has_tile = CONSUMERS > 1 && index + int(gridDim.x) < params.tiles;
       if (other_has_tile) ptx::barrier_arrive(ORDER_BARRIER + 1 - consumer, 2 * CONSUMER_THREADS);
       mma_tail(acc, loads);
@@ -238,6 +248,33 @@ struct WarpSpecialisedGemm {
     }
   }
 
+  // Each k-tile is waited for at once, as ptxas would reuse the registers of one that is in flight when the loop
+  // repeats. The layers that gain from this prologue are bound by memory, and so leave the tensor cores idle anyway.
+  DEVICE void mma_from_registers(const Coords coords, const Tile& tile, Accumulators& acc, const LoadRange& loads) {
+    Prologue prologue{params, coords};
+    each_accumulator([&](int atom, int i) { acc[atom][i] = 0; });
+#pragma unroll 1
+    for (int load = loads.begin; load < loads.end; ++load, pixel_pipeline.advance(), filter_pipeline.advance()) {
+      typename Prologue::Fragments fragments;
+      prologue.prepare(tile, load);
+      filter_pipeline.consumer_wait();
+      prologue.read(filter_pipeline.data(), fragments);
+      const u64 pixels = matrix_descriptor<Config::ROW_BYTES>(Pixels::operand(pixel_pipeline.data(), 0, 0));
+      pixel_pipeline.consumer_wait();
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < Coords::ATOMS * Tile::K_BLOCKS; ++i) {
+        const int atom = i % Coords::ATOMS, k_block = i / Coords::ATOMS;
+        ptx::wgmma_from_registers<typename Config::Element, Config::WARPGROUP_M, true>(
+            acc[atom], fragments[atom][k_block], pixels + k_block * (16 * Config::ROW_BYTES >> 4));
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      filter_pipeline.consumer_release();
+      pixel_pipeline.consumer_release();
+    }
+  }
+
   template <int FIRST_K_BLOCK>
   DEVICE void issue_k_tile(const Coords coords, Accumulators& acc, int k_tile, bool accumulates) const {
     const u64 pixels =
@@ -275,14 +312,14 @@ struct WarpSpecialisedGemm {
 
   // Waits for the last k-tile, and releases its stages.
   DEVICE void mma_tail(Accumulators& acc, const LoadRange& loads) const {
-    if constexpr (!Config::PROMOTES) {
+    if constexpr (!Config::PROMOTES && !Prologue::GIVES_FRAGMENTS) {
       ptx::wgmma_wait<0>();
       if (!Config::PHASED || loads.begin < loads.end) {  // a phase may have no taps
         filter_pipeline.consumer_release_previous();
         pixel_pipeline.consumer_release_previous();
       }
-      each_accumulator([&](int atom, int i) { ptx::pin_register(acc[atom][i]); });
     }
+    if constexpr (!Config::PROMOTES) each_accumulator([&](int atom, int i) { ptx::pin_register(acc[atom][i]); });
   }
 
   template <class Visit>

@@ -6,8 +6,25 @@
 //   prologue_operands: the arrays that the function reads. One that is BY_PIXEL varies by image.
 //
 // The Function has the form of an Epilogue, and takes an element of the input in place of an accumulator.
-#include "gemm/sm90/store.cuh"
+#include "epilogue/epilogue.cuh"
+#include "gemm/sm90/consumer.cuh"
 #include "gemm/sm90/transform.cuh"
+#include "gemm/tma/load.cuh"
+
+template <class Function>
+DEVICE bool varies_by_image() {
+  bool varies = false;
+  Function::each_operand([&](auto operand) { varies |= operand.BY_PIXEL; });
+  return varies;
+}
+
+// Of the result.
+template <class Config>
+DEVICE int image_pixels(const typename Config::Params& params) {
+  const int in_plane = int(params.p.value) * int(params.q.value);
+  if constexpr (Config::RANK == 3) return in_plane * int(params.z.value);
+  else return in_plane;
+}
 
 // The function on RUN adjacent channels of one image.
 template <class Config, class Function, int RUN>
@@ -50,13 +67,14 @@ struct ChannelFunction {
     return chosen;
   }
 
+  // Of an element in the run's channel i.
+  DEVICE f32 of(const Params& params, f32 value, int i) const {
+    return Function::apply(value, operands[i], params.scalars + Config::FIRST_PROLOGUE_SCALAR);
+  }
   DEVICE Run of(const Params& params, const Run& run) const {
     f32 values[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-      values[i] =
-          Function::apply(run.template get<f32>(i), operands[i], params.scalars + Config::FIRST_PROLOGUE_SCALAR);
-    }
+    for (int i = 0; i < RUN; ++i) values[i] = of(params, run.template get<f32>(i), i);
     return Run::cast(values);
   }
 };
@@ -68,6 +86,7 @@ struct ChannelFunction {
 // happens once at most. The convolution has no padding, so every row that matters is a pixel of the input.
 template <class Config, class Function>
 struct StagePrologue {
+  static constexpr bool GIVES_FRAGMENTS = false;
   static constexpr int RUN = 4, BATCH = 4, THREADS = ConsumerCoords<Config>::CONSUMER_THREADS;
   using Channels = ChannelFunction<Config, Function, RUN>;
   using Run = typename Channels::Run;
@@ -82,17 +101,16 @@ struct StagePrologue {
   // Comes before the wait for the stage, which hides its loads.
   template <class Tile>
   DEVICE void prepare(const Tile& tile, int load) {
-    int image_pixels = int(params.p.value) * int(params.q.value);
-    if constexpr (Config::RANK == 3) image_pixels *= int(params.z.value);
-    const int pixel = tile.pixels.first + first_row;
+    const int pixels = image_pixels<Config>(params), pixel = tile.pixels.first + first_row;
     const int image = Pixel<Config>::at(params, pixel).n;
     channel = KTile<Config>::at(tile.phase, load).channel + RUN * lane;
-    rows_in_image = (image + 1) * image_pixels - pixel;
+    rows_in_image = (image + 1) * pixels - pixel;
     // All threads agree on this, so no warp takes both paths.
-    spans_images = varies_by_image() && tile.pixels.first + Config::TILE_M > (tile.pixels.corner.n + 1) * image_pixels;
+    spans_images =
+        varies_by_image<Function>() && tile.pixels.first + Config::TILE_M > (tile.pixels.corner.n + 1) * pixels;
     if (Channels::has_channel(channel)) {
       function.load(params, image, channel);
-      if (varies_by_image()) next_images.load(params, image + 1, channel);
+      if (varies_by_image<Function>()) next_images.load(params, image + 1, channel);
     }
   }
 
@@ -109,12 +127,6 @@ struct StagePrologue {
  private:
   DEVICE bool has_row(int row) const {
     return Config::TILE_M * LANES % THREADS == 0 || first_row + row < Config::TILE_M;
-  }
-
-  static DEVICE bool varies_by_image() {
-    bool varies = false;
-    Function::each_operand([&](auto operand) { varies |= operand.BY_PIXEL; });
-    return varies;
   }
 
   // Of this thread's run in one of its rows. The swizzle repeats every 8 rows.

@@ -1,25 +1,77 @@
-// Gathers sums over the pixels for each filter, from the results as they are stored, for a norm or a pool that follows.
+// Gathers sums from the results as they are stored, for a norm or a pool that follows.
 //
-// A warpgroup's part of a tile is one slice of one image. A thread adds up its own pixels, the four lanes of a quad
-// join their sums, and one of them writes the slice's partial results. A later launch combines the slices in a fixed
-// order. elementwise/moments.py explains the moments, and the pivot from which they are measured.
+// Each sum covers one slice of what the norm reduces, and a later launch combines the slices in a fixed order.
+// elementwise/moments.py explains the moments, and the pivot from which they are measured.
 //
 // Config:
 //   GATHERS_SUM, GATHERS_SQUARES: whether the sum of the results is wanted, and that of their squares.
 //   GATHERS_MOMENTS: whether the squares are of the deviations from the slice's mean. The count is then written too.
+//   GATHERS_ROWS: whether the sums run over the filters of each pixel, and not over the pixels of each filter.
 //   HAS_SUMMANDS: whether those two sums are of the functions First and Second, in place of the results and squares.
 //     Each has the form of an Epilogue, with the same operands, and takes a result in place of an accumulator.
 //   WHOLE_BATCH: whether the sums go on over the images, as a batch norm's do. The batch then counts as one image.
 //   WHOLE_TILES: whether no tile reaches past the edge of the result.
 // Params:
 //   slices: how many an image has. The patches of each image are counted apart even in a whole batch.
-//   slice_terms, slice_sums, slice_squares: the partial results, each slices x images x filters.
+//   slice_terms, slice_sums, slice_squares: the partial results, each slices x images x filters, or else
+//     slices x pixels.
 #include "core/shuffle.cuh"
-#include "gemm/sm90/store.cuh"
+#include "gemm/sm90/subtile_store.cuh"
+#include "gemm/sm90/transform.cuh"
 
-// For one atom.
+// The sum and the squares are measured from the pivot, which is zero unless moments are gathered.
+template <class Config>
+DEVICE void write_partials(const typename Config::Params& params, i64 index, f32 terms, f32 pivot, f32 sum,
+                           f32 squares) {
+  if constexpr (Config::GATHERS_MOMENTS) {
+    if (terms > 0) {
+      squares = ptx::maximum(squares - sum * sum * ptx::reciprocal(terms), 0.0f);
+      sum = ptx::fma(terms, pivot, sum);
+    }
+    static_cast<f32*>(params.slice_terms.data)[index] = terms;
+  }
+  if constexpr (Config::GATHERS_SUM) static_cast<f32*>(params.slice_sums.data)[index] = sum;
+  if constexpr (Config::GATHERS_SQUARES) static_cast<f32*>(params.slice_squares.data)[index] = squares;
+}
+
+// For a layer norm or an RMS norm. A slice is the 64 filters of an atom. They are spread over the whole warpgroup, so
+// two threads read each pixel's results back from the subtile, while TMA stores it.
+template <class Config>
+struct RowStatistics : NoStatistics {
+  using NoStatistics::NoStatistics;
+  static constexpr bool READS_SUBTILES = true;
+
+  template <class Tile>
+  DEVICE void add_subtile(const typename Config::Params& params, const Tile& tile, const char* subtile, int filter,
+                          int first_row, int rows) const {
+    using Chunk = Vec<typename Config::Result, 8>;
+    const int own_row = threadIdx.x % 128 / 2, row = math::min(own_row, rows - 1), half = threadIdx.x % 2;
+    const int terms = Config::K % 64 ? math::min(Config::K - filter, 64) : 64;
+    f32 pivot = 0, sums[2] = {}, squares[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Chunk chunk = Chunk::load(subtile + swizzled_chunk<128>(row, 4 * half + i));
+      if (Config::GATHERS_MOMENTS && i == 0) pivot = shuffle(chunk.template get<f32>(0), threadIdx.x % 32 - half);
+      if (8 * (4 * half + i) >= terms) continue;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const f32 value = chunk.template get<f32>(j) - pivot;
+        sums[j % 2] += value;
+        squares[j % 2] = ptx::fma(value, value, squares[j % 2]);
+      }
+    }
+    const auto total = [](const f32(&parts)[2]) { return parts[0] + parts[1] + shuffle_xor(parts[0] + parts[1], 1); };
+    const f32 sum = total(sums), all_squares = total(squares);
+    if (half || own_row >= rows || !tile.pixels.has_row(params, first_row + row)) return;
+    const i64 index = i64(filter / 64) * params.pixels + tile.pixels.first + first_row + row;
+    write_partials<Config>(params, index, terms, pivot, sum, all_squares);
+  }
+};
+
+// For one atom. A warpgroup's part of a tile is one slice of one image. A thread adds up its own pixels, the four lanes
+// of a quad join their sums, and one of them writes the slice's partial results.
 template <class Config, class First, class Second>
-struct SliceStatistics {
+struct SliceStatistics : NoStatistics {
   using Params = typename Config::Params;
   using Coords = ConsumerCoords<Config>;
   static constexpr int GROUPS = Config::WARPGROUP_M / 8;  // of 8 pixels, of which a thread holds 2
@@ -79,18 +131,12 @@ struct SliceStatistics {
     const f32 terms = Config::WHOLE_TILES ? 8 * GROUPS : Config::GATHERS_MOMENTS ? quad_sum(own_terms) : 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      f32 total = Config::GATHERS_SUM ? quad_sum(sum[half]) : 0;
-      f32 total_squares = Config::GATHERS_SQUARES ? quad_sum(squares[half]) : 0;
-      if (Config::GATHERS_MOMENTS && terms > 0) {
-        total_squares = ptx::maximum(total_squares - total * total * ptx::reciprocal(terms), 0.0f);
-        total = ptx::fma(terms, pivot[half], total);
-      }
+      const f32 total = Config::GATHERS_SUM ? quad_sum(sum[half]) : 0;
+      const f32 total_squares = Config::GATHERS_SQUARES ? quad_sum(squares[half]) : 0;
       const int filter = tile.first_filter + coords.filter(atom, half);
       if (coords.lane % 4 || image >= images || (Config::K % 64 && filter >= Config::K)) continue;
       const i64 index = (i64(slice) * images + image) * Config::K + filter;
-      if constexpr (Config::GATHERS_MOMENTS) static_cast<f32*>(params.slice_terms.data)[index] = terms;
-      if constexpr (Config::GATHERS_SUM) static_cast<f32*>(params.slice_sums.data)[index] = total;
-      if constexpr (Config::GATHERS_SQUARES) static_cast<f32*>(params.slice_squares.data)[index] = total_squares;
+      write_partials<Config>(params, index, terms, pivot[half], total, total_squares);
     }
   }
 

@@ -1,18 +1,28 @@
 """wgrad on Hopper: the host side of wgrad.cuh."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 
 from convsmith.kernels.codegen import conv_config
+from convsmith.kernels.codegen.source import Constants
 from convsmith.kernels.core import pdl, warp_mma
 from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.gemm.sm90 import config as sm90
 from convsmith.kernels.gemm.sm90 import cost
-from convsmith.kernels.gemm.sm90.config import MAX_CLUSTER, WgmmaWgradConfig, WgradTraits, wgrad_pitch, wgrad_tiles
-from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_wrapper
+from convsmith.kernels.gemm.sm90.config import (
+    MAX_CLUSTER,
+    NO_FUSION,
+    Fusion,
+    WgmmaWgradConfig,
+    WgradTraits,
+    wgrad_pitch,
+    wgrad_tiles,
+)
+from convsmith.kernels.gemm.sm90.wgmma_ptx import wgmma_from_registers_wrapper, wgmma_wrapper
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
 from convsmith.program import parameters as fields
+from convsmith.program.parameters import Field
 from convsmith.program.program import Program
 from convsmith.spec.conv import GRADIENT, INPUT, WgradProblem
 from convsmith.spec.sizes import ceil_div
@@ -71,7 +81,9 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
     def approach(self, config: WgmmaWgradConfig) -> object:
         return config.cluster > 1, config.cluster == config.split_k
 
-    def why_config_unsupported(self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> str | None:
+    def why_config_unsupported(
+        self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig, fusion: Fusion = NO_FUSION
+    ) -> str | None:
         if config.tile_m % 16 or config.tile_m > 256 or (config.tile_n, config.warpgroups) not in _SHAPES:
             return f"tile_m must be a multiple of 16 up to 256, and (tile_n, warpgroups) one of {_SHAPES}"
         if config.cluster > MAX_CLUSTER or config.split_k % config.cluster:
@@ -79,9 +91,10 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
         traits = WgradTraits(problem, target, config)
         if config.split_k > (most := min(traits.k_tiles, wgrad.MAX_SPLITS)):
             return f"split_k is {config.split_k}; here it can be at most {most}"
-        if config.tile_m * config.tile_n // (128 * config.warpgroups) > sm90.most_accumulators(
-            traits.registers, traits.loads.promotes
-        ):
+        atoms = config.tile_n // config.warpgroups // 64
+        fragments = atoms * (16 + 2 * fusion.prologue_operands) if fusion.has_prologue else 0
+        most = sm90.most_accumulators(traits.registers - fragments, traits.loads.promotes)
+        if atoms * config.tile_m // 2 > most:
             return "the tile does not fit the registers"
         if traits.tiles > conv_config.MAX_GRID_X // 2:
             return "there are too many tiles to count in 32 bits"
@@ -91,7 +104,20 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
         return cost.estimate_wgrad(problem, target, config, WgradTraits(problem, target, config))
 
     def build(self, problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> Program:
+        return self.plan(problem, target, config, {}, {})
+
+    def plan(
+        self,
+        problem: WgradProblem,
+        target: Target,
+        config: WgmmaWgradConfig,
+        more_constants: Constants,
+        more_parameters: Mapping[str, Field],
+        prologue: str = "",
+    ) -> Program:
+        """`prologue` is that functor's source, if there is one."""
         traits, dtype = WgradTraits(problem, target, config), problem.input.dtype
+        tile = f"{config.tile_m}x{config.tile_n}{'_fused' if prologue else ''}"
         loads, precision = traits.loads, warp_mma.precision(problem, by_warpgroups=True)
         spans = pdl.spans(problem, target, (INPUT, GRADIENT) if config.prefetch else (), traits.tiles * config.split_k)
         k_tiles, longer_splits = divmod(traits.k_tiles, config.split_k)
@@ -102,9 +128,10 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
             pitch=wgrad_pitch(problem),
             count=traits.splits,
             direct=traits.direct,
-            name=conv_config.kernel_name(self.name, problem, precision, f"{config.tile_m}x{config.tile_n}"),
+            name=conv_config.kernel_name(self.name, problem, precision, tile),
             precision=precision,
-            header="gemm/sm90/wgrad.cuh",
+            header=f"gemm/sm90/{'fused_' if prologue else ''}wgrad.cuh",
+            functors=prologue,
             constants={
                 "TILE_M": config.tile_m,
                 "TILE_N": config.tile_n,
@@ -112,6 +139,7 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 "WARPGROUP_M": config.tile_m,
                 "WARPGROUP_N": config.tile_n // config.warpgroups,
                 "CONSUMERS": 1,
+                "INTERLEAVED": True,
                 "SPLIT_K": config.cluster,
                 "FILTERS_TRANSPOSED": True,
                 **dict.fromkeys(("PERSISTENT", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),
@@ -125,16 +153,20 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 "STAGING_PITCH": sm90.staging_pitch(config.tile_n),
                 "PIXEL_BARRIERS": traits.barriers,
                 "FILTER_BARRIERS": traits.barriers + loads.barrier_bytes * traits.stages,
+                **more_constants,
             },
             parameters={
                 "x_map": fields.mapped(conv_maps.gradient_map(problem, loads.tile_k)),
                 "f_map": fields.mapped(conv_maps.im2col_map(problem, loads.tile_k)),
                 **spans,
                 **{name: fields.integer(count) for name, count in counts.items()},
+                **more_parameters,
             },
             threads=traits.threads,
             blocks_per_sm=config.blocks_per_sm,
-            wrappers=wgmma_wrapper(dtype, dtype, config.tile_m, True, True),
+            wrappers=wgmma_from_registers_wrapper(dtype, config.tile_m, True)
+            if prologue
+            else wgmma_wrapper(dtype, dtype, config.tile_m, True, True),
             family=self.name,
             config=config._asdict(),
             grid=(traits.tiles, config.split_k, 1),

@@ -1,52 +1,25 @@
-// The two ways from wgmma's accumulators to the result.
-//
-// One wgmma computes an atom of 64 filters by WARPGROUP_M pixels. Each warp has 16 of those filters. A thread holds
-// filters `lane / 4` and `lane / 4 + 8` of its warp's, at pixels `2 * (lane % 4)` and the next one of every 8.
+// The way from wgmma's accumulators to the result in a persistent kernel.
 //
 // Config:
-//   WARPGROUP_N: the filters that one warpgroup computes, 64 or 128.
 //   TMA_STORE: whether TMA stores the subtiles. If not, the threads do.
 //   STORE_OFFSET, STORE_BUFFERS, SUBTILE_BYTES: where the subtile buffers begin, a warpgroup's number, and their size.
 //   STORE_ROWS: the pixels in one box of the result's tensor map.
-//   RESIDUALS: how many epilogue operands vary by pixel, and are loaded into the subtile buffers by TMA; up to three.
+//   RESIDUALS: how many epilogue operands vary by pixel and by filter, and are loaded by TMA; up to three.
 //   RESIDUAL_BARRIERS: where their mbarriers begin, one for each warpgroup.
-//   STAGING_PITCH: the accumulators from one pixel to the next, as a StagedStore writes them to shared memory.
-//   LOADS_IN_FLIGHT: how many of those a thread has registers to read back at a time.
 // Params:
 //   y_map, residual_map, second_residual_map, third_residual_map: the tensor maps of the result and the residuals.
-//
-// Both stores have this interface:
-//     void prepare(const Tile&);            before the mainloop, which hides its loads
-//     void store(const Tile&, const Accumulators&);
-//     void consumer_tail();                 after the last tile
-//     static void producer_tail();          by the other warps, before they exit
-#include "epilogue/epilogue.cuh"
+#include "gemm/sm90/row_operands.cuh"
 #include "gemm/tma/load.cuh"
 
-// A consumer thread's position in the block's tile.
-template <class Config>
-struct ConsumerCoords {
-  static constexpr int ATOMS = Config::WARPGROUP_N / 64;
-  static constexpr int PARTS_N = Config::TILE_N / Config::WARPGROUP_N, PARTS_M = Config::TILE_M / Config::WARPGROUP_M;
-  static constexpr int CONSUMER_THREADS = 128 * PARTS_N * PARTS_M;
-  using Accumulators = typename Config::Accumulator[ATOMS][Config::WARPGROUP_M / 2];
-  u32 warpgroup, warp, lane;
-
-  DEVICE int consumer() const { return warpgroup / (PARTS_N * PARTS_M); }
-  DEVICE int part_m() const { return warpgroup / PARTS_N % PARTS_M; }
-  DEVICE int atom_filter(int atom) const { return warpgroup % PARTS_N * Config::WARPGROUP_N + atom * 64; }
-  DEVICE int filter(int atom, int half) const { return atom_filter(atom) + warp * 16 + half * 8 + lane / 4; }
-};
-
-// The first ids of the named barriers. Id 0 belongs to __syncthreads.
-enum NamedBarrier : int { STORE_BARRIER = 1, ORDER_BARRIER = 5, PROLOGUE_BARRIER = 7 };
-
-// In place of a SliceStatistics, which statistics.cuh defines.
+// It gathers nothing. The classes of statistics.cuh derive from it, and replace what they need.
 struct NoStatistics {
+  static constexpr bool READS_SUBTILES = false;
   template <class... Any>
   DEVICE NoStatistics(const Any&...) {}
   template <class... Any>
   DEVICE void add(const Any&...) {}
+  template <class... Any>
+  DEVICE void add_subtile(const Any&...) const {}
   template <class... Any>
   DEVICE void write(const Any&...) const {}
 };
@@ -64,6 +37,7 @@ struct SubtileStore {
   using Accumulator = typename Config::Accumulator;
   using Coords = ConsumerCoords<Config>;
   using Out = Output<Config, Epilogue, 1>;
+  using OfRows = typename RowOperands<Config, Epilogue>::TwoGroups;
   static constexpr int SIZE = sizeof(Result), SIDE = SIZE == 4 ? 32 : 64;
   // If 64 results are longer than the widest swizzle, a row continues in a second box.
   static constexpr int ROW_BYTES = math::min(64 * SIZE, 128), COLUMNS = ROW_BYTES / SIZE;
@@ -78,6 +52,7 @@ struct SubtileStore {
   const Coords coords;
   u32 buffer = 0, residual_phase_bit = 0;
   typename Out::Channels channels[ATOMS][2];
+  RowOperands<Config, Epilogue> row_operands;
 
   // With TMA_STORE, one thread calls this before a barrier of the whole block.
   static DEVICE void set_up(const typename Config::Params& params) {
@@ -96,6 +71,7 @@ struct SubtileStore {
     for (int i = 0; i < 2 * ATOMS; ++i) {
       channels[i / 2][i % 2] = Out::channels(params, tile.group, tile.first_filter + coords.filter(i / 2, i % 2));
     }
+    row_operands.load(params, tile, coords);
     if constexpr (HAS_RESIDUAL) {
       if (coords.warp == 0 && has_atom(tile, 0) && ptx::elect_one()) load_residual(tile);
     }
@@ -108,6 +84,8 @@ struct SubtileStore {
       residual_phase_bit ^= 1;
       buffer = 0;
     }
+    row_operands.share(coords);
+    auto next_rows = row_operands.of_groups(coords, 0);
 #pragma unroll
     for (int atom = 0; atom < ATOMS; ++atom) {
       const int filter = tile.first_filter + coords.atom_filter(atom);
@@ -121,16 +99,21 @@ struct SubtileStore {
 #pragma unroll
         for (int row = 0; row < rows; row += 16) {
           const Accumulator* const own = acc[atom] + (first + row) / 2;
-          if constexpr (SIZE == 2) write_pairs(subtile, row, atom, own, statistics, (first + row) / 8);
-          else write_elements(subtile, row, atom, own);
+          const OfRows of_rows = next_rows;  // read a step ahead, since no load can pass the stores to the subtile
+          next_rows = row_operands.of_groups(coords, (first + row + 16) % Config::WARPGROUP_M / 8);
+          if constexpr (SIZE == 2) write_pairs(subtile, row, atom, own, of_rows, statistics, (first + row) / 8);
+          else write_elements(subtile, row, atom, own, of_rows);
         }
         const int first_row = coords.part_m() * Config::WARPGROUP_M + first;
         if constexpr (Config::TMA_STORE) store_by_tma(tile, subtile, filter, first_row, rows);
         else if constexpr (Config::Y_BY_PIXEL) copy_filter_rows(tile, subtile, filter, first_row, rows);
         else copy_pixel_rows(tile, subtile, filter, first_row, rows);
+        statistics.add_subtile(params, tile, subtile, filter, first_row, rows);
       }
       statistics.write(params, tile, coords, atom);
     }
+    // The next tile's residuals will overwrite the buffers.
+    if constexpr (HAS_RESIDUAL && Statistics::READS_SUBTILES) ptx::barrier_sync(STORE_BARRIER + coords.warpgroup, 128);
   }
 
   // Shared memory must outlive TMA's reads of it.
@@ -185,12 +168,15 @@ struct SubtileStore {
   }
 
   // `read(operand, residual)` gives a Vec of the residual with that number, of which the element at `index` is used.
-  template <class Read>
-  DEVICE auto operands_of(int atom, int half, Read read, int index) const {
+  // `of_rows` holds the row operands of the thread's two pixels, and this is for the one that `pixel` numbers.
+  template <class Read, class Pair>
+  DEVICE auto operands_of(int atom, int half, Read read, int index, const Pair& of_rows, int pixel) const {
     auto operands = channels[atom][half].operands[0];
-    [[maybe_unused]] int residual = 0;
+    [[maybe_unused]] int residual = 0, row_operand = 0;
     Epilogue::each_operand([&](auto operand) {
-      if constexpr (decltype(operand)::BY_PIXEL) operands.set(operand, read(operand, residual++), index);
+      using Array = decltype(operand);
+      if constexpr (is_row_operand<Config, Array>) operands.set(operand, of_rows, 2 * row_operand++ + pixel);
+      else if constexpr (Array::BY_PIXEL) operands.set(operand, read(operand, residual++), index);
     });
     return operands;
   }
@@ -198,7 +184,7 @@ struct SubtileStore {
   // This and write_pairs write the warp's 16 filters at 16 pixels, from pixel `first` of the subtile on.
   //
   // stmatrix moves only 16-bit values. For a channels-last result, these scalar accesses have no bank conflicts.
-  DEVICE void write_elements(char* subtile, int first, int atom, const Accumulator* acc) const {
+  DEVICE void write_elements(char* subtile, int first, int atom, const Accumulator* acc, const OfRows& of_rows) const {
     const auto address = [&](int i) {
       const u32 pixel = coords.lane % 4 * 2 + i % 2, filter = 16 * coords.warp + coords.lane / 4 + i / 2 % 2 * 8;
       if constexpr (Config::Y_BY_PIXEL) return subtile + swizzled(filter, first + i / 4 * 8 + pixel);
@@ -210,14 +196,15 @@ struct SubtileStore {
       const auto read = [&](auto operand, int residual) {
         return Vec<typename decltype(operand)::Element, 1>::load(address(i) + residual * RESIDUAL_PITCH);
       };
-      values[i] = Epilogue::apply(acc[i], operands_of(atom, i / 2 % 2, read, 0), params.scalars);
+      values[i] =
+          Epilogue::apply(acc[i], operands_of(atom, i / 2 % 2, read, 0, of_rows.pairs[i / 4], i % 2), params.scalars);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) Out::template downcast<1>(values + i).store(address(i));
   }
 
-  DEVICE void write_pairs(char* subtile, int first, int atom, const Accumulator* acc, Statistics& statistics,
-                          int first_group) const {
+  DEVICE void write_pairs(char* subtile, int first, int atom, const Accumulator* acc, const OfRows& of_rows,
+                          Statistics& statistics, int first_group) const {
     const u32 own_row = ptx::shared_address(subtile) + first * ROW_BYTES +
                         swizzled(coords.lane / 16 * 8 + coords.lane % 8, 16 * coords.warp + (coords.lane & 8));
     u32 pairs[4], residuals[math::max(RESIDUALS, 1)][4];
@@ -234,7 +221,7 @@ struct SubtileStore {
       typename Out::Value values[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        operands[j] = operands_of(atom, i % 2, read, j);
+        operands[j] = operands_of(atom, i % 2, read, j, of_rows.pairs[i / 2], j);
         values[j] = Epilogue::apply(acc[2 * i + j], operands[j], params.scalars);
       }
       const auto results = Out::template downcast<2>(values);
@@ -310,115 +297,6 @@ struct SubtileStore {
         const auto vec = Vec<Result, WIDTH>::load(subtile + swizzled(row, column));
         if (Config::K % 64 == 0 || filter + row < Config::K) {
           vec.store(y + Offset(tile.group * Config::K + filter + row) * Offset(params.y.c));
-        }
-      }
-    }
-  }
-};
-
-// Writes the raw accumulators over the pipeline stages, with one pixel in each row, and runs the general epilogue from
-// there. So a block can compute only one tile. With split-K, each block of the cluster takes some of the rows, and adds
-// the accumulators of all blocks through distributed shared memory, in rank order.
-template <class Config, class Epilogue, class Tile>
-struct StagedStore {
-  using Accumulator = typename Config::Accumulator;
-  using Coords = ConsumerCoords<Config>;
-  static constexpr int SPLIT_K = Config::SPLIT_K, THREADS = Coords::CONSUMER_THREADS;
-  // Longer runs take fewer instructions, but a small tile needs short ones to give every thread some.
-  static constexpr int RUN = Config::TILE_M * Config::TILE_N >= 16 * THREADS * SPLIT_K ? 8 : 4;
-  static constexpr int COLUMNS = Config::TILE_N / RUN, ROW_STEP = THREADS / COLUMNS;
-  static constexpr int ROWS_PER_PASS = ROW_STEP * SPLIT_K, PASSES = ceil_div(Config::TILE_M, ROWS_PER_PASS);
-  // The passes whose loads are in flight together.
-  static constexpr int BATCH = math::min(PASSES, ceil_div(Config::LOADS_IN_FLIGHT / RUN, SPLIT_K));
-  using Out = Output<Config, Epilogue, RUN>;
-  const typename Config::Params& params;
-  const Coords coords;
-  typename Out::Channels channels;
-
-  DEVICE void prepare(const Tile& tile) {
-    channels = Out::channels(params, tile.group, tile.first_filter + own_filter());
-  }
-
-  DEVICE void store(const Tile& tile, const typename Coords::Accumulators& acc) const {
-    ptx::barrier_sync(STORE_BARRIER, THREADS);  // no warp still multiplies from the pipeline stages
-    write_staged(acc);
-    if constexpr (SPLIT_K > 1) {
-      ptx::cluster_arrive();
-      ptx::cluster_wait();
-    } else {
-      ptx::barrier_sync(STORE_BARRIER, THREADS);
-    }
-
-#pragma unroll 1
-    for (int pass = 0; pass < PASSES; pass += BATCH) {
-      const auto row = [&](int i) -> int { return ((pass + i) * SPLIT_K + own_rank()) * ROW_STEP + own_row(); };
-      const auto valid = [&](int i) { return row(i) < Config::TILE_M && tile.pixels.has_row(params, row(i)); };
-      typename Out::Value values[BATCH][RUN];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const int clamped_row = valid(i) ? row(i) : 0;  // no branch, so that the loads overlap
-        Accumulator reduced[RUN];
-        reduce_splits(clamped_row, valid(i), reduced);
-        Out::apply(params, tile.pixels.pixel(params, clamped_row), channels, reduced, values[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        if (valid(i)) Out::store(params, tile.pixels.pixel(params, row(i)).offset_in(params.y), channels, values[i]);
-      }
-    }
-  }
-
-  // No block may exit while another reads its shared memory. A relaxed arrival does not wait for loads in flight, but
-  // there is none: a remote value is loaded only if it is stored, and a store is issued only once its value has come.
-  static DEVICE void consumer_tail() {
-    if constexpr (SPLIT_K > 1) {
-      ptx::sync_warp();
-      ptx::cluster_arrive_relaxed();
-      ptx::cluster_wait();
-    }
-  }
-
-  // The cluster barrier counts every warp, so the producers must pass it as often as the consumers do.
-  static DEVICE void producer_tail() {
-    consumer_tail();
-    consumer_tail();
-  }
-
- private:
-  static DEVICE u32 own_rank() { return Config::WGRAD ? blockIdx.y % SPLIT_K : blockIdx.y; }
-  // Consecutive threads follow the result's contiguous axis.
-  static DEVICE u32 own_row() { return Config::Y_BY_PIXEL ? threadIdx.x % ROW_STEP : threadIdx.x / COLUMNS; }
-  static DEVICE u32 own_filter() { return (Config::Y_BY_PIXEL ? threadIdx.x / ROW_STEP : threadIdx.x % COLUMNS) * RUN; }
-
-  static DEVICE Accumulator* staged(int row, int filter) {
-    return reinterpret_cast<Accumulator*>(ptx::shared_memory()) + row * Config::STAGING_PITCH + filter;
-  }
-
-  DEVICE void write_staged(const typename Coords::Accumulators& acc) const {
-    const int first_row = coords.part_m() * Config::WARPGROUP_M + coords.lane % 4 * 2;
-    Accumulator* const corner = staged(first_row, coords.filter(0, 0));
-#pragma unroll
-    for (int atom = 0; atom < Coords::ATOMS; ++atom) {
-#pragma unroll
-      for (int i = 0; i < Config::WARPGROUP_M / 2; ++i) {
-        corner[(i / 4 * 8 + i % 2) * Config::STAGING_PITCH + atom * 64 + i / 2 % 2 * 8] = acc[atom][i];
-      }
-    }
-  }
-
-  DEVICE void reduce_splits(int row, bool valid, Accumulator (&reduced)[RUN]) const {
-#pragma unroll
-    for (int first = 0; first < RUN; first += 4) {
-      const Accumulator* const own = staged(row, own_filter() + first);
-      [[maybe_unused]] const bool stored = valid && Out::valid(channels, first);
-#pragma unroll
-      for (int rank = 0; rank < SPLIT_K; ++rank) {
-        Vec<Accumulator, 4> partial{};
-        if constexpr (SPLIT_K > 1) ptx::load_from_rank(partial.words, ptx::shared_address(own), rank, stored);
-        else partial = partial.load(own);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          reduced[first + i] = rank > 0 ? reduced[first + i] + partial.words[i] : partial.words[i];
         }
       }
     }

@@ -1,0 +1,51 @@
+"""A squeeze-and-excitation block as one problem. Only GPUs run it; the CPU runs its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT
+from convsmith.spec.elementwise import InNetwork
+from convsmith.spec.expression import Expression
+from convsmith.spec.fused import FusedProblem
+from convsmith.spec.tensor import TensorSpec
+
+
+@dataclass(frozen=True)
+class ExcitationProblem(InNetwork):
+    """The gate's two layers take the mean of each channel of an image, and their results then scale that image.
+
+    The tensors are numbered as the gate's are, with the image and the result in place of its input and output. The
+    scalars are those of the gate, then those of the mean, and then those of the gating.
+    """
+
+    image: TensorSpec  # dense and channels-last, as the result is
+    result: TensorSpec
+    gate: FusedProblem
+    mean: Expression  # its accumulator stands for a channel's sum
+    gating: Expression  # its accumulator stands for an element of the image, and its one operand is the gate
+
+    kind = "excitation"
+    written = (OUTPUT,)
+
+    def __str__(self) -> str:
+        sides = "x".join(map(str, self.image.shape))
+        return f"squeeze and excitation of {sides} {self.image.dtype} through {self.gate.conv.c} values"
+
+    @property
+    def pixels(self) -> int:
+        """Of one image."""
+        return self.image.shape[2]
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        own = self.gate.tensors
+        return (self.image, own[WEIGHT], self.result, *own[FIRST_OPERAND:])
+
+    def subject(self) -> dict[str, Any]:
+        return self.gate.subject() | {"mean": self.mean.as_lists(), "gating": self.gating.as_lists()}
+
+    def with_tensors(self, tensors: Sequence[TensorSpec]) -> Self:
+        own = self.gate.tensors
+        gate = self.gate.with_tensors([own[INPUT], tensors[WEIGHT], own[OUTPUT], *tensors[FIRST_OPERAND:]])
+        return replace(self, image=tensors[INPUT], result=tensors[OUTPUT], gate=gate)
