@@ -216,9 +216,12 @@ def random_case(seed, family=None, arch=None, direction="fprop", plain=None, dim
     plain = seed // 2 % 2 == 0 if plain is None else plain
     while True:
         case = replace(_draw(chance, family == "banded"), direction=direction)
+        if family == "winograd":  # which hardly any draw would suit
+            x, w = (case.x[0], case.x[1] // case.groups, *(side + 2 for side in case.x[2:])), case.w[0] // case.groups
+            case = replace(case, x=x, w=(w, 3, 3), stride=(1, 1), dilation=(1, 1), groups=1, dtype="float32")
         if dims != 2 or family == "sequence":
             case = (_with_depth if dims == 3 else _as_sequence)(case, chance)
-        case = case if plain or family in ("filter", "sequence") else _in_another_precision(case, chance)
+        case = case if plain or family in ("filter", "sequence", "winograd") else _in_another_precision(case, chance)
         if family is None or accepts(family, case, arch):
             return case
 

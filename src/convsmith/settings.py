@@ -87,8 +87,8 @@ def options(
         arch: build for this GPU, such as "sm_75", within its limits. None is the GPU at hand.
         tune: "off" takes a saved result if there is one, else the best estimate; "estimate" ignores
             saved results; "quick" times the most promising few candidates, and "full" all, and both save the result.
-        family: force a kernel family: "wgmma", "mma", "simt", "stem", "depthwise", "banded", "filter" or
-            "sequence".
+        family: force a kernel family: "wgmma", "mma", "simt", "stem", "depthwise", "banded", "filter",
+            "sequence" or "winograd".
         config: pin some of a family's choices, such as {"split_k": 4}.
         stream: a stream object or handle, in place of the array library's current one.
     """

@@ -6,6 +6,9 @@ import torch
 
 import convsmith as cs
 from convsmith.kernels.transforms import split_batch
+from convsmith.settings import Options
+from convsmith.spec.target import TARGETS
+from convsmith.tuning.select import rank
 from tests.harness import Case, Run
 from tests.places import EMULATORS, GPUS, on
 
@@ -69,6 +72,29 @@ def test_the_zeros_off_a_band_spread_nothing(place, taps):
     expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), groups=9)
     with cs.options(family="banded"):
         np.testing.assert_array_equal(place.conv2d(x, w, groups=9), expected)
+
+
+@on([EMULATORS[-1], GPUS[-1]])
+def test_winograd_keeps_infinities_and_large_values(place):
+    """Its transforms would give NaN for the first, and overflow on the second."""
+    random = np.random.default_rng(0)
+    x, w = (random.integers(1, 3, shape).astype(np.float32) for shape in ((2, 5, 9, 12), (7, 5, 3, 3)))
+    x[0, 0, 4, 4], x[0, 3, 0, 11], x[1, 2, 8, 1], x[1, 4, 2:4, 8] = np.nan, np.inf, -np.inf, (2.0**127, -(2.0**127))
+    w[:, 4] = 1 / 2**100
+    expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), padding=1)
+    with cs.options(family="winograd"):
+        got = place.conv2d(x, w, padding=1)
+    np.testing.assert_allclose(got, expected, atol=2.0**27 * 1e-6)
+    np.testing.assert_array_equal(got[0], expected[0].float())
+
+
+def test_only_tuning_chooses_winograd():
+    x, w = cs.symbol((32, 256, 14, 14), "float32"), cs.symbol((256, 256, 3, 3), "float32")
+    with cs.options(arch="sm_90", tune="estimate"):
+        report = cs.explain(cs.conv2d, x, w, padding=1)
+    ranking = rank(report.subject[0], TARGETS["sm_90"], Options())
+    assert (ranking.choices[0].family, ranking.untuned().family) == ("winograd", "simt")
+    assert "winograd" in {each.family for each in ranking.candidates("quick")}
 
 
 @on(EMULATORS + GPUS)

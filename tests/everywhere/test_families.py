@@ -46,6 +46,7 @@ def test_every_family_and_case_is_tested():
         ("filter", "wgrad"),
         ("banded", "wgrad"),
         ("sequence", "wgrad"),
+        ("winograd", "wgrad"),
     }
     assert _accepted("simt", "sm_75") == list(_LISTED)
 

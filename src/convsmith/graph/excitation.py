@@ -56,7 +56,8 @@ def as_one_block(pool: Lowered, gate: Lowered, product: Lowered) -> Lowered | No
     layers, squeeze, gating = gate.problem, pool.problem, product.problem
     if not (isinstance(layers, FusedProblem) and _is_plain(pool, 1) and _is_plain(product, 2)):
         return None
-    assert isinstance(squeeze, ElementwiseProblem) and isinstance(gating, ElementwiseProblem)
+    assert isinstance(squeeze, ElementwiseProblem)
+    assert isinstance(gating, ElementwiseProblem)
     image, result, vectors = pool.places[1], product.places[0], (gate.places[INPUT], gate.places[OUTPUT])
     (images, channels), main = layers.conv.output.shape[:2], gating.main
     if gating.axes or product.places[main][:2] != image[:2] or layers.layers[0].c != channels:

@@ -1,11 +1,12 @@
 """Fuses the steps on either side of a convolution into it, where the cost model says that this is faster.
 
 Layers that each feed only the next become a chain, such as an inverted residual block, an MLP, or the two small layers
-of a gate. A scale, shift and activation, or a gate's product, becomes a prologue that is applied as the input is
-loaded. So does all of a group or instance norm but its statistics. A max pool runs in the epilogue. So does the first
-pass of a reduction over the pixels, such as a norm's or a global pool's. In place of a concat's copy, a layer reads
-cached frames or a shortcut's channels where they lie. This runs on the lowered steps, as it depends on how every tensor
-lies in memory.
+of a gate. Such a gate may also take in the pool before it and the product after it. A scale, shift and activation, or a
+gate's product, becomes a prologue that is applied as the input is loaded. So does all of a group or instance norm but
+its statistics, while those of a layer norm go into the next epilogue. A max pool runs in the epilogue. So does the
+first pass of a reduction, such as a norm's or a global pool's. In place of a concat's copy, a layer reads cached frames
+or a shortcut's channels where they lie. This runs on the lowered steps, as it depends on how every tensor lies in
+memory.
 """
 
 from collections import Counter, defaultdict
@@ -78,7 +79,7 @@ def _with_excitations(steps: Sequence[Lowered], outputs: Collection[Value], advi
         layer = next((each for each in readers if each.places[INPUT].buffer is product.places[0].buffer), None)
         with_gate = with_prologue(product, layer) if layer and isinstance(layer.problem, FpropProblem) else None
         apart_us = _reduction_us(pool, writers, advisor) + _added_us(product, with_gate, layer, advisor)
-        if advisor.time_us(joint.problem) + _LEAST_GAIN_US < apart_us + advisor.time_us(gate.problem):
+        if advisor.time_us(joint.problem) < apart_us + advisor.time_us(gate.problem):
             replaced |= {pool: None, gate: None, product: joint}
     return [each for step in steps if (each := replaced.get(step, step))]
 

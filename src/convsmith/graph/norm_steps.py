@@ -147,13 +147,14 @@ def statistics_and_layer(step: Lowered, conv: Lowered) -> tuple[Lowered, Lowered
     is_shifted = any(steps[index].name in ("add", "subtract") for index in forms if index <= normalised)
     statistics = norm.statistics(first, forms[normalised][: 2 if is_shifted else 1], axes)
     folded = _folded(conv, image._replace(spec=layer.input), statistics.places[: 2 if is_shifted else 1], gain, bias)
-    return folded and (statistics, folded)
+    return (statistics, folded) if folded else None
 
 
 def _folded(conv: Lowered, image: Place, statistics: Sequence[Place], gain: Any, bias: Any) -> Lowered | None:
     """None if the weight's type cannot hold its product with the gain."""
     layer, weight, writer = conv.problem, conv.places[WEIGHT], Writer[Place]()
-    assert isinstance(layer, FpropProblem) and weight.buffer.data is not None
+    assert isinstance(layer, FpropProblem)
+    assert weight.buffer.data is not None
     filters = weight.buffer.data.reshape(layer.k, layer.c).astype(np.float32)
     with np.errstate(all="ignore"):
         stored = (exact := filters * gain).astype(layer.weight.dtype.numpy)

@@ -34,6 +34,7 @@ from convsmith.kernels.ordered import families as ordered
 from convsmith.kernels.transforms.dgrad import FoldedPadding, PhaseLaunches
 from convsmith.kernels.transforms.fold_depth import FoldedDepth
 from convsmith.kernels.transforms.operand_prep import OperandPrep
+from convsmith.kernels.winograd.fprop import Winograd
 
 
 def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
@@ -41,7 +42,7 @@ def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
 
 
 _MULTISTAGE: list[AnyConvFamily] = [OperandPrep(Mma()), OperandPrep(Simt())]
-_GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE]
+_GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE, Winograd(Simt())]
 _DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter(), Sequence()]
 _BY_DIRECTION: dict[str, list[AnyConvFamily]] = {
     "fprop": [*_GEMMS, *_DIRECT],

@@ -184,7 +184,7 @@ class FusedProblem:
 
 @dataclass(frozen=True)
 class FusedWgradProblem:
-    """wgrad with a prologue on its input. The prologue's operands follow wgrad's tensors, and it has all the scalars."""
+    """wgrad with a prologue on its input. The prologue's operands follow wgrad's tensors, and it has the scalars."""
 
     conv: WgradProblem
     prologue: Prologue

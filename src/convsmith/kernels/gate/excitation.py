@@ -15,7 +15,7 @@ from convsmith.program.program import Program
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.excitation import ExcitationProblem
-from convsmith.spec.sizes import ceil_div, is_open, round_up
+from convsmith.spec.sizes import ceil_div, is_open, round_up, typical
 from convsmith.spec.target import Feature, Target
 
 _VECTOR, _SECTOR = 8, 16  # in elements
@@ -36,6 +36,7 @@ class Costs(NamedTuple):
     row_latency: float  # of each partial sum that a thread adds
     unit_latency: float  # of each hidden value that a warp computes
     image_bytes_per_clock: float  # for one SM to load and store
+    l2_bytes_per_clock: float  # the same for each SM, when all do so at once
     weight_bytes_per_clock: float
 
 
@@ -103,6 +104,7 @@ class Excitation(Family[ExcitationProblem, ExcitationConfig]):
         loading = 2 * traits.channels * problem.pixels / costs.image_bytes_per_clock
         loading += 2 * (traits.channels + config.threads) * hidden / costs.weight_bytes_per_clock
         clocks = ceil_div(blocks_on_sm, traits.resident(target, config)) * latency + blocks_on_sm * loading
+        clocks += typical(problem.image.span_bytes) / (costs.l2_bytes_per_clock * target.sm_count)
         return costs.launch_us + clocks / (target.rates.clock_ghz * 1e3)
 
     def build(self, problem: ExcitationProblem, target: Target, config: ExcitationConfig) -> Program:

@@ -50,7 +50,6 @@ class FpropCosts(NamedTuple):
     tile_latency: float
     tma_store_per_accumulator: float
     lone_store_per_accumulator: float  # added if the result does not have 16 bits, and so cannot use stmatrix
-    row_operand_per_accumulator: float
     staged_store_per_accumulator: float
     thread_store: float  # of one store instruction, where TMA does not store the result
     remote_per_accumulator: float  # read through distributed shared memory
@@ -105,6 +104,9 @@ class FusionCosts(NamedTuple):
     summand_issue: float  # of one instruction that computes what is summed, as for a norm's gradient
     statistics_latency: float  # of an atom's shuffles and stores
     statistics_serial: float  # the share of those two that no other tile's work can hide
+    row_combining: float  # the factor on the usual estimate for the small launch that combines the slices of rows
+    row_operand_issue: float  # for each operand and accumulator; the table's reads compete with those of wgmma
+    row_operand_hidden_by: float  # the length of a mainloop from which on those reads cost nothing
 
 
 class TransformCosts(NamedTuple):
@@ -270,7 +272,9 @@ def estimate_fprop(
             max(costs.load_latency - mainloop, 0) if tiles_on_sm > concurrent_tiles else 0
         )
     if traits.row_operands:
-        epilogue += costs.tile_latency + costs.row_operand_per_accumulator * len(traits.row_operands) * accumulators
+        more = costs_of(target, "wgmma_fusion", FusionCosts)
+        reading = more.row_operand_issue * len(traits.row_operands) * accumulators
+        mainloop += min(reading, max(more.row_operand_hidden_by - mainloop, 0))
     factors, computing = costs_of(target, "epilogue", arithmetic.Costs), 0.0
     if per_accumulator := arithmetic.epilogue_clocks(problem.epilogue) / split_k:
         epilogue += factors.wgmma_tile_latency + factors.wgmma_alone * per_accumulator * accumulators

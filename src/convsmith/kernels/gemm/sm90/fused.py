@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle
 
+from convsmith.kernels.costs import costs_of
 from convsmith.kernels.elementwise.gathering import HALVES, Gathering, followed_by, gathering_of, partial_arrays
 from convsmith.kernels.elementwise.reduce import parts_us
 from convsmith.kernels.elementwise.split_reduction import Split, after_gathering
@@ -161,7 +162,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     def estimate(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> float:
         conv, rest = _layer(problem), _rest(problem, target, config)
         own_us = cost.estimate_fprop(conv, target, config, _traits(problem, target, config), _fusion(problem))
-        return own_us + (parts_us(rest.parts, target) if rest else 0)
+        factor = costs_of(target, "wgmma_fusion", cost.FusionCosts).row_combining if _gathers_rows(problem) else 1
+        return own_us + (factor * parts_us(rest.parts, target) if rest else 0)
 
     def build(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> Program:
         conv, rest, gathering = _layer(problem), _rest(problem, target, config), gathering_of(problem)
