@@ -13,7 +13,7 @@ _COUNT = 40
 
 
 class Block(NamedTuple):
-    roles: str  # of expansion, depthwise layer and projection, by their first letters
+    roles: str  # of leading dense layer, expansion, depthwise layer and projection, by their first letters
     batch: int
     side: int
     channels: int
@@ -33,9 +33,9 @@ class Block(NamedTuple):
 
         x, layers = dense(self.batch, self.channels if "e" in self.roles else self.hidden, self.side, self.side), []
         for role in self.roles:
-            filters, groups = self.channels if role == "p" else self.hidden, self.hidden if role == "d" else 1
+            filters, groups = self.channels if role in "lp" else self.hidden, self.hidden if role == "d" else 1
             pad = self.taps // 2
-            axis = Axis(x.shape[2], self.taps, self.stride, 1, pad, pad) if role == "d" else Axis(x.shape[2], 1)
+            axis = Axis(x.shape[2], self.taps, self.stride, 1, pad, pad) if role in "ld" else Axis(x.shape[2], 1)
             y = dense(self.batch, filters, axis.outputs, axis.outputs)
             bias, steps = TensorSpec(y.shape, (0, 1, 0, 0), DType.float32), [Instruction(ACCUMULATOR)]
             steps += [Instruction(OPERAND, (0,)), Instruction("add", (0, 1))] if role == self.residual else []
@@ -53,9 +53,8 @@ class Block(NamedTuple):
                 )
             )
             x = y
-        return FusedProblem(
-            layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True, stores_hidden=self.residual == "e"
-        )
+        stores_hidden = self.residual == "e" and "p" in self.roles
+        return FusedProblem(layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True, stores_hidden=stores_hidden)
 
 
 def _blocks(seed: int) -> list[Block]:
@@ -83,4 +82,22 @@ def _pairs(seed: int) -> list[Block]:
     return blocks
 
 
-CHAIN_SUITES = {"chains": _blocks(0), "other-chains": _blocks(1), "pairs": _pairs(0), "other-pairs": _pairs(1)}
+def _led(seed: int) -> list[Block]:
+    """A bottleneck block from its 3x3 layer on, with or without the next block's first layer."""
+    pick, blocks = random.Random(seed).choice, []
+    for roles in ("lep", "lep", "le") * (_COUNT // 6):
+        side, channels = pick([(80, 48), (64, 64), (48, 64), (40, 96), (32, 128), (24, 128), (20, 192), (16, 256)])
+        blocks.append(
+            Block(roles, pick([1, 4, 16, 24, 48]), side, channels, channels * pick([2, 4, 4]), 3, 1, "relu", "e")
+        )
+    return blocks
+
+
+CHAIN_SUITES = {
+    "led": _led(0),
+    "other-led": _led(1),
+    "chains": _blocks(0),
+    "other-chains": _blocks(1),
+    "pairs": _pairs(0),
+    "other-pairs": _pairs(1),
+}

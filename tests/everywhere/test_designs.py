@@ -1,5 +1,7 @@
 """Particular ways of running a problem, forced by a config: fillers, relayouts, parts, split-K and wgmma's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from convsmith.kernels.transforms import split_batch
 from convsmith.settings import Options
 from convsmith.spec.target import TARGETS
 from convsmith.tuning.select import rank
+from tests.cases import ONE
 from tests.harness import Case, Run
 from tests.places import EMULATORS, GPUS, on
 
@@ -86,6 +89,14 @@ def test_winograd_keeps_infinities_and_large_values(place):
         got = place.conv2d(x, w, padding=1)
     np.testing.assert_allclose(got, expected, atol=2.0**27 * 1e-6)
     np.testing.assert_array_equal(got[0], expected[0].float())
+
+
+@on([EMULATORS[-1], GPUS[-1]])
+def test_winograd_runs_a_batch_in_slices(place):
+    case = Case((6, 5, 7, 9), (10, 3, 3), padding=ONE, bias=True, epilogue="residual", dtype="float32")
+    run = Run(replace(case, styles=("nchw", "nchw", "nchw")), place)
+    assert len(run.explain(family="winograd", config={"slices": 3, "split_k": 1}).launches) == 9
+    run.check(family="winograd", config={"slices": 3})
 
 
 def test_only_tuning_chooses_winograd():

@@ -1,4 +1,4 @@
-"""A max pool in a stem's epilogue, against PyTorch in float64."""
+"""A max pool in the epilogue of a stem or of a wgmma kernel, against PyTorch in float64."""
 
 import random
 from dataclasses import dataclass
@@ -55,7 +55,9 @@ def always_fused(monkeypatch):
 
 
 def is_pooled(engine):
-    return any(launch.name.endswith("_pooled") for launch in engine.explain().launches)
+    return any(
+        launch.name.endswith("_pooled") or "HAS_POOL = true" in launch.source for launch in engine.explain().launches
+    )
 
 
 def compiled(place, case, x, **keywords):
@@ -102,6 +104,21 @@ def test_random_case_with_a_random_config(place, seed, monkeypatch):
     layer = (pick([5, 16, 40, 64]), pick([1, 3, 5]), pick([1, 2]))
     layout = pick([torch.channels_last, torch.channels_last, torch.contiguous_format])
     check(place, Case(shape, *layer, window, padding, pick([False, True]), pick(list(ACTIVATIONS)), layout))
+
+
+@on([EMULATORS[-1], GPUS[-1]])
+def test_a_wide_layer_takes_a_pool_on_hopper(place, seed, monkeypatch):
+    """Its filters are too long for the stem family."""
+    pick = random.Random(seed).choice
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices))
+    shape = (pick([1, 2]), pick([136, 192]), pick(range(4, 24)), pick(range(4, 24)))
+    case = Case(shape, pick([16, 70, 128]), 3, 1, (2, 2), (0, 0), activation=list(ACTIVATIONS)[seed % 4])
+    x = case.input(place)
+    x[0, 1, 2, 3] = np.nan
+    engine = compiled(place, case, x)
+    assert is_pooled(engine)
+    assert_right(case, x, engine)
 
 
 @once

@@ -1,9 +1,10 @@
-"""Two pointwise layers in one Hopper kernel, against PyTorch in float64."""
+"""Two pointwise layers in one Hopper kernel, or a dense layer and one or two of those, against PyTorch in float64."""
 
 import random
 
 import pytest
 import torch
+from torch import nn
 
 import convsmith as cs
 from convsmith.kernels.chain.sm90.mainloop import WgmmaChain
@@ -18,6 +19,7 @@ from tests.everywhere.test_chains import (
     families,
     longest_chains,  # noqa: F401
 )
+from tests.networks import Function
 from tests.places import EMULATORS, GPUS, on
 
 on_hopper = on([EMULATORS[2], GPUS[-1]])
@@ -66,6 +68,53 @@ def test_bottlenecks_with_a_random_config(place, seed, monkeypatch):
     assert ["HAS_HIDDEN_RESIDUAL = false" in launch.source for launch in chains_of(engine)] == [True, False]
     for got, wanted in zip(engine(x), module.double()(x.double().cpu()), strict=True):
         torch.testing.assert_close(got.double().cpu(), wanted, atol=4e-3, rtol=4e-3)
+
+
+def led(x, lead, widen, narrow, shortcut, ending):
+    wide = widen(nn.functional.silu(lead(x) + 0.5))
+    wide = nn.functional.leaky_relu(wide + shortcut if shortcut is not None else wide, 0.25)
+    return {"one layer": lambda: (wide,), "two": lambda: (narrow(wide),), "both": lambda: (wide, narrow(wide).relu())}[
+        ending
+    ]()
+
+
+def check_led(place, lead, wide, narrow, shape, ending, has_residual, **keywords):
+    torch.manual_seed(0)
+    layers = lead, nn.Conv2d(lead.out_channels, wide, 1), nn.Conv2d(wide, narrow, 1)
+
+    def forward(x, *layers):
+        shortcut = layers[3](x).tanh() if has_residual else None
+        return tuple(each.movedim(1, -1).contiguous() for each in led(x, *layers[:3], shortcut, ending))
+
+    shortcut = nn.Conv2d(lead.in_channels, wide, lead.kernel_size, lead.stride, lead.padding, lead.dilation, 2)
+    module = Function(forward, *layers, shortcut).half().requires_grad_(False)
+    x = channels_last(Case("ep"), place, shape)
+    with place.options(tune="estimate"):
+        engine = cs.compile(module, x, **keywords)
+    for got, wanted in zip(engine(x), module.double()(x.double().cpu()), strict=True):
+        torch.testing.assert_close(got.double().cpu(), wanted, atol=4e-3, rtol=4e-3)
+    (launch,) = chains_of(engine)
+    assert launch.name.endswith("_led")
+    assert ("PROJECTS = true" in launch.source) == (ending != "one layer")
+
+
+@on_hopper
+def test_a_dense_layer_leads_a_random_chain(place, seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    choosing(monkeypatch, pick, WgmmaChain)
+    channels, ending = pick([48, 64, 144]), ("both", "one layer", "two")[seed % 3]
+    window = pick([(3, 1, 1), (3, 2, 1), ((1, 5), (2, 1), (0, 4)), (2, 1, 1, 2)])
+    lead, has_residual = nn.Conv2d(channels, pick([16, 40, 64, 136]), *window), ending != "two" and pick([1, 1, 0])
+    shape = (2, channels, rows_for(place, pick([5, 14])), pick([7, 31]))
+    check_led(place, lead, pick([48, 64, 208]), pick([8, 72]), shape, ending, has_residual)
+
+
+@on_hopper
+def test_a_dense_layer_leads_for_a_range_of_sizes(place, monkeypatch):
+    choosing(monkeypatch, lambda chains: chains[0], WgmmaChain)
+    sizes = (cs.Dim("n", max=4), 64, cs.Dim("h", min=4, max=20), 9)
+    check_led(place, nn.Conv2d(64, 32, 3, 1, 1), 128, 32, (3, 64, 7, 9), "both", True, shapes={"x": sizes})
 
 
 @on_hopper

@@ -119,7 +119,7 @@ def _results_with_operands(step: Lowered) -> Iterator[tuple[Place, range]]:
             range(FIRST_OPERAND, len(problem.conv.tensors if isinstance(problem, FusedProblem) else places)),
         )
         if isinstance(problem, FusedProblem) and problem.stores_hidden:
-            yield places[problem.hidden_index], range(problem.weight_index(0) + 1, problem.hidden_index)
+            yield places[problem.hidden_index], problem.operand_indices(len(problem.earlier) - 1)
 
 
 def _replaceable(

@@ -22,7 +22,7 @@ from convsmith.spec.tensor import TensorSpec, channels_last
 
 
 def chained(chain: Sequence[Lowered], stores_hidden: bool = False) -> Lowered | None:
-    """Convolutions that each read the result of the one before. With `stores_hidden` there are two."""
+    """Convolutions that each read the result of the one before. `stores_hidden` keeps the last one's input."""
     *earlier, last = chain
     *layers, conv = (step.problem for step in chain if isinstance(step.problem, FpropProblem))
     if len({layer.input.dtype for layer in (*layers, conv)}) > 1:
@@ -40,10 +40,10 @@ def chained(chain: Sequence[Lowered], stores_hidden: bool = False) -> Lowered | 
             chain[0].places[INPUT],
             *last.places[WEIGHT:],
             *further,
-            *([chain[0].places[OUTPUT]] if stores_hidden else []),
+            *([earlier[-1].places[OUTPUT]] if stores_hidden else []),
         ),
         tuple(scalar for step in (last, *earlier) for scalar in step.scalars),
-        last.label._replace(values=last.label.values + (chain[0].label.values if stores_hidden else ())),
+        last.label._replace(values=last.label.values + (earlier[-1].label.values if stores_hidden else ())),
     )
 
 

@@ -46,8 +46,9 @@ _LONGEST_CHAIN = 3
 def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
     """The result must still pass through `unfused_where_slower`.
 
-    Two kinds of chain gain least: those that store their hidden values, and trials, which stay only if tuning finds
-    them faster. So a last round forms these, from the layers that no other fusion has taken.
+    Three kinds of chain gain least: those that store their hidden values, a dense layer larger than 1x1 with one
+    more layer, and trials, which stay only if tuning finds them faster. So a last round forms these, from the
+    layers that no other fusion has taken.
     """
     steps = _with_chains(_without_concats(steps, outputs, advisor), outputs, advisor, is_last_round=False)
     for fuse in (_with_excitations, _with_norms_shrunk, _with_neighbours):
@@ -201,18 +202,25 @@ def _with_chains(
         ):
             before = ()
         elif uses[source.buffer] > 2 or source.buffer in outputs:
-            joint = chained((before[-1], step), stores_hidden=True) if is_last_round else None
-            joints.append(_if_faster(joint, advisor, before[-1], step, or_trial=True))
+            for earlier in dict.fromkeys((before[-1:], before[-2:])) if is_last_round else ():
+                joints.append(_if_faster(chained((*earlier, step), True), advisor, *earlier, step, or_trial=True))
             before = ()
         chain = chains[step.places[OUTPUT].buffer] = (*before, step)[-_LONGEST_CHAIN:]
-        joints += [
-            _if_faster(chained(chain[i:]), advisor, *chain[i:], or_trial=is_last_round) for i in range(len(chain) - 1)
-        ]
+        for own in (chain[i:] for i in range(len(chain) - 1)):
+            if is_last_round or len(own) > 2 or not _has_dense_window(own[0]):
+                joints.append(_if_faster(chained(own), advisor, *own, or_trial=is_last_round))
     replaced: dict[Lowered, Lowered | None] = {}
-    for joint in sorted(filter(None, joints), key=lambda each: -_gain_us(each, advisor, each.parts)):
-        if replaced.keys().isdisjoint(joint.parts):
-            replaced |= {**dict.fromkeys(joint.parts), joint.parts[-1]: joint}
+    by_parts = {joint.parts: joint for joint in joints if joint}
+    for parts, joint in sorted(by_parts.items(), key=lambda item: -_gain_us(item[1], advisor, item[0])):
+        if replaced.keys().isdisjoint(parts):
+            shorter = by_parts.get(parts[1:]) if _has_dense_window(parts[0]) else None  # tuning may fall back to it
+            chosen = replace(joint, parts=(parts[0], shorter)) if shorter else joint
+            replaced |= {**dict.fromkeys(parts), parts[-1]: chosen}
     return [each for step in steps if (each := replaced.get(step, step))]
+
+
+def _has_dense_window(step: Lowered) -> bool:
+    return isinstance(step.problem, FpropProblem) and step.problem.groups == 1 and step.problem.taps > 1
 
 
 def _without_concats(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:

@@ -42,7 +42,7 @@ def _by_name(*families: Family[Any, Any]) -> dict[str, Family[Any, Any]]:
 
 
 _MULTISTAGE: list[AnyConvFamily] = [OperandPrep(Mma()), OperandPrep(Simt())]
-_GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE, Winograd(Simt())]
+_GEMMS: list[AnyConvFamily] = [OperandPrep(Wgmma()), *_MULTISTAGE, Winograd()]
 _DIRECT: list[AnyConvFamily] = [Stem(), Depthwise(), Banded(), Filter(), Sequence()]
 _BY_DIRECTION: dict[str, list[AnyConvFamily]] = {
     "fprop": [*_GEMMS, *_DIRECT],

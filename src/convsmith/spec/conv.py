@@ -228,6 +228,11 @@ class ConvProblem:
         return EpilogueSpec(self.output, self.operands, self.epilogue, self.accumulator_type, self.saturates)
 
     @property
+    def commutes_with_maxima(self) -> bool:
+        """Whether a max pool may come before the epilogue. A sum of integers may wrap."""
+        return self.epilogue.never_decreases and not self.input.dtype.is_integer
+
+    @property
     def saturates(self) -> bool:
         """Whether an integer result is rounded and saturated; if not, it is truncated and wraps."""
         return True

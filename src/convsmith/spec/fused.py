@@ -42,7 +42,7 @@ class FusedProblem:
       padding before its depth.
     - A `second_input`.
     - The `earlier` layers of a chain, each of which feeds the next. The problem's input is that of the first.
-      Their results are not stored, unless there is one such layer and the problem `stores_hidden`.
+      Their results are not stored, except for that of the last if the problem `stores_hidden`.
 
     With a `pool`, the problem's result is the pool's, and that of the convolution is never stored.
 
@@ -81,6 +81,11 @@ class FusedProblem:
             return WEIGHT
         return len(self.conv.tensors) + sum(1 + len(each.operands) for each in self.earlier[:layer])
 
+    def operand_indices(self, layer: int) -> range:
+        """Among the tensors."""
+        first = FIRST_OPERAND if layer == len(self.earlier) else self.weight_index(layer) + 1
+        return range(first, first + len(self.layers[layer].operands))
+
     def first_scalar(self, layer: int) -> int:
         """Of an earlier layer."""
         return sum(each.epilogue.scalar_count for each in (self.conv, *self.earlier[:layer]))
@@ -92,12 +97,12 @@ class FusedProblem:
     @property
     def hidden_index(self) -> int:
         """Among the tensors, if it `stores_hidden`."""
-        return self.weight_index(0) + 1 + len(self.earlier[0].operands)
+        return self.operand_indices(len(self.earlier) - 1).stop
 
     @property
     def further_tensors(self) -> tuple[TensorSpec, ...]:
         """Those of what makes the convolution's input."""
-        hidden = (self.earlier[0].output,) if self.stores_hidden else ()
+        hidden = (self.earlier[-1].output,) if self.stores_hidden else ()
         of_earlier = (tensor for layer in self.earlier for tensor in (layer.weight, *layer.operands))
         apart = self.second_input.array if self.second_input else self.history
         return (apart,) if apart else (*self.prologue_operands, *of_earlier, *hidden)
@@ -162,7 +167,9 @@ class FusedProblem:
         layers = []
         for index, layer in enumerate(self.earlier):
             weight, *own = tensors[self.weight_index(index) :][: 1 + len(layer.operands)]
-            hidden = tensors[self.hidden_index] if self.stores_hidden else layer.output
+            hidden = (
+                tensors[self.hidden_index] if self.stores_hidden and index == len(self.earlier) - 1 else layer.output
+            )
             layers.append(layer.with_tensors([layer.input, weight, hidden, *own]))
         pool, output = (
             self.pool and self.pool._replace(result=tensors[OUTPUT]),

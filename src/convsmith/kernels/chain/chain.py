@@ -74,7 +74,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         if isinstance(layers := layers_of(problem), str):
             return layers
-        return warp_mma.why_unsupported(layers.first, target)
+        return "it takes no leading dense layer" if layers.lead else warp_mma.why_unsupported(layers.first, target)
 
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[ChainConfig]:
         """Each height is the least that covers the image with its number of tiles, and likewise for the channels."""

@@ -27,6 +27,7 @@ class Layers(NamedTuple):
     hidden: int  # channels
     prologue: Prologue | None = None
     stores_hidden: bool = False
+    lead: FpropProblem | None = None  # a dense layer ahead of the `first`, which is then an expansion
 
     @property
     def height(self) -> Axis:
@@ -62,6 +63,8 @@ def _role(layer: FpropProblem) -> str | None:
         return None
     if layer.groups == 1 and not layer.padded and all(axis.taps == axis.stride == 1 for axis in layer.axes):
         return "pointwise"
+    if layer.groups == 1 and layer.c > 1:
+        return None if layer.has_depth or layer.folds_border else "dense"
     is_plain = all(axis.dilation == 1 and axis.stride <= _MAX_STRIDE and axis.taps <= _MAX_TAPS for axis in layer.axes)
     return "depthwise" if layer.c == layer.k == 1 and is_plain and not (layer.has_depth or layer.folds_border) else None
 
@@ -109,8 +112,14 @@ def layers_of(problem: FusedProblem) -> Layers | str:
         case [("pointwise", first), ("pointwise", last)]:
             first, last = _as_rows(first, last, by_image=False)
             layers = Layers(first, None, last, first, last, first.k, stores_hidden=problem.stores_hidden)
+        case [("dense", lead), ("pointwise", first), ("pointwise", last)]:
+            first, last = _as_rows(first, last, by_image=False)
+            layers = Layers(first, None, last, first, last, first.k, stores_hidden=problem.stores_hidden, lead=lead)
+        case [("dense", lead), ("pointwise", only)] if not problem.stores_hidden:
+            only, _ = _as_rows(only, only, by_image=False)
+            layers = Layers(only, None, None, only, only, only.k, stores_hidden=True, lead=lead)
         case _:
-            return "it runs a pointwise layer, an undilated depthwise layer and a pointwise layer, or a part of those"
+            return "its layers must be pointwise, but for an undilated depthwise one, or for a dense one at the start"
     return _why_unsupported(problem, layers) or layers
 
 
@@ -135,14 +144,19 @@ def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:
         return "the weights, and the operands between the layers, must be constants"
     if problem.stores_hidden and layers.depthwise:
         return "it stores the hidden values only of two pointwise layers"
-    varying = [each.dtype for layer in problem.earlier for each in layer.operands if epilogue.varies_by_pixel(each)]
-    if varying and not (problem.stores_hidden and varying == [layers.first.input.dtype]):
+    inner = (*problem.earlier, problem.conv) if layers.lead and not layers.projection else problem.earlier
+    varying = [each.dtype for layer in inner for each in layer.operands if epilogue.varies_by_pixel(each)]
+    if varying and not (layers.stores_hidden and layers.residuals and varying == [layers.first.input.dtype]):
         return "only hidden values that are stored may take a residual, and only one of their own type"
     if layers.first.has_depth:
         return "in three dimensions, the pixels must be evenly spaced"
     if any(map(conv_config.needs_wide_counts, problem.layers)):
         return "its counts have 32 bits"
     if isinstance(gathering := gathering_of(problem), Gathering):
-        is_sum = not layers.projection and gathering.span != "row" and list(gathering.arrays.values()) == ["slice_sums"]
+        is_sum = (
+            not (layers.projection or layers.lead)
+            and gathering.span != "row"
+            and list(gathering.arrays.values()) == ["slice_sums"]
+        )
         return None if is_sum and not gathering.summands else "it gathers only the sum of a depthwise layer's results"
     return gathering

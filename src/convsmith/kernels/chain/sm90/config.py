@@ -15,8 +15,9 @@ from convsmith.kernels.gemm.tma.conv_maps import ROW_BYTES
 from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
 
+LEAD_TILE_K = 64
 _OTHER_REGISTERS = 28
-_MOST_RESIDUAL_STAGES = 6
+_MOST_RESIDUAL_STAGES, _MOST_STAGES = 6, 10
 
 
 class WgmmaChainConfig(NamedTuple):
@@ -42,23 +43,34 @@ class Layout(NamedTuple):
     """Of shared memory. Offsets count bytes."""
 
     pixel_stages: int
-    weight_stages: int
+    expand_stages: int
+    project_stages: int
     hidden_stages: int
     expand_offset: int
     project_offset: int
     hidden_offset: int
     expand_operands_offset: int
     operands_offset: int
+    lead_operands_offset: int
     barrier_offset: int
 
     @property
     def size_bytes(self) -> int:
-        stages = self.pixel_stages + 2 * self.weight_stages + self.hidden_stages
+        stages = self.pixel_stages + self.expand_stages + self.project_stages + self.hidden_stages
         return self.barrier_offset + STAGE_BARRIER_BYTES * stages
 
 
 def tile_n(layers: Layers) -> int:
-    return round_up(layers.last.k, 16)
+    """Of the projection. Without one, this is the least, and is not used."""
+    return round_up(layers.last.k, 16) if layers.projection else 16
+
+
+def lead_filters(layers: Layers) -> int:
+    return round_up(layers.first.c, 16)
+
+
+def lead_k_tiles(layers: Layers) -> int:
+    return layers.lead.taps * ceil_div(layers.lead.c, LEAD_TILE_K) if layers.lead else 0
 
 
 def row_bytes(channels: int) -> int:
@@ -69,7 +81,7 @@ def row_bytes(channels: int) -> int:
 def spare_registers(layers: Layers, target: Target, config: WgmmaChainConfig) -> int:
     """What a consumer has beside the accumulators of both products. ptxas also needs each to fit those at entry."""
     at_entry, widths = target.registers_for(1, config.threads), (tile_n(layers), config.tile_hidden)
-    if max(widths) // 2 + _OTHER_REGISTERS > at_entry:
+    if max(*widths, lead_filters(layers) if layers.lead else 0) // 2 + _OTHER_REGISTERS > at_entry:
         return -1
     others = _OTHER_REGISTERS + (config.tile_hidden // 16 if layers.stores_hidden else 0)
     return (config.exchanged_registers[1] or at_entry) - sum(widths) // 2 - others
@@ -84,25 +96,34 @@ def layout_of(layers: Layers, target: Target, config: WgmmaChainConfig, has_one_
     """Each pipeline starts as shallow as it can be, and they then deepen in the order of their need."""
     channels, filters, chunks = layers.first.c, tile_n(layers), ceil_div(layers.hidden, config.tile_hidden)
 
-    def fitting(pixels: int, weights: int, hidden: int) -> Layout | None:
+    def fitting(pixels: int, expand: int, project: int, hidden: int) -> Layout | None:
         sizes = (
             max(room_for(pixels, config.tile_m, each, row_bytes(each)) for each in (channels, filters)),
-            room_for(weights, config.tile_hidden, channels, row_bytes(channels)),
-            room_for(weights, filters, config.tile_hidden, ROW_BYTES),
-            room_for(hidden, config.tile_m, config.tile_hidden, ROW_BYTES) if layers.stores_hidden else 0,
+            room_for(expand, config.tile_hidden, channels, row_bytes(channels)),
+            room_for(project, filters, config.tile_hidden, ROW_BYTES) if layers.projection else 0,
+            room_for(hidden, config.tile_m, config.tile_hidden, ROW_BYTES) if layers.stores_hidden or lead else 0,
             4 * len(layers.first.operands) * chunks * config.tile_hidden,
-            4 * len(layers.last.operands) * filters,
+            4 * len(layers.last.operands) * filters if layers.projection else 0,
+            4 * len(lead.operands) * lead_filters(layers) if lead else 0,
         )
-        layout = Layout(pixels, weights, hidden, *accumulate(sizes))
+        layout = Layout(pixels, expand, project, hidden, *accumulate(sizes))
         return layout if layout.size_bytes <= target.shared_bytes_per_block else None
 
-    depths = {"pixels": 1, "weights": chunks if config.keep_weights else 2, "hidden": 2 if layers.residuals else 1}
-    wanted = {
-        "pixels": 2 if has_one_round else 3,
-        "weights": chunks if config.keep_weights else 4,
-        "hidden": _MOST_RESIDUAL_STAGES if layers.residuals else 1,
-    }
-    for name in ("hidden", "pixels", "hidden", "pixels", "weights", "hidden", "hidden", "weights"):
-        if depths[name] < wanted[name] and fitting(**depths | {name: depths[name] + 1}):
-            depths[name] += 1
+    lead, kept = (
+        layers.lead,
+        {"expand": lead_k_tiles(layers) + chunks, "project": chunks} if config.keep_weights else {},
+    )
+    depths = {"pixels": 1, "expand": 2, "project": 2, "hidden": 2 if layers.residuals or lead else 1} | kept
+    order: list[tuple[str, ...]]
+    if lead:  # it loads no pixels ahead, and all its loads pass through two pipelines
+        wanted = {"pixels": 2, "expand": _MOST_STAGES, "project": 3, "hidden": _MOST_STAGES}
+        order = [*[("hidden",), ("expand",)] * _MOST_STAGES, ("project",), ("pixels",)]
+    else:
+        wanted = {"pixels": 2 if has_one_round else 3, "expand": 4, "project": 4}
+        wanted["hidden"] = _MOST_RESIDUAL_STAGES if layers.residuals else 1
+        hidden, pixels, weights = ("hidden",), ("pixels",), ("expand", "project")
+        order = [hidden, pixels, hidden, pixels, weights, hidden, hidden, weights]
+    for names in order:
+        deeper = {name: depths[name] + 1 for name in names if name not in kept and depths[name] < wanted[name]}
+        depths |= deeper if fitting(**depths | deeper) else {}
     return fitting(**depths)

@@ -3,13 +3,23 @@
 from typing import NamedTuple
 
 from convsmith.kernels.chain.layers import Layers
-from convsmith.kernels.chain.sm90.config import Layout, WgmmaChainConfig, issues_together, tile_n
+from convsmith.kernels.chain.sm90.config import (
+    LEAD_TILE_K,
+    Layout,
+    WgmmaChainConfig,
+    issues_together,
+    lead_filters,
+    lead_k_tiles,
+    tile_n,
+)
 from convsmith.kernels.codegen import conv_config
 from convsmith.kernels.costs import costs_of, soft_max
 from convsmith.kernels.epilogue.cost import epilogue_clocks, instructions
 from convsmith.kernels.gemm.sm90.back_to_back import WARPGROUP_ROWS
 from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
+
+_LEAD_SHARPNESS = 4
 
 
 class Costs(NamedTuple):
@@ -28,16 +38,43 @@ class Costs(NamedTuple):
     load_latency: float  # of a tile's pixels, where no second stage hides it
     unordered: float  # a factor, without the ping-pong schedule
     l2_bytes_per_clock: float  # for one SM
+    lead_launch_us: float  # added; at batch 1, such a chain takes this much longer in a network than the rest predicts
+    lead_multiply: float  # this and the next four are for a k-tile of the leading layer
+    lead_shared_bytes_per_clock: float  # that wgmma reads and TMA writes
+    lead_loaded_bytes_per_clock: float
+    lead_latency: float  # of its waits and releases
+    lead_load_latency: float
     memory: float  # relative to a plain copy
     unit_sharpness: float
     total_sharpness: float
 
 
+def _lead_clocks(layers: Layers, target: Target, config: WgmmaChainConfig, layout: Layout, rounds: int) -> float:
+    """For one tile. No other work overlaps with it."""
+    if not layers.lead:
+        return 0
+    costs, filters, row_bytes = costs_of(target, "wgmma_chain", Costs), lead_filters(layers), 2 * LEAD_TILE_K
+    loaded_bytes = (config.tile_m + filters / (rounds if config.keep_weights else 1)) * row_bytes
+    k_tile = soft_max(
+        _LEAD_SHARPNESS,
+        costs.lead_multiply * config.tile_m * filters * LEAD_TILE_K / target.rates.tensor_macs,
+        (loaded_bytes + config.warpgroups * (WARPGROUP_ROWS + filters) * row_bytes) / costs.lead_shared_bytes_per_clock,
+        loaded_bytes / costs.lead_loaded_bytes_per_clock,
+        costs.lead_latency,
+        costs.lead_load_latency / (min(layout.hidden_stages, layout.expand_stages) - 1),
+    )
+    epilogue = costs.issue * (instructions(layers.lead.epilogue) + costs.per_result) * filters / 2
+    return lead_k_tiles(layers) * k_tile + config.warpgroups * epilogue + costs.tile_latency
+
+
 def estimate(layers: Layers, target: Target, config: WgmmaChainConfig, layout: Layout, traffic_bytes: int) -> float:
     costs, first, last = costs_of(target, "wgmma_chain", Costs), layers.first, layers.last
-    chunks, filters = ceil_div(layers.hidden, config.tile_hidden), tile_n(layers)
+    chunks, filters = ceil_div(layers.hidden, config.tile_hidden), tile_n(layers) if layers.projection else 0
     hidden, widths = chunks * config.tile_hidden, round_up(first.c, 16) + filters
-    moves, accesses = layers.stores_hidden + len(layers.residuals), 1 + len(conv_config.pixel_operands(last))
+    moves, accesses = (
+        layers.stores_hidden + len(layers.residuals),
+        1 + len(conv_config.pixel_operands(last)) if layers.projection else 0,
+    )
 
     # Of one warpgroup's part of a tile. It has a warp on each scheduler.
     terms = round_up(first.c, 16) * (costs.narrow if config.tile_hidden == 64 else 1) + filters
@@ -46,7 +83,7 @@ def estimate(layers: Layers, target: Target, config: WgmmaChainConfig, layout: L
     per_result = instructions(last.epilogue) + costs.per_result * accesses
     issuing = costs.issue * (hidden * (per_hidden + costs.per_hidden) + filters * per_result) / 2
     latency = chunks * (costs.chunk_latency + (0 if issues_together(layers, target, config) else costs.apart_latency))
-    latency += costs.tile_latency + (costs.load_latency if layout.pixel_stages == 1 else 0)
+    latency += costs.tile_latency + (costs.load_latency if layout.pixel_stages == 1 and not layers.lead else 0)
 
     rounds = ceil_div(ceil_div(first.pixels, config.tile_m), target.sm_count)
     weight_bytes = 2 * hidden * widths / (rounds if config.keep_weights else 1)
@@ -54,6 +91,8 @@ def estimate(layers: Layers, target: Target, config: WgmmaChainConfig, layout: L
     busy = (config.warpgroups * multiplying, config.warpgroups * issuing, tile_bytes / costs.l2_bytes_per_clock)
     clocks = rounds * soft_max(costs.unit_sharpness, *busy, multiplying + issuing + latency)
     clocks *= 1 if config.pingpong else costs.unordered
+    clocks += rounds * _lead_clocks(layers, target, config, layout, rounds)
     clocks_per_us, bytes_per_us = target.rates.clock_ghz * 1e3, target.rates.memory_gb_per_s * 1e3
     memory_us = costs.memory * traffic_bytes / bytes_per_us
-    return costs.launch_us + soft_max(costs.total_sharpness, clocks / clocks_per_us, memory_us)
+    launch_us = costs.launch_us + (costs.lead_launch_us if layers.lead else 0)
+    return launch_us + soft_max(costs.total_sharpness, clocks / clocks_per_us, memory_us)

@@ -1,4 +1,4 @@
-// The epilogue of either layer, on a warp's fragment. It reads only shared memory, so it never waits for L2.
+// The epilogue of any layer, on a warp's fragment. It reads only shared memory, so it never waits for L2.
 //
 // The operands that vary by channel are copied there once. Values that are stored pass through a pipeline stage: TMA
 // loads their residual into it, each lane replaces its own elements, and each warp has TMA store its 16 rows.
@@ -56,10 +56,15 @@ struct StagedEpilogue {
     pack_fragment<Element>(acc, packed);
   }
 
-  DEVICE void store(const TensorMap& map, int first_pixel, int first_channel, const Packed& packed) const {
+  // Leaves the values in the stage, for TMA or wgmma to read after a barrier.
+  DEVICE void write(const Packed& packed) const {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4; ++i) *static_cast<u32*>(pair_at(2 * i)) = packed[i / 4][i % 4];
     ptx::fence_async_proxy();
+  }
+
+  DEVICE void store(const TensorMap& map, int first_pixel, int first_channel, const Packed& packed) const {
+    write(packed);
     ptx::sync_warp();
     if (threadIdx.x % 32 > 0) return;
 #pragma unroll

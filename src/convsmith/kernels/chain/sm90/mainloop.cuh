@@ -1,5 +1,6 @@
 // The wgmma_chain family: two pointwise layers in one warp-specialised, persistent kernel for Hopper. They are an MLP,
-// or the end of one bottleneck block and the start of the next.
+// or the end of one bottleneck block and the start of the next. A dense layer may lead them, as lead.cuh describes, and
+// the second of them may then be absent.
 //
 //   four producers (1 thread each) --TMA--> pipelines of pixels, of the two weights, and of the hidden residual
 //                                           --> consumer warpgroups, 64 pixels each
@@ -12,6 +13,7 @@
 // result. If a later step reads the hidden values too, each chunk of them has a stage in the last pipeline.
 //
 // Config:
+//   HAS_LEAD, PROJECTS: whether there is a leading layer, and whether there is a second pointwise one.
 //   C, C_ROW_BYTES, K_ROW_BYTES: the input's channels; and the swizzled row of a box of the input, and of the result.
 //   HIDDEN, TILE_HIDDEN: the channels between the layers, and those of one chunk.
 //   STORES_HIDDEN: whether those values are stored.
@@ -19,44 +21,49 @@
 //   FIRST_SOURCE_SCALAR: where the scalars of the first layer's epilogue begin.
 //   KEEP_WEIGHTS: whether the weights' pipelines hold every chunk, and are loaded once.
 //   ISSUES_TOGETHER: whether there are registers to issue a chunk's projection together with the next expansion.
-//   PIXEL_STAGES, WEIGHT_STAGES, HIDDEN_STAGES: the depths of the pipelines.
+//   PIXEL_STAGES, EXPAND_STAGES, PROJECT_STAGES, HIDDEN_STAGES: the depths of the pipelines.
 //   EXPAND_OFFSET, PROJECT_OFFSET, HIDDEN_OFFSET, EXPAND_OPERANDS_OFFSET, OPERANDS_OFFSET, BARRIER_OFFSET: where each
 //     begins in shared memory, after the pixels.
 // Params:
 //   x_map, expand_map, project_map, hidden_residual_map, residual_map: the tensor maps of the matrices that are loaded.
 //   hidden_map, y_map: those of the matrices that are stored, whose boxes have 16 rows.
 //   source_operands: the arrays that the first layer's epilogue reads.
-#include "chain/sm90/epilogue.cuh"
+#include "chain/sm90/lead.cuh"
 #include "core/pdl.cuh"
 
+struct LeadFunction;
 struct SourceFunction;
 
 template <class Config, class Epilogue, class Function>
 struct WarpSpecialisedChain {
   using Element = typename Config::Element;
   using Warpgroups = Consumers<Config>;
+  using Lead = LeadLayer<Config, LeadFunction>;
   using Hidden = StagedEpilogue<Config, Function, Config::HIDDEN, Config::TILE_HIDDEN, 128,
                                 Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR>;
   using Final =
       StagedEpilogue<Config, Epilogue, Config::K, Config::TILE_N, Config::K_ROW_BYTES, Config::OPERANDS_OFFSET, 0>;
   static constexpr int TILE_M = 64 * Config::WARPGROUPS, TILE_HIDDEN = Config::TILE_HIDDEN;
-  static constexpr int CHUNKS = ceil_div(Config::HIDDEN, TILE_HIDDEN), WEIGHT_STAGES = Config::WEIGHT_STAGES;
+  static constexpr int CHUNKS = ceil_div(Config::HIDDEN, TILE_HIDDEN);
   using PixelStage = BoxedStage<TILE_M, Config::C, Config::C_ROW_BYTES>;
   using ExpandStage = BoxedStage<TILE_HIDDEN, Config::C, Config::C_ROW_BYTES>;
   using ProjectStage = BoxedStage<Config::TILE_N, TILE_HIDDEN, 128>;
   using Results = typename Final::Accumulators;
   static constexpr int OPERANDS_BARRIER = 1 + Config::WARPGROUPS;  // after those of the turns
+  static constexpr int FIRST_LEAD_BARRIER = OPERANDS_BARRIER + 1;
+  // If not, the last pipeline has no producer, and only a warp itself writes its rows of the one stage.
+  static constexpr bool PRODUCES_HIDDEN = Config::HAS_HIDDEN_RESIDUAL || (Config::HAS_LEAD && Config::STORES_HIDDEN);
 
   const typename Config::Params& params;
   const u32 smem = ptx::shared_address(ptx::shared_memory());
   Pipeline<Config::PIXEL_STAGES, math::max(PixelStage::BYTES, Final::Stage::BYTES), false> pixels{
       smem, smem + Config::BARRIER_OFFSET};
-  Pipeline<WEIGHT_STAGES, ExpandStage::BYTES, Config::KEEP_WEIGHTS> expanding{
+  Pipeline<Config::EXPAND_STAGES, ExpandStage::BYTES, Config::KEEP_WEIGHTS> expanding{
       smem + Config::EXPAND_OFFSET, pixels.barriers + 16 * Config::PIXEL_STAGES};
-  Pipeline<WEIGHT_STAGES, ProjectStage::BYTES, Config::KEEP_WEIGHTS> projecting{
-      smem + Config::PROJECT_OFFSET, expanding.barriers + 16 * WEIGHT_STAGES};
-  Pipeline<Config::HIDDEN_STAGES, Hidden::Stage::BYTES, false> staging{smem + Config::HIDDEN_OFFSET,
-                                                                       projecting.barriers + 16 * WEIGHT_STAGES};
+  Pipeline<Config::PROJECT_STAGES, ProjectStage::BYTES, Config::KEEP_WEIGHTS> projecting{
+      smem + Config::PROJECT_OFFSET, expanding.barriers + 16 * Config::EXPAND_STAGES};
+  Pipeline<Config::HIDDEN_STAGES, Hidden::Stage::BYTES, false> staging{
+      smem + Config::HIDDEN_OFFSET, projecting.barriers + 16 * Config::PROJECT_STAGES};
 
   DEVICE void run() {
     Pdl<Config>::launch_dependents();
@@ -64,9 +71,13 @@ struct WarpSpecialisedChain {
     const int warp = ptx::shuffle(threadIdx.x / 32, 0);
     if (warp == 0) Warpgroups::set_up(pixels, params.x_map);
     if (warp == 1) Warpgroups::set_up(expanding, params.expand_map);
-    if (warp == 2) Warpgroups::set_up(projecting, params.project_map);
+    if constexpr (Config::PROJECTS) {
+      if (warp == 2) Warpgroups::set_up(projecting, params.project_map);
+    }
     if constexpr (Config::STORES_HIDDEN) {
       if (warp == 3) Warpgroups::set_up(staging, params.hidden_map);
+    } else if constexpr (Config::HAS_LEAD) {
+      if (warp == 3) Warpgroups::set_up(staging, params.lead_map);
     }
     ptx::sync_block();  // the mbarriers are initialised
 
@@ -89,55 +100,120 @@ struct WarpSpecialisedChain {
       if (ONLY_ONE) break;
     }
   }
-  // Calls `visit(first pixel, first hidden channel)`.
-  template <bool ONLY_ONE_TILE, class Visit>
-  DEVICE void each_chunk(Visit visit) const {
-    each_tile<ONLY_ONE_TILE>([&](int pixel) {
+  // Calls `visit(first hidden channel)`.
+  template <class Visit>
+  static DEVICE void each_chunk(Visit visit) {
 #pragma unroll 1
-      for (int channel = 0; channel < Config::HIDDEN; channel += TILE_HIDDEN) visit(pixel, channel);
-    });
+    for (int channel = 0; channel < Config::HIDDEN; channel += TILE_HIDDEN) visit(channel);
   }
 
   // The weights are constants, so their producers do not wait for the previous grid.
   DEVICE void produce(int producer) {
     if (producer == 0) {
-      ptx::prefetch_map(params.y_map);
-      Pdl<Config>::wait();
-      each_tile([&](int pixel) {
-        PixelStage::load(pixels, params.x_map, {0, pixel});
-        if constexpr (Config::HAS_RESIDUAL) {
-          Final::Stage::load(pixels, params.residual_map, {0, pixel});
-        } else {
-          pixels.producer_acquire(0);
-          pixels.advance();
-        }
-      });
+      produce_pixels();
     } else if (producer == 1) {
-      each_chunk<Config::KEEP_WEIGHTS>(
-          [&](int, int channel) { ExpandStage::load(expanding, params.expand_map, {0, channel}); });
+      each_tile<Config::KEEP_WEIGHTS>([&](int) {
+        if constexpr (Config::HAS_LEAD) Lead::load_weights(params, expanding);
+        each_chunk([&](int channel) { ExpandStage::load(expanding, params.expand_map, {0, channel}); });
+      });
     } else if (producer == 2) {
-      each_chunk<Config::KEEP_WEIGHTS>(
-          [&](int, int channel) { ProjectStage::load(projecting, params.project_map, {channel}); });
-    } else if constexpr (Config::HAS_HIDDEN_RESIDUAL) {
-      Pdl<Config>::wait();
-      each_chunk<false>(
-          [&](int pixel, int channel) { Hidden::Stage::load(staging, params.hidden_residual_map, {channel, pixel}); });
+      if constexpr (Config::PROJECTS) {
+        each_tile<Config::KEEP_WEIGHTS>([&](int) {
+          each_chunk([&](int channel) { ProjectStage::load(projecting, params.project_map, {channel}); });
+        });
+      }
+    } else if constexpr (PRODUCES_HIDDEN || Config::HAS_LEAD) {
+      produce_hidden();
     }
   }
 
+  // For a stage that the consumers fill.
+  template <class AnyPipeline>
+  static DEVICE void hand_over(AnyPipeline& pipeline) {
+    pipeline.producer_acquire(0);
+    pipeline.advance();
+  }
+
+  DEVICE void produce_pixels() {
+    if constexpr (Config::PROJECTS) ptx::prefetch_map(params.y_map);
+    Pdl<Config>::wait();
+    each_tile([&](int pixel) {
+      if constexpr (Config::HAS_LEAD) hand_over(pixels);
+      else PixelStage::load(pixels, params.x_map, {0, pixel});
+      if constexpr (Config::HAS_RESIDUAL) Final::Stage::load(pixels, params.residual_map, {0, pixel});
+      else if constexpr (Config::PROJECTS) hand_over(pixels);
+    });
+  }
+
+  DEVICE void produce_hidden() {
+    Pdl<Config>::wait();
+    each_tile([&](int pixel) {
+      if constexpr (Config::HAS_LEAD) Lead::load_windows(params, staging, pixel);
+      each_chunk([&](int channel) {
+        if constexpr (Config::HAS_HIDDEN_RESIDUAL)
+          Hidden::Stage::load(staging, params.hidden_residual_map, {channel, pixel});
+        else if constexpr (PRODUCES_HIDDEN) hand_over(staging);
+      });
+    });
+  }
+
+  // The operands of every layer but the last are constants.
   DEVICE void consume(int warp) {
     const int warpgroup = warp / 4;
+    if constexpr (Config::HAS_LEAD) Lead::Epilogue::load_operands(params.lead_operands);
+    if constexpr (!Config::PROJECTS) Pdl<Config>::wait();
     Hidden::load_operands(params.source_operands);
-    Pdl<Config>::wait();
-    Final::load_operands(params.operands);
+    if constexpr (Config::PROJECTS) {
+      Pdl<Config>::wait();
+      Final::load_operands(params.operands);
+    }
     ptx::barrier_sync(OPERANDS_BARRIER, 32 * Warpgroups::WARPS);
     Warpgroups::begin_turns(warpgroup);
     each_tile([&](int pixel) {
-      Results results = {};
-      compute(warp, pixel + 16 * warp, results);
-      store(warp, pixel + 16 * warp, results);
+      if constexpr (Config::HAS_LEAD) lead(warp);
+      if constexpr (Config::PROJECTS) {
+        Results results = {};
+        compute(warp, pixel + 16 * warp, results);
+        store(warp, pixel + 16 * warp, results);
+      } else {
+        expand_only(warp, pixel + 16 * warp);
+      }
     });
     Warpgroups::end_turns(warpgroup);
+  }
+
+  DEVICE void lead(int warp) {
+    typename Lead::Epilogue::Accumulators acc = {};
+    typename Lead::Epilogue::Packed packed;
+    Lead::multiply(warp / 4, staging, expanding, acc);
+    const typename Lead::Epilogue epilogue{pixels.data(), warp};
+    epilogue.apply(params, 0, acc, packed);
+    pixels.consumer_wait();
+    epilogue.write(packed);
+    ptx::barrier_sync(FIRST_LEAD_BARRIER + warp / 4, 128);
+  }
+
+  // A chunk's store is awaited after the next chunk's product.
+  DEVICE void expand_only(int warp, int first_pixel) {
+    typename Hidden::Accumulators hidden = {};
+    typename Hidden::Packed packed;
+#pragma unroll 1
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      expand(warp / 4, hidden);
+      if (chunk > 0) release_staging();
+      activate(warp, first_pixel, chunk, hidden, packed);
+    }
+    pixels.consumer_release();
+    pixels.advance();
+    release_staging();
+  }
+
+  DEVICE void expand(int warpgroup, typename Hidden::Accumulators& hidden) {
+    expanding.consumer_wait();
+    Warpgroups::await_turn(warpgroup);
+    issue_expansion(warpgroup, hidden);
+    Warpgroups::pass_turn(warpgroup);
+    await_product<0>(hidden, expanding);
   }
 
   DEVICE void compute(int warp, int first_pixel, Results& results) {
@@ -150,11 +226,7 @@ struct WarpSpecialisedChain {
     }
 
     pixels.consumer_wait();
-    expanding.consumer_wait();
-    Warpgroups::await_turn(warpgroup);
-    issue_expansion(warpgroup, hidden);
-    Warpgroups::pass_turn(warpgroup);
-    await_product<0>(hidden, expanding);
+    expand(warpgroup, hidden);
 #pragma unroll 1
     for (int chunk = 0; chunk < CHUNKS - 1; ++chunk) {
       activate(warp, first_pixel, chunk, hidden, packed);
@@ -179,16 +251,15 @@ struct WarpSpecialisedChain {
   DEVICE void activate(int warp, int first_pixel, int chunk, typename Hidden::Accumulators& hidden,
                        typename Hidden::Packed& packed) const {
     const Hidden epilogue{staging.data(), warp};
-    if constexpr (Config::HAS_HIDDEN_RESIDUAL) staging.consumer_wait();
+    if constexpr (PRODUCES_HIDDEN) staging.consumer_wait();
     epilogue.apply(params, chunk * TILE_HIDDEN, hidden, packed);
     if constexpr (Config::STORES_HIDDEN) epilogue.store(params.hidden_map, first_pixel, chunk * TILE_HIDDEN, packed);
-    projecting.consumer_wait();
+    if constexpr (Config::PROJECTS) projecting.consumer_wait();
   }
 
-  // Without a residual this pipeline has no producer, and only the warp itself writes its rows.
   DEVICE void release_staging() {
     if constexpr (Config::STORES_HIDDEN) Hidden::await_store();
-    if constexpr (Config::HAS_HIDDEN_RESIDUAL) {
+    if constexpr (PRODUCES_HIDDEN) {
       staging.consumer_release();
       staging.advance();
     }

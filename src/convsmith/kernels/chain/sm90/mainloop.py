@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from itertools import product
 
 from convsmith.kernels.chain.layers import Layers, checked_layers, constant_tensors, layers_of
-from convsmith.kernels.chain.sm90 import cost
+from convsmith.kernels.chain.sm90 import cost, lead
 from convsmith.kernels.chain.sm90.config import (
+    LEAD_TILE_K,
     Layout,
     WgmmaChainConfig,
     issues_together,
     layout_of,
+    lead_filters,
     row_bytes,
     spare_registers,
     tile_n,
@@ -49,25 +51,36 @@ def _matrix_map(buffer: int, tensor: TensorSpec, rows: int, box_bytes: int = ROW
 
 
 def _parameters(problem: FusedProblem, layers: Layers, config: WgmmaChainConfig) -> dict[str, Field]:
-    first, last, expand = layers.first, layers.last, problem.weight_index(0)
-    input_bytes, result_bytes = row_bytes(first.c), row_bytes(tile_n(layers))
+    first, last, expansion = layers.first, layers.last, 1 if layers.lead else 0
+    input_bytes, result_bytes, operands = (
+        row_bytes(first.c),
+        row_bytes(tile_n(layers)),
+        problem.operand_indices(expansion),
+    )
     found = {
-        "x_map": _matrix_map(INPUT, first.input, config.tile_m, input_bytes),
-        "expand_map": _matrix_map(expand, first.weight, config.tile_hidden, input_bytes),
-        "project_map": _matrix_map(WEIGHT, last.weight, tile_n(layers)),
-        "y_map": _matrix_map(OUTPUT, last.output, _WARP_ROWS, result_bytes),
-        "source_operands": fields.views(expand + 1, [operand.strides for operand in first.operands]),
-        "operands": fields.views(FIRST_OPERAND, [operand.strides for operand in last.operands]),
+        "expand_map": _matrix_map(problem.weight_index(expansion), first.weight, config.tile_hidden, input_bytes),
+        "source_operands": fields.views(operands.start, [operand.strides for operand in first.operands]),
         "scalars": fields.scalars(problem.conv_scalar_count, last.epilogue_spec.compute_type),
         "tiles": fields.integer(ceil_div(first.pixels, config.tile_m)),
         "reverse_tiles": fields.integer(0),
     }
+    if layers.lead:
+        found |= lead.parameters(problem, layers, config)
+    else:
+        found["x_map"] = _matrix_map(INPUT, first.input, config.tile_m, input_bytes)
     if layers.stores_hidden:
-        found["hidden_map"] = _matrix_map(problem.hidden_index, first.output, _WARP_ROWS)
+        found["hidden_map"] = _matrix_map(
+            problem.hidden_index if layers.projection else OUTPUT, first.output, _WARP_ROWS
+        )
     for index in layers.residuals:
-        found["hidden_residual_map"] = _matrix_map(expand + 1 + index, first.operands[index], config.tile_m)
-    for index in pixel_operands(last):
-        found["residual_map"] = _matrix_map(FIRST_OPERAND + index, last.operands[index], config.tile_m, result_bytes)
+        found["hidden_residual_map"] = _matrix_map(operands[index], first.operands[index], config.tile_m)
+    if layers.projection:
+        found["project_map"] = _matrix_map(WEIGHT, last.weight, tile_n(layers))
+        found["y_map"] = _matrix_map(OUTPUT, last.output, _WARP_ROWS, result_bytes)
+        found["operands"] = fields.views(FIRST_OPERAND, [operand.strides for operand in last.operands])
+        for index in pixel_operands(last):
+            residual = last.operands[index]
+            found["residual_map"] = _matrix_map(FIRST_OPERAND + index, residual, config.tile_m, result_bytes)
     return found
 
 
@@ -83,6 +96,8 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
         first, last = layers.first, layers.last
         if layers.depthwise or not layers.expansion or first.input.shape[0] != 1 or first.input.shape[2] != 1:
             return "it runs two pointwise layers, on pixels that lie evenly"
+        if layers.lead and (reason := lead.why_unsupported(layers.lead)):
+            return reason
         if tile_n(layers) > back_to_back.MAX_N:
             return f"a warpgroup holds at most {back_to_back.MAX_N} filters"
         residuals = [last.operands[index] for index in pixel_operands(last)]
@@ -104,6 +119,8 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
             return "a block has 1 to 4 consumer warpgroups, and pingpong needs at least 2"
         if config.tile_hidden not in _TILES_HIDDEN:
             return f"tile_hidden must be one of {_TILES_HIDDEN}"
+        if layers.lead and config.tile_hidden != LEAD_TILE_K:
+            return f"with a leading layer, tile_hidden must be {LEAD_TILE_K}"
         if spare_registers(layers, target, config) < 0:
             return "the tile does not fit the registers"
         return None if _layout(layers, target, config) else "the stages do not fit shared memory"
@@ -121,14 +138,22 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
         assert layout is not None
         first, last, element = layers.first, layers.last, layers.first.input.dtype
         block = ParameterBlock.of(_parameters(problem, layers, config))
-        name = f"{self.name}_{element.cuda_name}_{config.tile_m}x{config.tile_hidden}"
+        name = f"{self.name}_{element.cuda_name}_{config.tile_m}x{config.tile_hidden}{'_led' if layers.lead else ''}"
+        roles = {"Epilogue": last, "SourceFunction": first, "LeadFunction": layers.lead}
+        widths = {config.tile_hidden, lead_filters(layers)} if layers.lead else {config.tile_hidden}
         source = assemble(
             name=name,
             header="chain/sm90/mainloop.cuh",
-            types={"Element": element.cuda_name, **epilogue.types(last.epilogue_spec)},
+            types={
+                "Element": element.cuda_name,
+                **epilogue.types(last.epilogue_spec),
+                "Lead": lead.cuda_type(problem, layers, layout),
+            },
             constants={
                 **pdl.constants(target),
                 **back_to_back.constants(config.warpgroups, config.pingpong, config.exchanged_registers),
+                "HAS_LEAD": layers.lead is not None,
+                "PROJECTS": layers.projection is not None,
                 "C": first.c,
                 "C_ROW_BYTES": row_bytes(first.c),
                 "K": last.k,
@@ -138,12 +163,13 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
                 "TILE_N": tile_n(layers),
                 "STORES_HIDDEN": layers.stores_hidden,
                 "HAS_HIDDEN_RESIDUAL": bool(layers.residuals),
-                "HAS_RESIDUAL": bool(pixel_operands(last)),
-                "FIRST_SOURCE_SCALAR": problem.first_scalar(0),
+                "HAS_RESIDUAL": bool(layers.projection and pixel_operands(last)),
+                "FIRST_SOURCE_SCALAR": problem.first_scalar(len(problem.earlier) - 1) if layers.projection else 0,
                 "KEEP_WEIGHTS": config.keep_weights,
                 "ISSUES_TOGETHER": issues_together(layers, target, config),
                 "PIXEL_STAGES": layout.pixel_stages,
-                "WEIGHT_STAGES": layout.weight_stages,
+                "EXPAND_STAGES": layout.expand_stages,
+                "PROJECT_STAGES": layout.project_stages,
                 "HIDDEN_STAGES": layout.hidden_stages,
                 "EXPAND_OFFSET": layout.expand_offset,
                 "PROJECT_OFFSET": layout.project_offset,
@@ -154,9 +180,10 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
             },
             parameters=block,
             threads=config.threads,
-            epilogue=epilogue.functor(last.epilogue_spec, last.k)
-            + epilogue.functor(first.epilogue_spec, layers.hidden, "SourceFunction"),
-            wrappers=wgmma_wrapper(element, element, config.tile_hidden, False, False)
+            epilogue="".join(
+                epilogue.functor(layer.epilogue_spec, layer.k, role) for role, layer in roles.items() if layer
+            ),
+            wrappers="".join(wgmma_wrapper(element, element, width, False, False) for width in sorted(widths))
             + wgmma_from_registers_wrapper(element, tile_n(layers), b_transposed=False),
         )
         blocks = least(ceil_div(first.pixels, config.tile_m), target.sm_count)

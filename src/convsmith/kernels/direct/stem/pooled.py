@@ -68,7 +68,7 @@ class _PoolingStem(Stem):
         # For each lane's two columns of one filter, in all the tile's strips:
         filters, outputs = down * across * config.tile_n // 4, self._step_h(config.warp_h) // _STRIDE
         shuffles = outputs * (self._width.taps - 1)
-        epilogues = outputs if _pools_first(problem) else 2 * config.warp_h
+        epilogues = outputs if problem.commutes_with_maxima else 2 * config.warp_h
         arithmetic = epilogues * instructions(problem.epilogue) + outputs * (2 * self._height.taps + self._width.taps)
         stored = outputs / (2 * config.warp_h)
         return plain._replace(
@@ -86,14 +86,11 @@ class _PoolingStem(Stem):
         return seen, kernel | {
             "name": f"{kernel['name']}_pooled",
             "header": "direct/stem/pooled.cuh",
-            "constants": kernel["constants"] | window | {"Y_PIXEL_VECTOR": 1, "POOLS_FIRST": _pools_first(problem)},
+            "constants": kernel["constants"]
+            | window
+            | {"Y_PIXEL_VECTOR": 1, "POOLS_FIRST": problem.commutes_with_maxima},
             "parameters": kernel["parameters"] | sides,
         }
-
-
-def _pools_first(problem: FpropProblem) -> bool:
-    """A sum of integers may wrap."""
-    return problem.epilogue.never_decreases and not problem.input.dtype.is_integer
 
 
 @lru_cache(maxsize=64)

@@ -155,6 +155,7 @@ class Fusion(NamedTuple):
     summand_instructions: int = 0
     summand_operands: int = 0  # those that vary only by channel
     gathers_rows: bool = False
+    pools: bool = False
 
     @property
     def has_prologue(self) -> bool:

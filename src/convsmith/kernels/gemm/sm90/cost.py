@@ -104,6 +104,7 @@ class FusionCosts(NamedTuple):
     summand_issue: float  # of one instruction that computes what is summed, as for a norm's gradient
     statistics_latency: float  # of an atom's shuffles and stores
     statistics_serial: float  # the share of those two that no other tile's work can hide
+    pool_per_accumulator: float  # of the maxima and the stores
     row_combining: float  # the factor on the usual estimate for the small launch that combines the slices of rows
     row_operand_issue: float  # for each operand and accumulator; the table's reads compete with those of wgmma
     row_operand_hidden_by: float  # the length of a mainloop from which on those reads cost nothing
@@ -266,6 +267,8 @@ def estimate_fprop(
         mainloop += waits * costs_of(target, "wgmma_fusion", FusionCosts).prologue_latency
 
     storing = accumulators * _store_clocks(problem, costs, config, traits)
+    if fusion.pools:
+        storing = accumulators * costs_of(target, "wgmma_fusion", FusionCosts).pool_per_accumulator
     epilogue = costs.tile_latency + storing
     if traits.residuals:  # their loads are issued when the tile begins
         epilogue += len(traits.residuals) * storing + (
@@ -304,6 +307,7 @@ def estimate_fprop(
     clocks_per_us = target.rates.clock_ghz * 1e3
     sustained = costs.sustained * traits.tiles * traits.k_tiles * problem.tap_fraction * multiply / target.sm_count
     traffic_bytes = problem.traffic_bytes + (0 if traits.patch else _reread_bytes(problem, target))
+    traffic_bytes -= 3 / 4 * problem.output.distinct_bytes if fusion.pools else 0
     memory_us = costs.memory * traffic_bytes / (target.rates.memory_gb_per_s * 1e3)
     busy_us = soft_max(costs.total_sharpness, clocks / clocks_per_us, sustained / clocks_per_us, memory_us)
     if config.load == "im2col":

@@ -271,6 +271,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 **({"Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output)} if traits.patch else {}),
                 **({"ROW_LEAD": conv_maps.row_lead(problem, config.load)} if config.load in ROW_LOADS else {}),
                 "HAS_HISTORY": "history_map" in more_parameters,
+                "HAS_POOL": False,
                 "SECOND_END": 0,
                 "FILTERS_TRANSPOSED": transposed,
                 "PERSISTENT": traits.persistent,

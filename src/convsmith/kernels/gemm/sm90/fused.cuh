@@ -1,4 +1,4 @@
-// fprop on Hopper with what a network may fuse into it: a prologue or a second input, and statistics.
+// fprop on Hopper with what a network may fuse into it: a prologue or a second input, and statistics or a pool.
 //
 // Config:
 //   HAS_PROLOGUE: whether the host has generated a Prologue.

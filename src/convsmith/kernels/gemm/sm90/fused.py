@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle
 
+from convsmith.kernels.codegen.conv_config import pixel_operands
 from convsmith.kernels.costs import costs_of
 from convsmith.kernels.elementwise.gathering import HALVES, Gathering, followed_by, gathering_of, partial_arrays
 from convsmith.kernels.elementwise.reduce import parts_us
@@ -14,14 +15,14 @@ from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.epilogue.cost import instructions
 from convsmith.kernels.family import Family, Pins
 from convsmith.kernels.gemm.sm90 import cost, prologue
-from convsmith.kernels.gemm.sm90.config import NO_FUSION, FpropTraits, Fusion, WgmmaConfig
+from convsmith.kernels.gemm.sm90.config import FpropTraits, Fusion, WgmmaConfig
 from convsmith.kernels.gemm.sm90.fprop import Wgmma, traits_of
 from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.program import parameters as fields
 from convsmith.program.address import Address
 from convsmith.program.program import Program
 from convsmith.spec.conv import INPUT, FpropProblem
-from convsmith.spec.fused import FusedProblem
+from convsmith.spec.fused import FusedProblem, MaxPool
 from convsmith.spec.sizes import ceil_div
 from convsmith.spec.target import Target
 
@@ -42,12 +43,14 @@ def _gathers_rows(problem: FusedProblem) -> bool:
 def _layer(problem: FusedProblem) -> FpropProblem:
     """The convolution as the kernel sees it. The store loads the summands' operands together with the epilogue's."""
     conv, summands = problem.conv, _summands(problem)
+    if problem.pool:  # only the strides are the pool's
+        return replace(conv, output=replace(problem.pool.result, shape=conv.output.shape))
     return replace(conv, operands=conv.operands + summands.operands) if summands else conv
 
 
 @lru_cache(maxsize=256)
 def _fusion(problem: FusedProblem) -> Fusion:
-    fusion = prologue.fusion(problem.prologue) if problem.prologue else NO_FUSION
+    fusion = prologue.fusion(problem.prologue) if problem.prologue else Fusion(pools=problem.pool is not None)
     if isinstance(gathering := gathering_of(problem), Gathering):
         fusion = fusion._replace(
             statistics_instructions=1 + len(gathering.arrays), gathers_rows=gathering.span == "row"
@@ -73,7 +76,7 @@ def _loads(problem: FusedProblem) -> tuple[str, ...]:
         return tuple(load for load in halos if not conv_maps.why_patch_unsupported(conv, load))
     if problem.prologue or problem.second_input:
         return () if problem.prologue and conv.padded else ("im2col",)
-    return ("patch",) if problem.history else ("im2col", "patch")
+    return ("patch",) if problem.history or problem.pool else ("im2col", "patch")
 
 
 def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, gathering: Gathering) -> int:
@@ -97,6 +100,17 @@ def _rest(problem: FusedProblem, target: Target, config: WgmmaConfig) -> Split |
     return after_gathering(problem.reduction, gathering.axes, slices)
 
 
+def _why_pool_unsupported(problem: FusedProblem, pool: MaxPool) -> str | None:
+    if problem.further_tensors or problem.prologue or problem.reduction or pixel_operands(problem.conv):
+        return "it takes a pool only after a layer with a plain input, whose operands vary by channel"
+    is_plain = all(
+        (axis.taps, axis.stride, axis.before, axis.outputs) == (2, 2, 0, axis.size // 2) for axis in pool.axes
+    )
+    return (
+        None if is_plain and not problem.conv.has_depth else "the pool's windows must be 2x2, side by side, and whole"
+    )
+
+
 class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     name = "wgmma"
     config_type = WgmmaConfig
@@ -104,8 +118,10 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
 
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         conv = problem.conv
-        if problem.earlier or problem.pool:
-            return "it runs one layer, and no pool"
+        if problem.earlier:
+            return "it runs one layer"
+        if problem.pool:
+            return _why_pool_unsupported(problem, problem.pool) or _PLAIN.why_unsupported(_layer(problem), target)
         if conv.groups > 1:
             return "it fuses into layers with one group"
         if conv.input.dtype not in HALVES and (problem.reduction or not problem.second_input):
@@ -129,6 +145,7 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[WgmmaConfig]:
         for load in pins.among("load", _loads(problem)):
             fixed = {"load": load} | ({"split_k": 1} if problem.reduction else {})
+            fixed |= {"split_k": 1, "store": "threads"} if problem.pool else {}
             yield from _PLAIN.proposals(_layer(problem), target, Pins(fixed | pins))
 
     def why_config_unsupported(self, problem: FusedProblem, target: Target, config: WgmmaConfig) -> str | None:
@@ -137,6 +154,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
             return f"here the load must be {' or '.join(_loads(problem))}"
         if problem.reduction and config.store == "staged":
             return "the staged store gathers no statistics"
+        if problem.pool and config.store != "threads":
+            return "the threads store a pool's results"
         if _gathers_rows(problem) and config.store != "tma":
             return "only the TMA store gathers the statistics of rows"
         if reason := _PLAIN.why_config_unsupported(conv, target, config, _fusion(problem)):
@@ -197,6 +216,8 @@ class WgmmaFused(Family[FusedProblem, WgmmaConfig]):
         tiled_pixels = traits.tiles // ceil_div(conv.k, config.tile_n) * config.tile_m
         constants = {
             "HAS_PROLOGUE": problem.prologue is not None,
+            "HAS_POOL": problem.pool is not None,
+            "POOLS_FIRST": conv.commutes_with_maxima,
             "HAS_SUMMANDS": _summands(problem) is not None,
             **channels,
             "FIRST_PROLOGUE_SCALAR": conv.epilogue.scalar_count,

@@ -17,6 +17,7 @@
 // Config:
 //   CONSUMERS: 2 in the ping-pong schedule, and otherwise 1.
 //   PERSISTENT: whether a block computes many tiles, through a SubtileStore. If not, it has one, and a StagedStore.
+//   HAS_POOL: whether a PooledStore takes the place of the SubtileStore.
 //   SPLIT_K: the blocks of a cluster.
 //   PRECISION, PROMOTES: the math mode, and whether each k-tile is accumulated apart and then added in float32.
 //   FILTERS_TRANSPOSED: whether the filter operand is MN-major.
@@ -39,11 +40,12 @@
 //     static constexpr int WINDOW_ROWS;     the rows of a stage that the im2col mode loads from the input
 //     WindowRow window_row(params, int k_tile, int row) const;
 //
-// A Store takes the accumulators to the result. There are two, with this interface:
+// A Store takes the accumulators to the result. There are three, with this interface:
 //     void prepare(const Tile&);            before the mainloop, which hides its loads
 //     void store(const Tile&, const Accumulators&);
 //     void consumer_tail();                 after the last tile
 //     static void producer_tail();          by the other warps, before they exit
+#include "gemm/sm90/pooled_store.cuh"
 #include "gemm/sm90/staged_store.cuh"
 #include "gemm/sm90/subtile_store.cuh"
 #include "gemm/sm90/tf32_transform.cuh"
@@ -74,8 +76,9 @@ struct WarpSpecialisedGemm {
   using Pixels = typename Tile::Pixels;
   using Coords = ConsumerCoords<Config>;
   using Accumulators = typename Coords::Accumulators;
-  using Store = conditional_t<Config::PERSISTENT, SubtileStore<Config, Epilogue, Tile, Statistics>,
-                              StagedStore<Config, Epilogue, Tile>>;
+  using PersistentStore = conditional_t<Config::HAS_POOL, PooledStore<Config, Epilogue, Tile>,
+                                        SubtileStore<Config, Epilogue, Tile, Statistics>>;
+  using Store = conditional_t<Config::PERSISTENT, PersistentStore, StagedStore<Config, Epilogue, Tile>>;
   static constexpr int CONSUMERS = Config::CONSUMERS, CONSUMER_THREADS = Coords::CONSUMER_THREADS;
   static constexpr int CONSUMER_WARPS = CONSUMERS * CONSUMER_THREADS / 32;  // the producer warps follow these
   static constexpr int PIXEL_BYTES = Config::PIXEL_STAGE_BYTES, FILTER_BYTES = Config::TILE_N * Config::ROW_BYTES;

@@ -142,7 +142,7 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 "INTERLEAVED": True,
                 "SPLIT_K": config.cluster,
                 "FILTERS_TRANSPOSED": True,
-                **dict.fromkeys(("PERSISTENT", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),
+                **dict.fromkeys(("PERSISTENT", "HAS_POOL", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),
                 "PIXEL_STAGES": traits.stages,
                 "PIXEL_STAGE_BYTES": traits.pixel_bytes,
                 "FILTER_OFFSET": traits.stages * loads.copies * traits.pixel_bytes,
