@@ -203,7 +203,7 @@ def test_a_narrow_dgrad_computes_its_phases_together(place, seed, monkeypatch):
     """Where two phases share an instruction, an infinite gradient must still reach only the inputs of its window."""
     pick = random.Random(seed).choice
     monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick([c for c in ranking.choices if c.config.warp_h < 5]))
-    channels, filters, stride = (3, 1, 4, 7)[seed % 4], pick([16, 48]), pick([(2, 2), (2, 2), (1, 2), (2, 1)])
+    channels, filters, stride = (3, 1, 4, 7)[seed % 4], pick([16, 32]), pick([(2, 2), (2, 2), (1, 2), (2, 1)])
     taps = (pick([3, 4, 7]), pick([2, 3, 4, 5, 6, 7]))
     shape, padding = (2, channels, pick(range(9, 20)), pick(range(9, 45))), [pick(range(each)) for each in taps]
     torch.manual_seed(seed)

@@ -98,8 +98,8 @@ def test_an_impossible_request_gives_the_reasons(arguments, message):
 
 
 def test_unknown_family_or_operator():
-    with pytest.raises(cs.InvalidProblem, match="family is 'winograd'"):
-        explain(family="winograd")
+    with pytest.raises(cs.InvalidProblem, match="family is 'fft'"):
+        explain(family="fft")
     with pytest.raises(cs.InvalidProblem, match=r"cs\.conv2d"):
         cs.explain(print)
 

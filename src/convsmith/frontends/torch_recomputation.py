@@ -15,11 +15,13 @@ from convsmith.settings import Options
 from convsmith.spec.target import Feature
 
 _CASTS = ("_to_copy", "convert_element_type")
-_LEAST_SHARE_OF_L2 = 0.25  # a smaller activation stays in L2 for its reader, and costs too little to pay for prologues
+_LEAST_SHARE_OF_L2 = 0.5  # a smaller activation stays in L2 for its reader, and costs too little to pay for prologues
 
 
 def mark_recomputed(joint: Graph, options: Options) -> None:
     """`joint` holds both passes."""
+    if options.family or options.config:  # a forced kernel may have no prologue, and recomputing would then be a launch
+        return
     for conv in joint.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
         source = conv.all_input_nodes[0]
         if _suits_prologues(conv, options) and sum(not _is_backward(user) for user in source.users) == 1:

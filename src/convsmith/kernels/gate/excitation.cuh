@@ -33,6 +33,7 @@ DEVICE f32 cluster_sum(const Layers& layers, f32 part) {
   } else {
     Vec<f32, 4>* const slot = shared_array<Vec<f32, 4>>(Config::PARTS) + layers.own_unit();
     if (layers.has_unit()) *slot = {{part}};
+    ptx::sync_warp();
     ptx::cluster_arrive();
     ptx::cluster_wait();
     f32 sum = 0;

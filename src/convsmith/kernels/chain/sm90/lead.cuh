@@ -4,15 +4,16 @@
 // It has no pipelines of its own. A k-tile's windows are as large as a chunk of hidden values, and its weights as a
 // chunk of the expansion's, so they pass through those two pipelines ahead of each tile's chunks.
 //
-// Config::Lead:
-//   C, R, S, STRIDE_H, STRIDE_W, DILATION_H, DILATION_W: as in any convolution. Its filters are the chain's C.
-//   OPERANDS_OFFSET, FIRST_SCALAR: where its epilogue's operands begin in shared memory, and where its scalars do.
+// Config:
+//   Lead: the layer's LeadShape.
 // Params:
 //   x_map, lead_map: the im2col map of the input, and the map of the weight.
 //   lead_operands: the arrays that its epilogue reads. They vary only by channel.
 //   p, q, pad_top, pad_left: as in any convolution.
 #include "chain/sm90/epilogue.cuh"
 
+// The channels and the window are as in any convolution, and the filters are the chain's C. The last two numbers say
+// where the epilogue's operands begin in shared memory, and where its scalars begin.
 template <int C_, int R_, int S_, int STRIDE_H_, int STRIDE_W_, int DILATION_H_, int DILATION_W_, int OPERANDS_OFFSET_,
           int FIRST_SCALAR_>
 struct LeadShape {

@@ -12,6 +12,7 @@ struct PatchBorder {
   using Chunk = Vec<u32, 4>;
   static constexpr u32 THREADS = ConsumerCoords<Config>::CONSUMER_THREADS, CHUNKS = Config::ROW_BYTES / sizeof(Chunk);
   static constexpr int COPIES = Config::PRECISION == Precision::tf32x3 ? 2 : 1;
+  static constexpr bool GIVES_FRAGMENTS = false;
   const typename Config::Params& params;
   int top, left;
 
