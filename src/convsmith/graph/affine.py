@@ -27,7 +27,7 @@ def dependence(expression: Expression, sources: Collection[int]) -> list[bool]:
 def affine_forms(
     writer: Writer[Place], formula: Formula, operands: Sequence[Place], x: int, others: Collection[int] = ()
 ) -> dict[int, Affine]:
-    """Of the instructions that are affine in instruction x. No scale or shift depends on x, or on the `others`."""
+    """The scale and shift of each instruction that is affine in instruction x. Neither depends on x or `others`."""
     written = writer.inline_all(formula, list(map(writer.operand, operands)), {})
     varies, forms = dependence(formula.expression, {x, *others}), dict[int, Affine]()
     for index, (name, inputs) in enumerate(formula.expression.instructions):

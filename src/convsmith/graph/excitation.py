@@ -32,7 +32,7 @@ def _walk(spec: TensorSpec, order: tuple[int, ...]) -> list[tuple[int, int]]:
 
 
 def _walks(problem: ElementwiseProblem) -> list[list[tuple[int, int]]]:
-    """Of every tensor over the whole space, in the order of the main operand."""
+    """The `_walk` of each tensor over the problem's whole space, in the main operand's order of axes."""
     order = order_of(problem.tensors[problem.main].strides)
     return [_walk(TensorSpec(problem.space, each.canonical().strides, each.dtype), order) for each in problem.tensors]
 

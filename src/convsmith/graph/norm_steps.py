@@ -47,7 +47,7 @@ class _Norm(NamedTuple):
         return cls(step, problem, Formula(problem.expression, step.scalars), result, operands)
 
     def varying_along(self, axes: Sequence[int]) -> dict[int, Place]:
-        """Those operands, by their instructions."""
+        """The operands that vary along these axes, keyed by the instruction that reads each."""
         steps = enumerate(self.formula.expression.instructions)
         read = {index: self.operands[inputs[0]] for index, (name, inputs) in steps if name == OPERAND}
         return {index: place for index, place in read.items() if any(place.spec.strides[axis] for axis in axes)}

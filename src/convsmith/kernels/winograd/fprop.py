@@ -1,4 +1,4 @@
-"""The host side of the winograd family. The simt family multiplies the points.
+"""The host side of the winograd family. The simt family runs one GEMM for each of the 16 transformed points.
 
 The transformed arrays are four times the size of the images. So the batch may run in slices, which reuse one workspace
 that stays in L2.
@@ -33,7 +33,7 @@ _UNTIMED_HANDICAP = 100
 
 
 class WinogradConfig(NamedTuple):
-    """All but the last are the GEMM's."""
+    """The fields before `slices` are the simt GEMM's. They are repeated here so that a user can pin each by name."""
 
     tile_m: int
     tile_n: int
@@ -49,13 +49,13 @@ class WinogradConfig(NamedTuple):
 
 
 def _tiles(problem: FpropProblem) -> list[int]:
-    """Down and across one image."""
+    """The number of 2x2 output tiles down one image, and across it."""
     return [ceil_div(axis.outputs, 2) for axis in problem.axes]
 
 
 @lru_cache(maxsize=64)
 def _slice(problem: FpropProblem, slices: int) -> FpropProblem:
-    """Its alignment is that of every slice."""
+    """The problem of one slice of the batch, with an alignment that holds for every slice."""
     images = problem.input.shape[0] // slices
     first = images if slices > 1 else 0
     parts = (each if index == WEIGHT else each.part(0, first, images)[0] for index, each in enumerate(problem.tensors))

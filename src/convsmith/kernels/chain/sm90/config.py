@@ -61,7 +61,7 @@ class Layout(NamedTuple):
 
 
 def tile_n(layers: Layers) -> int:
-    """Of the projection. Without one, this is the least, and is not used."""
+    """The projection's filters, padded. A chain without a projection gets the smallest tile, and does not use it."""
     return round_up(layers.last.k, 16) if layers.projection else 16
 
 

@@ -21,7 +21,7 @@ def why_unsupported(lead: FpropProblem) -> str | None:
 
 
 def cuda_type(problem: FusedProblem, layers: Layers, layout: Layout) -> str:
-    """Its LeadShape."""
+    """The leading layer's LeadShape, as C++."""
     if not (lead := layers.lead):
         return "void"
     windows = (getattr(axis, name) for name in ("taps", "stride", "dilation") for axis in lead.axes)

@@ -41,7 +41,7 @@ def _read_wavefronts(window_bytes: int, by_ldmatrix: bool) -> int:
 
 
 def _phases_per_mma(problem: FpropProblem, config: StemConfig) -> int:
-    """If the phases are joined. Up to four filters leave half of an instruction's columns to a second phase."""
+    """When a warp computes all phases at once, up to four filters leave half of an mma's columns to a second one."""
     has_room = problem.k <= 4 and config.tile_n == 8 and problem.precision == "full"
     return 2 if has_room and problem.width.phases == 2 else 1
 

@@ -18,7 +18,7 @@ DEVICE bool varies_by_image() {
   return varies;
 }
 
-// Of the result.
+// The number of pixels in one image of the result.
 template <class Config>
 DEVICE int image_pixels(const typename Config::Params& params) {
   const int in_plane = int(params.p.value) * int(params.q.value);
