@@ -25,7 +25,7 @@ def chained(chain: Sequence[Lowered], stores_hidden: bool = False) -> Lowered | 
     """Convolutions that each read the result of the one before. `stores_hidden` keeps the last one's input."""
     *earlier, last = chain
     *layers, conv = (step.problem for step in chain if isinstance(step.problem, FpropProblem))
-    if len({layer.input.dtype for layer in (*layers, conv)}) > 1:
+    if len({layer.input.dtype.size_bytes for layer in (*layers, conv)}) > 1:
         return None
     further = [place for step in earlier for place in (step.places[WEIGHT], *step.places[FIRST_OPERAND:])]
     operands = (

@@ -232,11 +232,11 @@ void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate) {
   static_assert(sizeof(A) == 2 || !(A_TRANSPOSED || B_TRANSPOSED), "wgmma transposes only 16-bit operands");
   emulated_wgmma(d, N, nullptr, a, b, accumulate, TYPES<A, B, Accumulator>, A_TRANSPOSED, B_TRANSPOSED);
 }
-template <class T, int N, bool B_TRANSPOSED>
+template <class A, class B, int N, bool B_TRANSPOSED, class Accumulator>
 NEEDS(WGMMA)
-void wgmma_from_registers(f32 (&d)[N / 2], const u32 (&a)[4], u64 b) {
+void wgmma_from_registers(Accumulator (&d)[N / 2], const u32 (&a)[4], u64 b) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8 up to 256");
-  emulated_wgmma(d, N, a, 0, b, true, TYPES<T, T, f32>, false, B_TRANSPOSED);
+  emulated_wgmma(d, N, a, 0, b, true, TYPES<A, B, Accumulator>, false, B_TRANSPOSED);
 }
 
 #undef NEEDS

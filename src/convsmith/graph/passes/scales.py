@@ -74,12 +74,19 @@ class _Folder:
             read = [self._writer.operand(value) for value in self._node.inputs[2:]]
             formula = self._op.formula._replace(expression=Expression(self._steps[: last + 1]))
             return self._writer.finish(self._writer.inline(formula, read))
-        line = self._lines[last].plus(zero)
-        if dtype is DType.uint8 and len(line.factors) == 1 and not np.any(line.constant):
-            ((step, factor),) = line.factors.items()
-            if self._steps[step].name == "relu" and np.all(factor > 0):
-                line = self._lines[self._steps[step].inputs[0]].times(factor)
-        return self._writer.finish(self._write(line))
+        return self._writer.finish(self._write(self._unclamped(self._lines[last].plus(zero), dtype)))
+
+    def _unclamped(self, line: _Line, dtype: DType) -> _Line:
+        """Leaves a last ReLU or clamp to the store, if the result's type saturates no later than that does."""
+        if dtype not in (DType.int8, DType.uint8) or len(line.factors) != 1 or np.any(line.constant):
+            return line
+        ((step, factor),), (lowest, highest) = line.factors.items(), dtype.limits
+        name, inputs = self._steps[step]
+        if name not in _SCALABLE or not np.all(factor > 0):
+            return line
+        value, bound, *_ = (*(self._lines[each].times(factor) for each in inputs), _Line({}))
+        is_needless = np.rint(bound.constant) >= highest if name == "minimum" else np.rint(bound.constant) <= lowest
+        return self._unclamped(value, dtype) if not bound.factors and np.all(is_needless) else line
 
     def _write(self, line: _Line, depth: int = 0) -> int:
         total = self._constant(line.constant) if np.any(line.constant) or not line.factors else None

@@ -4,8 +4,8 @@
 //
 // The hidden channels pass from layer to layer in registers. A warp takes 16 of them at a time, and walks down
 // its tile: it expands one row of the patch on tensor cores, takes the halo's columns from its neighbouring lanes, and
-// adds the row to the depthwise accumulators of all the windows that it is in. Each finished row is one k-block of the
-// projection. Only the halo's rows and columns are expanded twice.
+// adds the row to the depthwise accumulators of all the windows that it is in. Each finished row is one A fragment of
+// the projection. Only the halo's rows and columns are expanded twice.
 //
 // A block loads its weights once, while the previous grid still runs. Its warps form teams of one or more, and each
 // team computes one tile after another. Teams never wait for each other, so one's loads and stores overlap the others'

@@ -74,6 +74,8 @@ class Chain(Family[FusedProblem, ChainConfig]):
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         if isinstance(layers := layers_of(problem), str):
             return layers
+        if layers.last.output.dtype is DType.int32:
+            return "its float32 arithmetic would round a result of int32"
         return "it takes no leading dense layer" if layers.lead else warp_mma.why_unsupported(layers.first, target)
 
     def proposals(self, problem: FusedProblem, target: Target, pins: Pins) -> Iterator[ChainConfig]:
@@ -124,6 +126,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
     def build(self, problem: FusedProblem, target: Target, config: ChainConfig) -> Program:
         traits = traits_of(layers := checked_layers(problem), config)
         rest, last, element = _rest(problem, traits), layers.last, layers.first.input.dtype.cuda_name
+        final = last.epilogue_spec if layers.projection else _on_floats(last)
         block = ParameterBlock.of(_parameters(problem, layers, traits) | partial_arrays(problem, rest))
         expand, expand_bias = _inner_epilogue(layers, layers.expansion, "SourceFunction")
         depthwise, depthwise_bias = _inner_epilogue(layers, layers.inner_depthwise, "DepthwiseFunction")
@@ -138,7 +141,10 @@ class Chain(Family[FusedProblem, ChainConfig]):
             header="chain/chain.cuh",
             types={
                 "Element": element,
-                **epilogue.types(last.epilogue_spec),
+                "Weight": last.weight.dtype.cuda_name,
+                "HiddenElement": layers.first.output.dtype.cuda_name,
+                "ProjectedElement": last.input.dtype.cuda_name,
+                **epilogue.types(final),
                 "Count": "int",
                 "Offset": "i64" if is_wide else "int",
             },
@@ -146,7 +152,7 @@ class Chain(Family[FusedProblem, ChainConfig]):
             parameters=block,
             threads=32 * config.warps,
             blocks_per_sm=resident_blocks(target, config, traits),
-            epilogue=epilogue.functor(last.epilogue_spec, last.output.shape[1]) + expand + depthwise,
+            epilogue=epilogue.functor(final, last.output.shape[1]) + expand + depthwise,
         )
         blocks = blocks_for_each_channel_tile(target, config, traits)
         launch = KernelSpec(
@@ -165,11 +171,16 @@ class Chain(Family[FusedProblem, ChainConfig]):
         return followed_by(problem, target, launch, rest)
 
 
+def _on_floats(layer: FpropProblem) -> EpilogueSpec:
+    """Only the projection hands its epilogue accumulators that may be integers."""
+    return replace(layer.epilogue_spec, accumulator_type=DType.float32)
+
+
 def _inner_epilogue(layers: Layers, layer: FpropProblem | None, name: str) -> tuple[str, int]:
     """The functor and the BIAS of an InnerEpilogue. It does nothing if the layer is absent."""
-    spec = layer.epilogue_spec if layer else replace(layers.last.epilogue_spec, operands=(), expression=Expression())
+    spec = _on_floats(layer) if layer else replace(_on_floats(layers.last), operands=(), expression=Expression())
     expression, bias = spec.expression.without_bias()
-    if bias is None or epilogue.varies_by_pixel(spec.operands[bias]):
+    if bias is None or layers.element_bytes == 1 or epilogue.varies_by_pixel(spec.operands[bias]):
         expression, bias = spec.expression, -1
     return epilogue.functor(replace(spec, expression=expression), layers.hidden, name), bias
 

@@ -66,7 +66,7 @@ def can_wrap(layers: Layers, mmas_m: int) -> bool:
 
 def _registers(layers: Layers, config: ChainConfig, mmas_m: int) -> int:
     height, width, row = layers.height, layers.width, 8 * mmas_m * layers.width.stride
-    expand = 4 * ceil_div(layers.expansion.c, 16) if layers.expansion else 0
+    expand = 4 * ceil_div(layers.expansion.c, layers.k_block) if layers.expansion else 0
     project = 2 * ceil_div(layers.projection.k, 8) if layers.projection else 0
     count = _OTHER_REGISTERS + row + 2 * project * config.tile_h * mmas_m
     count += 4 * sum(len(layer.operands) for layer in (layers.expansion, layers.depthwise) if layer)
@@ -86,9 +86,11 @@ def _odd_multiple(size_bytes: int, unit: int) -> int:
 def traits_of(layers: Layers, config: ChainConfig) -> Traits:
     height, width, hidden, mmas_m = layers.height, layers.width, config.tile_hidden, ceil_div(config.tile_w, MMA_M)
     rows, columns = (config.tile_h - 1) * height.stride + height.taps, MMA_M * mmas_m * width.stride
-    patch_c = round_up(layers.expansion.c, 16) if layers.expansion else hidden
-    # ldmatrix reads 16 bytes of each pixel, and a quad reads 32.
-    pixel_bytes, pitch_bytes = _odd_multiple(2 * patch_c, 16 if layers.expansion else 32), _odd_multiple(2 * hidden, 32)
+    patch_c = round_up(layers.expansion.c, layers.k_block) if layers.expansion else hidden
+    # ldmatrix reads 16 bytes of each pixel, and a quad reads one chunk.
+    size = layers.element_bytes
+    pixel_bytes = _odd_multiple(size * patch_c, 16 if layers.expansion else size * CHUNK)
+    pitch_bytes = _odd_multiple(size * hidden, size * CHUNK)
     filters = round_up(layers.projection.k, 8) if layers.projection else 0
     sizes = (
         hidden * pixel_bytes if layers.expansion else 0,

@@ -12,6 +12,7 @@ from convsmith.spec.target import SCHEDULERS_PER_SM, Feature, Target
 
 _VALUES = 8  # that a lane holds of 16 pixels of one chunk
 _MMA_MACS = MMA_M * 8 * 16
+_QUANTISING = 3.5  # instructions for each 8-bit hidden value: to a float, to a byte, and to a float again
 _FLOAT32_SHARE = 0.7  # of the instructions, which some GPUs issue at half the rate
 
 
@@ -49,16 +50,17 @@ def _chunk(layers: Layers, config: ChainConfig, traits: Traits, costs: Costs) ->
     inputs, outputs = traits.patch_rows * traits.patch_columns // MMA_M, config.tile_h * traits.mmas_m  # in mma tiles
     count = mmas = wavefronts = special = 0.0
     if layer := layers.expansion:
-        k_blocks = traits.patch_c // 16
+        k_blocks = traits.patch_c // layers.k_block
         reads = k_blocks * (1 + inputs if layers.depthwise else 1)
         masks = layers.depthwise is not None and layers.depthwise.padded
-        count += reads + inputs * _VALUES * (instructions(layer.epilogue.without_bias()[0]) + masks)
+        converts = 0 if layers.element_bytes == 2 else _QUANTISING if layers.depthwise else 1
+        count += reads + inputs * _VALUES * (instructions(layer.epilogue.without_bias()[0]) + masks + converts)
         mmas, wavefronts = 2 * k_blocks * inputs, 4 * reads
         special += inputs * _VALUES * epilogue_clocks(layer.epilogue)
         accesses = 2 * inputs * (layers.stores_hidden + len(layers.residuals))
         count, wavefronts = count + accesses + inputs * _VALUES * len(layers.residuals), wavefronts + 4 * accesses
     else:
-        count, wavefronts = inputs * (2 + _VALUES), 4 * inputs
+        count, wavefronts = inputs * (2 + _VALUES * 2 / layers.element_bytes), 4 * inputs
     if prologue := layers.prologue:
         count += inputs * _VALUES * instructions(prologue.expression) + costs.store * len(prologue.operands)
         special += inputs * _VALUES * epilogue_clocks(prologue.expression)
@@ -86,10 +88,11 @@ def _accesses(layers: Layers, run: int) -> float:
 def estimate(layers: Layers, target: Target, config: ChainConfig, traits: Traits, traffic_bytes: int) -> float:
     costs, source = costs_of(target, "chain", Costs), layers.first.input
     chunk, chunks = _chunk(layers, config, traits, costs), ceil_div(config.tile_hidden // CHUNK, config.split)
-    patch_bytes = 2 * traits.patch_rows * traits.patch_columns * traits.patch_c
-    cells = patch_bytes / (2 * source.vector_width(1, source.shape[1]) * 32 * config.split)
-    hidden_bytes = 2 * traits.patch_columns * layers.hidden if layers.stores_hidden else 0
-    hidden_cells = hidden_bytes / (2 * layers.hidden_vector * 32 * config.split)
+    size = layers.element_bytes
+    patch_bytes = size * traits.patch_rows * traits.patch_columns * traits.patch_c
+    cells = patch_bytes / (size * source.vector_width(1, source.shape[1]) * 32 * config.split)
+    hidden_bytes = size * traits.patch_columns * layers.hidden if layers.stores_hidden else 0
+    hidden_cells = hidden_bytes / (size * layers.hidden_vector * 32 * config.split)
     cells, patch_bytes = (
         cells + hidden_cells * len(layers.residuals),
         patch_bytes + hidden_bytes * len(layers.residuals),

@@ -28,9 +28,10 @@ struct HiddenTile {
   }
 
   // The lane's channels of a chunk, at its quad's pixel j.
-  static DEVICE Vec<Element, LANE_CHANNELS>& own(char* patch, int chunk, int j) {
+  template <class T>
+  static DEVICE Vec<T, LANE_CHANNELS>& own(char* patch, int chunk, int j) {
     char* const pixel = patch + Config::HIDDEN_TILE_OFFSET + (8 * j + Tile::quad()) * PIXEL_BYTES;
-    return *reinterpret_cast<Vec<Element, LANE_CHANNELS>*>(pixel + lane_channel(chunk) * sizeof(Element));
+    return *reinterpret_cast<Vec<T, LANE_CHANNELS>*>(pixel + lane_channel(chunk) * sizeof(Element));
   }
 
   static DEVICE void store(const Params& params, const Tile& tile, const char* patch) {

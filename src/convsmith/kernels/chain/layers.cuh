@@ -7,7 +7,12 @@
 // Each layer has a `load` for the block's channels, and is constructed for one chunk, whose weights it then holds in
 // registers.
 //
+// In 8 bits, the values between the layers are floats too. They are rounded and saturated wherever the separate layers
+// would store them, and the depthwise layer's sums of such integers are exact.
+//
 // Config:
+//   Weight: the type of all the weights.
+//   HiddenElement, ProjectedElement: the types of the expansion's result and of the projection's input.
 //   HIDDEN, TILE_HIDDEN: the channels between the layers, and how many of them a block takes. That is whole chunks.
 //   EXPAND_OFFSET, TAPS_OFFSET, PROJECT_OFFSET: where the three layers' weights begin in shared memory.
 //   EXPAND_VECTOR, PROJECT_VECTOR: the channels of each pointwise weight that one aligned load can take.
@@ -19,6 +24,13 @@
 
 constexpr int CHUNK = 16, LANE_CHANNELS = 4;
 using LaneChannels = f32[LANE_CHANNELS];
+
+// The Config of the WarpMma of a pointwise layer whose input has this type.
+template <class Config, class Input>
+struct PointwiseTypes : Config {
+  using Element = Input;
+  using Accumulator = conditional_t<is_integer<Input>, i32, f32>;
+};
 
 // The first of a lane's channels, within the block's.
 DEVICE int lane_channel(int chunk) { return chunk * CHUNK + threadIdx.x % 4 * LANE_CHANNELS; }
@@ -83,8 +95,8 @@ struct InnerEpilogue {
 // The first pointwise layer. Its filters have the stride of the patch's pixels, which suits ldmatrix.
 template <class Config>
 struct Expansion {
-  using Element = typename Config::Element;
-  static constexpr int K_BLOCKS = Config::PATCH_C / 16;
+  using Weight = typename Config::Weight;
+  static constexpr int K_BLOCKS = Config::PATCH_C * sizeof(Weight) / 32;
   using Pixels = u32[K_BLOCKS][4];  // the A fragments of 16 pixels
   u32 filters[K_BLOCKS][4];
 
@@ -92,11 +104,11 @@ struct Expansion {
     constexpr u32 VECTOR = Config::EXPAND_VECTOR;
     const View& weight = params.expand_weight;
     copy_to_smem<Config, Config::TILE_HIDDEN, Config::PIXEL_BYTES, Config::PATCH_C / VECTOR>(
-        ptx::shared_memory() + Config::EXPAND_OFFSET, static_cast<const Element*>(weight.data), Vec<Element, VECTOR>{},
+        ptx::shared_memory() + Config::EXPAND_OFFSET, static_cast<const Weight*>(weight.data), Vec<Weight, VECTOR>{},
         [&](int i) { return hidden_channel<Config>(first_channel + filter_in_column<LANE_CHANNELS>(i), weight.n); },
         [&](u32 j) {
           return CopyColumn<Config>{PartialOffset<Config>::at(j * VECTOR, weight.c, j * VECTOR < Config::C),
-                                    2 * VECTOR * j};
+                                    u32(sizeof(Weight)) * VECTOR * j};
         });
   }
 
@@ -118,8 +130,8 @@ struct Expansion {
 
   // Adds to the lane's two pixels.
   DEVICE void multiply(const Pixels& pixels, LaneChannels* results) const {
-    WarpMma<Config> acc[2];
-    const auto own = [&](int i) -> f32& { return acc[i % 4 / 2].acc[i / 4 * 2 + i % 2]; };
+    WarpMma<PointwiseTypes<Config, typename Config::Element>> acc[2];
+    const auto own = [&](int i) -> auto& { return acc[i % 4 / 2].acc[i / 4 * 2 + i % 2]; };
 #pragma unroll
     for (int i = 0; i < 2 * LANE_CHANNELS; ++i) own(i) = results[i / 4][i % 4];
 #pragma unroll
@@ -142,7 +154,7 @@ struct DepthwiseTaps {
     using Offset = PartialOffset<Config>;
     const View& weight = params.depthwise_weight;
     copy_to_smem<Config, Config::TILE_HIDDEN, sizeof(f32), Config::R * Config::S>(
-        ptx::shared_memory() + Config::TAPS_OFFSET, static_cast<const typename Config::Element*>(weight.data),
+        ptx::shared_memory() + Config::TAPS_OFFSET, static_cast<const typename Config::Weight*>(weight.data),
         Vec<f32, 1>{}, [&](int i) { return hidden_channel<Config>(first_channel + i, weight.n); },
         [&](u32 tap) {
           return CopyColumn<Config>{Offset::at(tap / Config::S, weight.h) + Offset::at(tap % Config::S, weight.w),
@@ -171,40 +183,49 @@ struct DepthwiseTaps {
   }
 };
 
-// The last pointwise layer, to whose accumulators each chunk adds one k-block. A lane's results are runs of RUN
-// filters.
+// The last pointwise layer, to whose accumulators each chunk adds one k-block, or in 8 bits half of one. A lane's
+// results are runs of RUN filters.
 template <class Config>
 struct Projection {
-  using Element = typename Config::Element;
+  using Weight = typename Config::Weight;
+  using Input = Vec<typename Config::ProjectedElement, LANE_CHANNELS>;
+  using Mma = WarpMma<PointwiseTypes<Config, typename Config::ProjectedElement>>;
   static constexpr int MMAS_N = ceil_div(Config::K, 8), RUN = 2 * math::gcd(MMAS_N, 4), RUNS = 2 * MMAS_N / RUN;
-  Vec<Element, LANE_CHANNELS> filters[MMAS_N];
+  Vec<Weight, LANE_CHANNELS> filters[MMAS_N];
 
   static DEVICE void load(const typename Config::Params& params) {
     constexpr u32 VECTOR = Config::PROJECT_VECTOR;
     const View& weight = params.project_weight;
     copy_to_smem<Config, 8 * MMAS_N, Config::PROJECT_PITCH_BYTES, Config::TILE_HIDDEN / VECTOR>(
-        ptx::shared_memory() + Config::PROJECT_OFFSET, static_cast<const Element*>(weight.data), Vec<Element, VECTOR>{},
+        ptx::shared_memory() + Config::PROJECT_OFFSET, static_cast<const Weight*>(weight.data), Vec<Weight, VECTOR>{},
         [&](int i) {
           const int filter = filter_in_column<RUN>(i);
           return PartialOffset<Config>::at(filter, weight.n, Config::K % 8 == 0 || filter < Config::K);
         },
-        [&](u32 j) { return CopyColumn<Config>{hidden_channel<Config>(j * VECTOR, weight.c), 2 * VECTOR * j}; });
+        [&](u32 j) {
+          return CopyColumn<Config>{hidden_channel<Config>(j * VECTOR, weight.c), u32(sizeof(Weight)) * VECTOR * j};
+        });
   }
 
   DEVICE explicit Projection(int chunk) {
     const char* const own = ptx::shared_memory() + Config::PROJECT_OFFSET +
                             ChainTile<Config>::quad() * Config::PROJECT_PITCH_BYTES +
-                            lane_channel(chunk) * sizeof(Element);
+                            lane_channel(chunk) * sizeof(Weight);
 #pragma unroll
     for (int j = 0; j < MMAS_N; ++j) filters[j] = filters->load(own + 8 * j * Config::PROJECT_PITCH_BYTES);
   }
 
   // Takes the lane's two pixels.
-  DEVICE void multiply(WarpMma<Config> (&acc)[MMAS_N], const LaneChannels* pixels) const {
-    const auto first = Vec<Element, LANE_CHANNELS>::cast(pixels[0]),
-               second = Vec<Element, LANE_CHANNELS>::cast(pixels[1]);
-    const u32 a[] = {first.words[0], second.words[0], first.words[1], second.words[1]};
+  DEVICE void multiply(Mma (&acc)[MMAS_N], const LaneChannels* pixels) const {
+    const Input first = Input::saturate(pixels[0]), second = Input::saturate(pixels[1]);
 #pragma unroll
-    for (int j = 0; j < MMAS_N; ++j) acc[j].mma(a, filters[j].words[0], filters[j].words[1]);
+    for (int j = 0; j < MMAS_N; ++j) {
+      if constexpr (Input::WORDS == 1) {
+        acc[j].mma_half_block(first.words[0], second.words[0], filters[j].words[0]);
+      } else {
+        const u32 a[] = {first.words[0], second.words[0], first.words[1], second.words[1]};
+        acc[j].mma(a, filters[j].words[0], filters[j].words[1]);
+      }
+    }
   }
 };

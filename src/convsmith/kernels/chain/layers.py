@@ -7,13 +7,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from convsmith.kernels.codegen import conv_config
+from convsmith.kernels.core import warp_mma
 from convsmith.kernels.elementwise.gathering import HALVES, Gathering, gathering_of
 from convsmith.kernels.epilogue import epilogue
 from convsmith.spec.conv import NO_AXIS, Axis, FpropProblem
+from convsmith.spec.dtype import DType
 from convsmith.spec.fused import FusedProblem, Prologue
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_STRIDE, _MAX_TAPS = 2, 7
+_BYTES = {DType.int8, DType.uint8}
 
 
 class Layers(NamedTuple):
@@ -52,6 +55,19 @@ class Layers(NamedTuple):
         """The channels that one access can move, in both the stored hidden values and their residual."""
         arrays = (self.first.output, *(self.first.operands[index] for index in self.residuals))
         return min(array.vector_width(1, self.hidden) for array in arrays) if self.stores_hidden else 1
+
+    @property
+    def element_bytes(self) -> int:
+        """All the layers' inputs and weights have this size."""
+        return self.first.input.dtype.size_bytes
+
+    @property
+    def k_block(self) -> int:
+        return warp_mma.k_block(self.first)
+
+    def is_like_input(self, tensor: TensorSpec) -> bool:
+        """Whether it has the input's type, or differs from that only in being signed or not."""
+        return tensor.dtype is self.first.input.dtype or {tensor.dtype, self.first.input.dtype} == _BYTES
 
     @property
     def images(self) -> int:
@@ -138,15 +154,20 @@ def constant_tensors(problem: FusedProblem) -> Iterator[int]:
 
 def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:
     types = {tensor.dtype for layer in problem.layers for tensor in (layer.input, layer.weight)}
-    if len(types) > 1 or not types <= {*HALVES}:
-        return "all its layers must take one type of 16-bit floats"
+    if types <= _BYTES:
+        if layers.prologue or len({layer.weight.dtype for layer in problem.layers}) > 1:
+            return "in 8 bits, it takes no prologue, and all the weights must have one type"
+        if any(map(conv_config.has_fill, problem.layers)):
+            return "it pads with zeros only, not with a zero point"
+    elif len(types) > 1 or not types <= {*HALVES}:
+        return "all its layers must take one type of 16-bit floats, or else 8-bit integers"
     if not all(layer.fixed_weight for layer in problem.layers) or (problem.earlier and not problem.fixed_operands):
         return "the weights, and the operands between the layers, must be constants"
     if problem.stores_hidden and layers.depthwise:
         return "it stores the hidden values only of two pointwise layers"
     inner = (*problem.earlier, problem.conv) if layers.lead and not layers.projection else problem.earlier
-    varying = [each.dtype for layer in inner for each in layer.operands if epilogue.varies_by_pixel(each)]
-    if varying and not (layers.stores_hidden and layers.residuals and varying == [layers.first.input.dtype]):
+    suits = [layers.is_like_input(each) for layer in inner for each in layer.operands if epilogue.varies_by_pixel(each)]
+    if suits and not (layers.stores_hidden and layers.residuals and suits == [True]):
         return "only hidden values that are stored may take a residual, and only one of their own type"
     if layers.first.has_depth:
         return "in three dimensions, the pixels must be evenly spaced"

@@ -22,13 +22,15 @@ template <class Config, class Epilogue, class DepthwiseFunction>
 struct ProjectingSink {
   using Tile = ChainTile<Config>;
   using Layer = Projection<Config>;
+  using Mma = typename Layer::Mma;
+  using Accumulator = typename Config::Accumulator;
   using Out = Output<Config, Epilogue, Layer::RUN>;
   using Activation = InnerEpilogue<Config, DepthwiseFunction, Config::DEPTHWISE_OPERANDS_OFFSET,
                                    Config::FIRST_DEPTHWISE_SCALAR, Config::DEPTHWISE_BIAS>;
   static constexpr int MMAS = Config::TILE_H * Config::MMAS_M;  // along the pixels
   const typename Config::Params& params;
   const Tile& tile;
-  WarpMma<Config> acc[MMAS][Layer::MMAS_N] = {};
+  Mma acc[MMAS][Layer::MMAS_N] = {};
 
   static DEVICE void load_weights(const typename Config::Params& params) {
     Layer::load(params);
@@ -63,7 +65,7 @@ struct ProjectingSink {
 
   DEVICE void finish([[maybe_unused]] char* scratch) const {
     if constexpr (Config::SPLIT == 1) store<MMAS, Layer::RUNS>(acc, 0, 0);
-    else add_splits_and_store(reinterpret_cast<Vec<f32, 4>*>(scratch) + threadIdx.x % 32);
+    else add_splits_and_store(reinterpret_cast<Vec<Accumulator, 4>*>(scratch) + threadIdx.x % 32);
   }
 
  private:
@@ -73,8 +75,8 @@ struct ProjectingSink {
   struct Fragment {
     static constexpr int ROWS = 2 * MMAS_DOWN, RUNS = RUNS_, RUN = Layer::RUN, ADJACENT = 1;
     static constexpr int BATCH = ROWS * RUNS * RUN <= 96 ? ROWS : 2;
-    const WarpMma<Config> (&acc)[MMAS_DOWN][RUNS * MMAS_IN_RUN];
-    DEVICE void read(int i, int run, f32 (&values)[RUN]) const {
+    const Mma (&acc)[MMAS_DOWN][RUNS * MMAS_IN_RUN];
+    DEVICE void read(int i, int run, Accumulator (&values)[RUN]) const {
 #pragma unroll
       for (int k = 0; k < RUN; ++k) values[k] = acc[i / 2][(run * RUN + k) / 2][i % 2 * 2 + k % 2];
     }
@@ -82,7 +84,7 @@ struct ProjectingSink {
 
   // Stores a part of the tile, which begins at this mma.sync tile along the pixels and at this run of filters.
   template <int MMAS_DOWN, int RUNS>
-  DEVICE void store(const WarpMma<Config> (&part)[MMAS_DOWN][RUNS * MMAS_IN_RUN], int first_mma, int first_run) const {
+  DEVICE void store(const Mma (&part)[MMAS_DOWN][RUNS * MMAS_IN_RUN], int first_mma, int first_run) const {
     typename Out::Channels runs[RUNS];
 #pragma unroll
     for (int j = 0; j < RUNS; ++j)
@@ -94,7 +96,7 @@ struct ProjectingSink {
   }
 
   // Every warp writes its accumulators over the patch. Each then adds up some parts of the tile, in a fixed order.
-  DEVICE void add_splits_and_store(Vec<f32, 4>* lane_partials) const {
+  DEVICE void add_splits_and_store(Vec<Accumulator, 4>* lane_partials) const {
     const auto partial = [&](int split, int m, int n) {
       return lane_partials + 32 * ((split * MMAS + m) * Layer::MMAS_N + n);
     };
@@ -102,16 +104,16 @@ struct ProjectingSink {
 #pragma unroll
     for (int i = 0; i < MMAS * Layer::MMAS_N; ++i) {
       const int m = i / Layer::MMAS_N, n = i % Layer::MMAS_N;
-      *partial(Team<Config>::warp(), m, n) = Vec<f32, 4>::cast(acc[m][n].acc);
+      *partial(Team<Config>::warp(), m, n) = Vec<Accumulator, 4>::cast(acc[m][n].acc);
     }
     Team<Config>::sync();
 #pragma unroll 1
     for (u32 part = Team<Config>::warp(); part < MMAS * Layer::RUNS; part += Config::SPLIT) {
       const int m = part / Layer::RUNS, run = part % Layer::RUNS;
-      WarpMma<Config> sums[1][MMAS_IN_RUN] = {};
+      Mma sums[1][MMAS_IN_RUN] = {};
 #pragma unroll
       for (int i = 0; i < Config::SPLIT * MMAS_IN_RUN; ++i) {
-        const Vec<f32, 4> terms = *partial(i / MMAS_IN_RUN, m, run * MMAS_IN_RUN + i % MMAS_IN_RUN);
+        const Vec<Accumulator, 4> terms = *partial(i / MMAS_IN_RUN, m, run * MMAS_IN_RUN + i % MMAS_IN_RUN);
 #pragma unroll
         for (int k = 0; k < 4; ++k) sums[0][i % MMAS_IN_RUN].acc[k] += terms.words[k];
       }

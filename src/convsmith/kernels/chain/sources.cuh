@@ -20,6 +20,7 @@ template <class Config, class Function>
 struct ExpandingSource {
   using Tile = ChainTile<Config>;
   using Layer = Expansion<Config>;
+  using Hidden = typename Config::HiddenElement;
   using Activation =
       InnerEpilogue<Config, Function, Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR, Config::EXPAND_BIAS>;
   // An MLP's patch is one row, and its registers hold no taps. So it reads the patch once for all chunks.
@@ -68,11 +69,16 @@ struct ExpandingSource {
 #pragma unroll
       for (int j = 0; j < Tile::INPUTS; ++j) {
         Activation own = activation;
-        if constexpr (Config::RESIDUAL >= 0) own.set(Config::RESIDUAL, HiddenTile<Config>::own(source.patch, index, j));
+        Function::each_operand([&](auto operand) {
+          using Residual = typename decltype(operand)::Element;
+          if constexpr (decltype(operand)::BY_PIXEL) {
+            own.set(operand.INDEX, HiddenTile<Config>::template own<Residual>(source.patch, index, j));
+          }
+        });
         own.apply(params, row[j]);
-        if constexpr (Config::STORES_HIDDEN) {
-          HiddenTile<Config>::own(source.patch, index, j) = Vec<typename Config::Element, LANE_CHANNELS>::cast(row[j]);
-        }
+        [[maybe_unused]] const auto stored = Vec<Hidden, LANE_CHANNELS>::saturate(row[j]);
+        if constexpr (Config::STORES_HIDDEN) HiddenTile<Config>::template own<Hidden>(source.patch, index, j) = stored;
+        if constexpr (is_integer<Hidden> && Config::HAS_DEPTHWISE) read_run<Hidden>(&stored, row[j]);
         const bool inside = has_row && within(source.tile.w(params, Tile::quad() * Tile::INPUTS + j), params.w);
 #pragma unroll
         for (f32& value : row[j]) value = inside || !Config::PADDED ? value : 0;

@@ -281,12 +281,20 @@ DEVICE void mma_16_bytes(u32 (&d)[2], u32 a0, u32 a1, u32 b) {
 
 template <class A, class B>
 DEVICE void mma_16_bytes(i32 (&d)[4], u32 a0, u32 a1, u32 b) {
+#if __CUDA_ARCH__ >= 800
+#define MMA(TYPES)                                                        \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.s32." TYPES             \
+               ".s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])           \
+               : "r"(a0), "r"(a1), "r"(b))
+#else
 #define MMA(TYPES)                                                                                  \
   asm volatile("mma.sync.aligned.m8n8k16.row.col.s32." TYPES                                        \
                ".s32 {%0, %1}, {%4}, {%6}, {%0, %1};"                                               \
                "mma.sync.aligned.m8n8k16.row.col.s32." TYPES ".s32 {%2, %3}, {%5}, {%6}, {%2, %3};" \
                : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                     \
                : "r"(a0), "r"(a1), "r"(b))
+#endif
   FOR_BYTE_TYPES(MMA);
 #undef MMA
 }
@@ -482,9 +490,9 @@ DEVICE void wgmma_wait() {
 template <class A, class B, int N, bool A_TRANSPOSED, bool B_TRANSPOSED, class Accumulator>
 DEVICE void wgmma(Accumulator (&d)[N / 2], u64 a, u64 b, bool accumulate);
 
-// d += a * b on 16-bit floats. Each warp holds its 16 rows of `a` as it would for mma.sync. The wait must come in the
-// same pass of any loop: ptxas 13.0 takes those registers to be free once the loop repeats, and gives no warning.
-template <class T, int N, bool B_TRANSPOSED>
-DEVICE void wgmma_from_registers(f32 (&d)[N / 2], const u32 (&a)[4], u64 b);
+// d += a * b. Each warp holds its 16 rows of `a` as it would for mma.sync. The wait must come in the same pass of any
+// loop: ptxas 13.0 takes those registers to be free once the loop repeats, and gives no warning.
+template <class A, class B, int N, bool B_TRANSPOSED, class Accumulator>
+DEVICE void wgmma_from_registers(Accumulator (&d)[N / 2], const u32 (&a)[4], u64 b);
 
 }  // namespace ptx

@@ -1,4 +1,4 @@
-// The two layouts of channels-last pixels in shared memory. Both have this interface:
+// The layouts of channels-last pixels in shared memory. All have this interface:
 //     static constexpr int PIXEL_BYTES, ROW_BYTES, PLANE_BYTES;     the strides
 //     static constexpr int LEAD;                                    the elements in each row before its first pixel
 //     static void load_patch(params, char* tile, int image, int first_channel, const OutputTile&);
@@ -70,5 +70,50 @@ struct RowSmemTile {
                                 Offset::at(element, 1, within(element, i64(params.w) * Config::C));
           return CopyColumn<Config>{offset, u32(plane * PLANE_BYTES + j * VECTOR * sizeof(Element))};
         });
+  }
+};
+
+// For dense rows of three 8-bit channels, where a window need not begin on a word. Each pixel is widened to a word, so
+// a cell is four pixels: three words in the image, and four in shared memory. It is either all image or all padding.
+template <int ROWS, int CELLS, int PIXEL_BYTES_, int ROW_BYTES_, int VECTOR, int LEAD_, int PLANES>
+struct WidenedSmemTile {
+  static constexpr int PIXEL_BYTES = PIXEL_BYTES_, ROW_BYTES = ROW_BYTES_, PLANE_BYTES = ROWS * ROW_BYTES, LEAD = LEAD_;
+  static_assert(PIXEL_BYTES == 4 && VECTOR == 16 && ROW_BYTES == CELLS * VECTOR, "the cells lie one after another");
+
+  template <class Config>
+  static DEVICE void load_patch(const typename Config::Params& params, char* tile, int image, int,
+                                const OutputTile<Config>& outputs) {
+    using Offset = PartialOffset<Config>;
+    constexpr u32 ALL = PLANES * ROWS * CELLS,
+                  BATCH = math::min(ceil_div(ALL, Config::THREADS), Config::HELD_WORDS / 3);
+    const u32 fill = padding_cell<Config, 4>(params).words[0];
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < ALL; first += BATCH * Config::THREADS) {
+      u32 held[BATCH][3];
+#pragma unroll
+      for (u32 i = 0; i < BATCH; ++i) {
+        const u32 cell = first + i * Config::THREADS;
+        const int w = outputs.w(params, 0) + int(cell % CELLS * 4) - LEAD / 4;
+        const Offset offset = Offset::at(image, params.x.n) + outputs.input_plane(params, cell / CELLS / ROWS) +
+                              outputs.input_row(params, cell / CELLS % ROWS) + Offset::at(w, 3, within(w, params.w));
+        const auto* const words = reinterpret_cast<const u32*>(offset.from(static_cast<const u8*>(params.x.data)));
+#pragma unroll
+        for (int j = 0; j < 3; ++j) held[i][j] = offset.inside && cell < ALL ? words[j] : fill;
+      }
+#pragma unroll
+      for (u32 i = 0; i < BATCH; ++i) {
+        const u32 cell = first + i * Config::THREADS;
+        if (cell < ALL) widened<typename Config::Element>(held[i]).store(tile + VECTOR * cell);
+      }
+    }
+  }
+
+ private:
+  // A pixel's last byte meets a weight of zero. That is enough for an integer, but a float8 there could be NaN.
+  template <class Element>
+  static DEVICE Vec<u32, 4> widened(const u32 (&words)[3]) {
+    constexpr u32 KEPT = is_integer<Element> ? ~0u : 0xffffff;
+    return {{words[0] & KEPT, ptx::permute_bytes(words[0], words[1], 0x6543) & KEPT,
+             ptx::permute_bytes(words[1], words[2], 0x5432) & KEPT, words[2] >> 8}};
   }
 };

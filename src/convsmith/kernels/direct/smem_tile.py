@@ -77,7 +77,7 @@ class RowSmemTile(NamedTuple):
 
     @property
     def cuda_type(self) -> str:
-        return f"RowSmemTile<{', '.join(map(str, self))}>"
+        return f"{type(self).__name__}<{', '.join(map(str, self))}>"
 
     def run_bytes(self, size: int) -> int:
         return self.vectors * self.vector * size
@@ -91,6 +91,16 @@ class RowSmemTile(NamedTuple):
     @property
     def conflicts(self) -> int:
         return 0
+
+
+class WidenedSmemTile(RowSmemTile):
+    """Its vectors are those in shared memory. Each is loaded as three words, through registers."""
+
+    def run_bytes(self, size: int) -> int:
+        return self.vectors * 12
+
+    def transfer(self, threads: int, size: int, target: Target) -> Transfer:
+        return Transfer.of(threads, self.rows, 3 * self.planes * self.vectors, 4, self.run_bytes(size), able=False)
 
 
 SmemTile = PixelSmemTile | RowSmemTile

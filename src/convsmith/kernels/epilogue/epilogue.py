@@ -79,6 +79,7 @@ def _stored(spec: EpilogueSpec) -> tuple[Expression, int]:
 
 def functor(spec: EpilogueSpec, filters: int, name: str = "Epilogue") -> str:
     count, (expression, last), integers = len(spec.operands), _stored(spec), spec.integer_instructions
+    accumulator = spec.accumulator_type.cuda_name
     visits = "".join(f"    visit({_operand_type(spec, index, filters)}{{}});\n" for index in range(count))
     return f"""struct {name} {{
   using Compute = Config::Compute;
@@ -89,8 +90,7 @@ def functor(spec: EpilogueSpec, filters: int, name: str = "Epilogue") -> str:
   static DEVICE void each_operand([[maybe_unused]] Visit visit) {{
 {visits}  }}
 
-  static DEVICE Value apply(Config::Accumulator acc, const OperandValues<Compute, OPERANDS>& operands,
-                            const Compute* scalars) {{
+  static DEVICE Value apply({accumulator} acc, const OperandValues<Compute, OPERANDS>& operands, const Compute* scalars) {{
 {statements(expression, last, integers, "operands.floats")}  }}
 }};
 

@@ -51,6 +51,8 @@ def _why_layer_unsupported(layer: FpropProblem) -> str | None:
 def why_unsupported(problem: FusedProblem) -> str | None:
     if len(problem.layers) != 2 or problem.reduction or problem.pool or problem.stores_hidden:
         return "it runs two layers, and nothing else"
+    if problem.layers[0].input.dtype is not problem.conv.input.dtype:
+        return "both layers must take one type"
     return next(filter(None, map(_why_layer_unsupported, problem.layers)), None)
 
 

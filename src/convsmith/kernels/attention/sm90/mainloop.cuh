@@ -163,8 +163,8 @@ struct WarpSpecialisedAttention {
     ptx::wgmma_fence();
 #pragma unroll
     for (int k_block = 0; k_block < TILE_KEYS / 16; ++k_block) {
-      ptx::wgmma_from_registers<Element, Config::TILE_VALUES, true>(results, weights[k_block],
-                                                                    b + ValueStage::step_across(k_block));
+      ptx::wgmma_from_registers<Element, Element, Config::TILE_VALUES, true>(results, weights[k_block],
+                                                                             b + ValueStage::step_across(k_block));
     }
     ptx::wgmma_commit();
   }

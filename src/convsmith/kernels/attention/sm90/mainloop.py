@@ -175,7 +175,7 @@ class WgmmaAttention(Family[AttentionProblem, WgmmaAttentionConfig]):
                 "value_map": fields.mapped(value.map(VALUE, sizes.keys, sizes.values)),
             },
             wrappers=wgmma_wrapper(element, element, sizes.keys, False, False)
-            + wgmma_from_registers_wrapper(element, sizes.values, b_transposed=True),
+            + wgmma_from_registers_wrapper(element, element, sizes.values, b_transposed=True),
             blocks=blocks,
             threads=_threads(config),
             blocks_per_sm=config.blocks_per_sm,

@@ -11,11 +11,11 @@ from convsmith.kernels.gemm.sm90.back_to_back import (
     WARPGROUP_ROWS,
     room_for,
 )
+from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.gemm.tma.conv_maps import ROW_BYTES
 from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
 
-LEAD_TILE_K = 64
 _OTHER_REGISTERS = 28
 _MOST_RESIDUAL_STAGES, _MOST_STAGES = 6, 10
 
@@ -62,20 +62,24 @@ class Layout(NamedTuple):
 
 def tile_n(layers: Layers) -> int:
     """The projection's filters, padded. A chain without a projection gets the smallest tile, and does not use it."""
-    return round_up(layers.last.k, 16) if layers.projection else 16
+    return round_up(layers.last.k if layers.projection else 1, layers.k_block)
 
 
 def lead_filters(layers: Layers) -> int:
-    return round_up(layers.first.c, 16)
+    return round_up(layers.first.c, layers.k_block)
 
 
-def lead_k_tiles(layers: Layers) -> int:
-    return layers.lead.taps * ceil_div(layers.lead.c, LEAD_TILE_K) if layers.lead else 0
+def lead_tile_k(layers: Layers, config: WgmmaChainConfig) -> int:
+    return min(conv_maps.tile_k(layers.lead or layers.first), config.tile_hidden)
 
 
-def row_bytes(channels: int) -> int:
+def lead_k_tiles(layers: Layers, config: WgmmaChainConfig) -> int:
+    return layers.lead.taps * ceil_div(layers.lead.c, lead_tile_k(layers, config)) if layers.lead else 0
+
+
+def row_bytes(layers: Layers, channels: int) -> int:
     """Of a box. It is half the usual, if that saves padding."""
-    return ROW_BYTES // 2 if round_up(2 * channels, ROW_BYTES // 2) % ROW_BYTES else ROW_BYTES
+    return ROW_BYTES // 2 if round_up(layers.element_bytes * channels, ROW_BYTES // 2) % ROW_BYTES else ROW_BYTES
 
 
 def spare_registers(layers: Layers, target: Target, config: WgmmaChainConfig) -> int:
@@ -88,7 +92,7 @@ def spare_registers(layers: Layers, target: Target, config: WgmmaChainConfig) ->
 
 
 def issues_together(layers: Layers, target: Target, config: WgmmaChainConfig) -> bool:
-    return spare_registers(layers, target, config) >= config.tile_hidden // 4
+    return spare_registers(layers, target, config) >= config.tile_hidden * layers.element_bytes // 8
 
 
 @lru_cache(maxsize=256)
@@ -96,12 +100,15 @@ def layout_of(layers: Layers, target: Target, config: WgmmaChainConfig, has_one_
     """Each pipeline starts as shallow as it can be, and they then deepen in the order of their need."""
     channels, filters, chunks = layers.first.c, tile_n(layers), ceil_div(layers.hidden, config.tile_hidden)
 
+    def room(stages: int, rows: int, columns: int) -> int:
+        return room_for(stages, rows, columns, row_bytes(layers, columns), layers.element_bytes)
+
     def fitting(pixels: int, expand: int, project: int, hidden: int) -> Layout | None:
         sizes = (
-            max(room_for(pixels, config.tile_m, each, row_bytes(each)) for each in (channels, filters)),
-            room_for(expand, config.tile_hidden, channels, row_bytes(channels)),
-            room_for(project, filters, config.tile_hidden, ROW_BYTES) if layers.projection else 0,
-            room_for(hidden, config.tile_m, config.tile_hidden, ROW_BYTES) if layers.stores_hidden or lead else 0,
+            max(room(pixels, config.tile_m, each) for each in (channels, filters)),
+            room(expand, config.tile_hidden, channels),
+            room(project, filters, config.tile_hidden) if layers.projection else 0,
+            room(hidden, config.tile_m, config.tile_hidden) if layers.stores_hidden or lead else 0,
             4 * len(layers.first.operands) * chunks * config.tile_hidden,
             4 * len(layers.last.operands) * filters if layers.projection else 0,
             4 * len(lead.operands) * lead_filters(layers) if lead else 0,
@@ -111,7 +118,7 @@ def layout_of(layers: Layers, target: Target, config: WgmmaChainConfig, has_one_
 
     lead, kept = (
         layers.lead,
-        {"expand": lead_k_tiles(layers) + chunks, "project": chunks} if config.keep_weights else {},
+        {"expand": lead_k_tiles(layers, config) + chunks, "project": chunks} if config.keep_weights else {},
     )
     depths = {"pixels": 1, "expand": 2, "project": 2, "hidden": 2 if layers.residuals or lead else 1} | kept
     order: list[tuple[str, ...]]

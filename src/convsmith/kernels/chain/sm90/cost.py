@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from convsmith.kernels.chain.layers import Layers
 from convsmith.kernels.chain.sm90.config import (
-    LEAD_TILE_K,
     Layout,
     WgmmaChainConfig,
     issues_together,
     lead_filters,
     lead_k_tiles,
+    lead_tile_k,
     tile_n,
 )
 from convsmith.kernels.codegen import conv_config
@@ -53,32 +53,33 @@ def _lead_clocks(layers: Layers, target: Target, config: WgmmaChainConfig, layou
     """For one tile. No other work overlaps with it."""
     if not layers.lead:
         return 0
-    costs, filters, row_bytes = costs_of(target, "wgmma_chain", Costs), lead_filters(layers), 2 * LEAD_TILE_K
+    costs, filters = costs_of(target, "wgmma_chain", Costs), lead_filters(layers)
+    row_bytes = layers.element_bytes * lead_tile_k(layers, config)
     loaded_bytes = (config.tile_m + filters / (rounds if config.keep_weights else 1)) * row_bytes
     k_tile = soft_max(
         _LEAD_SHARPNESS,
-        costs.lead_multiply * config.tile_m * filters * LEAD_TILE_K / target.rates.tensor_macs,
+        costs.lead_multiply * config.tile_m * filters * row_bytes / 2 / target.rates.tensor_macs,
         (loaded_bytes + config.warpgroups * (WARPGROUP_ROWS + filters) * row_bytes) / costs.lead_shared_bytes_per_clock,
         loaded_bytes / costs.lead_loaded_bytes_per_clock,
         costs.lead_latency,
         costs.lead_load_latency / (min(layout.hidden_stages, layout.expand_stages) - 1),
     )
     epilogue = costs.issue * (instructions(layers.lead.epilogue) + costs.per_result) * filters / 2
-    return lead_k_tiles(layers) * k_tile + config.warpgroups * epilogue + costs.tile_latency
+    return lead_k_tiles(layers, config) * k_tile + config.warpgroups * epilogue + costs.tile_latency
 
 
 def estimate(layers: Layers, target: Target, config: WgmmaChainConfig, layout: Layout, traffic_bytes: int) -> float:
     costs, first, last = costs_of(target, "wgmma_chain", Costs), layers.first, layers.last
     chunks, filters = ceil_div(layers.hidden, config.tile_hidden), tile_n(layers) if layers.projection else 0
-    hidden, widths = chunks * config.tile_hidden, round_up(first.c, 16) + filters
+    hidden, widths = chunks * config.tile_hidden, round_up(first.c, layers.k_block) + filters
     moves, accesses = (
         layers.stores_hidden + len(layers.residuals),
         1 + len(conv_config.pixel_operands(last)) if layers.projection else 0,
     )
 
     # Of one warpgroup's part of a tile. It has a warp on each scheduler.
-    terms = round_up(first.c, 16) * (costs.narrow if config.tile_hidden == 64 else 1) + filters
-    multiplying = costs.multiply * WARPGROUP_ROWS * hidden * terms / target.rates.tensor_macs
+    terms = round_up(first.c, layers.k_block) * (costs.narrow if config.tile_hidden == 64 else 1) + filters
+    multiplying = costs.multiply * WARPGROUP_ROWS * hidden * terms * layers.element_bytes / 2 / target.rates.tensor_macs
     per_hidden = max(instructions(first.epilogue), epilogue_clocks(first.epilogue)) + costs.per_stored_hidden * moves
     per_result = instructions(last.epilogue) + costs.per_result * accesses
     issuing = costs.issue * (hidden * (per_hidden + costs.per_hidden) + filters * per_result) / 2
@@ -86,8 +87,10 @@ def estimate(layers: Layers, target: Target, config: WgmmaChainConfig, layout: L
     latency += costs.tile_latency + (costs.load_latency if layout.pixel_stages == 1 and not layers.lead else 0)
 
     rounds = ceil_div(ceil_div(first.pixels, config.tile_m), target.sm_count)
-    weight_bytes = 2 * hidden * widths / (rounds if config.keep_weights else 1)
-    tile_bytes = weight_bytes + 2 * config.tile_m * (first.c + layers.hidden * moves + last.k * accesses)
+    weight_bytes = layers.element_bytes * hidden * widths / (rounds if config.keep_weights else 1)
+    tile_bytes = weight_bytes + layers.element_bytes * config.tile_m * (
+        first.c + layers.hidden * moves + last.k * accesses
+    )
     busy = (config.warpgroups * multiplying, config.warpgroups * issuing, tile_bytes / costs.l2_bytes_per_clock)
     clocks = rounds * soft_max(costs.unit_sharpness, *busy, multiplying + issuing + latency)
     clocks *= 1 if config.pingpong else costs.unordered

@@ -2,20 +2,21 @@
 //
 // The operands that vary by channel are copied there once. Values that are stored pass through a pipeline stage: TMA
 // loads their residual into it, each lane replaces its own elements, and each warp has TMA store its 16 rows.
+#include "chain/sm90/filters.cuh"
 #include "core/fragment.cuh"
 #include "epilogue/epilogue.cuh"
-#include "gemm/sm90/back_to_back.cuh"
 
-// The layer has CHANNELS results, of which a fragment holds COLUMNS. Its operands' lines begin at OFFSET in shared
-// memory, and its scalars at FIRST_SCALAR.
-template <class Config, class Function, int CHANNELS, int COLUMNS, int ROW_BYTES, int OFFSET, int FIRST_SCALAR>
+// The layer has CHANNELS results of type Stored, of which a fragment holds COLUMNS. Its operands' lines begin at OFFSET
+// in shared memory, and its scalars at FIRST_SCALAR.
+template <class Config, class Function, class Stored, int CHANNELS, int COLUMNS, int ROW_BYTES, int OFFSET,
+          int FIRST_SCALAR>
 struct StagedEpilogue {
-  using Element = typename Config::Element;
-  using Stage = BoxedStage<64 * Config::WARPGROUPS, COLUMNS, ROW_BYTES>;
-  using Accumulators = f32[COLUMNS / 2];
-  using Packed = u32[COLUMNS / 16][4];
-  static constexpr int LINE = round_up(CHANNELS, COLUMNS), BOX_COLUMNS = ROW_BYTES / 2;
-  char* const rows;  // the warp's, in the stage
+  static constexpr int SIZE = sizeof(Stored), RUN = 4 / SIZE;  // a word holds a run of channels
+  static constexpr int WORDS = COLUMNS / 2 / RUN, LINE = round_up(CHANNELS, COLUMNS);
+  using Stage = BoxedStage<64 * Config::WARPGROUPS, COLUMNS, ROW_BYTES, SIZE>;
+  using Accumulators = typename Config::Accumulator[COLUMNS / 2];
+  using Packed = u32[WORDS / 4][4];  // the A fragments of the next product
+  char* const rows;                  // the warp's, in the stage
 
   DEVICE StagedEpilogue(u32 stage, int warp)
       : rows(ptx::shared_memory() + (stage - ptx::shared_address(ptx::shared_memory())) + 16 * ROW_BYTES * warp) {}
@@ -23,43 +24,49 @@ struct StagedEpilogue {
   // For all the consumers' threads.
   static DEVICE void load_operands(const View* views) {
     Function::each_operand([&](auto operand) {
-      using Source = typename decltype(operand)::Element;
-      if constexpr (!decltype(operand)::BY_PIXEL) {
+      using Array = decltype(operand);
+      using Source = typename Array::Element;
+      if constexpr (!Array::BY_PIXEL) {
         const View& view = views[operand.INDEX];
-        for (int c = threadIdx.x; c < LINE; c += 128 * Config::WARPGROUPS) {
+#pragma unroll 4
+        for (int first = 0; first < LINE; first += 128 * Config::WARPGROUPS) {
+          const int c = first + threadIdx.x;
           const Source* const element = static_cast<const Source*>(view.data) + math::min(c, CHANNELS - 1) * view.c;
-          line(operand.INDEX)[c] = Vec<Source, 1>::load(element).template get<f32>(0);
+          const auto value = Vec<Source, 1>::load(element).template get<InLine<Array>>(0);
+          if (c < LINE) line(operand)[c] = value;
         }
       }
     });
   }
 
-  DEVICE void apply(const typename Config::Params& params, int first_channel, Accumulators& acc, Packed& packed) const {
+  DEVICE void apply(const typename Config::Params& params, int first_channel, const Accumulators& acc,
+                    Packed& packed) const {
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 2; i += 2) {
-      const int channel = first_channel + lane_column() + fragment_column(i);
-      OperandValues<f32, Function::OPERANDS> operands[2];
+    for (int word = 0; word < WORDS; ++word) {
+      const int channel = first_channel + (word / 2 * 4 + threadIdx.x % 4) * RUN;
+      OperandValues<f32, Function::OPERANDS> operands[RUN];
       Function::each_operand([&](auto operand) {
-        constexpr bool IS_RESIDUAL = decltype(operand)::BY_PIXEL;
-        using Pair = Vec<conditional_t<IS_RESIDUAL, Element, f32>, 2>;
-        const Pair pair = Pair::load(IS_RESIDUAL ? pair_at(i) : line(operand.INDEX) + channel);
-        operands[0].set(operand, pair, 0);
-        operands[1].set(operand, pair, 1);
+        using Array = decltype(operand);
+        using Run = Vec<conditional_t<Array::BY_PIXEL, typename Array::Element, InLine<Array>>, RUN>;
+        const Run run = Run::load(Array::BY_PIXEL ? word_at(word) : line(operand) + channel);
+#pragma unroll
+        for (int j = 0; j < RUN; ++j) operands[j].set(operand, run, j);
       });
       // A hidden channel past the last has weights of zero, but its epilogue might make it NaN.
       const bool exists = CHANNELS == LINE || channel < CHANNELS;
+      typename Function::Value values[RUN];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        acc[i + j] = exists ? Function::apply(acc[i + j], operands[j], params.scalars + FIRST_SCALAR) : 0;
+      for (int j = 0; j < RUN; ++j) {
+        values[j] = Function::apply(acc[accumulator_in<COLUMNS>(word, j)], operands[j], params.scalars + FIRST_SCALAR);
       }
+      packed[word / 4][word % 4] = exists ? Vec<Stored, RUN>::saturate(values).words[0] : 0;
     }
-    pack_fragment<Element>(acc, packed);
   }
 
   // Leaves the values in the stage, for TMA or wgmma to read after a barrier.
   DEVICE void write(const Packed& packed) const {
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 4; ++i) *static_cast<u32*>(pair_at(2 * i)) = packed[i / 4][i % 4];
+    for (int word = 0; word < WORDS; ++word) *static_cast<u32*>(word_at(word)) = packed[word / 4][word % 4];
     ptx::fence_async_proxy();
   }
 
@@ -70,7 +77,7 @@ struct StagedEpilogue {
 #pragma unroll
     for (int box = 0; box < Stage::BOXES; ++box) {
       ptx::tma_store(ptx::shared_address(rows) + box * Stage::BOX_BYTES, map,
-                     {first_channel + BOX_COLUMNS * box, first_pixel, 0, 0});
+                     {first_channel + ROW_BYTES / SIZE * box, first_pixel, 0, 0});
     }
     ptx::tma_store_commit();
   }
@@ -82,15 +89,19 @@ struct StagedEpilogue {
   }
 
  private:
-  static DEVICE f32* line(int operand) {
-    return reinterpret_cast<f32*>(ptx::shared_memory() + OFFSET) + operand * LINE;
+  template <class Array>
+  using InLine = conditional_t<Array::INTEGER, i32, f32>;
+
+  template <class Array>
+  static DEVICE InLine<Array>* line(Array) {
+    return reinterpret_cast<InLine<Array>*>(ptx::shared_memory() + OFFSET) + Array::INDEX * LINE;
   }
 
-  // Elements i and i + 1 of the lane's fragment. The swizzle permutes the 16-byte pieces of each row.
-  DEVICE void* pair_at(int i) const {
+  // A quad's four words make a 16-byte piece of a row, and the swizzle permutes those pieces.
+  DEVICE void* word_at(int word) const {
     constexpr int PIECES = ROW_BYTES / 16;
-    const int column = fragment_column(i), piece = column / 8 % PIECES ^ lane_row(0) * ROW_BYTES / 128 % PIECES;
-    return rows + column / BOX_COLUMNS * Stage::BOX_BYTES + lane_row(fragment_half(i)) * ROW_BYTES + 16 * piece +
-           2 * lane_column();
+    const int piece = word / 2 % PIECES ^ lane_row(0) * ROW_BYTES / 128 % PIECES;
+    return rows + word / 2 / PIECES * Stage::BOX_BYTES + lane_row(word % 2) * ROW_BYTES + 16 * piece +
+           threadIdx.x % 4 * 4;
   }
 };

@@ -13,12 +13,12 @@
 // result. If a later step reads the hidden values too, each chunk of them has a stage in the last pipeline.
 //
 // Config:
+//   Element, HiddenElement: the types that the two pointwise layers read. In 8 bits, each may be signed or not.
 //   HAS_LEAD, PROJECTS: whether there is a leading layer, and whether there is a second pointwise one.
 //   C, C_ROW_BYTES, K_ROW_BYTES: the input's channels; and the swizzled row of a box of the input, and of the result.
-//   HIDDEN, TILE_HIDDEN: the channels between the layers, and those of one chunk.
-//   STORES_HIDDEN: whether those values are stored.
-//   HAS_HIDDEN_RESIDUAL, HAS_RESIDUAL: whether each layer has an operand that varies by pixel.
-//   FIRST_SOURCE_SCALAR: where the scalars of the first layer's epilogue begin.
+//   HIDDEN, TILE_HIDDEN, HIDDEN_ROW_BYTES: the channels between the layers, those of one chunk, and a box's row of
+//   them. STORES_HIDDEN: whether those values are stored. HAS_HIDDEN_RESIDUAL, HAS_RESIDUAL: whether each layer has an
+//   operand that varies by pixel. FIRST_SOURCE_SCALAR: where the scalars of the first layer's epilogue begin.
 //   KEEP_WEIGHTS: whether the weights' pipelines hold every chunk, and are loaded once.
 //   ISSUES_TOGETHER: whether there are registers to issue a chunk's projection together with the next expansion.
 //   PIXEL_STAGES, EXPAND_STAGES, PROJECT_STAGES, HIDDEN_STAGES: the depths of the pipelines.
@@ -37,17 +37,19 @@ struct SourceFunction;
 template <class Config, class Epilogue, class Function>
 struct WarpSpecialisedChain {
   using Element = typename Config::Element;
+  using HiddenElement = typename Config::HiddenElement;
+  using Weight = typename Config::Weight;
   using Warpgroups = Consumers<Config>;
   using Lead = LeadLayer<Config, LeadFunction>;
-  using Hidden = StagedEpilogue<Config, Function, Config::HIDDEN, Config::TILE_HIDDEN, 128,
-                                Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR>;
-  using Final =
-      StagedEpilogue<Config, Epilogue, Config::K, Config::TILE_N, Config::K_ROW_BYTES, Config::OPERANDS_OFFSET, 0>;
+  using Hidden = StagedEpilogue<Config, Function, HiddenElement, Config::HIDDEN, Config::TILE_HIDDEN,
+                                Config::HIDDEN_ROW_BYTES, Config::EXPAND_OPERANDS_OFFSET, Config::FIRST_SOURCE_SCALAR>;
+  using Final = StagedEpilogue<Config, Epilogue, typename Config::Result, Config::K, Config::TILE_N,
+                               Config::K_ROW_BYTES, Config::OPERANDS_OFFSET, 0>;
   static constexpr int TILE_M = 64 * Config::WARPGROUPS, TILE_HIDDEN = Config::TILE_HIDDEN;
-  static constexpr int CHUNKS = ceil_div(Config::HIDDEN, TILE_HIDDEN);
-  using PixelStage = BoxedStage<TILE_M, Config::C, Config::C_ROW_BYTES>;
-  using ExpandStage = BoxedStage<TILE_HIDDEN, Config::C, Config::C_ROW_BYTES>;
-  using ProjectStage = BoxedStage<Config::TILE_N, TILE_HIDDEN, 128>;
+  static constexpr int CHUNKS = ceil_div(Config::HIDDEN, TILE_HIDDEN), K_BLOCK = 32 / sizeof(Element);
+  using PixelStage = BoxedStage<TILE_M, Config::C, Config::C_ROW_BYTES, sizeof(Element)>;
+  using ExpandStage = FilterStage<Config, TILE_HIDDEN, Config::C, Config::C_ROW_BYTES>;
+  using ProjectStage = FilterStage<Config, Config::TILE_N, TILE_HIDDEN, Config::HIDDEN_ROW_BYTES>;
   using Results = typename Final::Accumulators;
   static constexpr int OPERANDS_BARRIER = 1 + Config::WARPGROUPS;  // after those of the turns
   static constexpr int FIRST_LEAD_BARRIER = OPERANDS_BARRIER + 1;
@@ -114,12 +116,12 @@ struct WarpSpecialisedChain {
     } else if (producer == 1) {
       each_tile<Config::KEEP_WEIGHTS>([&](int) {
         if constexpr (Config::HAS_LEAD) Lead::load_weights(params, expanding);
-        each_chunk([&](int channel) { ExpandStage::load(expanding, params.expand_map, {0, channel}); });
+        each_chunk([&](int channel) { ExpandStage::load(expanding, params.expand_map, 0, channel); });
       });
     } else if (producer == 2) {
       if constexpr (Config::PROJECTS) {
         each_tile<Config::KEEP_WEIGHTS>([&](int) {
-          each_chunk([&](int channel) { ProjectStage::load(projecting, params.project_map, {channel}); });
+          each_chunk([&](int channel) { ProjectStage::load(projecting, params.project_map, channel, 0); });
         });
       }
     } else if constexpr (PRODUCES_HIDDEN || Config::HAS_LEAD) {
@@ -222,7 +224,7 @@ struct WarpSpecialisedChain {
     typename Hidden::Packed packed;
     if constexpr (PTXAS_NEEDS_ZEROED_ACCUMULATORS) {
 #pragma unroll
-      for (f32& each : hidden) each = 0;
+      for (auto& each : hidden) each = 0;
     }
 
     pixels.consumer_wait();
@@ -281,9 +283,9 @@ struct WarpSpecialisedChain {
               b = ExpandStage::along_rows(expanding.data(), 0);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int k_block = 0; k_block < ceil_div(Config::C, 16); ++k_block) {
-      ptx::wgmma<Element, Element, TILE_HIDDEN, false, false>(hidden, a + PixelStage::step_along(k_block),
-                                                              b + ExpandStage::step_along(k_block), k_block > 0);
+    for (int k_block = 0; k_block < ceil_div(Config::C, K_BLOCK); ++k_block) {
+      ptx::wgmma<Element, Weight, TILE_HIDDEN, false, false>(hidden, a + PixelStage::step_along(k_block),
+                                                             b + ExpandStage::step_along(k_block), k_block > 0);
     }
     ptx::wgmma_commit();
   }
@@ -295,9 +297,9 @@ struct WarpSpecialisedChain {
     for (auto& k_block : packed) pin(k_block);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int k_block = 0; k_block < TILE_HIDDEN / 16; ++k_block) {
-      ptx::wgmma_from_registers<Element, Config::TILE_N, false>(results, packed[k_block],
-                                                                b + ProjectStage::step_along(k_block));
+    for (int k_block = 0; k_block < TILE_HIDDEN / K_BLOCK; ++k_block) {
+      ptx::wgmma_from_registers<HiddenElement, Weight, Config::TILE_N, false>(results, packed[k_block],
+                                                                              b + ProjectStage::step_along(k_block));
     }
     ptx::wgmma_commit();
   }

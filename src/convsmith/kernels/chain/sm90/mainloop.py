@@ -6,7 +6,6 @@ from itertools import product
 from convsmith.kernels.chain.layers import Layers, checked_layers, constant_tensors, layers_of
 from convsmith.kernels.chain.sm90 import cost, lead
 from convsmith.kernels.chain.sm90.config import (
-    LEAD_TILE_K,
     Layout,
     WgmmaChainConfig,
     issues_together,
@@ -16,6 +15,7 @@ from convsmith.kernels.chain.sm90.config import (
     spare_registers,
     tile_n,
 )
+from convsmith.kernels.chain.sm90.maps import filter_map, pixel_map
 from convsmith.kernels.codegen.conv_config import pixel_operands
 from convsmith.kernels.codegen.source import assemble
 from convsmith.kernels.core import pdl
@@ -29,12 +29,10 @@ from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.program import Program
-from convsmith.program.tensor_map import TensorMap
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div, least, typical
 from convsmith.spec.target import Feature, Target
-from convsmith.spec.tensor import TensorSpec
 
 _WARPGROUPS, _TILES_HIDDEN, _WARP_ROWS = (1, 2, 3, 4), (64, 128), 16
 
@@ -43,22 +41,11 @@ def _layout(layers: Layers, target: Target, config: WgmmaChainConfig) -> Layout 
     return layout_of(layers, target, config, typical(layers.first.pixels) <= config.tile_m * target.sm_count)
 
 
-def _matrix_map(buffer: int, tensor: TensorSpec, rows: int, box_bytes: int = ROW_BYTES) -> Field:
-    """A row is one filter of a weight, or one of the pixels that `layers_of` has put along the width."""
-    axis = 0 if tensor.shape[0] != 1 else 3
-    axes = [(tensor.shape[1], 1), (tensor.shape[axis], tensor.strides[axis])]
-    return fields.mapped(TensorMap.of(buffer, 2, axes, [box_bytes // 2, rows]))
-
-
 def _parameters(problem: FusedProblem, layers: Layers, config: WgmmaChainConfig) -> dict[str, Field]:
     first, last, expansion = layers.first, layers.last, 1 if layers.lead else 0
-    input_bytes, result_bytes, operands = (
-        row_bytes(first.c),
-        row_bytes(tile_n(layers)),
-        problem.operand_indices(expansion),
-    )
+    operands, chunk, filters = problem.operand_indices(expansion), config.tile_hidden, tile_n(layers)
     found = {
-        "expand_map": _matrix_map(problem.weight_index(expansion), first.weight, config.tile_hidden, input_bytes),
+        "expand_map": filter_map(layers, problem.weight_index(expansion), first.weight, chunk, first.c),
         "source_operands": fields.views(operands.start, [operand.strides for operand in first.operands]),
         "scalars": fields.scalars(problem.conv_scalar_count, last.epilogue_spec.compute_type),
         "tiles": fields.integer(ceil_div(first.pixels, config.tile_m)),
@@ -67,21 +54,28 @@ def _parameters(problem: FusedProblem, layers: Layers, config: WgmmaChainConfig)
     if layers.lead:
         found |= lead.parameters(problem, layers, config)
     else:
-        found["x_map"] = _matrix_map(INPUT, first.input, config.tile_m, input_bytes)
+        found["x_map"] = pixel_map(layers, INPUT, first.input, config.tile_m, first.c)
     if layers.stores_hidden:
-        found["hidden_map"] = _matrix_map(
-            problem.hidden_index if layers.projection else OUTPUT, first.output, _WARP_ROWS
-        )
+        buffer = problem.hidden_index if layers.projection else OUTPUT
+        found["hidden_map"] = pixel_map(layers, buffer, first.output, _WARP_ROWS, chunk)
     for index in layers.residuals:
-        found["hidden_residual_map"] = _matrix_map(operands[index], first.operands[index], config.tile_m)
+        found["hidden_residual_map"] = pixel_map(layers, operands[index], first.operands[index], config.tile_m, chunk)
     if layers.projection:
-        found["project_map"] = _matrix_map(WEIGHT, last.weight, tile_n(layers))
-        found["y_map"] = _matrix_map(OUTPUT, last.output, _WARP_ROWS, result_bytes)
+        found["project_map"] = filter_map(layers, WEIGHT, last.weight, filters, chunk)
+        found["y_map"] = pixel_map(layers, OUTPUT, last.output, _WARP_ROWS, filters)
         found["operands"] = fields.views(FIRST_OPERAND, [operand.strides for operand in last.operands])
         for index in pixel_operands(last):
             residual = last.operands[index]
-            found["residual_map"] = _matrix_map(FIRST_OPERAND + index, residual, config.tile_m, result_bytes)
+            found["residual_map"] = pixel_map(layers, FIRST_OPERAND + index, residual, config.tile_m, filters)
     return found
+
+
+def _wrappers(layers: Layers, config: WgmmaChainConfig) -> str:
+    weight, products = layers.first.weight.dtype, {(layers.first.input.dtype, config.tile_hidden): None}
+    if layers.lead:
+        products[layers.lead.input.dtype, lead_filters(layers)] = None
+    projection = wgmma_from_registers_wrapper(layers.first.output.dtype, weight, tile_n(layers), b_transposed=False)
+    return "".join(wgmma_wrapper(pixels, weight, width, False, False) for pixels, width in products) + projection
 
 
 class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
@@ -101,8 +95,8 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
         if tile_n(layers) > back_to_back.MAX_N:
             return f"a warpgroup holds at most {back_to_back.MAX_N} filters"
         residuals = [last.operands[index] for index in pixel_operands(last)]
-        if len(residuals) > 1 or any(each.dtype is not first.input.dtype for each in (last.output, *residuals)):
-            return "the result must have the input's type, and at most one residual, of that type too"
+        if len(residuals) > 1 or not all(map(layers.is_like_input, (last.output, *residuals))):
+            return "the result must have the input's type or size of integer, and at most one residual like that"
         hidden = [first.output, *(first.operands[index] for index in layers.residuals)] if layers.stores_hidden else []
         for tensor in (first.input, first.weight, last.weight, last.output, *residuals, *hidden):
             if reason := conv_maps.why_unsupported(tensor, tensor.shape[1]):
@@ -119,8 +113,8 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
             return "a block has 1 to 4 consumer warpgroups, and pingpong needs at least 2"
         if config.tile_hidden not in _TILES_HIDDEN:
             return f"tile_hidden must be one of {_TILES_HIDDEN}"
-        if layers.lead and config.tile_hidden != LEAD_TILE_K:
-            return f"with a leading layer, tile_hidden must be {LEAD_TILE_K}"
+        if layers.lead and config.tile_hidden * layers.element_bytes > ROW_BYTES:
+            return f"with a leading layer, tile_hidden can be at most {ROW_BYTES // layers.element_bytes}"
         if spare_registers(layers, target, config) < 0:
             return "the tile does not fit the registers"
         return None if _layout(layers, target, config) else "the stages do not fit shared memory"
@@ -140,14 +134,15 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
         block = ParameterBlock.of(_parameters(problem, layers, config))
         name = f"{self.name}_{element.cuda_name}_{config.tile_m}x{config.tile_hidden}{'_led' if layers.lead else ''}"
         roles = {"Epilogue": last, "SourceFunction": first, "LeadFunction": layers.lead}
-        widths = {config.tile_hidden, lead_filters(layers)} if layers.lead else {config.tile_hidden}
         source = assemble(
             name=name,
             header="chain/sm90/mainloop.cuh",
             types={
                 "Element": element.cuda_name,
+                "HiddenElement": first.output.dtype.cuda_name,
+                "Weight": first.weight.dtype.cuda_name,
                 **epilogue.types(last.epilogue_spec),
-                "Lead": lead.cuda_type(problem, layers, layout),
+                "Lead": lead.cuda_type(problem, layers, config, layout),
             },
             constants={
                 **pdl.constants(target),
@@ -155,11 +150,12 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
                 "HAS_LEAD": layers.lead is not None,
                 "PROJECTS": layers.projection is not None,
                 "C": first.c,
-                "C_ROW_BYTES": row_bytes(first.c),
+                "C_ROW_BYTES": row_bytes(layers, first.c),
                 "K": last.k,
-                "K_ROW_BYTES": row_bytes(tile_n(layers)),
+                "K_ROW_BYTES": row_bytes(layers, tile_n(layers)),
                 "HIDDEN": layers.hidden,
                 "TILE_HIDDEN": config.tile_hidden,
+                "HIDDEN_ROW_BYTES": row_bytes(layers, config.tile_hidden),
                 "TILE_N": tile_n(layers),
                 "STORES_HIDDEN": layers.stores_hidden,
                 "HAS_HIDDEN_RESIDUAL": bool(layers.residuals),
@@ -183,8 +179,7 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
             epilogue="".join(
                 epilogue.functor(layer.epilogue_spec, layer.k, role) for role, layer in roles.items() if layer
             ),
-            wrappers="".join(wgmma_wrapper(element, element, width, False, False) for width in sorted(widths))
-            + wgmma_from_registers_wrapper(element, tile_n(layers), b_transposed=False),
+            wrappers=_wrappers(layers, config),
         )
         blocks = least(ceil_div(first.pixels, config.tile_m), target.sm_count)
         launch = KernelSpec(

@@ -169,7 +169,7 @@ class Stem(DirectFamily[FpropProblem, StemConfig]):
             "JOINT_PHASES": joins,
             "PAIRED_PHASES": joins and _phases_per_mma(problem, config) == 2,
             **warp_mma.constants(problem, target),
-            "PITCH_C": window.pitch_c,
+            **window.constants,
             "FILTER_BYTES": window.filter_bytes,
             "F_VECTOR": problem.weight.vector_width(1, problem.c),
         }

@@ -7,6 +7,7 @@
 //
 // Config:
 //   PITCH_C: the channels of one group in the patch. It is C, or more where alignment requires that.
+//   ROW_K: the padded length of a filter row. For integers it is whole k-blocks, if that adds none to the window.
 #include "core/conv_coords.cuh"
 #include "core/warp_mma.cuh"
 
@@ -16,7 +17,7 @@ struct WindowLayout {
   static constexpr int SIZE = sizeof(typename Config::Element), K_BLOCK = 32 / SIZE;
   static constexpr bool BY_LDMATRIX = Config::PITCH_C * SIZE % 16 == 0;
   static constexpr int UNIT = (BY_LDMATRIX ? 16 : 4) / SIZE;
-  static constexpr int ROW_USED = Config::S * Config::PITCH_C, ROW_K = round_up(ROW_USED, UNIT);
+  static constexpr int ROW_USED = Config::S * Config::PITCH_C, ROW_K = Config::ROW_K;
   static constexpr int K_BLOCKS = ceil_div(Config::R * ROW_K, K_BLOCK);
   // If a filter row is a whole number of k-blocks, a fragment of the input serves several rows of outputs. A pass then
   // takes the same k-block of all filter rows.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from convsmith.kernels.core import warp_mma
 from convsmith.kernels.direct import output_tile
-from convsmith.kernels.direct.smem_tile import PixelSmemTile, RowSmemTile, SmemTile, unbanked
+from convsmith.kernels.direct.smem_tile import PixelSmemTile, RowSmemTile, SmemTile, WidenedSmemTile, unbanked
 from convsmith.spec.conv import ConvProblem
 from convsmith.spec.sizes import ceil_div, round_up
 from convsmith.spec.target import Target
@@ -18,6 +18,7 @@ class WindowLayout(NamedTuple):
     """As in layout.cuh."""
 
     pitch_c: int
+    row_k: int
     k_blocks: int  # in one plane of the filter
     rows_per_pass: int
     planes: int  # of the filter, in all phases
@@ -32,9 +33,17 @@ class WindowLayout(NamedTuple):
         pitch_c = c if tile_g == 1 and step * c % word == 0 else round_up(c, word)
         pitch_c = round_up(c, vector) if c > max(4, vector // 2) else pitch_c
         row_k = round_up(width.taps * pitch_c, word)
+        # If a filter row is whole k-blocks, rows of outputs share their fragments. Integers need no mask for that.
+        is_free = height.taps * round_up(row_k, window) == round_up(height.taps * row_k, window)
+        if is_free and height.taps > 1 and pitch_c % word == 0 and problem.input.dtype.is_integer:
+            row_k = round_up(row_k, window)
         rows_per_pass = 1 if row_k % window else height.taps
         planes = problem.phases * problem.depth.sub_conv.taps
-        return cls(pitch_c, ceil_div(height.taps * row_k, window), rows_per_pass, planes, pitch_c % vector == 0)
+        return cls(pitch_c, row_k, ceil_div(height.taps * row_k, window), rows_per_pass, planes, pitch_c % vector == 0)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"PITCH_C": self.pitch_c, "ROW_K": self.row_k}
 
     @property
     def filter_bytes(self) -> int:
@@ -69,14 +78,27 @@ def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowSmemTile | 
     return RowSmemTile(height.patch(tile_h), vectors, size * c, round_up(vectors * vector * size, 16), vector, lead)
 
 
+def _widened_patch(problem: ConvProblem, rows: int, columns: int) -> WidenedSmemTile | None:
+    """For a picture of three bytes to a pixel, whose rows are whole words."""
+    x, width = problem.input, output_tile.lattices(problem)[1]
+    if x.dtype.size_bytes > 1 or not x.shape[1] == problem.c == 3 or not x.has_dense_rows or problem.folds_border:
+        return None
+    if width.dilation > 1 or x.widened(x.shape[-1]).vector_width(1, 3 * x.shape[-1]) < 4:
+        return None
+    lead = -width.axis.before % 4
+    cells = ceil_div(lead + columns, 4)
+    return WidenedSmemTile(rows, cells, 4, 16 * cells, 16, 4 * lead)
+
+
 def patch(problem: ConvProblem, tile_h: int, tile_w: int, tile_g: int) -> SmemTile:
-    (height, width), pitch_c = output_tile.lattices(problem), WindowLayout.of(problem, tile_g).pitch_c
+    (height, width), window = output_tile.lattices(problem), WindowLayout.of(problem, tile_g)
+    size, pitch_c = problem.input.dtype.size_bytes, window.pitch_c
     if tile_g == 1 and pitch_c == problem.c and (smem_tile := _row_patch(problem, tile_h, tile_w)):
         return smem_tile
-    size = problem.input.dtype.size_bytes
-    columns = width.patch(tile_w) + ceil_div(
-        -problem.width.taps * pitch_c % (4 // size), pitch_c
-    )  # a window's last word may reach into further pixels
+    # The padding of a filter row may reach into further pixels.
+    columns = width.patch(tile_w) + ceil_div(window.row_k, pitch_c) - problem.width.sub_conv.taps
+    if pitch_c == 4 and (smem_tile := _widened_patch(problem, height.patch(tile_h), columns)):
+        return smem_tile
     runs = (tile_g, problem.c, pitch_c) if pitch_c > problem.c else (1, tile_g * problem.c, tile_g * problem.c)
     pixel_bytes = unbanked(size * tile_g * pitch_c)
     return PixelSmemTile.of(

@@ -53,8 +53,10 @@ class _PoolingStem(Stem):
             return f"tile_n must be one of {', '.join(map(str, FILTER_TILES))}, and tile_g must be 1"
         if step_h < _STRIDE or step_h % _STRIDE or config.tile_h % step_h or config.tile_w % self._step_w:
             return "a strip must hold whole windows of the pool, and a tile whole strips"
-        (patch,) = self.traits(problem, target, config).smem_tiles
-        if isinstance(patch, RowSmemTile) and config.tile_w * problem.width.stride * problem.c % patch.vector:
+        (patch,), size = self.traits(problem, target, config).smem_tiles, problem.input.dtype.size_bytes
+        if isinstance(patch, RowSmemTile) and config.tile_w * problem.width.stride * patch.pixel_bytes % (
+            patch.vector * size
+        ):
             return "the patches of all tiles must be aligned alike"
         return DirectFamily.why_config_unsupported(self, problem, target, config)
 

@@ -125,5 +125,5 @@ class StemWgrad(DirectFamily[WgradProblem, StemWgradConfig]):
             "PARTS": config.parts,
             "RAGGED": _is_ragged(problem),
             **warp_mma.constants(problem, target),
-            "PITCH_C": WindowLayout.of(problem, config.tile_g).pitch_c,
+            **WindowLayout.of(problem, config.tile_g).constants,
         }

@@ -8,10 +8,10 @@
 #include "gemm/sm90/descriptor.cuh"
 #include "gemm/tma/pipeline.cuh"
 
-// A stage of one operand: ROWS by COLUMNS elements of 16 bits, in boxes that lie one after another.
-template <int ROWS, int COLUMNS, int ROW_BYTES>
+// A stage of one operand: ROWS by COLUMNS elements of SIZE bytes, in boxes that lie one after another.
+template <int ROWS, int COLUMNS, int ROW_BYTES, int SIZE = 2>
 struct BoxedStage {
-  static constexpr int BOXES = ceil_div(2 * COLUMNS, ROW_BYTES), BOX_BYTES = ROWS * ROW_BYTES;
+  static constexpr int BOXES = ceil_div(SIZE * COLUMNS, ROW_BYTES), BOX_BYTES = ROWS * ROW_BYTES;
   static constexpr int BYTES = BOXES * BOX_BYTES;
 
   // The first of the coordinates is the column.
@@ -21,7 +21,7 @@ struct BoxedStage {
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
       ptx::tma_load(pipeline.data() + box * BOX_BYTES, map, pipeline.full(),
-                    {at[0] + box * ROW_BYTES / 2, at[1], at[2], at[3]});
+                    {at[0] + box * ROW_BYTES / SIZE, at[1], at[2], at[3]});
     }
     pipeline.advance();
   }
@@ -47,8 +47,8 @@ DEVICE void pin(T (&registers)[N]) {
 }
 
 // Waits until only PENDING later products are in flight, and releases the stage that this one read.
-template <int PENDING, int N, class AnyPipeline>
-DEVICE void await_product(f32 (&accumulators)[N], AnyPipeline& pipeline) {
+template <int PENDING, class Accumulators, class AnyPipeline>
+DEVICE void await_product(Accumulators& accumulators, AnyPipeline& pipeline) {
   ptx::wgmma_wait<PENDING>();
   pin(accumulators);
   pipeline.consumer_release();

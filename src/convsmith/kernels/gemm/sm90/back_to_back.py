@@ -10,9 +10,9 @@ _SWIZZLE_PERIOD_BYTES = 1024
 REGISTERS_AFTER_EXCHANGE = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
-def room_for(stages: int, rows: int, columns: int, row_bytes: int) -> int:
+def room_for(stages: int, rows: int, columns: int, row_bytes: int, size: int = 2) -> int:
     """The bytes of a pipeline of BoxedStages, after which another may begin."""
-    return round_up(stages * rows * round_up(2 * columns, row_bytes), _SWIZZLE_PERIOD_BYTES)
+    return round_up(stages * rows * round_up(size * columns, row_bytes), _SWIZZLE_PERIOD_BYTES)
 
 
 def constants(warpgroups: int, pingpong: bool, exchanged_registers: tuple[int, int]) -> Constants:

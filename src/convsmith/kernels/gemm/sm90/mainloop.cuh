@@ -268,7 +268,7 @@ struct WarpSpecialisedGemm {
 #pragma unroll
       for (int i = 0; i < Coords::ATOMS * Tile::K_BLOCKS; ++i) {
         const int atom = i % Coords::ATOMS, k_block = i / Coords::ATOMS;
-        ptx::wgmma_from_registers<typename Config::Element, Config::WARPGROUP_M, true>(
+        ptx::wgmma_from_registers<typename Config::Element, typename Config::Element, Config::WARPGROUP_M, true>(
             acc[atom], fragments[atom][k_block], pixels + k_block * (16 * Config::ROW_BYTES >> 4));
       }
       ptx::wgmma_commit();

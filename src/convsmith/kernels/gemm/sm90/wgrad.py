@@ -164,7 +164,7 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
             },
             threads=traits.threads,
             blocks_per_sm=config.blocks_per_sm,
-            wrappers=wgmma_from_registers_wrapper(dtype, config.tile_m, True)
+            wrappers=wgmma_from_registers_wrapper(dtype, dtype, config.tile_m, True)
             if prologue
             else wgmma_wrapper(dtype, dtype, config.tile_m, True, True),
             family=self.name,
