@@ -36,10 +36,10 @@ BLOCKS = {
 }
 
 
-def families(place, block, shape, hidden, dtype=torch.float16, layout=torch.channels_last, **keywords):
+def families(place, block, shape, hidden, dtype=torch.float16, layout=torch.channels_last, before=(), **keywords):
     """Of the launches, once their result is checked."""
-    layers = nn.Conv2d(shape[1], hidden, 1), nn.Conv2d(hidden, shape[1], 1)
-    module = Function(lambda *arguments: BLOCKS[block](*arguments).movedim(1, -1).contiguous(), *layers)
+    layers = nn.Sequential(*before), nn.Conv2d(shape[1], hidden, 1), nn.Conv2d(hidden, shape[1], 1)
+    module = Function(lambda x, first, *rest: BLOCKS[block](first(x), *rest).movedim(1, -1).contiguous(), *layers)
     module = module.to(dtype).requires_grad_(False)
     x = (torch.randn(shape) + torch.randn(*shape[:2], 1, 1)).to(dtype, memory_format=layout)
     given = x.to("cuda" if place.device == "cuda" else "cpu")
@@ -61,6 +61,23 @@ def test_random_case_with_a_random_config(place, seed, monkeypatch):
     shape = (pick([1, 2, 3]), 8 * pick(range(1, 40)), pick(range(2, 12)), pick(range(1, 12)))
     block, dtype = list(BLOCKS)[seed % 2], pick([torch.float16, torch.bfloat16])
     assert families(place, block, shape, pick([3, 10, 20, 48]), dtype) == ["excitation"]
+
+
+@places
+@pytest.mark.in_turns
+def test_it_takes_in_a_depthwise_layer(place, seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setenv("CONVSMITH_EMULATOR_SEED", str(seed))
+    monkeypatch.setattr(Ranking, "untuned", lambda ranking: pick(ranking.choices))
+    monkeypatch.setattr(fusion, "_gain_us", lambda joint, advisor, apart: advisor.time_us(joint.problem) + 1e3)
+    torch.manual_seed(seed)
+    shape = (pick([1, 3]), channels := 8 * pick(range(1, 12)), pick(range(6, 12)), pick(range(6, 16)))
+    window = pick([(3, 1, 1), (5, 1, 2), (5, 2, 2), (3, 2, 0), ((2, 3), (1, 2), (0, 2), 2)])
+    before = [nn.Conv2d(channels, channels, *window, groups=channels), pick([nn.SiLU(), nn.LeakyReLU(0.3)])]
+    before = [nn.Conv2d(channels, channels, 1), *before] if seed % 2 else before  # it would form a chain with that
+    *others, last = families(place, list(BLOCKS)[seed % 2], shape, pick([3, 20]), before=before)
+    assert (len(others), last) == (seed % 2, "excitation")
+    assert "chain" not in others
 
 
 @on([EMULATORS[-1], GPUS[-1]])

@@ -60,3 +60,31 @@ def test_a_large_layer_then_copies_nothing(monkeypatch):
     with EMULATORS[-1].options():
         engine = cs.compile(module, torch.empty(32, 64, 20, 20).half().to(memory_format=torch.channels_last))
     assert [launch.family for launch in engine.explain().launches] == ["wgmma"] * 3
+
+
+@on([*EMULATORS, *GPUS])
+@pytest.mark.parametrize("channels", [13, 45])
+@pytest.mark.in_turns
+def test_a_layer_that_pads_its_input_does_not_copy_its_weight(place, channels):
+    module, x = nn.Conv2d(channels, 32, 3).half().eval(), torch.randn(2, channels, 9, 8).half()
+    family = "wgmma" if place.arch in ("sm_90", None) else "mma"
+    with place.options(family=family, config={"relayout": "both"}), torch.no_grad():
+        engine = cs.compile(module, x)
+        assert error_of(engine(x).float(), module.float()(x.float())) < 2e-3
+    copy, layer, *_ = engine.explain().launches
+    assert "weight" not in copy.name
+    assert layer.family == family
+
+
+@on([EMULATORS[0], EMULATORS[-1], GPUS[-1]])
+def test_long_rows_begin_on_sectors(place):
+    torch.manual_seed(0)
+    parts = block(8, 136), block(136, 136, 3, groups=17), block(136, 136), nn.Conv2d(136, 8, 1)
+    module = Function(lambda x, a, b, c, d: d((y := a(x)) + c(b(y))), *parts)
+    module = enliven(module, x := torch.randn(2, 8, 5, 6))
+    with place.options(family="mma"), torch.no_grad():
+        engine = cs.compile(module, x, dtype="float16")
+        assert error_of(engine(x), module(x)) < 5e-3
+    layers = [step.problem for step in engine._programs.latest.program.steps if step.label.kind == "conv"]
+    assert [layer.output.strides[-1] for layer in layers[:3]] == [144] * 3
+    assert [layer.weight.strides[0] for layer in layers[2:]] == [144] * 2

@@ -29,8 +29,9 @@ from convsmith.program.address import Address
 from convsmith.program.program import Program, Step
 from convsmith.runtime.gpu import Gpu
 from convsmith.spec.attention import AttentionProblem
-from convsmith.spec.conv import ConvProblem
+from convsmith.spec.conv import ConvProblem, FpropProblem
 from convsmith.spec.dtype import EIGHT_BIT
+from convsmith.spec.problem import Problem
 from convsmith.spec.tensor import TensorSpec
 from convsmith.tuning.measure import Sample
 from convsmith.tuning.tuner import time_networks
@@ -132,11 +133,18 @@ def _laid_out(
         addresses = (starts[place.buffer].plus(place.offset_bytes) for place in each.places)
         own_scalars = range(len(scalars), len(scalars) + len(each.scalars))
         step = Step.of(each.problem, addresses, starts.get(index, Address(len(tensors))), own_scalars)
-        steps.append(replace(step, label=each.label))
+        steps.append(replace(step, tensors=_readable(each.problem), label=each.label))
         scalars += each.scalars
     written = tuple(range(len(graph.inputs), len(tensors)))
     program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(scalars))
     return _Layout(_alternating(planner.plan(program)) if planner else program, dict(packed), arena.alive_bytes)
+
+
+def _readable(problem: Problem) -> tuple[TensorSpec, ...]:
+    """A step may also read the zeros that its weight is stored with."""
+    if isinstance(problem, FpropProblem) and problem.weight_pitch:
+        return problem.with_weight_padded(problem.weight_pitch).tensors
+    return problem.tensors
 
 
 def _is_whole(spec: TensorSpec) -> bool:

@@ -1,9 +1,12 @@
 """States the three steps of a squeeze-and-excitation block as one: the pool, the gate, and the product."""
 
+from dataclasses import replace
+
+from convsmith.graph.fused_steps import is_all_of
 from convsmith.graph.lowering import Lowered
 from convsmith.graph.placement import Place
 from convsmith.graph.views import order_of
-from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT
+from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem
 from convsmith.spec.excitation import ExcitationProblem
@@ -90,3 +93,15 @@ def as_one_block(pool: Lowered, gate: Lowered, product: Lowered) -> Lowered | No
         gate.scalars + mean.scalars + formula.scalars,
         gate.label._replace(values=product.label.values),
     )
+
+
+def with_depthwise(layer: Lowered, block: Lowered) -> Lowered | None:
+    """If the step is a depthwise layer, and its result is the block's image."""
+    conv, problem = layer.problem, block.problem
+    assert isinstance(problem, ExcitationProblem)
+    if not isinstance(conv, FpropProblem) or not is_all_of(block.places[INPUT], layer.places[OUTPUT]):
+        return None
+    if not conv.c == conv.k == 1 or conv.output.shape[:2] != problem.image.shape[:2]:
+        return None
+    places = (layer.places[INPUT], *block.places[WEIGHT:], layer.places[WEIGHT], *layer.places[FIRST_OPERAND:])
+    return Lowered(replace(problem, depthwise=conv), places, block.scalars + layer.scalars, block.label)

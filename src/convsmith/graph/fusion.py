@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from convsmith.errors import Unsupported
-from convsmith.graph.excitation import as_one_block
+from convsmith.graph.excitation import as_one_block, with_depthwise
 from convsmith.graph.fused_steps import (
     chained,
     with_history,
@@ -57,7 +57,10 @@ def fused(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor
 
 
 def _with_excitations(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:
-    """A block runs where its product did. It competes with sums in the layer before and a prologue in the one after."""
+    """A block runs where its product did. It competes with sums in the layer before and a prologue in the one after.
+
+    It may also take in a depthwise layer before it, even from the end of a chain.
+    """
     writers = {step.places[index].buffer: step for step in steps for index in step.problem.written}
     users = defaultdict[Value, list[Lowered]](list)
     for step in steps:
@@ -80,9 +83,22 @@ def _with_excitations(steps: Sequence[Lowered], outputs: Collection[Value], advi
         layer = next((each for each in readers if each.places[INPUT].buffer is product.places[0].buffer), None)
         with_gate = with_prologue(product, layer) if layer and isinstance(layer.problem, FpropProblem) else None
         apart_us = _reduction_us(pool, writers, advisor) + _added_us(product, with_gate, layer, advisor)
-        if advisor.time_us(joint.problem) < apart_us + advisor.time_us(gate.problem):
-            replaced |= {pool: None, gate: None, product: joint}
+        ways: list[tuple[float, dict[Lowered, Lowered | None]]] = [
+            (apart_us + advisor.time_us(gate.problem), {}),
+            (advisor.time_us(joint.problem), {pool: None, gate: None, product: joint}),
+        ]
+        image = joint.places[INPUT].buffer
+        if (writer := writers.get(image)) and len(users[image]) == 3 and image not in outputs:
+            *rest, last = writer.parts if _is_short_chain(writer) else (writer,)
+            if writer not in replaced and (whole := _if_faster(with_depthwise(last, joint), advisor, last, joint)):
+                added_us = -_gain_us(whole, advisor, [writer]) + sum(advisor.time_us(each.problem) for each in rest)
+                ways.append((added_us, {writer: next(iter(rest), None), pool: None, gate: None, product: whole}))
+        replaced |= min(ways, key=lambda way: way[0])[1]
     return [each for step in steps if (each := replaced.get(step, step))]
+
+
+def _is_short_chain(step: Lowered) -> bool:
+    return isinstance(step.problem, FusedProblem) and len(step.problem.layers) == len(step.parts) == 2
 
 
 def _with_norms_shrunk(steps: Sequence[Lowered], outputs: Collection[Value], advisor: Advisor) -> list[Lowered]:

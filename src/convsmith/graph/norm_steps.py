@@ -155,7 +155,8 @@ def _folded(conv: Lowered, image: Place, statistics: Sequence[Place], gain: Any,
     layer, weight, writer = conv.problem, conv.places[WEIGHT], Writer[Place]()
     assert isinstance(layer, FpropProblem)
     assert weight.buffer.data is not None
-    filters = weight.buffer.data.reshape(layer.k, layer.c).astype(np.float32)
+    rows = weight.buffer.data.reshape(layer.k, -1)  # each may end in zeros
+    filters = rows[:, : layer.c].astype(np.float32)
     with np.errstate(all="ignore"):
         stored = (exact := filters * gain).astype(layer.weight.dtype.numpy)
         rounded = stored.astype(np.float32)
@@ -174,8 +175,8 @@ def _folded(conv: Lowered, image: Place, statistics: Sequence[Place], gain: Any,
         bias = bias + own
     else:
         expression = layer.epilogue
-    rows = TensorSpec.dense((result.shape[0], 1, *result.shape[2:]), DType.float32, channels_last(len(result.shape)))
-    scale, *shifts = (writer.operand(_broadcast(p._replace(spec=rows.canonical()), result.shape)) for p in statistics)
+    pixels = TensorSpec.dense((result.shape[0], 1, *result.shape[2:]), DType.float32, channels_last(len(result.shape)))
+    scale, *shifts = (writer.operand(_broadcast(p._replace(spec=pixels.canonical()), result.shape)) for p in statistics)
     offset = writer.operand(_constant("bias", bias, result))
     for shift in shifts:  # the sums are those of the rounded weights, so that a large mean cancels
         sums = writer.operand(_constant("filter sums", rounded.sum(1, np.float64), result))
@@ -184,6 +185,7 @@ def _folded(conv: Lowered, image: Place, statistics: Sequence[Place], gain: Any,
     known = {index: applied for index, each in enumerate(expression.instructions) if each.name == ACCUMULATOR}
     value = writer.inline(Formula(expression, conv.scalars), list(map(writer.operand, operands)), known)
     formula, operands = writer.finish(value)
-    weight = weight._replace(buffer=replace(weight.buffer, data=stored.reshape(weight.buffer.shape)))
+    data = np.hstack([stored, rows[:, layer.c :]]).reshape(weight.buffer.shape)
+    weight = weight._replace(buffer=replace(weight.buffer, data=data))
     problem = replace(layer, epilogue=formula.expression, operands=tuple(each.spec for each in operands))
     return Lowered(problem, (image, weight, conv.places[OUTPUT], *operands), formula.scalars, conv.label)

@@ -62,6 +62,7 @@ def conv_problem(node: Node, spec_of: Callable[..., TensorSpec] = _spec) -> Fpro
         epilogue=op.formula.expression,
         operands=tuple(spec_of(operand, node.result.shape) for operand in operands),
         fixed_weight=weight.data is not None,
+        weight_pitch=weight.home.owner.shape[1] if weight.home and weight.data is not None else 0,
         precision=op.precision,
         padding_value=op.padding_value,
     )

@@ -45,6 +45,10 @@ class Graph:
         self._last, self._ends_in_kernel = [node], True
         return node
 
+    def end_overlap(self) -> None:
+        """The next kernel starts only when the last has ended, as it would after another library's kernel."""
+        self._ends_in_kernel = False
+
     def add_event(self, event: Event) -> None:
         self._last = [cu.cuGraphAddEventRecordNode(self._handle, self._last, len(self._last), event)]
         self._ends_in_kernel = False

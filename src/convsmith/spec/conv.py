@@ -311,8 +311,14 @@ class FpropProblem(ConvProblem):
     """
 
     weight: TensorSpec = field(kw_only=True)
+    weight_pitch: int = 0  # if an engine has stored zeros after each tap's channels, how many that makes in all
 
     __hash__ = ConvProblem.__hash__
+
+    def with_weight_padded(self, channels: int) -> "FpropProblem":
+        """The weight is then taken to include some of those zeros."""
+        filters, _, *taps = self.weight.shape
+        return replace(self, weight=replace(self.weight, shape=(filters, channels, *taps)))
 
     def __str__(self) -> str:
         if self.transposed:

@@ -2,7 +2,8 @@
 
 A timing replays a CUDA graph over enough sets of operands to overflow L2, so that it reflects a call in a stream of
 other work rather than a warm cache or the host's speed. A network's layer changes only its weights, as its other
-operands have just been written.
+operands have just been written. An operator's call may follow our own kernel or another library's, so only every second
+one overlaps with the call before it.
 """
 
 import math
@@ -64,6 +65,7 @@ class Testbed:
     ) -> None:
         self._gpu, self._scratch, self._stream, self._scalars = gpu, scratch, scratch.stream, sample.scalars
         self._tensors, self.references = problem.tensors, references_for(problem, sample.scalars)
+        self._is_operator = len(problem.cold) == len(problem.tensors)
         free_bytes, _ = cu.cuMemGetInfo()
         affordable = free_bytes // 2 // sum(tensor.span_bytes for tensor in problem.tensors)
         count = max(min(operand_sets(target.l2_bytes, problem.traffic_bytes), affordable), 1) if problem.cold else 1
@@ -107,6 +109,8 @@ class Testbed:
         launches = round_up(min(math.ceil(_MIN_REPLAY_US / estimate_us) + 2, _MAX_LAUNCHES), len(self._sets))
         graph = Graph(self._gpu)
         for index in range(launches):
+            if self._is_operator and index % 2:
+                graph.end_overlap()
             for kernel in kernels:
                 graph.add_kernel(kernel, self._sets[index % len(self._sets)], self._scalars)
         return lambda: replay_us(partial(graph.launch, self._stream), self._stream) / launches

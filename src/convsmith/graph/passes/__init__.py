@@ -17,6 +17,7 @@ from convsmith.graph.passes.layouts import choose_layouts
 from convsmith.graph.passes.odd_channels import pad_odd_channels
 from convsmith.graph.passes.packing import pack_constants
 from convsmith.graph.passes.pads import fold_pads, spell_out_zero_points
+from convsmith.graph.passes.pitches import pad_pitches
 from convsmith.graph.passes.projections import merge_projections
 from convsmith.graph.passes.quantising import Ranges, quantise_layers
 from convsmith.graph.passes.recomputation import defer_to_readers, recompute, skip_casts
@@ -89,5 +90,6 @@ def passes(
         partial(spell_out_zero_points, advisor=advisor),
         partial(fuse_bridges, advisor=advisor),
         place_concats,
+        *([pad_pitches] if advisor else ()),
         partial(fuse_siblings, trains=trains),
     ]

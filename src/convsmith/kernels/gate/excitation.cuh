@@ -6,6 +6,7 @@
 //
 // Config:
 //   CLUSTER: the blocks that divide an image's channels.
+//   HAS_DEPTHWISE: whether a depthwise layer makes the image, as depthwise.cuh describes.
 //   PIXELS: of one image.
 //   ROWS: the pixels that a block takes at a time. A thread takes INPUT_VECTOR channels of one of them.
 //   FIRST_MEAN_SCALAR, FIRST_GATING_SCALAR: where the scalars of the two functions below begin.
@@ -15,15 +16,11 @@
 //
 // Both functions have the form of an Epilogue. Mean takes a channel's sum in place of an accumulator. Gating takes an
 // element of the image, and has the gate as its one operand.
-#include "gate/layers.cuh"
+#include "gate/depthwise.cuh"
 
 struct Mean;
 struct Gating;
-
-template <class T>
-DEVICE T* shared_array(int offset) {
-  return reinterpret_cast<T*>(ptx::shared_memory() + offset);
-}
+struct DepthwiseFunction;
 
 // Adds the parts of this lane's hidden value. Each part has a slot of 16 bytes, which is what a remote load takes.
 template <class Config, class Layers>
@@ -55,18 +52,24 @@ DEVICE void kernel_main(const typename Config::Params& params) {
   const int first_channel = blockIdx.y * CHANNELS, thread = threadIdx.x;
   const int channel = first_channel + thread;
   GateLayers<Config, Epilogue> layers{params, first_channel, channel, thread < CHANNELS && channel < Config::K};
+  if constexpr (Config::HAS_DEPTHWISE) DepthwiseLayer<Config, DepthwiseFunction>::load_taps(params, first_channel);
   layers.load_parameters();
 
   const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * WIDE;
   const bool has_column = row < ROWS && first_channel + column < Config::INPUTS;
   const auto has_pixel = [&](int pass) { return pass < PASSES - 1 || pass * ROWS + row < Config::PIXELS; };
   const i64 start = (i64(blockIdx.x) * Config::PIXELS + row) * Config::INPUTS + first_channel + column;
-  const Element* const image = static_cast<const Element*>(params.input.data) + start;
+  constexpr int PITCH = Config::HAS_DEPTHWISE ? CHANNELS : Config::INPUTS;
+  const Element* image = static_cast<const Element*>(params.input.data) + start;
+  if constexpr (Config::HAS_DEPTHWISE) {
+    DepthwiseLayer<Config, DepthwiseFunction>::compute(params, blockIdx.x, first_channel);
+    image = shared_array<Element>(Config::IMAGE) + row * CHANNELS + column;
+  }
   Vec<Element, WIDE> runs[PASSES] = {};
   if (has_column) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      if (has_pixel(pass)) runs[pass] = runs->load(image + pass * ROWS * Config::INPUTS);
+      if (has_pixel(pass)) runs[pass] = runs->load(image + pass * ROWS * PITCH);
     }
   }
 

@@ -1,14 +1,16 @@
 """The host side of excitation.cuh."""
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate, product
 from typing import NamedTuple
 
 from convsmith.kernels.costs import costs_of
+from convsmith.kernels.direct.output_tile import HELD_WORDS
 from convsmith.kernels.elementwise.gathering import HALVES
 from convsmith.kernels.epilogue import epilogue
 from convsmith.kernels.family import Family, Pins
-from convsmith.kernels.gate import layers
+from convsmith.kernels.gate import depthwise, layers
 from convsmith.kernels.gemm.sm90.config import MAX_CLUSTER
 from convsmith.kernels.gemm.sm90.cost import usable_sms
 from convsmith.program.program import Program
@@ -16,7 +18,7 @@ from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
 from convsmith.spec.excitation import ExcitationProblem
 from convsmith.spec.sizes import ceil_div, is_open, round_up, typical
-from convsmith.spec.target import Feature, Target
+from convsmith.spec.target import SCHEDULERS_PER_SM, Feature, Target
 
 _VECTOR, _SECTOR = 8, 16  # in elements
 _MAX_PASSES = 24
@@ -38,6 +40,9 @@ class Costs(NamedTuple):
     image_bytes_per_clock: float  # for one SM to load and store
     l2_bytes_per_clock: float  # the same for each SM, when all do so at once
     weight_bytes_per_clock: float
+    depthwise_latency: float  # of its barriers
+    depthwise_issue: float  # for each instruction of a scheduler's warps
+    depthwise_alone: float  # for each instruction of a warp that has a scheduler to itself
 
 
 class _Traits(NamedTuple):
@@ -55,8 +60,11 @@ class _Traits(NamedTuple):
         rows = max(min(config.threads // (channels // _VECTOR), problem.pixels), 1)
         passes = ceil_div(problem.pixels, rows)
         rows = ceil_div(problem.pixels, passes)
-        registers = layers.registers(problem.gate, config.threads, channels) + 4 * passes + 2 * _VECTOR
-        words = {"SUMS": rows * channels, "MEANS": channels // 2, "PARTS": 4 * hidden, "GATES": channels}
+        layer = problem.depthwise
+        held = max(4 * passes + 2 * _VECTOR, depthwise.registers(layer) if layer else 0)
+        registers = layers.registers(problem.gate, config.threads, channels) + held
+        words = depthwise.words(layer, channels) if layer else {}
+        words |= {"SUMS": rows * channels, "MEANS": channels // 2, "PARTS": 4 * hidden, "GATES": channels}
         words["HIDDEN_VALUES"] = hidden
         *starts, end = accumulate((4 * count for count in words.values()), initial=0)
         return cls(channels, rows, passes, registers, dict(zip(words, starts, strict=True)), end)
@@ -74,6 +82,8 @@ class Excitation(Family[ExcitationProblem, ExcitationConfig]):
             return reason
         if is_open(problem.pixels):
             return "it holds an image in registers, so its size must be fixed"
+        if problem.depthwise and (reason := depthwise.why_unsupported(problem.depthwise)):
+            return reason
         is_aligned = min(problem.image.alignment_bytes, problem.result.alignment_bytes) >= 2 * _VECTOR
         is_suited = problem.image.dtype in HALVES and is_aligned and layers.input_vector(problem.gate) == _VECTOR
         return None if is_suited else f"it takes 16-bit floats, in aligned vectors of {_VECTOR} channels"
@@ -94,7 +104,8 @@ class Excitation(Family[ExcitationProblem, ExcitationConfig]):
         if traits.channels > config.threads or (config.cluster - 1) * traits.channels >= problem.gate.conv.k:
             return "each block needs some of the channels, and a thread for each of those"
         fits = traits.passes <= _MAX_PASSES and traits.registers <= target.registers_for(1, config.threads)
-        return None if fits and traits.resident(target, config) else "the image does not fit the registers"
+        fits = fits and traits.shared_bytes <= target.shared_bytes_per_block
+        return None if fits and traits.resident(target, config) else "the image does not fit a block"
 
     def estimate(self, problem: ExcitationProblem, target: Target, config: ExcitationConfig) -> float:
         costs, traits, hidden = costs_of(target, self.name, Costs), _Traits.of(problem, config), problem.gate.conv.c
@@ -103,6 +114,13 @@ class Excitation(Family[ExcitationProblem, ExcitationConfig]):
         latency += costs.row_latency * traits.rows + costs.unit_latency * ceil_div(hidden, config.threads // 32)
         loading = 2 * traits.channels * problem.pixels / costs.image_bytes_per_clock
         loading += 2 * (traits.channels + config.threads) * hidden / costs.weight_bytes_per_clock
+        if layer := problem.depthwise:
+            count, items = depthwise.instructions_for_each_row(layer), layer.height.outputs * traits.channels // 2
+            latency += costs.depthwise_latency + costs.depthwise_alone * count * ceil_div(items, config.threads)
+            loading += costs.depthwise_issue * count * ceil_div(items, 32 * SCHEDULERS_PER_SM)
+            loading += (
+                traits.channels * (math.prod(layer.input.shape[2:]) - problem.pixels) / costs.image_bytes_per_clock
+            )
         clocks = ceil_div(blocks_on_sm, traits.resident(target, config)) * latency + blocks_on_sm * loading
         clocks += typical(problem.image.span_bytes) / (costs.l2_bytes_per_clock * target.sm_count)
         return costs.launch_us + clocks / (target.rates.clock_ghz * 1e3)
@@ -112,6 +130,8 @@ class Excitation(Family[ExcitationProblem, ExcitationConfig]):
         first_gating_scalar = gate.conv_scalar_count + problem.mean.scalar_count
         mean = EpilogueSpec(gate.layers[0].input, (), problem.mean, DType.float32)
         gating = EpilogueSpec(gate.layers[0].input, (gate.conv.output,), problem.gating, DType.float32)
+        functors = epilogue.functor(mean, gate.conv.k, "Mean") + epilogue.functor(gating, gate.conv.k, "Gating")
+        layer, first_depthwise_scalar = problem.depthwise, first_gating_scalar + problem.gating.scalar_count
         launch = layers.kernel(
             gate,
             target,
@@ -124,10 +144,16 @@ class Excitation(Family[ExcitationProblem, ExcitationConfig]):
                 "ROWS": traits.rows,
                 "FIRST_MEAN_SCALAR": gate.conv_scalar_count,
                 "FIRST_GATING_SCALAR": first_gating_scalar,
+                "HAS_DEPTHWISE": layer is not None,
+                "FIRST_DEPTHWISE_SCALAR": first_depthwise_scalar,
+                **{"CP_ASYNC": target.has(Feature.CP_ASYNC), "HELD_WORDS": HELD_WORDS, "HAS_FILL": False},
                 **traits.offsets,
             },
-            scalar_count=first_gating_scalar + problem.gating.scalar_count,
-            functors=epilogue.functor(mean, gate.conv.k, "Mean") + epilogue.functor(gating, gate.conv.k, "Gating"),
+            scalar_count=first_depthwise_scalar + (layer.epilogue.scalar_count if layer else 0),
+            functors=functors + (epilogue.functor(layer.epilogue_spec, 1, "DepthwiseFunction") if layer else ""),
+            types={"Offset": "int", "Depthwise": depthwise.cuda_type(layer)} if layer else None,
+            parameters=depthwise.parameters(layer, len(gate.tensors)) if layer else None,
+            early_reads=(len(gate.tensors),) if layer else (),
             blocks_per_sm=min(traits.resident(target, config), 2),
             grid=(problem.image.shape[0], config.cluster, 1),
             cluster=(1, config.cluster, 1),

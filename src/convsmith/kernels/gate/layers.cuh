@@ -20,6 +20,23 @@
 
 struct HiddenEpilogue;
 
+template <class T>
+DEVICE T* shared_array(int offset) {
+  return reinterpret_cast<T*>(ptx::shared_memory() + offset);
+}
+
+// Loads the operands of an epilogue that vary only by channel.
+template <class Function>
+DEVICE auto operands_at(const View* views, int channel) {
+  OperandValues<f32, Function::OPERANDS> values;
+  Function::each_operand([&](auto operand) {
+    using Operand = typename decltype(operand)::Element;
+    const View& view = views[operand.INDEX];
+    values.set(operand, Vec<Operand, 1>::load(static_cast<const Operand*>(view.data) + channel * view.c), 0);
+  });
+  return values;
+}
+
 template <class Config, class Epilogue, class Hidden = HiddenEpilogue>
 struct GateLayers {
   using Element = typename Config::Element;
@@ -106,16 +123,5 @@ struct GateLayers {
     const int at = (32 * run + lane) * WIDE;
     const bool exists = at < Config::BLOCK_INPUTS && first_input + at < Config::INPUTS;
     return exists ? Vec<Element, WIDE>::load(start + at) : Vec<Element, WIDE>{};
-  }
-
-  template <class Function>
-  static DEVICE auto operands_at(const View* views, int channel) {
-    OperandValues<f32, Function::OPERANDS> values;
-    Function::each_operand([&](auto operand) {
-      using Operand = typename decltype(operand)::Element;
-      const View& view = views[operand.INDEX];
-      values.set(operand, Vec<Operand, 1>::load(static_cast<const Operand*>(view.data) + channel * view.c), 0);
-    });
-    return values;
   }
 };

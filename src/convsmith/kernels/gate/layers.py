@@ -9,7 +9,7 @@ from convsmith.kernels.core import pdl
 from convsmith.kernels.epilogue import epilogue
 from convsmith.program import parameters as fields
 from convsmith.program.launch import KernelSpec
-from convsmith.program.parameters import ParameterBlock
+from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.spec.conv import INPUT, WEIGHT, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.fused import FusedProblem
@@ -70,6 +70,9 @@ def kernel(
     constants: Constants,
     scalar_count: int,
     functors: str = "",
+    types: Mapping[str, str] | None = None,
+    parameters: Mapping[str, Field] | None = None,
+    early_reads: tuple[int, ...] = (),
     blocks_per_sm: int = 1,
     **launch: Any,
 ) -> KernelSpec:
@@ -83,13 +86,14 @@ def kernel(
             "first_weight": fields.view(first_weight, first.weight.strides),
             "second_weight": fields.view(WEIGHT, second.weight.strides),
             "hidden_operands": fields.views(first_weight + 1, [operand.strides for operand in first.operands]),
+            **(parameters or {}),
         }
     )
     name, threads = f"{family}_{first.input.dtype.cuda_name}", config["threads"]
     source = assemble(
         name=name,
         header=f"gate/{family}.cuh",
-        types={"Element": first.input.dtype.cuda_name, **epilogue.types(second.epilogue_spec)},
+        types={"Element": first.input.dtype.cuda_name, **epilogue.types(second.epilogue_spec), **(types or {})},
         constants={
             "PDL": dependent,
             "INPUTS": first.c,
@@ -108,7 +112,7 @@ def kernel(
         + epilogue.functor(first.epilogue_spec, first.k, "HiddenEpilogue")
         + functors,
     )
-    early_reads = (WEIGHT, first_weight) if is_fixed else ()
+    early_reads += (WEIGHT, first_weight) if is_fixed else ()
     return KernelSpec(
         name, family, config, source, block, threads=threads, dependent=dependent, early_reads=early_reads, **launch
     )

@@ -43,12 +43,17 @@ def _vector(problem: ConvProblem) -> int:
 
 @lru_cache(maxsize=64)
 def _form(family: AnyConvFamily, problem: ConvProblem, name: str) -> _Form:
-    """A weight's channels can be padded only together with the input's. wgrad's operands can be padded separately."""
+    """A weight's channels can be padded only together with the input's. wgrad's operands can be padded separately.
+
+    A weight that is stored with enough zeros already needs no copy.
+    """
     is_wgrad, vector, copies = isinstance(problem, WgradProblem), _vector(problem), {}
     pads = (name == "both" or is_wgrad) and not widens_input(problem)
     pitch = family.padded_channels(problem.c, vector) if pads else problem.c
     if SECOND in _relayouts(problem)[name]:
-        if isinstance(problem, FpropProblem):
+        if isinstance(problem, FpropProblem) and problem.c < pitch <= problem.weight_pitch:
+            problem = problem.with_weight_padded(pitch)
+        elif isinstance(problem, FpropProblem):
             copies[SECOND], weight = _weight_copy(family, problem, pitch)
             problem = replace(problem, weight=weight, fixed_weight=False)
         else:

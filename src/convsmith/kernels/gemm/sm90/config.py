@@ -11,7 +11,7 @@ from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
 from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.sizes import ceil_div, least, round_up, typical
+from convsmith.spec.sizes import ceil_div, largest, least, round_up, typical
 from convsmith.spec.target import Feature, Target
 
 SWIZZLE_PERIOD_BYTES = 1024
@@ -189,6 +189,9 @@ class FpropTraits:
         self.subtile_bytes = pixels * 64 * result_bytes
         self._cut_into_tiles(problem, target, config)
         self._divide_shared_memory(target, config)
+        loads, rest = divmod(self.pixel_loads, config.split_k)
+        is_even = not rest and not problem.phased and (config.split_k == 1 or problem.c % self.loads.tile_k == 0)
+        self.unrolled_loads = loads if self.is_resident and is_even else 1
 
     def _cut_into_tiles(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> None:
         self.patch, row_bytes = config.load == "patch", self.loads.row_bytes
@@ -223,6 +226,7 @@ class FpropTraits:
             slots = max(slots // columns, 1) * columns
         slots = slots // problem.phases * problem.phases or slots
         self.blocks = least(self.tiles, slots) if self.persistent else self.tiles
+        self.has_one_tile = not self.persistent or (largest(self.tiles) <= slots and self.consumers == 1)
 
     def _divide_shared_memory(self, target: Target, config: WgmmaConfig) -> None:
         self.pixel_stage_bytes = round_up(self.pixel_bytes, SWIZZLE_PERIOD_BYTES)
@@ -254,10 +258,17 @@ class FpropTraits:
             self.filter_stages = min((room - self.pixel_stages * pixel_stage) // filter_stage, MAX_STAGES)
         else:
             self.pixel_stages = self.filter_stages = min(room // (pixel_stage + filter_stage), MAX_STAGES)
-        if not self.persistent:  # a block has one tile, so stages beyond its loads would stay empty
-            pixel_loads = ceil_div(self.pixel_loads, config.split_k)
-            self.pixel_stages = min(self.pixel_stages, max(pixel_loads, 2))
-            self.filter_stages = min(self.filter_stages, max(pixel_loads * self.k_tiles_per_load, 2))
+        own_loads = ceil_div(self.pixel_loads, config.split_k)
+        own_k_tiles = own_loads * self.k_tiles_per_load
+        self.is_resident = (
+            self.has_one_tile
+            and own_loads * pixel_stage + own_k_tiles * filter_stage <= room
+            and (own_loads + own_k_tiles) * self.loads.barrier_bytes <= _MAX_STAGE_BARRIERS_BYTES
+        )
+        if self.is_resident:
+            self.pixel_stages, self.filter_stages = own_loads, own_k_tiles
+        elif self.has_one_tile:  # stages beyond its loads would stay empty
+            self.pixel_stages = min(self.pixel_stages, max(own_loads, 2))
 
         self.filter_offset = self.pixel_stages * pixel_stage
         self.store_offset = self.filter_offset + self.filter_stages * filter_stage
@@ -270,11 +281,8 @@ class FpropTraits:
         self.residual_barriers = self.filter_barriers + self.loads.barrier_bytes * self.filter_stages
         self.shared_bytes = self.residual_barriers + (8 * self.warpgroups if self.residuals else 0)
         # A stage is released only once the next is in use, so a pipeline that is refilled needs two.
-        self.fits = (
-            self.row_tables <= budget
-            and self.pixel_stages >= 2
-            and self.filter_stages >= (1 if config.keep_filters else 2)
-        )
+        has_stages = self.pixel_stages >= 2 and self.filter_stages >= (1 if config.keep_filters else 2)
+        self.fits = self.row_tables <= budget and (has_stages or self.is_resident)
 
 
 class WgmmaWgradConfig(NamedTuple):

@@ -46,6 +46,7 @@ class FpropCosts(NamedTuple):
     promotion_per_accumulator: float
     load_latency: float
     k_tile_latency: float  # of a warpgroup's waits and releases
+    resident_latency: float  # the same, where no stage is released
     instruction_latency: float
     tile_latency: float
     tma_store_per_accumulator: float
@@ -224,8 +225,10 @@ def estimate_fprop(
     in_flight = (traits.pixel_stages - 1) * traits.k_tiles_per_load
     if not config.keep_filters:
         in_flight = min(in_flight, traits.filter_stages - 1)
+    refills = not traits.is_resident and k_tiles * tiles_on_sm > in_flight + 1
     transforming = max(loads.transformed_bytes(pixel_bytes, filter_bytes)) / costs.transformed_bytes_per_clock
 
+    waiting = costs.resident_latency if traits.is_resident else costs.k_tile_latency
     k_tile = soft_max(
         costs.k_tile_sharpness,
         costs.multiply * multiply,
@@ -233,8 +236,8 @@ def estimate_fprop(
         operand_bytes / costs.operand_bytes_per_clock,
         loaded_bytes / costs.load_bytes_per_clock,
         loaded_bytes * min(traits.tiles * split_k / sms, 1) / l2_bytes_per_clock,
-        costs.load_latency / in_flight / blocks_on_sm if k_tiles * tiles_on_sm > in_flight + 1 else 0,
-        (costs.k_tile_latency + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
+        costs.load_latency / in_flight / blocks_on_sm if refills else 0,
+        (waiting + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
     )
     first_transform = 0.0
     if loads.transform:

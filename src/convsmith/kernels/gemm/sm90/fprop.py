@@ -96,6 +96,13 @@ def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
     return "both" if sm90.is_memory_bound(problem) or typical(problem.input.span_bytes) < few_bytes else "filters"
 
 
+def _shared_bytes(target: Target, config: WgmmaConfig, traits: FpropTraits) -> int:
+    """Resident pipelines may be small. The block then asks for more, up to its share of the SM."""
+    spread = target.shared_bytes_to_spread(traits.blocks * config.split_k, traits.shared_bytes)
+    most_bytes = max(target.shared_bytes_for(config.blocks_per_sm), traits.shared_bytes)
+    return min(spread, most_bytes) if traits.is_resident else traits.shared_bytes
+
+
 def _spare_registers(target: Target, loads: sm90.LoadTraits, schedule: str, tile: int, blocks_per_sm: int) -> int:
     """What a consumer has left beside the accumulators of a tile of so many outputs. It is negative if none fit."""
     consumers, parts_m, parts_n = SCHEDULES[schedule]
@@ -275,6 +282,9 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "SECOND_END": 0,
                 "FILTERS_TRANSPOSED": transposed,
                 "PERSISTENT": traits.persistent,
+                "ONE_TILE": traits.has_one_tile,
+                "RESIDENT": traits.is_resident,
+                "UNROLLED_LOADS": traits.unrolled_loads,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
                 "FIXED_WEIGHT": problem.fixed_weight,
@@ -306,7 +316,7 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             config=config._asdict(),
             grid=(traits.blocks, config.split_k, 1),
             cluster=(1, config.split_k, 1),
-            shared_bytes=traits.shared_bytes,
+            shared_bytes=_shared_bytes(target, config, traits),
             multiply_adds=round(traits.tiles * traits.k_tiles * problem.tap_fraction * tile * traits.loads.tile_k),
             dependent=True,
             early_reads=(WEIGHT,) if problem.fixed_weight else (),

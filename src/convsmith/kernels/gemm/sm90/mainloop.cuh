@@ -16,7 +16,12 @@
 //
 // Config:
 //   CONSUMERS: 2 in the ping-pong schedule, and otherwise 1.
-//   PERSISTENT: whether a block computes many tiles, through a SubtileStore. If not, it has one, and a StagedStore.
+//   PERSISTENT: whether a block can compute many tiles, through a SubtileStore. If not, it has a StagedStore.
+//   ONE_TILE: whether no block has more than one tile.
+//   RESIDENT: whether the pipelines also hold all of that tile's k-tiles, so that no stage is ever released. With a
+//     small tile, the loop's own waits and releases take longer than its wgmmas.
+//   UNROLLED_LOADS: with RESIDENT, the loads of pixels that every block makes, if the loops over them are unrolled. It
+//     is 1 otherwise.
 //   HAS_POOL: whether a PooledStore takes the place of the SubtileStore.
 //   SPLIT_K: the blocks of a cluster.
 //   PRECISION, PROMOTES: the math mode, and whether each k-tile is accumulated apart and then added in float32.
@@ -96,10 +101,11 @@ struct WarpSpecialisedGemm {
 
   const Params& params;
   const u32 smem = ptx::shared_address(ptx::shared_memory());
-  Pipeline<Config::PIXEL_STAGES, COPIES * PIXEL_BYTES, false, PixelTransform::WARPS> pixel_pipeline{
+  Pipeline<Config::PIXEL_STAGES, COPIES * PIXEL_BYTES, Config::RESIDENT, PixelTransform::WARPS> pixel_pipeline{
       smem, smem + Config::PIXEL_BARRIERS};
-  Pipeline<Config::FILTER_STAGES, COPIES * FILTER_BYTES, Config::KEEP_FILTERS, FilterTransform::WARPS> filter_pipeline{
-      smem + Config::FILTER_OFFSET, smem + Config::FILTER_BARRIERS};
+  Pipeline<Config::FILTER_STAGES, COPIES * FILTER_BYTES, Config::KEEP_FILTERS || Config::RESIDENT,
+           FilterTransform::WARPS>
+      filter_pipeline{smem + Config::FILTER_OFFSET, smem + Config::FILTER_BARRIERS};
 
   DEVICE void run() {
     Pdl<Config>::launch_dependents();
@@ -129,7 +135,7 @@ struct WarpSpecialisedGemm {
 
  private:
   // With KEEP_FILTERS, the host sizes the grid so that all of a block's tiles have the same filters.
-  static constexpr bool ONE_TILE = !Config::PERSISTENT, ONE_FILTER_TILE = ONE_TILE || Config::KEEP_FILTERS;
+  static constexpr bool ONE_TILE = Config::ONE_TILE, ONE_FILTER_TILE = ONE_TILE || Config::KEEP_FILTERS;
 
   template <class AnyPipeline>
   static DEVICE void set_up(const AnyPipeline& pipeline, const TensorMap& map, const Span& span) {
@@ -142,7 +148,7 @@ struct WarpSpecialisedGemm {
   DEVICE void produce_pixels() {
     each_scheduled_tile<Config, Tile, 1, ONE_TILE>(params, 0, [&](const Tile& tile, int) {
       const LoadRange loads = tile.loads(params);
-#pragma unroll 1
+#pragma unroll Config::UNROLLED_LOADS
       for (int load = loads.begin; load < loads.end; ++load, pixel_pipeline.advance()) {
         pixel_pipeline.producer_acquire(Pixels::LOAD_BYTES);
         tile.load_pixels(params, pixel_pipeline.data(), pixel_pipeline.full(), load);
@@ -153,7 +159,7 @@ struct WarpSpecialisedGemm {
   DEVICE void produce_filters() {
     each_scheduled_tile<Config, Tile, 1, ONE_FILTER_TILE, !Config::FIXED_WEIGHT>(params, 0, [&](const Tile& tile, int) {
       const LoadRange loads = tile.loads(params);
-#pragma unroll 1
+#pragma unroll Config::UNROLLED_LOADS
       for (int k = loads.begin * K_TILES_PER_LOAD; k < loads.end * K_TILES_PER_LOAD; ++k, filter_pipeline.advance()) {
         filter_pipeline.producer_acquire(FILTER_BYTES);
         tile.load_filters(params, filter_pipeline.data(), filter_pipeline.full(), k);
@@ -224,7 +230,7 @@ struct WarpSpecialisedGemm {
   // each k-tile starts from zero and is promoted by ordinary additions, while another warpgroup uses the tensor cores.
   template <int FIRST_K_BLOCK>
   DEVICE void mma_loads(const Coords coords, const Tile& tile, Accumulators& acc, int first_load, int begin, int end) {
-#pragma unroll 1
+#pragma unroll Config::UNROLLED_LOADS
     for (int load = begin; load < end; ++load, pixel_pipeline.advance()) {
       Prologue prologue{params};
       prologue.prepare(tile, load);
@@ -243,7 +249,7 @@ struct WarpSpecialisedGemm {
         } else {
           const bool accumulates = load > first_load || k_tile > 0;
           issue_k_tile<FIRST_K_BLOCK>(coords, acc, k_tile, accumulates);
-          ptx::wgmma_wait<1>();
+          if constexpr (!Config::RESIDENT) ptx::wgmma_wait<1>();
           if (accumulates) filter_pipeline.consumer_release_previous();
           if (accumulates && k_tile == 0) pixel_pipeline.consumer_release_previous();
         }

@@ -143,6 +143,7 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 "SPLIT_K": config.cluster,
                 "FILTERS_TRANSPOSED": True,
                 **dict.fromkeys(("PERSISTENT", "HAS_POOL", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),
+                **{"ONE_TILE": True, "RESIDENT": False, "UNROLLED_LOADS": 1},
                 "PIXEL_STAGES": traits.stages,
                 "PIXEL_STAGE_BYTES": traits.pixel_bytes,
                 "FILTER_OFFSET": traits.stages * loads.copies * traits.pixel_bytes,
