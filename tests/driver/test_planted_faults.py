@@ -29,7 +29,7 @@ FAULTS = {
     "the numbers' offset": (BIND, "_bytes, offset,", "_bytes, offset - 4,", WARM_CALL, "thread|not equal"),
     "a map that stays": (BIND, "self._move_map", "slice", MAPS, "not equal"),
     "a node that stays": (cuda_graph._Replay.launch, "not ports.is", "ports.is", UPDATES, "not equal"),
-    "a missing edge": (graphs.Graph.add_kernel, "if programmatic:", "if False:", UPDATES, "any order"),
+    "a missing edge": (graphs.Graph.add_kernel, "if programmatic:", "if False:", UPDATES, "not equal"),
     "no event after a call": (cuda_graph.GpuRunner.run, "cu.cuEventRecord", "slice", ARENA, "no event"),
     "no wait for the arena": (cuda_graph.GpuRunner._bases, WAIT, "slice", ARENA, "no event"),
     "an arena freed early": (memory.Holdings.free, WAIT, "slice", ARENA, "no event"),

@@ -20,6 +20,11 @@ from tests.stand_in.kernels import Function, Launch, TensorMaps, require_loadabl
 from tests.stand_in.order import Allocation, Clock, Event, Finding, Refusal, Stream, require
 
 MODES = real.CUstreamCaptureMode
+_WITH_EDGE_DATA = {
+    "cuGraphAddDependencies_v2": "cuGraphAddDependencies",
+    "cuStreamGetCaptureInfo_v3": "cuStreamGetCaptureInfo",
+    "cuStreamUpdateCaptureDependencies_v2": "cuStreamUpdateCaptureDependencies",
+}
 _LEGACY, _CONTEXT = 1, 0xC0
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuCtxGetCurrent", "cuThread", "cuTensorMap")
 # Another stream's capture forbids these, unless this thread has said that they have nothing to do with it.
@@ -38,6 +43,7 @@ class Capture:
     mode: object
     thread: int
     invalidated: bool = False
+    last: list = field(default_factory=list)  # the nodes that the next one follows
 
 
 class _PerThread(threading.local):
@@ -54,10 +60,8 @@ class Bindings:
     def __getattr__(self, name):
         if not (name.startswith("cu") and name[2].isupper()):
             return getattr(real, name)
-        if self.CUDA_VERSION < 13000:  # there, the function without the suffix takes no edge data
-            name = {"cuGraphAddDependencies_v2": "cuGraphAddDependencies", "cuGraphAddDependencies": "v1"}.get(
-                name, name
-            )
+        if self.CUDA_VERSION < 13000:  # there, the functions without the suffix take no edge data
+            name = _WITH_EDGE_DATA.get(name, "v1" if name in _WITH_EDGE_DATA.values() else name)
         function = getattr(self._stand_in, name)
         return lambda *arguments: self._stand_in.call(name, function, arguments)
 
@@ -256,6 +260,17 @@ class Driver:
         require(not capture.invalidated, "STREAM_CAPTURE_INVALIDATED")
         return self._new(real.CUgraph, capture.graph)
 
+    def cuStreamGetCaptureInfo(self, stream):
+        require(self.machine.driver >= 12030, "CALL_REQUIRES_NEWER_DRIVER")
+        last = self._stream(stream).capture.last
+        return self.cuStreamIsCapturing(stream), 1, None, last, [None] * len(last), len(last)
+
+    def cuStreamUpdateCaptureDependencies(self, stream, nodes, edges, count, flags):
+        require(capture := self._stream(stream).capture, "ILLEGAL_STATE")
+        require(all(int(node) in capture.graph.work for node in nodes), "INVALID_VALUE")
+        replaces = flags == real.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        capture.last = nodes[:count] if replaces else capture.last + nodes[:count]
+
     def cuStreamIsCapturing(self, stream):
         capture = self._stream(stream).capture
         return real.CUstreamCaptureStatus(0 if capture is None else 1 + capture.invalidated)
@@ -391,7 +406,7 @@ class Driver:
                 launch = launch.programmatic()
         if capture:
             require(not capture.invalidated, "STREAM_CAPTURE_INVALIDATED")
-            self._add_node(capture.graph, list(capture.graph.work)[-1:], launch)
+            capture.last = [self._add_node(capture.graph, capture.last, launch)]
         else:
             self._run(launch, config.hStream)
 
@@ -457,10 +472,12 @@ class Driver:
         work[int(node)] = work[int(node)].in_clusters(value.clusterDim, self.machine)
 
     def cuGraphInstantiate(self, handle, flags):
-        graph = self._get(handle, Graph)
-        if any(first not in graph.after[then] for first, then in itertools.pairwise(graph.work)):
-            raise Finding("a graph's node does not depend on the one before it, so the two could run in any order")
-        return self._new(real.CUgraphExec, dict(graph.work))
+        """The latest node that is ready runs first, so that a missing dependency changes the result."""
+        graph, ordered = self._get(handle, Graph), {}
+        while waiting := [node for node in graph.work if node not in ordered]:
+            node = next(node for node in reversed(waiting) if graph.after[node] <= ordered.keys())
+            ordered[node] = graph.work[node]
+        return self._new(real.CUgraphExec, ordered)
 
     def cuGraphExecDestroy(self, executable):
         self._destroy(executable, dict)

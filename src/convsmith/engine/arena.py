@@ -35,11 +35,17 @@ class Arena(NamedTuple):
 
 
 def plan_arena(
-    steps: Sequence[Lowered], workspaces: Sequence[int], outside: Collection[Value], donated: Collection[Value] = ()
+    steps: Sequence[Lowered],
+    workspaces: Sequence[int],
+    outside: Collection[Value],
+    donated: Collection[Value] = (),
+    firsts_beside: Sequence[int] = (),
 ) -> Arena:
     """Constants, and the buffers that are `outside`, get no place. One of an open size gets room for its largest.
 
     The `donated` inputs are dense and aligned. Once a step has read one for the last time, it holds other buffers.
+    A step may run beside earlier ones, from the one in `firsts_beside` on. Its buffers are then alive from there, so
+    that no reuse of memory makes it wait for those.
     """
     lives: dict[Hashable, _Life] = {}
     for index, (step, workspace_bytes) in enumerate(zip(steps, workspaces, strict=True)):
@@ -50,6 +56,11 @@ def plan_arena(
                 ).last = index
         if workspace_bytes:
             lives[index] = _Life(largest(workspace_bytes), index, index)
+
+    for index, first in enumerate(firsts_beside):
+        for key in (index, *(place.buffer for place in steps[index].places)):
+            if life := lives.get(key):
+                life.first = min(life.first, first)
 
     # A result that replaces its residual is written to lines that are in L2 already.
     heirs: dict[Hashable, Hashable] = {}

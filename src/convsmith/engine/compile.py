@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convsmith.engine.arena import plan_arena
+from convsmith.engine.branches import orders
 from convsmith.engine.build import Build, Request, Saved
 from convsmith.engine.constants import Contents, as_constants
 from convsmith.engine.network import Types
@@ -118,7 +119,7 @@ def _laid_out(
     ports = {value: Address(index) for index, value in enumerate(graph.inputs + graph.outputs)}
     workspaces = [planner.alone(each.problem).workspace_bytes if planner else 0 for each in work]
     donated = (v for v, spec in zip(graph.inputs, tensors, strict=False) if v.name in model.donated and _is_whole(spec))
-    arena = plan_arena(work, workspaces, ports, set(donated))
+    arena = plan_arena(work, workspaces, ports, set(donated), _firsts_beside(work, planner) if planner else ())
     values = {p.buffer: p.buffer.data for each in work for p in each.places if p.buffer.data is not None}
     packed = as_constants(list(values.values()))
     buffers = {constant: len(tensors) + 1 + index for index, constant in enumerate(dict(packed))}
@@ -138,6 +139,17 @@ def _laid_out(
     written = tuple(range(len(graph.inputs), len(tensors)))
     program = Program(tensors, written, tuple(steps), arena.size_bytes, tuple(buffers), tuple(scalars))
     return _Layout(_alternating(planner.plan(program)) if planner else program, dict(packed), arena.alive_bytes)
+
+
+def _firsts_beside(work: Sequence[Lowered], planner: EnginePlanner) -> list[int]:
+    """For each step, the first that could run beside it if every value had memory of its own."""
+    buffers: dict[object, int] = {}
+    steps = []
+    for each in work:
+        addresses = (Address(buffers.setdefault(p.buffer, len(buffers)), p.offset_bytes) for p in each.places)
+        step = Step.of(each.problem, addresses, Address(0))
+        steps.append(replace(step, launches=tuple(planner.alone(each.problem).launches)))
+    return [order.first_beside for order in orders(steps, planner.target)]
 
 
 def _readable(problem: Problem) -> tuple[TensorSpec, ...]:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
+
+import numpy as np
 
 from convsmith.graph.ir import Value
 from convsmith.graph.lowering import Lowered
@@ -14,7 +17,7 @@ from convsmith.kernels.epilogue.epilogue import varies_by_pixel
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT, Axis, FpropProblem, WgradProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.elementwise import ElementwiseProblem, ResampleProblem, identity
-from convsmith.spec.expression import ACCUMULATOR
+from convsmith.spec.expression import ACCUMULATOR, OPERAND, SCALAR
 from convsmith.spec.formulas import Formula, Writer
 from convsmith.spec.fused import FusedProblem, FusedWgradProblem, MaxPool, Prologue, SecondInput
 from convsmith.spec.sizes import is_open, largest
@@ -162,9 +165,17 @@ def with_pool(conv: Lowered, after: Lowered) -> Lowered | None:
         if len(steps) != 1 or min(steps) < 1 or not -table.taps < firsts[0] <= 0 or firsts[-1] >= largest(size):
             return None
         axes.append(Axis(size, table.taps, min(steps), before=-firsts[0]).with_outputs(outputs))
+    problem = replace(problem, known_scales=_scales(conv)) if problem.input.dtype.is_integer else problem
     places = (*conv.places[:OUTPUT], result, *conv.places[FIRST_OPERAND:])
     label = conv.label._replace(values=after.label.values)
     return Lowered(FusedProblem(problem, pool=MaxPool(pool.result, tuple(axes))), places, conv.scalars, label)
+
+
+def _scales(conv: Lowered) -> tuple[tuple[str, int], ...]:
+    """The scalars and the constant operands that are finite and not negative."""
+    leaves: dict[tuple[str, int], Any] = {(SCALAR, slot): value for slot, value in enumerate(conv.scalars)}
+    leaves |= {(OPERAND, slot): place.buffer.data for slot, place in enumerate(conv.places[FIRST_OPERAND:])}
+    return tuple(leaf for leaf, data in leaves.items() if data is not None and np.all((data >= 0) & (data < np.inf)))
 
 
 def with_reduction(conv: Lowered, after: Lowered, written: Collection[Value]) -> Lowered | None:

@@ -15,8 +15,12 @@ _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 _USE_THE_CPU = "or run on the CPU with CONVSMITH_DEVICE=cpu"
 _RESTART = "A kernel of this process has faulted, so CUDA cannot be used again until the process restarts."
 OLD_DRIVER = "Upgrade the driver, or install convsmith's 'cu12' extra in place of 'cu13'."
-# CUDA 13 dropped the suffix from the functions whose second version became the only one.
-_NAMES_IN_CUDA_12 = {"cuGraphAddDependencies": "cuGraphAddDependencies_v2"}
+# CUDA 13 dropped the suffix from the functions whose last version became the only one.
+_NAMES_IN_CUDA_12 = {
+    "cuGraphAddDependencies": "cuGraphAddDependencies_v2",
+    "cuStreamGetCaptureInfo": "cuStreamGetCaptureInfo_v3",
+    "cuStreamUpdateCaptureDependencies": "cuStreamUpdateCaptureDependencies_v2",
+}
 _ADVICE = {
     "OUT_OF_MEMORY": "Free some GPU memory, or use a smaller batch.",
     "ILLEGAL_ADDRESS": _RESTART,

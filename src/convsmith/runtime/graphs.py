@@ -1,4 +1,4 @@
-"""CUDA graphs of launches in a row.
+"""CUDA graphs of launches.
 
 They are built node by node. A stream capture would be voided by any thread that waits for the whole device meanwhile.
 """
@@ -14,7 +14,10 @@ from convsmith.runtime.launch import BoundKernel
 
 
 class Graph:
-    """Each node runs after the one that was added before it. Every method needs the GPU's context to be current."""
+    """A node runs after the one that was added before it, or after those given to `follow` since then.
+
+    Every method needs the GPU's context to be current.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._handle, self._releases = gpu, cu.cuGraphCreate(0), ExitStack()
@@ -38,12 +41,15 @@ class Graph:
                 node, types.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value
             )
         if programmatic:  # the edge that capturing a programmatic dependent launch would make
-            edge = types.CUgraphEdgeData()
+            edge, count = types.CUgraphEdgeData(), len(self._last)
             edge.from_port = types.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
             edge.type = types.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
-            cu.cuGraphAddDependencies(self._handle, self._last, [node], [edge], 1)
+            cu.cuGraphAddDependencies(self._handle, self._last, [node] * count, [edge] * count, count)
         self._last, self._ends_in_kernel = [node], True
         return node
+
+    def follow(self, kernels: Sequence[GraphNode]) -> None:
+        self._last, self._ends_in_kernel = list(kernels), bool(kernels)
 
     def end_overlap(self) -> None:
         """The next kernel starts only when the last has ended, as it would after another library's kernel."""
@@ -67,3 +73,15 @@ class Graph:
                 self._executable = cu.cuGraphInstantiate(self._handle, 0)
             self._releases.callback(cu.cuGraphExecDestroy, self._executable)
         return self._executable
+
+
+def last_captured(stream: int) -> list[GraphNode]:
+    """The nodes that the next launch into this stream's capture would follow."""
+    *_, nodes, _, count = cu.cuStreamGetCaptureInfo(stream)
+    return list(nodes[:count])
+
+
+def follow_in_capture(stream: int, nodes: Sequence[GraphNode]) -> None:
+    """As `Graph.follow`, for a graph that the caller is capturing."""
+    replacing = api().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES.value
+    cu.cuStreamUpdateCaptureDependencies(stream, list(nodes), None, len(nodes), replacing)

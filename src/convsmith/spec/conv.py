@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from convsmith.spec.dtype import DType
 from convsmith.spec.epilogue import EpilogueSpec
-from convsmith.spec.expression import Expression
+from convsmith.spec.expression import LEAVES, Expression
 from convsmith.spec.sizes import largest, least
 from convsmith.spec.tensor import TensorSpec
 
@@ -126,6 +126,7 @@ class ConvProblem:
     transposed: bool = False
     precision: str = "full"  # the math mode, which suits the input's type
     padding_value: int = 0  # what the mode "zeros" pads an 8-bit integer input with: its zero point
+    known_scales: tuple[tuple[str, int], ...] = ()  # the epilogue's leaves that an engine knows never to be negative
 
     def __hash__(self) -> int:
         return self._hash
@@ -230,7 +231,8 @@ class ConvProblem:
     @property
     def commutes_with_maxima(self) -> bool:
         """Whether a max pool may come before the epilogue. A sum of integers may wrap."""
-        return self.epilogue.never_decreases and not self.input.dtype.is_integer
+        integers = (self.epilogue.instructions[index].name for index in self.epilogue_spec.integer_instructions)
+        return self.epilogue.never_decreases(self.known_scales) and set(integers) <= set(LEAVES)
 
     @property
     def saturates(self) -> bool:

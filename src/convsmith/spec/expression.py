@@ -64,16 +64,22 @@ class Expression(NamedTuple):
                 instructions.append(Instruction(name, tuple(index + shift for index in inputs)))
         return Expression(tuple(instructions))
 
-    @property
-    def never_decreases(self) -> bool:
-        """Whether its form shows that a greater accumulator gives no smaller a result, whatever the operands are."""
+    def never_decreases(self, scales: Collection[tuple[str, int]] = ()) -> bool:
+        """Whether its form shows that a greater accumulator gives no smaller a result.
+
+        The operands and scalars in `scales` are known to be finite and not negative. Any other may have any value.
+        """
+
+        def leaf(_: int, name: str, slot: int) -> str:
+            return "rising" if name == ACCUMULATOR else "scale" if (name, slot) in scales else "fixed"
 
         def apply(_: int, name: str, inputs: list[str]) -> str:
             if "rising" not in inputs or "other" in inputs:
                 return "other" if "other" in inputs else "fixed"
-            return "rising" if name in _NEVER_DECREASING or (name, inputs[1:]) == ("subtract", ["fixed"]) else "other"
+            keeps_order = (name == "subtract" and inputs[1] != "rising") or (name == "multiply" and "scale" in inputs)
+            return "rising" if name in _NEVER_DECREASING or keeps_order else "other"
 
-        return self.fold(lambda _, name, slot: "rising" if name == ACCUMULATOR else "fixed", apply)[-1] != "other"
+        return self.fold(leaf, apply)[-1] != "other"
 
     def without_bias(self) -> tuple["Expression", int | None]:
         """If all that reads the accumulator is its sum with an operand: the epilogue on that sum, and that operand."""

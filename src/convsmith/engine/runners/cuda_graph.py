@@ -4,20 +4,22 @@ import statistics
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from weakref import WeakKeyDictionary, finalize
 
+from convsmith.engine.branches import orders
 from convsmith.engine.build import Build, Saved
 from convsmith.engine.constants import Block, Contents
 from convsmith.engine.new_weights import successors
 from convsmith.engine.runners.any_sizes import AnySizes
 from convsmith.engine.runners.base import Results, Runner
 from convsmith.errors import Unsupported
+from convsmith.program.launch import FIRST_DRIVER_FOR_PDL
 from convsmith.program.program import Constant, Program, Step
-from convsmith.runtime.driver import cu
+from convsmith.runtime.driver import cu, version
 from convsmith.runtime.driver_calls import Event, Function, GraphNode
 from convsmith.runtime.gpu import Gpu
-from convsmith.runtime.graphs import Graph
+from convsmith.runtime.graphs import Graph, follow_in_capture, last_captured
 from convsmith.runtime.launch import BoundKernel
 from convsmith.runtime.memory import Holdings, Scratch
 from convsmith.runtime.timing import replay_us
@@ -32,10 +34,15 @@ class _Replay:
     `bases` are the addresses of the ports and then of the arena. Those of the constants never change.
     """
 
-    def __init__(self, gpu: Gpu, program: Program, functions: Iterable[Function], constants: list[int]) -> None:
+    def __init__(
+        self, gpu: Gpu, target: Target, program: Program, functions: Iterable[Function], constants: list[int]
+    ) -> None:
         self._gpu, self._constants, self._scalars = gpu, constants, program.scalars
         each = iter(functions)
         self._steps = [(step, [BoundKernel(launch, next(each)) for launch in step.launches]) for step in program.steps]
+        self._working = [(step, kernels) for step, kernels in self._steps if kernels]
+        ports = range(len(program.tensors))
+        self._after = [order.after for order in orders([step for step, _ in self._working], target, ports)]
         self._graph: Graph | None = None
         self._bases: list[int] = []
         self._port_users: list[tuple[set[int], BoundKernel, GraphNode]] = []
@@ -47,15 +54,33 @@ class _Replay:
                 kernel.launch(buffers, self._scalars, stream)
             yield step
 
+    def capture(self, bases: list[int], stream: int) -> None:
+        """Into the caller's graph. The calls that let a capture branch came with PDL's edges, in CUDA 12.3."""
+        is_row = all(after == (index,) for index, after in enumerate(self._after[1:]))
+        if is_row or version() < FIRST_DRIVER_FOR_PDL:
+            list(self.enqueue(bases, stream))
+            return
+        buffers, nodes = bases + self._constants, list[GraphNode]()
+        for (_, kernels), after in zip(self._working, self._after, strict=True):
+            if after:
+                follow_in_capture(stream, [nodes[index] for index in after])
+            for kernel in kernels:
+                kernel.launch(buffers, self._scalars, stream)
+            nodes += last_captured(stream)
+        awaited = set(chain(*self._after))
+        follow_in_capture(stream, [node for index, node in enumerate(nodes) if index not in awaited])
+
     def _new_graph(self, bases: list[int]) -> Graph:
-        graph, buffers = Graph(self._gpu), bases + self._constants
+        graph, buffers, nodes = Graph(self._gpu), bases + self._constants, list[GraphNode]()
         self._port_users.clear()
-        for step, kernels in self._steps:
+        for (step, kernels), after in zip(self._working, self._after, strict=True):
             ports = {address.buffer for address in step.addresses if address.buffer < len(bases) - 1}
+            graph.follow([nodes[index] for index in after])
             for kernel in kernels:
                 node = graph.add_kernel(kernel, buffers, self._scalars)
                 if ports:
                     self._port_users.append((ports, kernel, node))
+            nodes.append(node)
         return graph
 
     def with_events(self, bases: list[int], events: Sequence[Event]) -> Graph:
@@ -132,7 +157,9 @@ class GpuRunner(Runner):
     def _replay(self, build: Build) -> _Replay:
         if (replay := self._replays.get(build)) is None:
             constants = [block.address for block in self._blocks[build]]
-            replay = self._replays[build] = _Replay(self._gpu, build.program, self._functions[build], constants)
+            replay = self._replays[build] = _Replay(
+                self._gpu, self._target, build.program, self._functions[build], constants
+            )
         return replay
 
     def _moves(self, newer: Mapping[Build, Saved]) -> dict[Block, Constant] | None:
@@ -194,7 +221,7 @@ class GpuRunner(Runner):
         """Into the caller's graph, which may be replayed beside our own, and so has its own arena."""
         with self._lock, self._gpu.current():
             self._captured.add(build)
-            list(self._replay(build).enqueue([*ports, arena], stream))
+            self._replay(build).capture([*ports, arena], stream)
 
     def time(self, build: Build, ports: Sequence[int], stream: int) -> tuple[list[float], float]:
         """An event between two steps keeps them from overlapping, so their times add up to more than the whole's."""

@@ -137,6 +137,7 @@ template <class T>
 DEVICE T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
+DEVICE i32 maximum(i32 a, i32 b) { return ::max(a, b); }
 #if __CUDA_ARCH__ >= 800
 DEVICE f32 maximum(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -90,7 +90,8 @@ def functor(spec: EpilogueSpec, filters: int, name: str = "Epilogue") -> str:
   static DEVICE void each_operand([[maybe_unused]] Visit visit) {{
 {visits}  }}
 
-  static DEVICE Value apply({accumulator} acc, const OperandValues<Compute, OPERANDS>& operands, const Compute* scalars) {{
+  static DEVICE Value apply({accumulator} acc, const OperandValues<Compute, OPERANDS>& operands,
+                            const Compute* scalars) {{
 {statements(expression, last, integers, "operands.floats")}  }}
 }};
 

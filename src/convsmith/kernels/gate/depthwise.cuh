@@ -6,8 +6,8 @@
 //
 // Config:
 //   Depthwise: the layer's DepthwiseShape.
-//   SOURCE, IMAGE, TAPS: where its input, its result and its weight begin in shared memory. A pixel or a tap holds
-//     BLOCK_INPUTS channels, and the taps are float32.
+//   SOURCE, IMAGE, TAPS: where its input, its result and its weight begin in shared memory. A pixel holds
+//     BLOCK_INPUTS channels. The weight is dense, with the taps of each channel together.
 //   FIRST_DEPTHWISE_SCALAR: where its epilogue's scalars begin.
 // Params:
 //   source, depthwise_weight, depthwise_operands: its arrays. The operands vary only by channel.
@@ -36,14 +36,17 @@ struct DepthwiseLayer {
   using Offset = PartialOffset<Config>;
   using Pair = Vec<Element, 2>;
   static constexpr u32 CHANNELS = Config::BLOCK_INPUTS, PAIRS = CHANNELS / 2, WIDE = Config::INPUT_VECTOR;
+  static constexpr int TAPS = Height::TAPS * Width::TAPS;
 
   // The weight is a constant, so this may come before the PDL wait.
   static DEVICE void load_taps(const Params& params, int first_channel) {
-    const View& weight = params.depthwise_weight;
-    copy_to_smem<Config, Height::TAPS * Width::TAPS, CHANNELS * sizeof(f32), CHANNELS>(
-        shared_array<char>(Config::TAPS), static_cast<const Element*>(weight.data), Vec<f32, 1>{},
-        [&](u32 tap) { return Offset::at(tap / Width::TAPS, weight.h) + Offset::at(tap % Width::TAPS, weight.w); },
-        [&](u32 c) { return CopyColumn<Config>{channel_at(first_channel + c, weight.n), c * u32(sizeof(f32))}; });
+    copy_to_smem<Config, 1, 0, CHANNELS * TAPS / WIDE>(
+        shared_array<char>(Config::TAPS), static_cast<const Element*>(params.depthwise_weight.data),
+        Vec<Element, WIDE>{}, [](int) { return Offset{0, true}; },
+        [&](u32 j) {
+          const int element = first_channel * TAPS + j * WIDE;
+          return CopyColumn<Config>{Offset::at(element, 1, element < Config::INPUTS * TAPS), 16 * j};
+        });
   }
 
   // The whole block calls this. It returns once the result is complete.
@@ -52,7 +55,10 @@ struct DepthwiseLayer {
     copy_to_smem<Config, Height::SIZE * Width::SIZE, CHANNELS * sizeof(Element), CHANNELS / WIDE>(
         shared_array<char>(Config::SOURCE), static_cast<const Element*>(source.data) + image * source.n,
         Vec<Element, WIDE>{}, [&](int pixel) { return Offset::at(pixel, source.w); },
-        [&](u32 j) { return CopyColumn<Config>{channel_at(first_channel + j * WIDE, 1), 16 * j}; });
+        [&](u32 j) {
+          const int channel = first_channel + j * WIDE;
+          return CopyColumn<Config>{Offset::at(channel, 1, channel < Config::INPUTS), 16 * j};
+        });
     wait_for_copies<Config>();
 #pragma unroll 1
     for (u32 item = threadIdx.x; item < Height::OUTPUTS * PAIRS; item += Config::THREADS) {
@@ -62,10 +68,6 @@ struct DepthwiseLayer {
   }
 
  private:
-  static DEVICE Offset channel_at(int channel, i64 stride) {
-    return Offset::at(channel, stride, channel < Config::INPUTS);
-  }
-
   static DEVICE void compute_row(const Params& params, int row, int pair, int first_channel) {
     const int channel = math::min(first_channel + 2 * pair, Config::INPUTS - 2);
     const OperandValues<f32, Function::OPERANDS> operands[] = {
@@ -91,17 +93,15 @@ struct DepthwiseLayer {
   // in.
   static DEVICE void add_row(f32 (&acc)[Width::OUTPUTS][2], int h, int r, int pair) {
     const Pair* const inputs = shared_array<Pair>(Config::SOURCE) + h * Width::SIZE * PAIRS + pair;
-    const auto* const taps = shared_array<Vec<f32, 2>>(Config::TAPS) + r * Width::TAPS * PAIRS + pair;
+    const auto* const taps = shared_array<Vec<Element, 1>>(Config::TAPS) + 2 * pair * TAPS + r * Width::TAPS;
     unrolled<Width::OUTPUTS>([&](auto q) {
 #pragma unroll
-      for (int s = 0; s < Width::TAPS; ++s) {
-        const int w = Width::input(q.VALUE, s);
+      for (int i = 0; i < 2 * Width::TAPS; ++i) {
+        const int s = i / 2, c = i % 2, w = Width::input(q.VALUE, s);
         if (w < 0 || w >= Width::SIZE) continue;
         const Pair input = inputs[w * PAIRS];
-        const Vec<f32, 2> tap = taps[s * PAIRS];
-#pragma unroll
-        for (int c = 0; c < 2; ++c)
-          acc[q.VALUE][c] = ptx::fma(input.template get<f32>(c), tap.words[c], acc[q.VALUE][c]);
+        acc[q.VALUE][c] =
+            ptx::fma(input.template get<f32>(c), taps[c * TAPS + s].template get<f32>(0), acc[q.VALUE][c]);
       }
     });
   }

@@ -6,7 +6,7 @@ from convsmith.program import parameters as fields
 from convsmith.program.parameters import Field
 from convsmith.spec.conv import INPUT, Axis, FpropProblem
 from convsmith.spec.sizes import is_open
-from convsmith.spec.tensor import WIDEST_ACCESS_BYTES
+from convsmith.spec.tensor import WIDEST_ACCESS_BYTES, TensorSpec
 
 _WIDEST_ROW, _MOST_TAPS = 32, 9  # a thread holds a row of outputs, and a row of the filter
 
@@ -19,6 +19,8 @@ def why_unsupported(layer: FpropProblem) -> str | None:
         return "it holds the depthwise layer's input in shared memory, so its size must be small and fixed"
     if layer.width.outputs > _WIDEST_ROW or layer.width.taps > _MOST_TAPS:
         return f"a row of its depthwise layer has at most {_WIDEST_ROW} outputs and {_MOST_TAPS} taps"
+    if layer.weight.canonical() != TensorSpec.dense(layer.weight.shape, source.dtype).canonical():
+        return "the depthwise layer's weight must be dense and aligned"
     is_even = source.flattened().shape[2] == 1 and source.dtype is layer.output.dtype
     is_aligned = source.vector_width(1, source.shape[1]) * source.dtype.size_bytes == WIDEST_ACCESS_BYTES
     return None if is_even and is_aligned else "the input must be like the image, with aligned pixels that lie evenly"
@@ -27,7 +29,7 @@ def why_unsupported(layer: FpropProblem) -> str | None:
 def words(layer: FpropProblem, channels: int) -> dict[str, int]:
     """The sizes of its arrays in shared memory, for a block with so many channels."""
     height, width = layer.axes
-    pixels = {"SOURCE": height.size * width.size, "IMAGE": height.outputs * width.outputs, "TAPS": 2 * layer.taps}
+    pixels = {"SOURCE": height.size * width.size, "IMAGE": height.outputs * width.outputs, "TAPS": layer.taps}
     return {name: count * channels // 2 for name, count in pixels.items()}
 
 
@@ -44,7 +46,7 @@ def _products(axis: Axis) -> int:
 def instructions_for_each_row(layer: FpropProblem) -> float:
     """Of one thread, which has two channels. It loads and converts each input of a row."""
     height, width = layer.axes
-    adding = 2 * _products(width) + 3 * width.size + width.taps
+    adding = 2 * _products(width) + 3 * width.size + 4 * width.taps
     return adding * _products(height) / height.outputs + 2 * width.outputs * (instructions(layer.epilogue) + 1)
 
 

@@ -189,9 +189,6 @@ class FpropTraits:
         self.subtile_bytes = pixels * 64 * result_bytes
         self._cut_into_tiles(problem, target, config)
         self._divide_shared_memory(target, config)
-        loads, rest = divmod(self.pixel_loads, config.split_k)
-        is_even = not rest and not problem.phased and (config.split_k == 1 or problem.c % self.loads.tile_k == 0)
-        self.unrolled_loads = loads if self.is_resident and is_even else 1
 
     def _cut_into_tiles(self, problem: ConvProblem, target: Target, config: WgmmaConfig) -> None:
         self.patch, row_bytes = config.load == "patch", self.loads.row_bytes

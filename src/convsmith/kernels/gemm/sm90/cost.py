@@ -46,7 +46,6 @@ class FpropCosts(NamedTuple):
     promotion_per_accumulator: float
     load_latency: float
     k_tile_latency: float  # of a warpgroup's waits and releases
-    resident_latency: float  # the same, where no stage is released
     instruction_latency: float
     tile_latency: float
     tma_store_per_accumulator: float
@@ -84,6 +83,14 @@ class WgradCosts(NamedTuple):
     memory: float
     k_tile_sharpness: float
     total_sharpness: float
+
+
+class ResidentCosts(NamedTuple):
+    """For a block whose pipelines hold its whole reduction. Each takes the place of its namesake in FpropCosts."""
+
+    launch_us: float
+    k_tile_latency: float
+    l2_bytes_per_clock: float
 
 
 class ClusterCosts(NamedTuple):
@@ -192,6 +199,8 @@ def estimate_fprop(
     problem: ConvProblem, target: Target, config: WgmmaConfig, traits: FpropTraits, fusion: Fusion = NO_FUSION
 ) -> float:
     costs, split_k, loads = costs_of(target, "wgmma", FpropCosts), config.split_k, traits.loads
+    if traits.is_resident:
+        costs = costs._replace(**costs_of(target, "wgmma_resident", ResidentCosts)._asdict())
     sms = usable_sms(target, split_k)
     tiles_on_sm = ceil_div(traits.tiles * split_k, sms)
     k_tiles = ceil_div(traits.pixel_loads, split_k) * traits.k_tiles_per_load * _busiest_fraction(problem, tiles_on_sm)
@@ -228,7 +237,6 @@ def estimate_fprop(
     refills = not traits.is_resident and k_tiles * tiles_on_sm > in_flight + 1
     transforming = max(loads.transformed_bytes(pixel_bytes, filter_bytes)) / costs.transformed_bytes_per_clock
 
-    waiting = costs.resident_latency if traits.is_resident else costs.k_tile_latency
     k_tile = soft_max(
         costs.k_tile_sharpness,
         costs.multiply * multiply,
@@ -237,7 +245,7 @@ def estimate_fprop(
         loaded_bytes / costs.load_bytes_per_clock,
         loaded_bytes * min(traits.tiles * split_k / sms, 1) / l2_bytes_per_clock,
         costs.load_latency / in_flight / blocks_on_sm if refills else 0,
-        (waiting + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
+        (costs.k_tile_latency + costs.instruction_latency * k_blocks * traits.warpgroup_n / 64) / blocks_on_sm,
     )
     first_transform = 0.0
     if loads.transform:

@@ -284,7 +284,6 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
                 "PERSISTENT": traits.persistent,
                 "ONE_TILE": traits.has_one_tile,
                 "RESIDENT": traits.is_resident,
-                "UNROLLED_LOADS": traits.unrolled_loads,
                 "KEEP_FILTERS": config.keep_filters,
                 "TMA_STORE": config.store == "tma",
                 "FIXED_WEIGHT": problem.fixed_weight,

@@ -44,8 +44,7 @@ struct FpropTile {
   DEVICE LoadRange loads(const Params&) const {
     const u32 per_channel_tile = phase.taps() / Pixels::K_TILES_PER_LOAD, all = CHANNEL_TILES * per_channel_tile;
     const u32 rank = Config::SPLIT_K > 1 ? blockIdx.y : 0;
-    const int begin = all * rank / Config::SPLIT_K, end = all * (rank + 1) / Config::SPLIT_K;
-    return {begin, int(all - per_channel_tile), Config::UNROLLED_LOADS > 1 ? begin + Config::UNROLLED_LOADS : end};
+    return {int(all * rank / Config::SPLIT_K), int(all - per_channel_tile), int(all * (rank + 1) / Config::SPLIT_K)};
   }
 
   DEVICE void load_pixels(const Params& params, u32 stage, u32 barrier, int load) const {

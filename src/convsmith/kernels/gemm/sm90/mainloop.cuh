@@ -20,8 +20,6 @@
 //   ONE_TILE: whether no block has more than one tile.
 //   RESIDENT: whether the pipelines also hold all of that tile's k-tiles, so that no stage is ever released. With a
 //     small tile, the loop's own waits and releases take longer than its wgmmas.
-//   UNROLLED_LOADS: with RESIDENT, the loads of pixels that every block makes, if the loops over them are unrolled. It
-//     is 1 otherwise.
 //   HAS_POOL: whether a PooledStore takes the place of the SubtileStore.
 //   SPLIT_K: the blocks of a cluster.
 //   PRECISION, PROMOTES: the math mode, and whether each k-tile is accumulated apart and then added in float32.
@@ -148,7 +146,7 @@ struct WarpSpecialisedGemm {
   DEVICE void produce_pixels() {
     each_scheduled_tile<Config, Tile, 1, ONE_TILE>(params, 0, [&](const Tile& tile, int) {
       const LoadRange loads = tile.loads(params);
-#pragma unroll Config::UNROLLED_LOADS
+#pragma unroll 1
       for (int load = loads.begin; load < loads.end; ++load, pixel_pipeline.advance()) {
         pixel_pipeline.producer_acquire(Pixels::LOAD_BYTES);
         tile.load_pixels(params, pixel_pipeline.data(), pixel_pipeline.full(), load);
@@ -159,7 +157,7 @@ struct WarpSpecialisedGemm {
   DEVICE void produce_filters() {
     each_scheduled_tile<Config, Tile, 1, ONE_FILTER_TILE, !Config::FIXED_WEIGHT>(params, 0, [&](const Tile& tile, int) {
       const LoadRange loads = tile.loads(params);
-#pragma unroll Config::UNROLLED_LOADS
+#pragma unroll 1
       for (int k = loads.begin * K_TILES_PER_LOAD; k < loads.end * K_TILES_PER_LOAD; ++k, filter_pipeline.advance()) {
         filter_pipeline.producer_acquire(FILTER_BYTES);
         tile.load_filters(params, filter_pipeline.data(), filter_pipeline.full(), k);
@@ -230,7 +228,7 @@ struct WarpSpecialisedGemm {
   // each k-tile starts from zero and is promoted by ordinary additions, while another warpgroup uses the tensor cores.
   template <int FIRST_K_BLOCK>
   DEVICE void mma_loads(const Coords coords, const Tile& tile, Accumulators& acc, int first_load, int begin, int end) {
-#pragma unroll Config::UNROLLED_LOADS
+#pragma unroll 1
     for (int load = begin; load < end; ++load, pixel_pipeline.advance()) {
       Prologue prologue{params};
       prologue.prepare(tile, load);
