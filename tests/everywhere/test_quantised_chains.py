@@ -1,4 +1,4 @@
-"""Chains and pooled stems on 8-bit integers, against the separate steps that the CPU runs."""
+"""Chains and pooled stems in 8 bits, against the separate steps that the CPU runs."""
 
 import random
 
@@ -11,6 +11,8 @@ from torch.nn import functional
 import convsmith as cs
 from convsmith.kernels.chain.chain import Chain
 from convsmith.kernels.chain.sm90.mainloop import WgmmaChain
+from convsmith.kernels.direct.stem.pooled import PooledStem
+from convsmith.kernels.gemm.sm90.fused import WgmmaFused
 from tests.everywhere.test_chains import choosing, longest_chains  # noqa: F401
 from tests.everywhere.test_wgmma_chains import on_hopper, rows_for
 from tests.models import noise, onnx_model
@@ -46,10 +48,10 @@ def launches_if_right(place, model, x, family, **keywords):
     return [launch for launch in engine.explain().launches if launch.family == family.name]
 
 
-def calibrated_launches(place, forward, layers, shape, family):
+def calibrated_launches(place, forward, layers, shape, family, dtype="int8"):
     x = noise(*shape)
     module = Function(forward, *layers).requires_grad_(False)
-    return launches_if_right(place, module, x, family, dtype="int8", calibration=[x])
+    return launches_if_right(place, module, x, family, dtype=dtype, calibration=[x])
 
 
 @pytest.fixture
@@ -75,7 +77,8 @@ def test_an_inverted_residual_or_a_part_of_one(place, seed, pick, monkeypatch):
 
     layers = layer(channels, hidden, 1), layer(hidden, hidden, taps, stride, taps // 2, groups=hidden)
     layers += layer(hidden, filters, 1), unchained(filters if "p" in kind else hidden)
-    (launch,) = calibrated_launches(place, forward, layers, (2, channels, pick([5, 12]), pick([7, 30])), Chain)
+    dtype = "float8_e4m3fn" if place.arch in ("sm_90", None) and seed % 3 != 1 else "int8"
+    (launch,) = calibrated_launches(place, forward, layers, (2, channels, pick([5, 12]), pick([7, 30])), Chain, dtype)
     for letter, role in zip("edp", ("EXPANSION", "DEPTHWISE", "PROJECTION"), strict=True):
         assert (f"HAS_{role} = true" in launch.source) == (letter in kind)
 
@@ -133,12 +136,25 @@ def test_a_model_with_zero_points(place, family, tmp_path, monkeypatch):
     assert launches_if_right(place, quantised_by_onnx_runtime(model, [x], tmp_path, per_channel=True), x, family)
 
 
+@on_hopper
+@pytest.mark.parametrize("channels", [3, 192])
+@pytest.mark.parametrize("factor", [1, -1])
+def test_a_pool_comes_before_the_scales_only_if_none_is_negative(place, channels, factor):
+    def forward(x, first, last):
+        return last(functional.max_pool2d(first(x).relu() * factor, 2))
+
+    torch.manual_seed(0)
+    family, layers = PooledStem if channels == 3 else WgmmaFused, (layer(channels, 32, 3, 1, 1), unchained(32))
+    launch = calibrated_launches(place, forward, layers, (2, channels, 12, 16), family)[0]
+    assert f"POOLS_FIRST = {str(factor > 0).lower()}" in launch.source
+
+
 @on([*EMULATORS, *GPUS])
 @pytest.mark.in_turns
 def test_a_stem_widens_pixels_of_three_bytes(place, seed, pick):
     taps, stride, dtype = pick([3, 5, 7, 8]), pick([1, 2, 2, 3]), pick([np.int8, np.uint8])
     generator, padding = np.random.default_rng(seed), pick(range(taps))
-    x = generator.integers(256, size=(2, pick([9, 21]), 4 * pick([3, 17]), 3), dtype=np.uint8).view(dtype)
+    x = generator.integers(256, size=(2, pick([9, 21]), 4 * pick([3, 17]), 3), dtype=np.uint8).astype(dtype)
     weight = generator.integers(-128, 128, (24, taps, taps, 3), dtype=np.int8)
     keywords = {"stride": stride, "padding": padding, "layout": "NHWC"}
     with place.options(family="stem"):

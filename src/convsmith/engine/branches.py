@@ -15,7 +15,7 @@ from convsmith.spec.sizes import Undecided, largest, typical
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 
-_SHORT_US = 4.0  # at the peak rates of the memory and of the tensor cores
+_SHORT_US = 8.0  # at the peak rates of the memory and of the tensor cores
 _FARTHEST = 32  # steps that are further apart keep their order, which bounds the search and the arena's growth
 
 

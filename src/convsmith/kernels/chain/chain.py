@@ -42,6 +42,7 @@ from convsmith.spec.tensor import TensorSpec
 # What is proposed: the rows of a tile, the warps that share one, and without a projection the chunks of a block.
 _HEIGHTS, _SPLITS, _BLOCK_CHUNKS = (1, 2, 3, 4, 5, 6, 7, 8), (1, 2, 3, 4, 6, 8), (2, 3, 4, 6, 8, 12)
 _MAX_WARPS, _MAX_GRID_Y = 16, 2**16 - 1
+_FIRST_TO_CONVERT_FLOAT8 = 89
 _MOST_UNROLLED_FMAS = 2400  # in one chunk, so that its loop stays in the instruction cache
 
 
@@ -74,6 +75,8 @@ class Chain(Family[FusedProblem, ChainConfig]):
     def why_unsupported(self, problem: FusedProblem, target: Target) -> str | None:
         if isinstance(layers := layers_of(problem), str):
             return layers
+        if layers.first.input.dtype is DType.float8_e4m3fn and target.capability < _FIRST_TO_CONVERT_FLOAT8:
+            return f"{target.arch} has no instructions that convert float8"
         if layers.last.output.dtype is DType.int32:
             return "its float32 arithmetic would round a result of int32"
         return "it takes no leading dense layer" if layers.lead else warp_mma.why_unsupported(layers.first, target)

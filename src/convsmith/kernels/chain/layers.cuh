@@ -8,7 +8,7 @@
 // registers.
 //
 // In 8 bits, the values between the layers are floats too. They are rounded and saturated wherever the separate layers
-// would store them, and the depthwise layer's sums of such integers are exact.
+// would store them, and the depthwise layer's sums of integers are exact.
 //
 // Config:
 //   Weight: the type of all the weights.

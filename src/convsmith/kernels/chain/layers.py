@@ -154,13 +154,13 @@ def constant_tensors(problem: FusedProblem) -> Iterator[int]:
 
 def _why_unsupported(problem: FusedProblem, layers: Layers) -> str | None:
     types = {tensor.dtype for layer in problem.layers for tensor in (layer.input, layer.weight)}
-    if types <= _BYTES:
+    if types <= _BYTES or types == {DType.float8_e4m3fn}:
         if layers.prologue or len({layer.weight.dtype for layer in problem.layers}) > 1:
             return "in 8 bits, it takes no prologue, and all the weights must have one type"
         if any(map(conv_config.has_fill, problem.layers)):
             return "it pads with zeros only, not with a zero point"
     elif len(types) > 1 or not types <= {*HALVES}:
-        return "all its layers must take one type of 16-bit floats, or else 8-bit integers"
+        return "all its layers must take one type of 16-bit floats, or else 8 bits"
     if not all(layer.fixed_weight for layer in problem.layers) or (problem.earlier and not problem.fixed_operands):
         return "the weights, and the operands between the layers, must be constants"
     if problem.stores_hidden and layers.depthwise:

@@ -78,7 +78,7 @@ struct ExpandingSource {
         own.apply(params, row[j]);
         [[maybe_unused]] const auto stored = Vec<Hidden, LANE_CHANNELS>::saturate(row[j]);
         if constexpr (Config::STORES_HIDDEN) HiddenTile<Config>::template own<Hidden>(source.patch, index, j) = stored;
-        if constexpr (is_integer<Hidden> && Config::HAS_DEPTHWISE) read_run<Hidden>(&stored, row[j]);
+        if constexpr (sizeof(Hidden) == 1 && Config::HAS_DEPTHWISE) read_run<Hidden>(&stored, row[j]);
         const bool inside = has_row && within(source.tile.w(params, Tile::quad() * Tile::INPUTS + j), params.w);
 #pragma unroll
         for (f32& value : row[j]) value = inside || !Config::PADDED ? value : 0;

@@ -1,15 +1,17 @@
 """The host side of resample.cuh: pooling, resizing, padding and gathering. A table's taps must be contiguous."""
 
 import math
+from typing import NamedTuple
 
 from convsmith.kernels.codegen.source import Code
+from convsmith.kernels.costs import costs_of
 from convsmith.kernels.elementwise import indexing
 from convsmith.kernels.elementwise.indexing import Dimension, Streaming, StreamingConfig
 from convsmith.program import parameters as fields
 from convsmith.program.program import Program
 from convsmith.spec.elementwise import FIRST_SOURCE, RESULT, ResampleProblem
 from convsmith.spec.sizes import ceil_div
-from convsmith.spec.target import Target
+from convsmith.spec.target import SCHEDULERS_PER_SM, Target
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_UNROLLED_TAPS = 25
@@ -43,12 +45,22 @@ def _table_types(problem: ResampleProblem) -> list[str]:
     return types
 
 
+class Costs(NamedTuple):
+    tap: float  # the clocks of a scheduler, for one tap of one element in each lane
+
+
 class Resample(Streaming[ResampleProblem]):
     name = "resample"
 
     def tiling(self, problem: ResampleProblem, longest_run: int) -> tuple[int, int]:
         run, walked = _tile(problem, longest_run)
         return run.size, math.prod(dimension.size for dimension in walked)
+
+    def estimate(self, problem: ResampleProblem, target: Target, config: StreamingConfig) -> float:
+        """With several taps on narrow elements, the instructions take longer than the memory."""
+        taps = problem.result.size * math.prod(table.taps for table in problem.tables)
+        clocks = costs_of(target, self.name, Costs).tap * taps / (32 * SCHEDULERS_PER_SM * target.sm_count)
+        return max(super().estimate(problem, target, config), clocks / (target.rates.clock_ghz * 1e3))
 
     def build(self, problem: ResampleProblem, target: Target, config: StreamingConfig) -> Program:
         (run, walked), x, absent = _tile(problem, config.run), problem.input, 2 - len(problem.tables)

@@ -30,6 +30,7 @@ from convsmith.program.launch import KernelSpec
 from convsmith.program.parameters import Field, ParameterBlock
 from convsmith.program.program import Program
 from convsmith.spec.conv import FIRST_OPERAND, INPUT, OUTPUT, WEIGHT
+from convsmith.spec.dtype import DType
 from convsmith.spec.fused import FusedProblem
 from convsmith.spec.sizes import ceil_div, least, typical
 from convsmith.spec.target import Feature, Target
@@ -90,6 +91,8 @@ class WgmmaChain(Family[FusedProblem, WgmmaChainConfig]):
         first, last = layers.first, layers.last
         if layers.depthwise or not layers.expansion or first.input.shape[0] != 1 or first.input.shape[2] != 1:
             return "it runs two pointwise layers, on pixels that lie evenly"
+        if first.input.dtype is DType.float8_e4m3fn:
+            return "it has no registers to promote float8's accumulators"
         if layers.lead and (reason := lead.why_unsupported(layers.lead)):
             return reason
         if tile_n(layers) > back_to_back.MAX_N:
