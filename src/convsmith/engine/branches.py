@@ -15,12 +15,12 @@ from convsmith.spec.sizes import Undecided, largest, typical
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 
-_SHORT_US = 8.0  # at the peak rates of the memory and of the tensor cores
+_SHORT_US = 8.0  # a step is short if it would take less at the peak rates of the memory and the tensor cores
 _FARTHEST = 32  # steps that are further apart keep their order, which bounds the search and the arena's growth
 
 
 class Order(NamedTuple):
-    """Of one step. Both fields count steps."""
+    """Says when one step may run. Both fields hold indices of steps."""
 
     after: tuple[int, ...]  # it waits for these, and through them for all else that it must
     first_beside: int  # the first step that may still run when this one does; its own index if there is none
@@ -33,9 +33,9 @@ class _Access(NamedTuple):
 
 
 def orders(steps: Sequence[Step], target: Target, ports: Collection[int] = ()) -> list[Order]:
-    """The `ports` are the caller's buffers. Two of those may be one array, as when an output updates an input.
+    """Finds each step's order. Every step follows the first, and so follows whatever came before the program.
 
-    Every step follows the first, and so all that came before the program.
+    The `ports` are the caller's buffers. Two of those may be one array, as when an output updates an input.
     """
     accesses = [list(_accesses(step)) if _is_short(step, target) else None for step in steps]
     ancestors, found = list[int](), list[Order]()  # the former has a bit for each step
@@ -76,7 +76,7 @@ def _must_wait(own: list[_Access] | None, others: list[_Access] | None, ports: C
 
 
 def _overlap(a: _Access, b: _Access, ports: Collection[int]) -> bool:
-    """With open sizes, two views of one buffer are taken to."""
+    """With open sizes, two views of one buffer are taken to overlap."""
     if a.address.buffer != b.address.buffer:
         return a.address.buffer in ports and b.address.buffer in ports
     try:

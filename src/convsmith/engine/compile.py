@@ -142,7 +142,7 @@ def _laid_out(
 
 
 def _firsts_beside(work: Sequence[Lowered], planner: EnginePlanner) -> list[int]:
-    """For each step, the first that could run beside it if every value had memory of its own."""
+    """Finds for each step the first that could run beside it, if every value had memory of its own."""
     buffers: dict[object, int] = {}
     steps = []
     for each in work:

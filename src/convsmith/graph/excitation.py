@@ -96,7 +96,7 @@ def as_one_block(pool: Lowered, gate: Lowered, product: Lowered) -> Lowered | No
 
 
 def with_depthwise(layer: Lowered, block: Lowered) -> Lowered | None:
-    """If the step is a depthwise layer, and its result is the block's image."""
+    """Joins the two steps, if the first is a depthwise layer whose result is the block's image."""
     conv, problem = layer.problem, block.problem
     assert isinstance(problem, ExcitationProblem)
     if not isinstance(conv, FpropProblem) or not is_all_of(block.places[INPUT], layer.places[OUTPUT]):

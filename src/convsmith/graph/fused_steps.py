@@ -172,7 +172,7 @@ def with_pool(conv: Lowered, after: Lowered) -> Lowered | None:
 
 
 def _scales(conv: Lowered) -> tuple[tuple[str, int], ...]:
-    """The scalars and the constant operands that are finite and not negative."""
+    """Lists the scalars and the constant operands that are finite and not negative."""
     leaves: dict[tuple[str, int], Any] = {(SCALAR, slot): value for slot, value in enumerate(conv.scalars)}
     leaves |= {(OPERAND, slot): place.buffer.data for slot, place in enumerate(conv.places[FIRST_OPERAND:])}
     return tuple(leaf for leaf, data in leaves.items() if data is not None and np.all((data >= 0) & (data < np.inf)))

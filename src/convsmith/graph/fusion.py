@@ -83,6 +83,7 @@ def _with_excitations(steps: Sequence[Lowered], outputs: Collection[Value], advi
         layer = next((each for each in readers if each.places[INPUT].buffer is product.places[0].buffer), None)
         with_gate = with_prologue(product, layer) if layer and isinstance(layer.problem, FpropProblem) else None
         apart_us = _reduction_us(pool, writers, advisor) + _added_us(product, with_gate, layer, advisor)
+        # Each way has its time, without that of the step which writes the image, and the steps that it replaces.
         ways: list[tuple[float, dict[Lowered, Lowered | None]]] = [
             (apart_us + advisor.time_us(gate.problem), {}),
             (advisor.time_us(joint.problem), {pool: None, gate: None, product: joint}),

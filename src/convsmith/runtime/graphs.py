@@ -76,12 +76,12 @@ class Graph:
 
 
 def last_captured(stream: int) -> list[GraphNode]:
-    """The nodes that the next launch into this stream's capture would follow."""
+    """Returns the nodes that the next launch into this stream's capture would follow."""
     *_, nodes, _, count = cu.cuStreamGetCaptureInfo(stream)
     return list(nodes[:count])
 
 
 def follow_in_capture(stream: int, nodes: Sequence[GraphNode]) -> None:
-    """As `Graph.follow`, for a graph that the caller is capturing."""
+    """Makes the next launch into this stream's capture follow these nodes, and no others."""
     replacing = api().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES.value
     cu.cuStreamUpdateCaptureDependencies(stream, list(nodes), None, len(nodes), replacing)

@@ -55,9 +55,9 @@ class _Replay:
             yield step
 
     def capture(self, bases: list[int], stream: int) -> None:
-        """Into the caller's graph. The calls that let a capture branch came with PDL's edges, in CUDA 12.3."""
-        is_row = all(after == (index,) for index, after in enumerate(self._after[1:]))
-        if is_row or version() < FIRST_DRIVER_FOR_PDL:
+        """Adds the launches to the caller's graph. Before CUDA 12.3, they run one after another there."""
+        is_serial = all(after == (index,) for index, after in enumerate(self._after[1:]))
+        if is_serial or version() < FIRST_DRIVER_FOR_PDL:
             list(self.enqueue(bases, stream))
             return
         buffers, nodes = bases + self._constants, list[GraphNode]()

@@ -20,7 +20,7 @@ _SHORTEST_ROW_BYTES = 256  # in a shorter row, a gap would add over 6% to the by
 
 
 def pad_pitches(graph: Graph) -> None:
-    """It runs once every value has its place."""
+    """This runs once every value has its place. A result gets gaps only if nothing but convolutions reads it."""
     users, weights = graph.users(), dict[Value, Value]()
     for node in filter(_is_layer, graph.nodes):
         assert isinstance(node.op, Convolve)
@@ -56,7 +56,7 @@ def _is_odd(weight: Value) -> bool:
 
 
 def _home(value: Value) -> Home:
-    """The first channels of a new, wider array."""
+    """Places the value in the first channels of a new, wider array."""
     shape = replaced(value.shape, 1, padded_channels(value.shape[1], WIDEST_ACCESS_BYTES // value.dtype.size_bytes))
     return Home(Value(value.name, shape, value.dtype, strides=_channels_last(shape)), (Slice(1, 0, value.shape[1]),))
 

@@ -89,8 +89,7 @@ struct DepthwiseLayer {
     }
   }
 
-  // Adds row h of the input, times row r of the filter. Each input is converted once, for all the windows that it is
-  // in.
+  // Adds row h of the input, times row r of the filter. The compiler loads and converts each value only once.
   static DEVICE void add_row(f32 (&acc)[Width::OUTPUTS][2], int h, int r, int pair) {
     const Pair* const inputs = shared_array<Pair>(Config::SOURCE) + h * Width::SIZE * PAIRS + pair;
     const auto* const taps = shared_array<Vec<Element, 1>>(Config::TAPS) + 2 * pair * TAPS + r * Width::TAPS;

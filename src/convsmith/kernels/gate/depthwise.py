@@ -27,7 +27,7 @@ def why_unsupported(layer: FpropProblem) -> str | None:
 
 
 def words(layer: FpropProblem, channels: int) -> dict[str, int]:
-    """The sizes of its arrays in shared memory, for a block with so many channels."""
+    """Gives the sizes of the layer's arrays in shared memory, for a block with so many channels."""
     height, width = layer.axes
     pixels = {"SOURCE": height.size * width.size, "IMAGE": height.outputs * width.outputs, "TAPS": layer.taps}
     return {name: count * channels // 2 for name, count in pixels.items()}
@@ -38,20 +38,20 @@ def registers(layer: FpropProblem) -> int:
 
 
 def _products(axis: Axis) -> int:
-    """The pairs of an output and a tap that meet the input."""
+    """Counts the pairs of an output and a tap that meet the input, and not the padding."""
     inputs = (q * axis.stride + s * axis.dilation - axis.before for q in range(axis.outputs) for s in range(axis.taps))
     return sum(0 <= each < axis.size for each in inputs)
 
 
 def instructions_for_each_row(layer: FpropProblem) -> float:
-    """Of one thread, which has two channels. It loads and converts each input of a row."""
+    """Counts what a thread issues for its two channels. It loads and converts each input and tap that it uses."""
     height, width = layer.axes
     adding = 2 * _products(width) + 3 * width.size + 4 * width.taps
     return adding * _products(height) / height.outputs + 2 * width.outputs * (instructions(layer.epilogue) + 1)
 
 
 def cuda_type(layer: FpropProblem) -> str:
-    """Its DepthwiseShape, as C++."""
+    """Spells the layer's DepthwiseShape in C++."""
     axes = (f"DepthwiseAxis<{a.size}, {a.outputs}, {a.taps}, {a.stride}, {a.dilation}, {a.before}>" for a in layer.axes)
     return f"DepthwiseShape<{', '.join(axes)}>"
 

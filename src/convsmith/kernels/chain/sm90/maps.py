@@ -9,13 +9,13 @@ from convsmith.spec.tensor import TensorSpec
 
 
 def pixel_map(layers: Layers, buffer: int, tensor: TensorSpec, rows: int, columns: int) -> Field:
-    """For a BoxedStage with so many columns. `layers_of` has put all the pixels along the width."""
+    """Maps an array for a BoxedStage of this shape. `layers_of` has put all the pixels along the width."""
     size, axes = layers.element_bytes, [(tensor.shape[1], 1), (tensor.shape[3], tensor.strides[3])]
     return fields.mapped(TensorMap.of(buffer, size, axes, [row_bytes(layers, columns) // size, rows]))
 
 
 def filter_map(layers: Layers, buffer: int, weight: TensorSpec, rows: int, columns: int) -> Field:
-    """For a FilterStage of this shape. A filter's taps must follow each other without gaps."""
+    """Maps a weight for a FilterStage of this shape. A filter's taps must follow each other without gaps."""
     size, filters, pitch = layers.element_bytes, weight.shape[0], weight.strides[0]
     if size == 2:
         axes, box = [(filters, pitch)], [rows]

@@ -79,7 +79,7 @@ def _row_patch(problem: ConvProblem, tile_h: int, tile_w: int) -> RowSmemTile | 
 
 
 def _widened_patch(problem: ConvProblem, rows: int, columns: int) -> WidenedSmemTile | None:
-    """For a picture of three bytes to a pixel, whose rows are whole words."""
+    """This serves a picture with three bytes to a pixel, if its rows are whole words."""
     x, width = problem.input, output_tile.lattices(problem)[1]
     if x.dtype.size_bytes > 1 or not x.shape[1] == problem.c == 3 or not x.has_dense_rows or problem.folds_border:
         return None

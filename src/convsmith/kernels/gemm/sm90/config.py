@@ -257,6 +257,7 @@ class FpropTraits:
             self.pixel_stages = self.filter_stages = min(room // (pixel_stage + filter_stage), MAX_STAGES)
         own_loads = ceil_div(self.pixel_loads, config.split_k)
         own_k_tiles = own_loads * self.k_tiles_per_load
+        # With a stage for every load of its one tile, a block never has to release any.
         self.is_resident = (
             self.has_one_tile
             and own_loads * pixel_stage + own_k_tiles * filter_stage <= room

@@ -86,7 +86,7 @@ class WgradCosts(NamedTuple):
 
 
 class ResidentCosts(NamedTuple):
-    """For a block whose pipelines hold its whole reduction. Each takes the place of its namesake in FpropCosts."""
+    """Each of these replaces its namesake in FpropCosts, if a block's pipelines hold its whole reduction."""
 
     launch_us: float
     k_tile_latency: float

@@ -97,7 +97,7 @@ def _usual_prefetch(problem: FpropProblem, target: Target) -> str:
 
 
 def _shared_bytes(target: Target, config: WgmmaConfig, traits: FpropTraits) -> int:
-    """Resident pipelines may be small. The block then asks for more, up to its share of the SM."""
+    """Resident pipelines may be small. A block then asks for more, so that the grid spreads evenly over the SMs."""
     spread = target.shared_bytes_to_spread(traits.blocks * config.split_k, traits.shared_bytes)
     most_bytes = max(target.shared_bytes_for(config.blocks_per_sm), traits.shared_bytes)
     return min(spread, most_bytes) if traits.is_resident else traits.shared_bytes

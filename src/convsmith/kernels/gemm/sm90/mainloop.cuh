@@ -223,6 +223,7 @@ struct WarpSpecialisedGemm {
   }
 
   // Keeps one k-tile in flight: each is issued before the previous one is waited for and its stages are released.
+  // RESIDENT pipelines need neither the wait nor the release.
   //
   // Tensor cores round their accumulator toward zero, and keep only 13 bits of it for float8. Where that would show,
   // each k-tile starts from zero and is promoted by ordinary additions, while another warpgroup uses the tensor cores.
