@@ -177,6 +177,7 @@ def test_split_k_through_a_workspace(place, family, split_k):
         {"schedule": "single", "tile_m": 256, "store": "staged", "split_k": 1},
         {"schedule": "single", "tile_m": 48, "split_k": 3},
         {"schedule": "halve_m", "tile_m": 96, "split_k": 2},
+        {"schedule": "single", "tile_m": 32, "store": "tma", "split_k": 1, "one_tile": True},
     ],
     ids=lambda config: "-".join(map(str, config.values())),
 )

@@ -176,4 +176,5 @@ def test_an_average_pool_reads_the_codes_that_a_convolution_does(place):
         engine = cs.compile(layers, x, dtype="int8", calibration=x)
     with CPU.options():
         assert relative_error(engine(x)[1], cs.compile(layers, x)(x)[1]) < 0.02
-    assert results(engine)[0] == "uint8"
+    first = next(step for step in engine.explain().steps if step.kind == "conv")
+    assert "2x16x6x6 uint8" in first.result  # a chain of both layers has two results

@@ -146,4 +146,4 @@ def test_results_saved_before_a_config_gained_a_field_are_still_used(cache):
         gpu = replace(HOPPER, model=subject["gpu"])
         target = gpu if subject["arch"] == gpu.arch else TARGETS[subject["arch"]].carried_by(gpu)
         choice, _ = saved.look_up(problem, target, Options())
-        assert choice.config._asdict() == result["config"] | {"relayout": "none"}
+        assert choice.config._asdict().items() >= (result["config"] | {"relayout": "none"}).items()

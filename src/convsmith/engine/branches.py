@@ -11,7 +11,7 @@ from convsmith.program.address import Address
 from convsmith.program.program import Step
 from convsmith.runtime.overlap import ANY_ADDRESS, share_elements
 from convsmith.spec.dtype import DType
-from convsmith.spec.sizes import Undecided, largest, typical
+from convsmith.spec.sizes import is_open, largest, typical
 from convsmith.spec.target import Target
 from convsmith.spec.tensor import TensorSpec
 
@@ -56,6 +56,9 @@ def orders(steps: Sequence[Step], target: Target, ports: Collection[int] = ()) -
 
 
 def _is_short(step: Step, target: Target) -> bool:
+    """Slices of the batch must run one after another, or their values would not stay in L2."""
+    if step.label.slice[1] > 1:
+        return False
     rates = target.rates
     moving_us = sum(typical(tensor.distinct_bytes) for tensor in step.tensors) / (rates.memory_gb_per_s * 1e3)
     multiply_adds = sum(typical(launch.multiply_adds) for launch in step.launches)
@@ -79,9 +82,6 @@ def _overlap(a: _Access, b: _Access, ports: Collection[int]) -> bool:
     """With open sizes, two views of one buffer are taken to overlap."""
     if a.address.buffer != b.address.buffer:
         return a.address.buffer in ports and b.address.buffer in ports
-    try:
-        return share_elements(
-            ANY_ADDRESS + a.address.offset_bytes, a.spec, ANY_ADDRESS + b.address.offset_bytes, b.spec
-        )
-    except Undecided:
+    if any(is_open(n) for each in (a, b) for n in (each.address.offset_bytes, *each.spec.shape, *each.spec.strides)):
         return True
+    return share_elements(ANY_ADDRESS + a.address.offset_bytes, a.spec, ANY_ADDRESS + b.address.offset_bytes, b.spec)

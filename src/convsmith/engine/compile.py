@@ -148,7 +148,7 @@ def _firsts_beside(work: Sequence[Lowered], planner: EnginePlanner) -> list[int]
     for each in work:
         addresses = (Address(buffers.setdefault(p.buffer, len(buffers)), p.offset_bytes) for p in each.places)
         step = Step.of(each.problem, addresses, Address(0))
-        steps.append(replace(step, launches=tuple(planner.alone(each.problem).launches)))
+        steps.append(replace(step, label=each.label, launches=tuple(planner.alone(each.problem).launches)))
     return [order.first_beside for order in orders(steps, planner.target)]
 
 

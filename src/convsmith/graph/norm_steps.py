@@ -127,7 +127,8 @@ def statistics_and_layer(step: Lowered, conv: Lowered) -> tuple[Lowered, Lowered
     if [(dense.shape[axis], dense.strides[axis]) for axis in axes] != [(layer.c, 1)] or dense.dtype not in HALVES:
         return None
     images = norm.varying_along([axis for axis in range(len(dense.shape)) if axis not in axes])
-    if [each.spec.canonical() for each in images.values()] != [dense] or weight.buffer.shape != layer.weight.shape:
+    stored = layer.with_weight_padded(layer.weight_pitch or layer.c).weight
+    if [each.spec.canonical() for each in images.values()] != [dense] or weight.buffer.shape != stored.shape:
         return None
     ((x, image),), first, second = images.items(), Writer[Place](), Writer[Place]()
     forms = affine_forms(first, norm.formula, norm.operands, x, norm.varying_along(axes))

@@ -16,9 +16,11 @@
 //   Element, HiddenElement: the types that the two pointwise layers read. In 8 bits, each may be signed or not.
 //   HAS_LEAD, PROJECTS: whether there is a leading layer, and whether there is a second pointwise one.
 //   C, C_ROW_BYTES, K_ROW_BYTES: the input's channels; and the swizzled row of a box of the input, and of the result.
-//   HIDDEN, TILE_HIDDEN, HIDDEN_ROW_BYTES: the channels between the layers, those of one chunk, and a box's row of
-//   them. STORES_HIDDEN: whether those values are stored. HAS_HIDDEN_RESIDUAL, HAS_RESIDUAL: whether each layer has an
-//   operand that varies by pixel. FIRST_SOURCE_SCALAR: where the scalars of the first layer's epilogue begin.
+//   HIDDEN, TILE_HIDDEN: the channels between the layers, and those of one chunk.
+//   HIDDEN_ROW_BYTES: the swizzled row of a box of a chunk.
+//   STORES_HIDDEN: whether the hidden values are stored.
+//   HAS_HIDDEN_RESIDUAL, HAS_RESIDUAL: whether each layer has an operand that varies by pixel.
+//   FIRST_SOURCE_SCALAR: where the scalars of the first layer's epilogue begin.
 //   KEEP_WEIGHTS: whether the weights' pipelines hold every chunk, and are loaded once.
 //   ISSUES_TOGETHER: whether there are registers to issue a chunk's projection together with the next expansion.
 //   PIXEL_STAGES, EXPAND_STAGES, PROJECT_STAGES, HIDDEN_STAGES: the depths of the pipelines.

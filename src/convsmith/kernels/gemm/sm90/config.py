@@ -11,7 +11,7 @@ from convsmith.kernels.gemm.tma import conv_maps
 from convsmith.kernels.transforms import wgrad
 from convsmith.spec.conv import ConvProblem, WgradProblem
 from convsmith.spec.dtype import DType
-from convsmith.spec.sizes import ceil_div, largest, least, round_up, typical
+from convsmith.spec.sizes import ceil_div, least, round_up, typical
 from convsmith.spec.target import Feature, Target
 
 SWIZZLE_PERIOD_BYTES = 1024
@@ -141,6 +141,7 @@ class WgmmaConfig(NamedTuple):
     blocks_per_sm: int
     keep_filters: bool  # load a block's filters once, for all its tiles
     prefetch: str  # what is prefetched into L2 before the PDL wait: "none", "filters" or "both"
+    one_tile: bool = False  # launch a block for each tile, and not a persistent grid; the staged store always does
     relayout: str = "none"
 
 
@@ -222,8 +223,8 @@ class FpropTraits:
         if config.keep_filters:
             slots = max(slots // columns, 1) * columns
         slots = slots // problem.phases * problem.phases or slots
-        self.blocks = least(self.tiles, slots) if self.persistent else self.tiles
-        self.has_one_tile = not self.persistent or (largest(self.tiles) <= slots and self.consumers == 1)
+        self.has_one_tile = config.one_tile or not self.persistent
+        self.blocks = self.tiles if self.has_one_tile else least(self.tiles, slots)
 
     def _divide_shared_memory(self, target: Target, config: WgmmaConfig) -> None:
         self.pixel_stage_bytes = round_up(self.pixel_bytes, SWIZZLE_PERIOD_BYTES)

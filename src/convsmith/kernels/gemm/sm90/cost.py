@@ -311,8 +311,8 @@ def estimate_fprop(
     tile = max(mainloop, (mainloop + epilogue) / concurrent_tiles)
     tile = max(tile, computing) + factors.wgmma_serial * min(tile, computing)
     clocks = (tiles_on_sm - 1) * tile + mainloop + max(epilogue, computing) + costs.sharing_an_sm * (blocks_on_sm - 1)
-    clocks += first_transform * (1 if traits.persistent else ceil_div(tiles_on_sm, blocks_on_sm))
-    if config.store == "staged":
+    clocks += first_transform * (ceil_div(tiles_on_sm, blocks_on_sm) if traits.has_one_tile else 1)
+    if traits.has_one_tile:
         clocks += (ceil_div(tiles_on_sm, blocks_on_sm) - 1) * 2 * costs.load_latency
 
     clocks_per_us = target.rates.clock_ghz * 1e3

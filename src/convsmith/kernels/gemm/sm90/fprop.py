@@ -111,18 +111,24 @@ def _spare_registers(target: Target, loads: sm90.LoadTraits, schedule: str, tile
 
 
 def _ways_to_run(
-    problem: FpropProblem, target: Target, pins: Pins, tile_m: int, tile_n: int, load: str, occupancies: Iterable[int]
-) -> Iterator[tuple[str, int, int, bool, str]]:
-    """The rest of a config, given its tile. Only the choices that can matter with this many tiles are listed."""
+    problem: FpropProblem, target: Target, pins: Pins, tile: tuple[int, int, str, str], occupancies: Iterable[int]
+) -> Iterator[WgmmaConfig]:
+    """Completes a config, given its tile. Only the choices that can matter with this many tiles are listed."""
+    tile_m, tile_n, schedule, load = tile
     tiles = ceil_div(typical(problem.pixels), tile_m) * ceil_div(problem.k, tile_n) * problem.groups * problem.phases
     (prefetched,) = pins.among("prefetch", [_usual_prefetch(problem, target)])
     fastest = next(store for store, reason in _unsupported_stores(problem, load).items() if not reason)
     splits = [split for split in (1, 2, 3, 4, 6, 8) if split == 1 or tiles * split <= 2 * target.sm_count]
     for split_k, blocks_per_sm in product(pins.among("split_k", splits), occupancies):
         (store,) = pins.among("store", ["staged" if split_k > 1 else fastest])
-        reused = store != "staged" and tiles > target.sm_count * blocks_per_sm and not problem.phased
-        for keep_filters in pins.among("keep_filters", (False, True) if reused else (False,)):
-            yield store, split_k, blocks_per_sm, keep_filters, prefetched
+        slots = target.sm_count * blocks_per_sm
+        reused = store != "staged" and tiles > slots and not problem.phased
+        one_tile = [store != "staged" and schedule != "pingpong" and tiles <= slots]
+        if one_tile[0] and load != "im2col" and 2 * tiles > slots:  # tiles that overhang an image may need more waves
+            one_tile.append(False)
+        keeps = pins.among("keep_filters", (False, True) if reused else (False,))
+        for keep, alone in product(keeps, pins.among("one_tile", one_tile)):
+            yield WgmmaConfig(tile_m, tile_n, schedule, load, store, split_k, blocks_per_sm, keep, prefetched, alone)
 
 
 class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
@@ -160,10 +166,8 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             for tile_m in pins.among("tile_m", widths):
                 # One block is always proposed, so that a pinned tile which cannot run is refused with its reason.
                 usual = (n for n in (1, 2, 3) if n == 1 or (schedule in SCHEDULES and spare(tile_m * tile_n, n) >= 0))
-                for rest in _ways_to_run(
-                    problem, target, pins, tile_m, tile_n, load, pins.among("blocks_per_sm", usual)
-                ):
-                    yield WgmmaConfig(tile_m, tile_n, schedule, load, *rest)
+                tile = (tile_m, tile_n, schedule, load)
+                yield from _ways_to_run(problem, target, pins, tile, pins.among("blocks_per_sm", usual))
 
     def variants(self, config: WgmmaConfig) -> list[WgmmaConfig]:
         return [config._replace(prefetch=other) for other in PREFETCHES if other != config.prefetch]
@@ -197,7 +201,8 @@ class Wgmma(ConvFamily[FpropProblem, WgmmaConfig]):
             return "split-K needs the staged store"
         if config.store == "staged" and (consumers > 1 or config.keep_filters):
             return "the staged store takes one tile to a block, which rules out pingpong and keep_filters"
-
+        if config.one_tile and consumers > 1:
+            return "pingpong needs two tiles to a block, which rules out one_tile"
         if config.keep_filters and problem.phased:
             return "a block's filters change with its phase, which rules out keep_filters"
 
