@@ -137,7 +137,7 @@ def test_a_model_with_zero_points(place, family, tmp_path, monkeypatch):
 
 
 @on_hopper
-@pytest.mark.parametrize("channels", [3, 192])
+@pytest.mark.parametrize("channels", [3, 272])  # the wider filters are too long for the stem family
 @pytest.mark.parametrize("factor", [1, -1])
 def test_a_pool_comes_before_the_scales_only_if_none_is_negative(place, channels, factor):
     def forward(x, first, last):
