@@ -178,3 +178,23 @@ def test_an_average_pool_reads_the_codes_that_a_convolution_does(place):
         assert relative_error(engine(x)[1], cs.compile(layers, x)(x)[1]) < 0.02
     first = next(step for step in engine.explain().steps if step.kind == "conv")
     assert "2x16x6x6 uint8" in first.result  # a chain of both layers has two results
+
+
+@pytest.mark.parametrize(("scale", "clamps"), [(6 / 255, 0), (4 / 255, 0), (12 / 255, 1)])
+def test_a_clamp_is_left_to_the_store_only_if_that_saturates_first(scale, clamps):
+    model = onnx_model(
+        """(float[1, 8, 6, 6] x) => (uint8[1, 8, 6, 6] y) {
+            a = Conv(x, w)
+            b = Clip(a, low, high)
+            y = QuantizeLinear(b, scale, zero)
+        }""",
+        w=np.eye(8, dtype=np.float32).reshape(8, 8, 1, 1),
+        **{name: np.array(value, np.float32) for name, value in {"low": 0, "high": 6, "scale": scale}.items()},
+        zero=np.array(0, np.uint8),
+    )
+    x = 8 * noise(1, 8, 6, 6)
+    with EMULATORS[1].options():
+        engine = cs.compile(model, x)
+    np.testing.assert_array_equal(engine(x), by_onnx_runtime(model, x)[0])
+    epilogue = engine.explain().launches[0].source.partition("struct Epilogue {")[2]
+    assert epilogue.count("ptx::minimum") == clamps
