@@ -71,7 +71,7 @@ class _Norm(NamedTuple):
 
 
 def statistics_and_application(step: Lowered, channels: int) -> tuple[Lowered, Lowered] | None:
-    """If the step is a norm over the pixels, and its result is channels-last with so many channels.
+    """Splits a norm over the pixels in two steps, if its result is channels-last with so many channels.
 
     The second step also does whatever follows the norm, such as an activation.
     """
@@ -114,7 +114,7 @@ def _constant(name: str, data: Any, like: TensorSpec) -> Place:
 
 
 def statistics_and_layer(step: Lowered, conv: Lowered) -> tuple[Lowered, Lowered] | None:
-    """If the step is a norm over the channels with constant parameters, and the convolution is a linear layer on it.
+    """Folds a norm over the channels, with constant parameters, into the linear layer that reads its result.
 
     The new layer reads the norm's input. Its weight takes the norm's gain, and its bias takes the norm's bias.
     """
@@ -152,7 +152,7 @@ def statistics_and_layer(step: Lowered, conv: Lowered) -> tuple[Lowered, Lowered
 
 
 def _folded(conv: Lowered, image: Place, statistics: Sequence[Place], gain: Any, bias: Any) -> Lowered | None:
-    """None if the weight's type cannot hold its product with the gain."""
+    """Gives the layer with the norm folded in, or None if the weight's type cannot hold its product with the gain."""
     layer, weight, writer = conv.problem, conv.places[WEIGHT], Writer[Place]()
     assert isinstance(layer, FpropProblem)
     assert weight.buffer.data is not None

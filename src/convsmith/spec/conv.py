@@ -230,7 +230,7 @@ class ConvProblem:
 
     @property
     def commutes_with_maxima(self) -> bool:
-        """Whether a max pool may come before the epilogue. A sum of integers may wrap."""
+        """A max pool may come before an epilogue that never decreases. Integer arithmetic may wrap, and so decrease."""
         integers = (self.epilogue.instructions[index].name for index in self.epilogue_spec.integer_instructions)
         return self.epilogue.never_decreases(self.known_scales) and set(integers) <= set(LEAVES)
 

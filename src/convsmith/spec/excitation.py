@@ -39,7 +39,7 @@ class ExcitationProblem(InNetwork):
 
     @property
     def pixels(self) -> int:
-        """Of one image."""
+        """Counts the pixels of one image."""
         return self.image.shape[2]
 
     @property

@@ -82,7 +82,7 @@ class FusedProblem:
         return len(self.conv.tensors) + sum(1 + len(each.operands) for each in self.earlier[:layer])
 
     def operand_indices(self, layer: int) -> range:
-        """Among the tensors."""
+        """Gives the indices of a layer's epilogue operands among the problem's tensors."""
         first = FIRST_OPERAND if layer == len(self.earlier) else self.weight_index(layer) + 1
         return range(first, first + len(self.layers[layer].operands))
 

@@ -64,7 +64,7 @@ def _slice(problem: FpropProblem, slices: int) -> FpropProblem:
 
 @lru_cache(maxsize=64)
 def _products(problem: FpropProblem, slices: int) -> FpropProblem:
-    """For one slice: a 1x1 layer with a group for each point, and a pixel for each tile."""
+    """States one slice's GEMMs as a 1x1 layer with a group for each point, and a pixel for each tile."""
     tiles = round_up(math.prod(_tiles(problem), start=problem.input.shape[0] // slices), _VECTOR)
 
     def points(like: TensorSpec) -> TensorSpec:
@@ -84,7 +84,7 @@ def _slicings(problem: FpropProblem) -> list[int]:
 def _transform(
     problem: FpropProblem, target: Target, config: WinogradConfig, arrays: dict[int, Address], index: int, filters: bool
 ) -> KernelSpec:
-    """Of a slice's input or result, whichever has this index. With `filters`, the launch transforms those too."""
+    """Builds the launch that transforms a slice's input or result, by `index`. With `filters`, it does those too."""
     products, part = _products(problem, config.slices), _slice(problem, config.slices)
     points, (down, across), workspace = products.tensors[index], _tiles(problem), len(problem.tensors)
     stage, run = "operands" if index == INPUT else "results", _PLANAR_RUN if points.is_planar else 1

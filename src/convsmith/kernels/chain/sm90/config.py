@@ -116,10 +116,8 @@ def layout_of(layers: Layers, target: Target, config: WgmmaChainConfig, has_one_
         layout = Layout(pixels, expand, project, hidden, *accumulate(sizes))
         return layout if layout.size_bytes <= target.shared_bytes_per_block else None
 
-    lead, kept = (
-        layers.lead,
-        {"expand": lead_k_tiles(layers, config) + chunks, "project": chunks} if config.keep_weights else {},
-    )
+    lead = layers.lead
+    kept = {"expand": lead_k_tiles(layers, config) + chunks, "project": chunks} if config.keep_weights else {}
     depths = {"pixels": 1, "expand": 2, "project": 2, "hidden": 2 if layers.residuals or lead else 1} | kept
     order: list[tuple[str, ...]]
     if lead:  # it loads no pixels ahead, and all its loads pass through two pipelines

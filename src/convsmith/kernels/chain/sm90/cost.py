@@ -50,7 +50,7 @@ class Costs(NamedTuple):
 
 
 def _lead_clocks(layers: Layers, target: Target, config: WgmmaChainConfig, layout: Layout, rounds: int) -> float:
-    """For one tile. No other work overlaps with it."""
+    """Estimates the leading layer's clocks for one tile. No other work overlaps with that layer."""
     if not layers.lead:
         return 0
     costs, filters = costs_of(target, "wgmma_chain", Costs), lead_filters(layers)

@@ -80,7 +80,7 @@ def _loads(problem: FusedProblem) -> tuple[str, ...]:
 
 
 def _slices(conv: FpropProblem, config: WgmmaConfig, traits: FpropTraits, gathering: Gathering) -> int:
-    """Of one row or one image; or without patches, of the whole batch if that is reduced as one."""
+    """Counts the partial sums of one row or one image. Without patches, a batch that is reduced as one counts whole."""
     if gathering.span == "row":
         return ceil_div(conv.k, 64)
     if traits.patch:
