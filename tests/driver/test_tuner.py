@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from importlib import import_module
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -52,6 +53,21 @@ def test_the_fastest_candidate_wins_is_saved_and_leaves_nothing_behind(stand_in)
     assert record.config != favourite.config
     assert record.time_us == pytest.approx(4)
     assert (stand_in.used_bytes, stand_in.live(order.Event), stand_in.live(dict)) == (0, [], [])
+
+
+def test_an_operator_is_timed_back_to_back_and_then_apart(stand_in):
+    overlaps = []
+
+    def duration_us(launch):
+        if is_candidate := launch.function.name.startswith("simt"):
+            overlaps.append(launch.geometry.dependent)
+        return is_candidate * (4 if launch.geometry.dependent else 6)
+
+    stand_in.duration_us = duration_us
+    with cs.options(**FEW | {"config": FEW["config"] | {"relayout": "none"}}):
+        assert 5 < cs.tune(cs.conv2d, X, W).time_us < 5.25  # a replay's first launch overlaps nothing
+    *_, overlapping, apart = (len(list(run)) for _, run in groupby(overlaps))
+    assert min(overlapping, apart) > 4
 
 
 def test_a_wrong_candidate_raises_and_nothing_is_saved(stand_in, monkeypatch):

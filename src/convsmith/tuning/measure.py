@@ -2,8 +2,9 @@
 
 A timing replays a CUDA graph over enough sets of operands to overflow L2, so that it reflects a call in a stream of
 other work rather than a warm cache or the host's speed. A network's layer changes only its weights, as its other
-operands have just been written. An operator's call may follow our own kernel or another library's, so only every second
-one overlaps with the call before it.
+operands have just been written. An operator's call may follow our own kernel or another library's, so the first half of
+its calls overlap each other, and the rest are apart. The two kinds must not alternate: that would favour small blocks,
+which let a pair of calls start together, though they are slower both back to back and apart.
 """
 
 import math
@@ -109,7 +110,7 @@ class Testbed:
         launches = round_up(min(math.ceil(_MIN_REPLAY_US / estimate_us) + 2, _MAX_LAUNCHES), len(self._sets))
         graph = Graph(self._gpu)
         for index in range(launches):
-            if self._is_operator and index % 2:
+            if self._is_operator and 2 * index >= launches:
                 graph.end_overlap()
             for kernel in kernels:
                 graph.add_kernel(kernel, self._sets[index % len(self._sets)], self._scalars)
