@@ -55,6 +55,7 @@ def compare(call, results):
     for index, (got, wanted) in enumerate(zip(results, pytree.tree_leaves(call.result), strict=True)):
         if got is None:
             continue
+        wanted = wanted.cpu()  # where there is a GPU, some samples of _to_copy name it
         assert got.shape == wanted.shape, call
         assert got.dtype == (wanted.dtype if wanted.is_floating_point() else torch.float64), call
         rtol = atol = TOLERANCES.get(wanted.dtype, 0)
