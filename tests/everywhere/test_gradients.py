@@ -171,6 +171,22 @@ def test_each_way_to_divide_wgrad(place, tile_n, warpgroups, split_k, cluster):
     run.check(family="wgmma", config=config)
 
 
+@on(HOPPERS)
+@pytest.mark.parametrize(("filters", "groups", "band"), [(256, 1, 4), (376, 1, 3), (512, 2, 4), (64, 1, 1)])
+def test_wgrad_takes_its_tiles_in_bands(place, filters, groups, band):
+    options = {"family": "wgmma", "config": {"tile_m": 64, "tile_n": 64, "split_k": 2, "cluster": 1}}
+    run = Run(Case((1, 64 * groups, 12, 11), (filters, 3, 3), padding=ONE, groups=groups, direction="wgrad"), place)
+    assert f"BAND = {band};" in run.explain(**options).launches[0].source
+    run.check(**options)
+
+
+@pytest.mark.parametrize(("split_k", "cluster", "uses_pdl"), [(4, 1, False), (4, 2, True), (1, 1, True)])
+def test_wgrad_goes_without_pdl_where_the_tiles_of_a_split_can_share_a_gpc(split_k, cluster, uses_pdl):
+    run = Run(Case((3, 64, 13, 12), (72, 3, 3), padding=ONE, direction="wgrad"), EMULATORS[-1])
+    first, *rest = run.explain(family="wgmma", config={"split_k": split_k, "cluster": cluster}).launches
+    assert [first.dependent, *(each.dependent for each in rest)] == [uses_pdl] + [True] * (split_k > cluster)
+
+
 def test_dgrad_reads_a_channels_last_weight_as_it_lies():
     for stride in (1, 2):
         run = Run(Case((32, 256, 14, 14), (256, 3, 3), (stride, stride), ONE, direction="dgrad"), EMULATORS[-1])

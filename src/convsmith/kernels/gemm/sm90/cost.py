@@ -70,6 +70,7 @@ class WgradCosts(NamedTuple):
     operand_bytes_per_clock: float
     load_bytes_per_clock: float
     l2_bytes_per_clock: float
+    repeated_load: float  # the share of L2's time for a byte that another SM of the GPC loads too
     partial_row: float  # the factor on TMA's time for rows that are not whole lines of L2
     transformed_bytes_per_clock: float
     load_latency: float
@@ -326,6 +327,20 @@ def estimate_fprop(
     return costs.launch_us + busy_us
 
 
+def wgrad_band(problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> tuple[int, float]:
+    """The band of wgrad_tile.cuh with which the blocks of a GPC load the fewest distinct bytes, and their share."""
+    rows = ceil_div(wgrad.filters_of(problem), config.tile_m)
+    columns = ceil_div(problem.taps * wgrad_pitch(problem), config.tile_n)
+    blocks = min(costs_of(target, "clusters", ClusterCosts).sms_per_gpc, rows * columns)
+
+    def distinct(band: int) -> int:
+        across = min(ceil_div(blocks, band), columns)
+        return ceil_div(blocks, across) * config.tile_m + across * config.tile_n
+
+    band = min((band for band in range(1, blocks + 1) if rows % band == 0), key=distinct)
+    return band, distinct(band) / (blocks * (config.tile_m + config.tile_n))
+
+
 def estimate_wgrad(
     problem: WgradProblem, target: Target, config: WgmmaWgradConfig, traits: WgradTraits, fusion: Fusion = NO_FUSION
 ) -> float:
@@ -340,13 +355,15 @@ def estimate_wgrad(
     loaded_bytes: float = traits.pixel_bytes + traits.filter_bytes
     if problem.c % loads.tile_k or problem.k % loads.tile_k:
         loaded_bytes *= costs.partial_row
+    distinct = wgrad_band(problem, target, config)[1] if config.cluster == 1 else 1  # clusters are scattered
+    l2_bytes = loaded_bytes * (distinct + costs.repeated_load * (1 - distinct))
     k_tile = soft_max(
         costs.k_tile_sharpness,
         costs.multiply * passes * config.tile_m * config.tile_n * 64 / target.rates.tensor_macs,
         (operand_bytes + (1 + loads.copies) * sum(transformed)) / costs.operand_bytes_per_clock,
         max(transformed) * loads.copies / costs.transformed_bytes_per_clock / concurrent,
         loaded_bytes / costs.load_bytes_per_clock,
-        loaded_bytes * min(blocks / target.sm_count, 1) / costs.l2_bytes_per_clock,
+        l2_bytes * min(blocks / target.sm_count, 1) / costs.l2_bytes_per_clock,
         costs.load_latency / (traits.stages - 1) / concurrent if k_tiles > traits.stages else 0,
         costs.k_tile_latency / concurrent,
     )

@@ -38,6 +38,15 @@ def _splits(k_tiles: int, tiles: int, slots: int, cluster: int) -> set[int]:
     return {count * cluster for count in (most, most // 2, 1 if 0 < most < 4 or cluster == 1 else 0) if count}
 
 
+def _needs_idle_gpu(config: WgmmaWgradConfig, traits: WgradTraits) -> bool:
+    """Whether the launch goes without PDL, so that the tiles of one split, which read the same pixels, share a GPC.
+
+    Only an idle GPU places consecutive blocks in one GPC. Under PDL each block takes whichever SM comes free next, and
+    the extra traffic from L2 costs more than the early start saves. Clusters are scattered over the GPCs either way.
+    """
+    return config.cluster == 1 and config.split_k > 1 and traits.tiles > 1
+
+
 class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
     name = "wgmma"
     config_type = WgmmaWgradConfig
@@ -140,6 +149,7 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 "WARPGROUP_N": config.tile_n // config.warpgroups,
                 "CONSUMERS": 1,
                 "INTERLEAVED": True,
+                "BAND": cost.wgrad_band(problem, target, config)[0],
                 "SPLIT_K": config.cluster,
                 "FILTERS_TRANSPOSED": True,
                 **dict.fromkeys(("PERSISTENT", "HAS_POOL", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),
@@ -177,5 +187,5 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 traits.tiles * config.split_k, traits.barriers + 2 * loads.barrier_bytes * traits.stages
             ),
             multiply_adds=traits.tiles * traits.k_tiles * config.tile_m * config.tile_n * loads.tile_k,
-            dependent=True,
+            dependent=not _needs_idle_gpu(config, traits),
         )
