@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convsmith.spec.conv import Axis, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.expression import ACCUMULATOR, OPERAND, Expression, Instruction
-from convsmith.spec.fused import FusedProblem
+from convsmith.spec.fused import FusedProblem, Prologue
 from convsmith.spec.tensor import TensorSpec, channels_last
 
 _COUNT = 40
@@ -53,6 +53,10 @@ class Block(NamedTuple):
                 )
             )
             x = y
+        if self.roles == "p":  # a projection alone runs as a chain only behind a gate
+            product = (Instruction(ACCUMULATOR), Instruction(OPERAND, (0,)), Instruction("multiply", (0, 1)))
+            gate = TensorSpec(layers[0].input.shape, (self.hidden, 1, 0, 0), dtype).canonical()
+            return FusedProblem(layers[0], Prologue(Expression(product), (gate,)))
         stores_hidden = self.residual == "e" and "p" in self.roles
         return FusedProblem(layers[-1], earlier=tuple(layers[:-1]), fixed_operands=True, stores_hidden=stores_hidden)
 
@@ -93,11 +97,40 @@ def _led(seed: int) -> list[Block]:
     return blocks
 
 
+def _gated(seed: int) -> list[Block]:
+    """The two halves of an inverted residual block, on either side of its gate."""
+    pick, blocks = random.Random(seed).choice, []
+    for roles in ("ed", "p") * (_COUNT // 2):
+        side = pick([20, 26, 40, 48, 64, 80, 96, 128])
+        channels = 8 * pick(range(2, min(240 // side + 3, 8)))
+        hidden = channels * pick([3, 4, 6] if roles == "ed" else [1, 2, 4, 6])
+        window = (pick([3, 5]), pick([1, 2])) if roles == "ed" else (1, 1)
+        activation, residual = (pick(["rough_silu", "hardswish"]), "") if roles == "ed" else ("", pick(["", "p"]))
+        blocks.append(Block(roles, pick([2, 8, 16, 24, 48]), side, channels, hidden, *window, activation, residual))
+    return blocks
+
+
+def _wide(seed: int) -> list[Block]:
+    """A network's late blocks, where a chain only just wins or loses."""
+    pick, blocks = random.Random(seed).choice, []
+    for roles in ("ed", "p", "ed", "edp") * (_COUNT // 4):
+        side, channels = pick([8, 10, 12, 15, 16, 19]), 8 * pick(range(6, 10 if roles == "edp" else 16))
+        window = (1, 1) if roles == "p" else (pick([3, 3, 5]) if roles == "ed" else 3, pick([1, 1, 2]))
+        activation = pick(["relu6", "rough_silu", "hardswish"])
+        blocks.append(
+            Block(roles, pick([1, 4, 24, 48]), side, channels, channels * pick([3, 4, 6]), *window, activation)
+        )
+    return blocks
+
+
 CHAIN_SUITES = {
     "led": _led(0),
     "other-led": _led(1),
     "chains": _blocks(0),
     "other-chains": _blocks(1),
+    "gated": _gated(0),
+    "other-gated": _gated(1),
+    "other-wide": _wide(0),
     "pairs": _pairs(0),
     "other-pairs": _pairs(1),
 }

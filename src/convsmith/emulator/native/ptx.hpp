@@ -148,7 +148,7 @@ void mma_32_bytes(Accumulator (&d)[COUNT], const u32 (&a)[4], u32 b0, u32 b1) {
   emulated_mma(d, a, b, 32, TYPES<A, B, Accumulator>);
 }
 
-template <int BYTES>
+template <int BYTES, bool THROUGH_L1 = false>
 NEEDS(CP_ASYNC)
 void cp_async(u32 destination, const void* source, bool inside) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");

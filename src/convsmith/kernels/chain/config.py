@@ -67,7 +67,7 @@ def can_wrap(layers: Layers, mmas_m: int) -> bool:
 def _registers(layers: Layers, config: ChainConfig, mmas_m: int) -> int:
     height, width, row = layers.height, layers.width, 8 * mmas_m * layers.width.stride
     expand = 4 * ceil_div(layers.expansion.c, layers.k_block) if layers.expansion else 0
-    project = 2 * ceil_div(layers.projection.k, 8) if layers.projection else 0
+    project = layers.projected_filters // 4
     count = _OTHER_REGISTERS + row + 2 * project * config.tile_h * mmas_m
     count += 4 * sum(len(layer.operands) for layer in (layers.expansion, layers.depthwise) if layer)
     count += 4 * len(layers.prologue.operands) if layers.prologue else 0
@@ -91,7 +91,7 @@ def traits_of(layers: Layers, config: ChainConfig) -> Traits:
     size = layers.element_bytes
     pixel_bytes = _odd_multiple(size * patch_c, 16 if layers.expansion else size * CHUNK)
     pitch_bytes = _odd_multiple(size * hidden, size * CHUNK)
-    filters = round_up(layers.projection.k, 8) if layers.projection else 0
+    filters = layers.projected_filters
     sizes = (
         hidden * pixel_bytes if layers.expansion else 0,
         4 * hidden * layers.depthwise.taps if layers.depthwise else 0,

@@ -1,5 +1,6 @@
 """The cost model of the chain family."""
 
+import math
 from typing import NamedTuple
 
 from convsmith.kernels.chain.config import CHUNK, MMA_M, ChainConfig, Traits, blocks_for_each_channel_tile
@@ -24,8 +25,8 @@ class Costs(NamedTuple):
     lone_warp: float  # for each instruction of a warp that has a scheduler to itself
     multiply: float  # relative to the tensor cores' peak
     wavefront: float
-    cell: float  # instructions, to copy one vector of the patch
-    store: float  # instructions, to store a vector of results or to load one of an operand
+    cell: float  # as many instructions take as long as the load-store unit does to copy one vector of the patch
+    store: float  # the same, to store a vector of results or to load one of an operand
     tile: float  # instructions, to find a tile
     load_latency: float
     store_latency: float  # of an epilogue's loads, and of the barriers of a split
@@ -70,18 +71,18 @@ def _chunk(layers: Layers, config: ChainConfig, traits: Traits, costs: Costs) ->
         count += shuffles + layer.taps + outputs * _VALUES * (layer.taps + instructions(epilogue))
         wavefronts += shuffles + 2 * layer.taps
         special += outputs * _VALUES * epilogue_clocks(layer.epilogue)
-    if layer := layers.projection:
-        mmas_n = ceil_div(layer.k, 8)
+    if layers.projection:
+        mmas_n = layers.projected_filters // 8
         count += mmas_n + outputs * _VALUES / 2
         mmas, wavefronts = mmas + outputs * mmas_n, wavefronts + 2 * mmas_n
     else:
-        count += outputs * _VALUES * (1 + costs.store * _accesses(layers, 4))
+        count += outputs * _VALUES * (1 + costs.store * _accesses(layers))
     return _Work(count + mmas, mmas, wavefronts, special)
 
 
-def _accesses(layers: Layers, run: int) -> float:
+def _accesses(layers: Layers) -> float:
     """The stores, and the loads of operands, for each element of the result."""
-    result = layers.last.output
+    result, run = layers.last.output, 2 * math.gcd(layers.projected_filters // 8, 4) if layers.projection else 4
     return (1 + len(conv_config.pixel_operands(layers.last))) / min(run, result.vector_width(1, result.shape[1]))
 
 
@@ -100,8 +101,8 @@ def estimate(layers: Layers, target: Target, config: ChainConfig, traits: Traits
     count = chunks * chunk.instructions + costs.cell * cells + costs.store * hidden_cells + costs.tile
     latency = costs.load_latency * (1 if target.has(Feature.CP_ASYNC) else 1 + cells / 6)
     if layer := layers.projection:
-        values = config.tile_h * traits.mmas_m * 4 * ceil_div(layer.k, 8)
-        count += values * (instructions(layer.epilogue) + costs.store * _accesses(layers, 4)) / config.split
+        values = config.tile_h * traits.mmas_m * layers.projected_filters // 2
+        count += values * (instructions(layer.epilogue) + costs.store * _accesses(layers)) / config.split
         count += 1.5 * values if config.split > 1 else 0
         latency += costs.store_latency * (1 + values / (8 * config.split) if config.split > 1 else 1)
     multiplying = costs.multiply * chunks * chunk.mmas * _MMA_MACS * SCHEDULERS_PER_SM / target.rates.tensor_macs

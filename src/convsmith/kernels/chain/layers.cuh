@@ -184,13 +184,13 @@ struct DepthwiseTaps {
 };
 
 // The last pointwise layer, to whose accumulators each chunk adds one k-block, or in 8 bits half of one. A lane's
-// results are runs of RUN filters.
+// results are runs of RUN filters. TILE_N counts the filters with their padding.
 template <class Config>
 struct Projection {
   using Weight = typename Config::Weight;
   using Input = Vec<typename Config::ProjectedElement, LANE_CHANNELS>;
   using Mma = WarpMma<PointwiseTypes<Config, typename Config::ProjectedElement>>;
-  static constexpr int MMAS_N = ceil_div(Config::K, 8), RUN = 2 * math::gcd(MMAS_N, 4), RUNS = 2 * MMAS_N / RUN;
+  static constexpr int MMAS_N = Config::TILE_N / 8, RUN = 2 * math::gcd(MMAS_N, 4), RUNS = 2 * MMAS_N / RUN;
   Vec<Weight, LANE_CHANNELS> filters[MMAS_N];
 
   static DEVICE void load(const typename Config::Params& params) {
@@ -200,7 +200,7 @@ struct Projection {
         ptx::shared_memory() + Config::PROJECT_OFFSET, static_cast<const Weight*>(weight.data), Vec<Weight, VECTOR>{},
         [&](int i) {
           const int filter = filter_in_column<RUN>(i);
-          return PartialOffset<Config>::at(filter, weight.n, Config::K % 8 == 0 || filter < Config::K);
+          return PartialOffset<Config>::at(filter, weight.n, Config::K == Config::TILE_N || filter < Config::K);
         },
         [&](u32 j) {
           return CopyColumn<Config>{hidden_channel<Config>(j * VECTOR, weight.c), u32(sizeof(Weight)) * VECTOR * j};

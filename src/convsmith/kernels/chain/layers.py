@@ -13,6 +13,7 @@ from convsmith.kernels.epilogue import epilogue
 from convsmith.spec.conv import NO_AXIS, Axis, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.fused import FusedProblem, Prologue
+from convsmith.spec.sizes import round_up
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_STRIDE, _MAX_TAPS = 2, 7
@@ -44,6 +45,16 @@ class Layers(NamedTuple):
     def inner_depthwise(self) -> FpropProblem | None:
         """The depthwise layer, unless it is the last."""
         return self.depthwise if self.projection else None
+
+    @property
+    def projected_filters(self) -> int:
+        """The filters that the chain family computes for its projection, padding included.
+
+        With whole sets of four mma.sync tiles, a lane stores runs of 8 filters, and with three only runs of 2. So the
+        fourth is added, except after a depthwise layer, whose tile has no registers to spare.
+        """
+        filters = round_up(self.projection.k, 8) if self.projection else 0
+        return filters + 8 if filters % 32 == 24 and not self.depthwise else filters
 
     @property
     def residuals(self) -> list[int]:

@@ -330,10 +330,14 @@ DEVICE void mma_32_bytes(u32 (&d)[2], const u32 (&a)[4], u32 b0, u32 b1) {
 
 // ---- Asynchronous copies (sm_80) ----
 
-// Copies BYTES if `inside`; otherwise writes zeros and does not touch `source`.
-template <int BYTES>
+// Copies BYTES if `inside`; otherwise writes zeros and does not touch `source`. Only 16 bytes can bypass L1.
+template <int BYTES, bool THROUGH_L1 = false>
 DEVICE void cp_async(u32 destination, const void* source, bool inside) {
-  if constexpr (BYTES == 16) {
+  if constexpr (BYTES == 16 && THROUGH_L1) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(inside ? 16 : 0)
+                 : "memory");
+  } else if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(inside ? 16 : 0)
                  : "memory");

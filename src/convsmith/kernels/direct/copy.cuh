@@ -2,7 +2,8 @@
 //
 // Config:
 //   CP_ASYNC: whether the GPU has cp.async.
-//   HELD_WORDS: without it, the registers that a thread fills with loads before it stores any.
+//   THROUGH_L1: whether its copies are cached in L1.
+//   HELD_WORDS: without cp.async, the registers that a thread fills with loads before it stores any.
 #include "core/vector.cuh"
 
 // What one axis adds to an address, in elements. It is unsigned because it may wrap where it is not `inside`.
@@ -68,7 +69,9 @@ DEVICE void copy_to_smem(char* tile, const Element* source, Vec<Stored, WIDTH> f
         const bool inside = row.inside && column.source.inside;
         if constexpr (ASYNC) {
           const u32 address = ptx::shared_address(destination) + i * ROW_BYTES;
-          if (valid(i) && (inside || !Config::HAS_FILL)) ptx::cp_async<sizeof(Cell)>(address, row.from(origin), inside);
+          if (valid(i) && (inside || !Config::HAS_FILL)) {
+            ptx::cp_async<sizeof(Cell), Config::THROUGH_L1>(address, row.from(origin), inside);
+          }
           if (valid(i) && !inside && Config::HAS_FILL) fill.store(destination + i * ROW_BYTES);
         } else {
           if constexpr (VERBATIM) held[i] = fill;

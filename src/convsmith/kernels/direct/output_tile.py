@@ -95,6 +95,7 @@ def constants(problem: ConvProblem, target: Target, tile: Tile, borders: Sequenc
         "Y_PIXEL_VECTOR": epilogue.pixel_vector(problem.output) if width.spacing == 1 and not problem.phased else 1,
         "HELD_WORDS": HELD_WORDS,
         "CP_ASYNC": target.has(Feature.CP_ASYNC),
+        "THROUGH_L1": False,
         **pdl.constants(target),
     }
 
