@@ -227,6 +227,15 @@ def test_the_cost_model_chains_a_block_that_memory_limits(arch, monkeypatch):
     assert families(Case("edp", (16, 24, 80, 80), 96), arch) == ["chain"]
 
 
+@everywhere
+@pytest.mark.usefixtures("longest_chains")
+@pytest.mark.parametrize(
+    ("layers", "filters", "padded"), [("ep", 20, 32), ("ep", 56, 64), ("ep", 40, 40), ("dp", 24, 24)]
+)
+def test_a_projection_is_padded_where_that_gives_it_whole_vectors(place, layers, filters, padded):
+    assert f"TILE_N = {padded};" in check(place, Case(layers, filters=filters)).source
+
+
 def test_the_cost_model_leaves_wide_layers_apart(monkeypatch):
     monkeypatch.undo()
     assert "chain" not in families(Case("ep", (16, 512, 14, 14), 2048, 512))

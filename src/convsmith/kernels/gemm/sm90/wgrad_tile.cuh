@@ -9,7 +9,7 @@
 //   INTERLEAVED: whether the splits of a tile take k-tiles in turn, so that the whole grid moves through memory once,
 //     together. If not, each takes a run of pixels, and so seldom comes to another image.
 //   BAND: the tiles along M that take consecutive indices. It divides their count. Consecutive blocks run in one GPC,
-//     which fetches from L2 only once what several of its SMs load at the same time.
+//     where a load from L2 costs less if other SMs load the same lines at the same time.
 // Params:
 //   split_k: how many blocks divide the reduction of a tile. Config::SPLIT_K of them form one cluster.
 //   k_tiles, longer_splits: each block takes `k_tiles`, and the first `longer_splits` blocks take one more.
