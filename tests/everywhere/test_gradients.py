@@ -172,11 +172,11 @@ def test_each_way_to_divide_wgrad(place, tile_n, warpgroups, split_k, cluster):
 
 
 @on(HOPPERS)
-@pytest.mark.parametrize(("filters", "groups", "band"), [(256, 1, 4), (376, 1, 3), (512, 2, 4), (64, 1, 1)])
-def test_wgrad_takes_its_tiles_in_bands(place, filters, groups, band):
+@pytest.mark.parametrize(("filters", "groups", "swizzle"), [(256, 1, 4), (376, 1, 3), (512, 2, 4), (64, 1, 1)])
+def test_wgrad_swizzles_its_tiles(place, filters, groups, swizzle):
     options = {"family": "wgmma", "config": {"tile_m": 64, "tile_n": 64, "split_k": 2, "cluster": 1}}
     run = Run(Case((1, 64 * groups, 12, 11), (filters, 3, 3), padding=ONE, groups=groups, direction="wgrad"), place)
-    assert f"BAND = {band};" in run.explain(**options).launches[0].source
+    assert f"TILE_SWIZZLE = {swizzle};" in run.explain(**options).launches[0].source
     run.check(**options)
 
 

@@ -235,7 +235,7 @@ def _constants(problem: FusedProblem, layers: Layers, target: Target) -> Constan
         **pdl.constants(target),
         "PRECISION": Code("Precision::full"),
         "CP_ASYNC": target.has(Feature.CP_ASYNC),
-        "THROUGH_L1": True,  # which saves these kernels about 6% on an H100, and the direct families nothing
+        "THROUGH_L1": True,  # chains gain about 6% from this on an H100; the direct families do not gain
         "HELD_WORDS": HELD_WORDS,
         "HAS_FILL": False,
         "HAS_EXPANSION": layers.expansion is not None,

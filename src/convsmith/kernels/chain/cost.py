@@ -25,7 +25,7 @@ class Costs(NamedTuple):
     lone_warp: float  # for each instruction of a warp that has a scheduler to itself
     multiply: float  # relative to the tensor cores' peak
     wavefront: float
-    cell: float  # as many instructions take as long as the load-store unit does to copy one vector of the patch
+    cell: float  # the issue slots that copying one vector of the patch costs, its stalls included
     store: float  # the same, to store a vector of results or to load one of an operand
     tile: float  # instructions, to find a tile
     load_latency: float

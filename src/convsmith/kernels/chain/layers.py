@@ -13,7 +13,7 @@ from convsmith.kernels.epilogue import epilogue
 from convsmith.spec.conv import NO_AXIS, Axis, FpropProblem
 from convsmith.spec.dtype import DType
 from convsmith.spec.fused import FusedProblem, Prologue
-from convsmith.spec.sizes import round_up
+from convsmith.spec.sizes import ceil_div
 from convsmith.spec.tensor import TensorSpec
 
 _MAX_STRIDE, _MAX_TAPS = 2, 7
@@ -50,11 +50,11 @@ class Layers(NamedTuple):
     def projected_filters(self) -> int:
         """The filters that the chain family computes for its projection, padding included.
 
-        With whole sets of four mma.sync tiles, a lane stores runs of 8 filters, and with three only runs of 2. So the
-        fourth is added, except after a depthwise layer, whose tile has no registers to spare.
+        An mma.sync tile has 8 filters. If the tiles come in fours, a lane stores 8 filters at a time; if their count is
+        odd, only 2. So a count that is one short is padded, except after a depthwise layer, which needs the registers.
         """
-        filters = round_up(self.projection.k, 8) if self.projection else 0
-        return filters + 8 if filters % 32 == 24 and not self.depthwise else filters
+        mmas = ceil_div(self.projection.k, 8) if self.projection else 0
+        return 8 * (mmas + 1 if mmas % 4 == 3 and not self.depthwise else mmas)
 
     @property
     def residuals(self) -> list[int]:

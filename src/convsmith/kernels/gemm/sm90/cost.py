@@ -327,18 +327,21 @@ def estimate_fprop(
     return costs.launch_us + busy_us
 
 
-def wgrad_band(problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> tuple[int, float]:
-    """The band of wgrad_tile.cuh with which the blocks of a GPC load the fewest distinct bytes, and their share."""
+def wgrad_swizzle(problem: WgradProblem, target: Target, config: WgmmaWgradConfig) -> tuple[int, float]:
+    """Chooses the threadblock swizzle with which the blocks of a GPC load the fewest distinct bytes.
+
+    It also returns the share of their loaded bytes that are distinct.
+    """
     rows = ceil_div(wgrad.filters_of(problem), config.tile_m)
     columns = ceil_div(problem.taps * wgrad_pitch(problem), config.tile_n)
     blocks = min(costs_of(target, "clusters", ClusterCosts).sms_per_gpc, rows * columns)
 
-    def distinct(band: int) -> int:
-        across = min(ceil_div(blocks, band), columns)
+    def distinct(swizzle: int) -> int:
+        across = min(ceil_div(blocks, swizzle), columns)
         return ceil_div(blocks, across) * config.tile_m + across * config.tile_n
 
-    band = min((band for band in range(1, blocks + 1) if rows % band == 0), key=distinct)
-    return band, distinct(band) / (blocks * (config.tile_m + config.tile_n))
+    swizzle = min((swizzle for swizzle in range(1, blocks + 1) if rows % swizzle == 0), key=distinct)
+    return swizzle, distinct(swizzle) / (blocks * (config.tile_m + config.tile_n))
 
 
 def estimate_wgrad(
@@ -355,7 +358,7 @@ def estimate_wgrad(
     loaded_bytes: float = traits.pixel_bytes + traits.filter_bytes
     if problem.c % loads.tile_k or problem.k % loads.tile_k:
         loaded_bytes *= costs.partial_row
-    distinct = wgrad_band(problem, target, config)[1] if config.cluster == 1 else 1  # clusters are scattered
+    distinct = wgrad_swizzle(problem, target, config)[1] if config.cluster == 1 else 1  # clusters are scattered
     l2_bytes = loaded_bytes * (distinct + costs.repeated_load * (1 - distinct))
     k_tile = soft_max(
         costs.k_tile_sharpness,

@@ -149,7 +149,7 @@ class WgmmaWgrad(ConvFamily[WgradProblem, WgmmaWgradConfig]):
                 "WARPGROUP_N": config.tile_n // config.warpgroups,
                 "CONSUMERS": 1,
                 "INTERLEAVED": True,
-                "BAND": cost.wgrad_band(problem, target, config)[0],
+                "TILE_SWIZZLE": cost.wgrad_swizzle(problem, target, config)[0],
                 "SPLIT_K": config.cluster,
                 "FILTERS_TRANSPOSED": True,
                 **dict.fromkeys(("PERSISTENT", "HAS_POOL", "KEEP_FILTERS", "TMA_STORE", "FIXED_WEIGHT"), False),

@@ -8,8 +8,8 @@
 // Config:
 //   INTERLEAVED: whether the splits of a tile take k-tiles in turn, so that the whole grid moves through memory once,
 //     together. If not, each takes a run of pixels, and so seldom comes to another image.
-//   BAND: the tiles along M that take consecutive indices. It divides their count. Consecutive blocks run in one GPC,
-//     where a load from L2 costs less if other SMs load the same lines at the same time.
+//   TILE_SWIZZLE: the threadblock swizzle, which is how many tiles along M take consecutive indices before N advances.
+//     It divides their count. Consecutive blocks run in one GPC, where loads of the same lines from L2 cost less.
 // Params:
 //   split_k: how many blocks divide the reduction of a tile. Config::SPLIT_K of them form one cluster.
 //   k_tiles, longer_splits: each block takes `k_tiles`, and the first `longer_splits` blocks take one more.
@@ -36,9 +36,9 @@ struct WgradTile {
   int first_filter;
 
   static DEVICE WgradTile at(const Params&, u32 index) {
-    constexpr u32 BAND = Config::BAND, TILES_N = WgradTileCoord<Config>::TILES_N;
-    const u32 row = index / (BAND * TILES_N) * BAND + index % BAND;
-    const WgradTileCoord<Config> coord{row * TILES_N + index / BAND % TILES_N};
+    constexpr u32 SWIZZLE = Config::TILE_SWIZZLE, TILES_N = WgradTileCoord<Config>::TILES_N;
+    const u32 row = index / (SWIZZLE * TILES_N) * SWIZZLE + index % SWIZZLE;
+    const WgradTileCoord<Config> coord{row * TILES_N + index / SWIZZLE % TILES_N};
     return {{{}, coord.group(), coord.first_m()}, coord.first_n()};
   }
   DEVICE void pin() {}
