@@ -11,7 +11,7 @@ from convsmith.kernels.transforms import split_batch
 from convsmith.settings import Options
 from convsmith.spec.target import TARGETS
 from convsmith.tuning.select import rank
-from tests.cases import ONE
+from tests.cases import NCHW, ONE
 from tests.harness import Case, Run
 from tests.places import EMULATORS, GPUS, on
 
@@ -75,6 +75,43 @@ def test_the_zeros_off_a_band_spread_nothing(place, taps):
     expected = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), groups=9)
     with cs.options(family="banded"):
         np.testing.assert_array_equal(place.conv2d(x, w, groups=9), expected)
+
+
+PLANES = Case((3, 40, 10, 12), (44, 1, 1), bias=True, epilogue="residual", dtype="float32", styles=NCHW)
+FILTERS = Case((2, 72, 7, 9), (20, 3, 3), (2, 1), ONE, groups=2, dtype="float32", direction="dgrad")
+# A case and its family, and then the elements that one load takes along the rows of A and of B. Zero stands for an
+# operand whose loads run along the reduction.
+MN_MAJOR = {
+    "float32 planes": (PLANES, "simt", 4, 0),
+    "pairs of pixels": (replace(PLANES, x=(3, 40, 7, 6), groups=2), "simt", 2, 0),
+    "an odd plane": (replace(PLANES, x=(3, 40, 7, 7)), "simt", 0, 0),
+    "strided planes": (replace(PLANES, stride=(1, 2)), "simt", 0, 0),
+    "padded planes": (replace(PLANES, padding=((1, 1), (0, 0))), "simt", 0, 0),
+    "float64 volumes": (Case((2, 9, 3, 5, 4), (10, 1, 1, 1), dtype="float64", styles=NCHW), "simt", 2, 0),
+    "converted planes": (replace(PLANES, dtype="float16"), "simt", 4, 0),
+    "filters": (FILTERS, "simt", 0, 4),
+    "planes and filters": (replace(PLANES, bias=False, direction="dgrad"), "simt", 4, 4),
+    "float16 planes": (replace(PLANES, dtype="float16"), "mma", 8, 0),
+    "half vectors of float16": (replace(PLANES, x=(3, 37, 14, 14), dtype="float16"), "mma", 4, 0),
+}
+
+
+@on(EMULATORS + GPUS)
+@pytest.mark.parametrize("name", MN_MAJOR)
+@pytest.mark.in_turns
+def test_mn_major_operands_come_in_vectors(place, name):
+    """No tile divides the pixels. The threads of simt's first two tiles do not cover a whole number of lines."""
+    case, family, *vectors = MN_MAJOR[name]
+    run = Run(case, place)
+    for tile_m, tile_n in ((192, 64), (96, 128), (64, 64)) if family == "simt" else ((128, 32), (32, 64)):
+        options = {"family": family, "config": {"tile_m": tile_m, "tile_n": tile_n, "relayout": "none"}}
+        if case.dtype == "float64" and tile_m != 64:
+            continue  # its accumulators would not fit the registers
+        source = run.explain(**options).launches[0].source
+        for operand, vector in zip("AB", vectors, strict=True):
+            assert (f"{operand}_TRANSPOSED = true" in source) == bool(vector)
+            assert not vector or f"{operand}_VECTOR = {vector}" in source
+        run.check(**options)
 
 
 @on([EMULATORS[-1], GPUS[-1]])

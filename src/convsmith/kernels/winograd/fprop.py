@@ -94,7 +94,13 @@ def _transform(
         part,
         name=f"winograd_{stage}_f32",
         header=f"winograd/{stage}.cuh",
-        constants={"RUN": run, "TILE_N": 1, "EVEN_RESULT": False, **pdl.constants(target)},
+        constants={
+            "RUN": run,
+            "TILE_N": 1,
+            "EVEN_RESULT": False,
+            "Y_PIXEL_VECTOR": epilogue.pixel_vector(part.output),  # tiles begin anew in each row
+            **pdl.constants(target),
+        },
         parameters={
             **epilogue.parameters(part.epilogue_spec, even=False),
             "points": fields.view(workspace, points.strides, offset_bytes=arrays[index].offset_bytes),

@@ -27,16 +27,17 @@ DEVICE void kernel_main(const typename Config::Params& params) {
   const auto pixel = [&](int i) { return Pixel<Config>{tile.corner.n, tile.corner.p + i / 2, tile.corner.q + i % 2}; };
   const auto exists = [&](int i) { return pixel(i).p < int(params.p.value) && pixel(i).q < int(params.q.value); };
   const auto channel = Out::channels(params, 0, tile.channel);
-  typename Out::Value values[4][1];
+  constexpr int WIDTH = math::gcd(2, Config::Y_PIXEL_VECTOR);  // a planar result takes each row of a tile in one store
+  typename Out::Value values[4 / WIDTH][WIDTH][1];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (!exists(i)) continue;
     const bool is_finite = sums[i] * 0 == 0;
     const f32 accumulator[] = {is_finite ? sums[i] : computed_directly<Config>(params, tile, i / 2, i % 2)};
-    Out::apply(params, pixel(i), channel, accumulator, values[i]);
+    Out::apply(params, pixel(i), channel, accumulator, values[i / WIDTH][i % WIDTH]);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (exists(i)) Out::store(params, pixel(i).offset_in(params.y), channel, values[i]);
+  for (int i = 0; i < 4; i += WIDTH) {
+    if (exists(i)) Out::store_transposed(params, pixel(i).offset_in(params.y), channel, values[i / WIDTH]);
   }
 }

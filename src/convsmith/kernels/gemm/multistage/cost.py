@@ -47,18 +47,19 @@ def estimate(
 ) -> float:
     """A block's k-tile takes `multiply` clocks at the peak rate, and makes `reads` reads of 16 bytes a lane."""
     costs, penalties = costs_of(target, table, Costs), costs_of(target, "multistage", Penalties)
-    traits, (k_tiles, splits) = mainloop.traits_of(problem), mainloop.splits_of(problem, tiling)
+    k_tiles, splits = mainloop.splits_of(problem, tiling)
     blocks_on_sm = ceil_div(tiling.tiles(problem) * splits, target.sm_count) or 1
-    transposed, busy = isinstance(problem, WgradProblem), k_tiles * problem.tap_fraction
+    is_wgrad, busy = isinstance(problem, WgradProblem), k_tiles * problem.tap_fraction
     resident = min(mainloop.resident_blocks(problem, target.jit_target or target, tiling), blocks_on_sm)
     warps = tiling.threads / 32 / SCHEDULERS_PER_SM
 
-    loads = mainloop.loads_per_k_tile(tiling, tiling.tile_m, traits.a.vector)
-    loads += mainloop.loads_per_k_tile(tiling, tiling.tile_n, traits.b.vector)
-    addressing = penalties.transposed_load + (penalties.border_test if problem.padded else 0) if transposed else 1
+    loads = mainloop.loads_per_k_tile(tiling, tiling.tile_m, tiling.a)
+    loads += mainloop.loads_per_k_tile(tiling, tiling.tile_n, tiling.b)
+    addressing = penalties.transposed_load + (penalties.border_test if problem.padded else 0) if is_wgrad else 1
     issue = costs.multiply * multiply + costs.read_issue * reads + costs.load_issue * addressing * loads * warps
-    scattered = penalties.scattered_weight if problem.c > 1 and problem.second.strides[1] != 1 and not transposed else 1
-    k_tile_bytes = (tiling.tile_m + scattered * tiling.tile_n) * tiling.tile_k * problem.input.dtype.size_bytes
+    is_scattered = problem.c > 1 and problem.second.strides[1] != 1 and not tiling.b.transposed
+    weight_rows = tiling.tile_n * (penalties.scattered_weight if is_scattered else 1)
+    k_tile_bytes = (tiling.tile_m + weight_rows) * tiling.tile_k * problem.input.dtype.size_bytes
     alone = max(issue / min(warps, 1) + costs.k_tile_latency, costs.load_latency / (tiling.stages - 1))
     computing = costs_of(target, "epilogue", arithmetic.Costs).multistage * arithmetic.epilogue_clocks(problem.epilogue)
     store = (costs.store_per_accumulator + computing) * tiling.tile_m * tiling.tile_n / tiling.threads
@@ -78,7 +79,7 @@ def estimate(
     clocks = blocks_on_sm // resident * wave(resident) + wave(blocks_on_sm % resident)
     bytes_per_us = target.rates.memory_gb_per_s * 1e3
     compute_us, memory_us = clocks / (target.rates.clock_ghz * 1e3), costs.memory * problem.traffic_bytes / bytes_per_us
-    if transposed:
+    if is_wgrad:
         if problem.groups > 1 and problem.c * problem.input.dtype.size_bytes < 128:
             compute_us *= penalties.narrow_groups
         reduction_us = (

@@ -4,7 +4,7 @@
 // a part that depends on the position in the reduction, which is computed once for each k-tile. Rows past the end of
 // the operand repeat valid rows, and their accumulators are never stored.
 //     using Element, Row;
-//     static constexpr int VECTOR;          the elements that one aligned load can take
+//     static constexpr int VECTOR;          the elements that one aligned load takes
 //     static constexpr Axis CONTIGUOUS;
 //     static constexpr bool HAS_FILL;       whether masked elements are `params.fill`, and not zero
 //     Row row(int index_in_tile) const;
@@ -12,6 +12,8 @@
 //     Location<Element> locate(Row, K) const;
 //
 // Config:
+//   A_TRANSPOSED, B_TRANSPOSED: whether each operand's vectors run along its rows, and not along the reduction. That
+//     is always so in wgrad. Elsewhere it serves a planar input under a 1x1 filter, and contiguous filters.
 //   A_VECTOR, B_VECTOR: the VECTOR of each operand.
 //   A_BY_PIXEL, B_BY_PIXEL: whether each operand is contiguous along its pixels, and not along its channels.
 #include "core/conv_coords.cuh"
@@ -64,6 +66,7 @@ struct Im2colIterator {
   using Offset = typename Config::Offset;
   static constexpr int VECTOR = VECTOR_;
   static constexpr Axis CONTIGUOUS = Config::A_BY_PIXEL ? Axis::rows : Axis::reduction;
+  static constexpr int PIXEL_VECTOR = Config::A_TRANSPOSED && !Config::WGRAD ? VECTOR : 1;
   static constexpr bool ZERO_BORDER = Config::PADDED && Config::PADDING == Padding::zeros;
   static constexpr bool HAS_FILL = Config::HAS_FILL;
   static constexpr bool FOLDED_BORDER = Config::PADDED && !ZERO_BORDER;
@@ -88,7 +91,7 @@ struct Im2colIterator {
   Count first;
   Phase<Config> phase;
 
-  DEVICE Row row(int index) const { return window(math::min<Count>(first + index, params.pixels - 1)); }
+  DEVICE Row row(int index) const { return window(math::min<Count>(first + index, params.pixels - PIXEL_VECTOR)); }
   DEVICE WindowK<Config> k(int k_tile, int index) const { return WindowK<Config>::at(phase, k_tile, index); }
 
   DEVICE Row window(Count m) const {
@@ -135,7 +138,7 @@ struct Im2colIterator {
   }
 
  private:
-  DEVICE Offset channel_stride() const { return VECTOR > 1 ? 1 : Offset(params.x.c); }
+  DEVICE Offset channel_stride() const { return VECTOR > PIXEL_VECTOR ? 1 : Offset(params.x.c); }
   DEVICE Count planes() const { return input_planes<Config>(params); }
   DEVICE Offset offset(Count d, Count h, Count w) const {
     return Offset(h) * Offset(params.x.h) + Offset(w) * Offset(params.x.w) + Offset(d) * Offset(depth_stride(params.x));
@@ -153,8 +156,8 @@ struct FilterIterator {
     Offset offset;
     bool valid;
   };
-  static constexpr int VECTOR = Config::B_VECTOR;
-  static constexpr Axis CONTIGUOUS = Axis::reduction;
+  static constexpr int VECTOR = Config::B_VECTOR, FILTER_VECTOR = Config::B_TRANSPOSED ? VECTOR : 1;
+  static constexpr Axis CONTIGUOUS = Config::B_TRANSPOSED ? Axis::rows : Axis::reduction;
   static constexpr bool HAS_FILL = false;
 
   const typename Config::Params& params;
@@ -162,15 +165,16 @@ struct FilterIterator {
   Phase<Config> phase;
 
   DEVICE Row row(int index) const {
-    const int filter = Config::K % Config::TILE_N ? math::min(first + index, Config::K - 1) : first + index;
+    const int filter = Config::K % Config::TILE_N ? math::min(first + index, Config::K - FILTER_VECTOR) : first + index;
     return {filter_offset<Config>(params.f, group, filter), !Config::B_ASYNC || filter == first + index};
   }
   DEVICE WindowK<Config> k(int k_tile, int index) const { return WindowK<Config>::at(phase, k_tile, index); }
 
   DEVICE Location<Element> locate(const Row& row, const WindowK<Config>& k) const {
     const Tap<Config> tap = phase.weight(k.tap);
-    const Offset shift = tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) +
-                         k.channel * (VECTOR > 1 ? 1 : Offset(params.f.c)) + tap.t * Offset(depth_stride(params.f));
+    const Offset channel_stride = VECTOR > FILTER_VECTOR ? 1 : Offset(params.f.c);
+    const Offset shift = tap.r * Offset(params.f.h) + tap.s * Offset(params.f.w) + k.channel * channel_stride +
+                         tap.t * Offset(depth_stride(params.f));
     return {static_cast<const Element*>(params.f.data) + (row.offset + shift), row.valid && k.valid};
   }
 };

@@ -1,9 +1,10 @@
 """The host side of mainloop.cuh: the limits and the launches of the mma and simt families."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from convsmith.kernels.codegen import conv_config
 from convsmith.kernels.codegen.source import Constants
@@ -21,6 +22,14 @@ _USUAL_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
 _WAVES = (0.5, 1, 2, 3, 4, 6)  # the blocks for each SM that wgrad's split-K aims at
 
 
+class Load(NamedTuple):
+    """How one operand reaches shared memory."""
+
+    transposed: bool  # whether its vectors run along its rows, and not along the reduction
+    vector: int  # the elements of one load
+    asynchronous: bool = False
+
+
 @dataclass(frozen=True)
 class Tiling:
     """What a family derives from one of its configs."""
@@ -35,8 +44,8 @@ class Tiling:
     b_bytes: int
     chunk: int  # the elements that a thread loads side by side
     atom_registers: int
-    a_async: bool = False
-    b_async: bool = False
+    a: Load
+    b: Load
 
     @property
     def stage_bytes(self) -> int:
@@ -54,9 +63,13 @@ class Operand:
     """How one operand of the GEMM can be read, whatever the tiling."""
 
     rows: int
-    vector: int
+    vector: int  # the elements that one aligned load can take along the reduction
+    row_vector: int  # and along the rows
     by_pixel: bool
     registers_per_row: int
+
+    def load(self, transposed: bool, chunk: int) -> Load:
+        return Load(transposed, min(self.row_vector if transposed else self.vector, chunk))
 
 
 @dataclass(frozen=True)
@@ -70,25 +83,36 @@ class Traits:
         return ceil_div(self.a.rows, tile_m) * ceil_div(self.b.rows, tile_n) * self.products
 
 
-def _image(tensor: TensorSpec, channels: int, rows: int, registers: int) -> Operand:
-    _, channel_stride, *_, column_stride = tensor.strides
-    by_pixel = channels == 1 or 0 < abs(column_stride) < abs(channel_stride)
-    return Operand(rows, tensor.vector_width(1, channels), by_pixel, registers)
+def _is_by_pixel(image: TensorSpec, channels: int) -> bool:
+    _, channel_stride, *_, column_stride = image.strides
+    return channels == 1 or 0 < abs(column_stride) < abs(channel_stride)
+
+
+def _wgrad_operand(image: TensorSpec, channels: int, rows: int, registers: int) -> Operand:
+    return Operand(rows, 1, image.vector_width(1, channels), _is_by_pixel(image, channels), registers)
+
+
+def _windows(problem: ConvProblem, registers: int) -> Operand:
+    """Adjacent windows are adjacent pixels only under a 1x1 filter with no stride or padding."""
+    x, is_plain = problem.input, not problem.padded and all(axis.taps == axis.stride == 1 for axis in problem.axes)
+    pixel_vector = epilogue.pixel_vector(x.flattened()) if is_plain else 1
+    by_pixel = pixel_vector > 1 or _is_by_pixel(x, problem.c)
+    return Operand(problem.pixels, x.vector_width(1, problem.c), pixel_vector, by_pixel, registers)
 
 
 @lru_cache(maxsize=16)
 def traits_of(problem: ConvProblem) -> Traits:
     offset = 2 if conv_config.needs_wide_offsets(problem) else 1
     if isinstance(problem, WgradProblem):
-        gradient = _image(problem.gradient, problem.k, wgrad.filters_of(problem), offset)
-        windows = _image(problem.input, problem.c, problem.gemm_k, offset + (2 if problem.padded else 0))
+        gradient = _wgrad_operand(problem.gradient, problem.k, wgrad.filters_of(problem), offset)
+        windows = _wgrad_operand(problem.input, problem.c, problem.gemm_k, offset + (2 if problem.padded else 0))
         return Traits(gradient, windows, problem.pixels, problem.groups)
     counts = 2 if conv_config.needs_wide_counts(problem) else 1
     masked = problem.padding_mode == "zeros" and sum(axis.taps for axis in problem.sub_convs) <= 32
     border = 0 if not problem.padded else 1 if masked else (len(problem.axes) + 1) * counts
-    filters = Operand(problem.k, problem.second.vector_width(1, problem.c), False, offset)
-    windows = _image(problem.input, problem.c, problem.pixels, offset + border)
-    return Traits(windows, filters, problem.gemm_k, problem.groups * problem.phases)
+    weight = problem.second
+    filters = Operand(problem.k, weight.vector_width(1, problem.c), weight.vector_width(0, problem.k), False, offset)
+    return Traits(_windows(problem, offset + border), filters, problem.gemm_k, problem.groups * problem.phases)
 
 
 def usual_splits(problem: ConvProblem, target: Target, tile_m: int, tile_n: int, tile_k: int) -> list[int]:
@@ -101,29 +125,32 @@ def usual_splits(problem: ConvProblem, target: Target, tile_m: int, tile_n: int,
     return [1, *(split for split in _USUAL_SPLITS if split <= min(8 * target.sm_count // tiles, longest))]
 
 
-def _passes(tiling: Tiling, rows: int) -> int:
-    return ceil_div(rows * tiling.tile_k // tiling.chunk, tiling.threads)
+def _repeats(tiling: Tiling, rows: int, load: Load) -> int:
+    """The chunks that a thread loads of one line. See tile_loader.cuh."""
+    return (chunks := rows // tiling.chunk) // math.gcd(chunks, tiling.threads) if load.transposed else 1
 
 
-def loads_per_k_tile(tiling: Tiling, rows: int, vector: int) -> int:
+def _passes(tiling: Tiling, rows: int, load: Load) -> int:
+    return round_up(ceil_div(rows * tiling.tile_k // tiling.chunk, tiling.threads), _repeats(tiling, rows, load))
+
+
+def loads_per_k_tile(tiling: Tiling, rows: int, load: Load) -> int:
     """Load instructions per thread and k-tile."""
-    return _passes(tiling, rows) * tiling.chunk // min(vector, tiling.chunk)
+    return _passes(tiling, rows, load) * tiling.chunk // load.vector
 
 
 def registers(problem: ConvProblem, tiling: Tiling) -> int:
     """An estimate, from ptxas's reports, of what a thread needs in order not to spill."""
     traits, total = traits_of(problem), tiling.atom_registers + (22 if problem.padding_mode == "zeros" else 32)
-    transposed = isinstance(problem, WgradProblem)
-    for rows, operand, asynchronous in (
-        (tiling.tile_m, traits.a, tiling.a_async),
-        (tiling.tile_n, traits.b, tiling.b_async),
-    ):
-        width = min(operand.vector, tiling.chunk)
-        pieces, piece_words = tiling.chunk // width, ceil_div(width * problem.input.dtype.size_bytes, 4)
-        total += (pieces if transposed else _passes(tiling, rows)) * operand.registers_per_row
-        total += 0 if asynchronous else loads_per_k_tile(tiling, rows, width) * piece_words
-        total += 2 * _passes(tiling, rows) if transposed else 6 * (pieces - 1)  # for the positions in the reduction
-    total += 12 if problem.has_depth and transposed else 0  # a third coordinate for each of those positions
+    for rows, operand, load in ((tiling.tile_m, traits.a, tiling.a), (tiling.tile_n, traits.b, tiling.b)):
+        pieces, piece_words = tiling.chunk // load.vector, ceil_div(load.vector * problem.input.dtype.size_bytes, 4)
+        passes, repeats = _passes(tiling, rows, load), _repeats(tiling, rows, load)
+        total += (repeats * pieces if load.transposed else passes) * operand.registers_per_row
+        total += 0 if load.asynchronous else loads_per_k_tile(tiling, rows, load) * piece_words
+        total += 2 * passes // repeats if load.transposed else 6 * (pieces - 1)  # for the positions in the reduction
+    total += (
+        12 if problem.has_depth and isinstance(problem, WgradProblem) else 0
+    )  # a third coordinate for each of those positions
     return total + 8 if problem.phased else total
 
 
@@ -140,10 +167,10 @@ def resident_blocks(problem: ConvProblem, target: Target, tiling: Tiling) -> int
 
 
 def why_config_unsupported(problem: ConvProblem, target: Target, tiling: Tiling) -> str | None:
-    transposed = isinstance(problem, WgradProblem)
-    if transposed and any(side & (side - 1) for side in (tiling.tile_m, tiling.tile_n)):
+    is_wgrad = isinstance(problem, WgradProblem)
+    if is_wgrad and any(side & (side - 1) for side in (tiling.tile_m, tiling.tile_n)):
         return "for wgrad, tile_m and tile_n must be powers of two"
-    together = (max(tiling.tile_m, tiling.tile_n) if transposed else 8 * tiling.tile_k) // tiling.chunk
+    together = (max(tiling.tile_m, tiling.tile_n) if is_wgrad else 8 * tiling.tile_k) // tiling.chunk
     if tiling.threads % 32 or not 32 <= tiling.threads <= 1024 or tiling.threads % together:
         return f"a block of {tiling.threads} threads cannot load this tile"
     if tiling.split_k > wgrad.MAX_SPLITS:
@@ -191,12 +218,14 @@ def build(
             "STAGES": tiling.stages,
             "STAGE_BYTES": tiling.stage_bytes,
             "B_OFFSET": tiling.a_bytes,
-            "A_VECTOR": traits.a.vector,
-            "B_VECTOR": traits.b.vector,
+            "A_TRANSPOSED": tiling.a.transposed,
+            "B_TRANSPOSED": tiling.b.transposed,
+            "A_VECTOR": tiling.a.vector,
+            "B_VECTOR": tiling.b.vector,
             "A_BY_PIXEL": traits.a.by_pixel,
             "B_BY_PIXEL": traits.b.by_pixel,
-            "A_ASYNC": tiling.a_async,
-            "B_ASYNC": tiling.b_async,
+            "A_ASYNC": tiling.a.asynchronous,
+            "B_ASYNC": tiling.b.asynchronous,
             "SPLIT": count > 1,
             "PDL": dependent,
         },

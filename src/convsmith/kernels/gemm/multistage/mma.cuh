@@ -1,8 +1,8 @@
 // The mma family: the multistage GEMM on tensor cores, through ldmatrix and mma.sync.
 //
 // Filters are permuted on their way into shared memory, so that each thread's accumulators are runs of adjacent
-// channels, which it stores as vectors. wgrad's operands are MN-major, so their tiles are transposed in shared memory;
-// for 16-bit types, ldmatrix.trans transposes them back.
+// channels, which it stores as vectors. wgrad's operands are MN-major, as is a planar input, so their tiles are
+// transposed in shared memory; for 16-bit types, ldmatrix.trans transposes them back.
 //
 // Config:
 //   WARP_M, WARP_N: the part of the block's tile that one warp computes.
@@ -10,9 +10,9 @@
 #include "gemm/multistage/mainloop.cuh"
 
 // Lines of 16-byte chunks. The XOR swizzle puts each column of 8 chunks into 8 different groups of banks.
-template <class Config, int ROWS_, int RUN = 2>
+template <class Config, int ROWS_, bool TRANSPOSED_, int RUN = 2>
 struct SwizzledLayout {
-  static constexpr bool TRANSPOSED = Config::WGRAD;
+  static constexpr bool TRANSPOSED = TRANSPOSED_;
   static constexpr int SIZE = sizeof(typename Config::Element);
   static constexpr int ROWS = ROWS_, CHUNK = 16 / SIZE, BYTES = ROWS * Config::TILE_K * SIZE;
   static constexpr u32 COLUMNS = (TRANSPOSED ? ROWS : Config::TILE_K) / CHUNK, PERIOD = math::min(COLUMNS, 8u);
@@ -61,8 +61,8 @@ struct MmaAtom {
   static constexpr int RUN =
       Config::WGRAD ? 2 : math::min(math::max(Config::Y_VECTOR, 2), math::gcd(Config::WARP_N / 4, 16));
   static constexpr int RUNS = Config::WARP_N / (4 * RUN);
-  using LayoutA = SwizzledLayout<Config, Config::TILE_M>;
-  using LayoutB = SwizzledLayout<Config, Config::TILE_N, RUN>;
+  using LayoutA = SwizzledLayout<Config, Config::TILE_M, Config::A_TRANSPOSED>;
+  using LayoutB = SwizzledLayout<Config, Config::TILE_N, Config::B_TRANSPOSED, RUN>;
   static constexpr int K_BLOCKS = Config::TILE_K / (2 * LayoutA::CHUNK), ROWS = Config::WARP_M / 8;
   static constexpr int ADJACENT = 1, BATCH = 2;
   static constexpr int MMAS_M = Config::WARP_M / 16, MMAS_N = Config::WARP_N / 8;

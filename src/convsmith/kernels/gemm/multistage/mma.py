@@ -31,15 +31,19 @@ _SHAPES = (
 _SHAPE_FIELDS = ("tile_m", "tile_n", "warp_m", "warp_n")
 
 
-def _copies_asynchronously(problem: ConvProblem, target: Target) -> tuple[bool, bool]:
-    """Whether each operand is loaded by cp.async, which moves at least 4 bytes."""
-    traits, able = mainloop.traits_of(problem), target.has(Feature.CP_ASYNC)
-    least = 4 // problem.input.dtype.size_bytes
-    return able and traits.a.vector >= least, able and traits.b.vector >= least
+def _loads(problem: ConvProblem, target: Target, tile_m: int) -> list[mainloop.Load]:
+    """The loads of both operands. cp.async moves at least 4 bytes.
+
+    A planar input is loaded as it lies if ldmatrix can transpose its type, and if the swizzle fits the tile's rows.
+    """
+    traits, size, is_wgrad = mainloop.traits_of(problem), problem.input.dtype.size_bytes, problem.direction == "wgrad"
+    is_planar = traits.a.row_vector > 1 and size == 2 and tile_m.bit_count() == 1
+    loads = traits.a.load(is_wgrad or is_planar, 16 // size), traits.b.load(is_wgrad, 16 // size)
+    return [each._replace(asynchronous=target.has(Feature.CP_ASYNC) and each.vector * size >= 4) for each in loads]
 
 
 def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> mainloop.Tiling:
-    (a_async, b_async), size = _copies_asynchronously(problem, target), problem.input.dtype.size_bytes
+    (a, b), size = _loads(problem, target, config.tile_m), problem.input.dtype.size_bytes
     accumulators = config.warp_m * config.warp_n // (64 if warp_mma.precision(problem) == "half" else 32)
     # Converted fragments, and tf32x3's partial accumulators, which ptxas keeps for most of a k-tile.
     prepared = 16 + (config.warp_m + config.warp_n) // 2 if warp_mma.passes(problem, target) > 1 else 0
@@ -58,8 +62,8 @@ def _tiling(problem: ConvProblem, target: Target, config: MmaConfig) -> mainloop
         b_bytes=size * config.tile_n * config.tile_k,
         chunk=16 // size,
         atom_registers=accumulators + (config.warp_m + config.warp_n) // 2 + prepared,
-        a_async=a_async,
-        b_async=b_async,
+        a=a,
+        b=b,
     )
 
 
@@ -80,9 +84,9 @@ class Mma(ConvFamily[ConvProblem, MmaConfig]):
         return warp_mma.why_unsupported(problem, target)
 
     def proposals(self, problem: ConvProblem, target: Target, pins: Pins) -> Iterator[MmaConfig]:
-        # A load that waits in registers is stored within its k-tile, so more stages would not hide it better.
-        stage_counts = (3, 4) if all(_copies_asynchronously(problem, target)) else (2,)
         for tile_m, tile_n, warp_m, warp_n in pins.applied(_SHAPE_FIELDS, _SHAPES):
+            # A load that waits in registers is stored within its k-tile, so more stages would not hide it better.
+            stage_counts = (3, 4) if all(load.asynchronous for load in _loads(problem, target, tile_m)) else (2,)
             for tile_k in pins.among("tile_k", _k_tile_sizes(problem)):
                 for stages in pins.among("stages", stage_counts):
                     for split_k in pins.among(

@@ -1,17 +1,18 @@
 // The simt family: the multistage GEMM on ordinary fused multiply-adds, for every type and GPU.
 //
-// Loads pass through registers, where they are converted to the accumulator's type. Shared memory is MN-major, so a
-// thread reads 4 rows of either operand in one access. A k-block is a single k, and a thread's outer product for it.
+// Shared memory is MN-major and has the accumulator's type, so a thread reads 4 rows of either operand in one access.
+// Loads pass through registers to be transposed and converted, unless they need neither. A k-block is a single k, and a
+// thread's outer product for it.
 //
 // Config:
 //   THREAD_M, THREAD_N: the part of the block's tile that one thread computes.
 //   SKEW_BYTES: the padding after every 4 values of k, which spreads a warp's stores over all banks.
 #include "gemm/multistage/mainloop.cuh"
 
-template <class Config, int ROWS_>
+template <class Config, int ROWS_, bool TRANSPOSED_>
 struct SkewedLayout {
   using Accumulator = typename Config::Accumulator;
-  static constexpr bool TRANSPOSED = Config::WGRAD;
+  static constexpr bool TRANSPOSED = TRANSPOSED_;
   static constexpr int ROWS = ROWS_, CHUNK = 4;
   static constexpr int K_BYTES = ROWS * sizeof(Accumulator), CHUNK_K_BYTES = CHUNK * K_BYTES + Config::SKEW_BYTES;
   static constexpr int BYTES = Config::TILE_K / CHUNK * CHUNK_K_BYTES;
@@ -54,8 +55,8 @@ struct SkewedLayout {
 template <class Config>
 struct FmaAtom {
   using Accumulator = typename Config::Accumulator;
-  using LayoutA = SkewedLayout<Config, Config::TILE_M>;
-  using LayoutB = SkewedLayout<Config, Config::TILE_N>;
+  using LayoutA = SkewedLayout<Config, Config::TILE_M, Config::A_TRANSPOSED>;
+  using LayoutB = SkewedLayout<Config, Config::TILE_N, Config::B_TRANSPOSED>;
   static constexpr int K_BLOCKS = Config::TILE_K, ROWS = Config::THREAD_M, RUN = 4, RUNS = Config::THREAD_N / RUN;
   static constexpr int ADJACENT = 4, BATCH = 2;
   static constexpr int THREADS_M = Config::TILE_M / Config::THREAD_M, THREADS_N = Config::TILE_N / Config::THREAD_N;

@@ -7,7 +7,7 @@ from convsmith.kernels.family import ConvFamily, Pins
 from convsmith.kernels.gemm.multistage import cost, mainloop
 from convsmith.program.program import Program
 from convsmith.spec.conv import ConvProblem
-from convsmith.spec.target import Target
+from convsmith.spec.target import Feature, Target
 
 
 class SimtConfig(NamedTuple):
@@ -35,8 +35,15 @@ def _skew_bytes(config: SimtConfig) -> int:
     return 128 * _CHUNK // config.tile_k
 
 
-def _tiling(problem: ConvProblem, config: SimtConfig) -> mainloop.Tiling:
-    accumulator_bytes = problem.input.dtype.compute_type.size_bytes
+def _load(problem: ConvProblem, target: Target, operand: mainloop.Operand) -> mainloop.Load:
+    """Shared memory is MN-major, so cp.async can move an operand that is MN-major too, and needs no conversion."""
+    load = operand.load(problem.direction == "wgrad" or operand.row_vector > 1, _CHUNK)
+    is_copied = operand.row_vector > 1 and problem.input.dtype is problem.accumulator_type
+    return load._replace(asynchronous=is_copied and target.has(Feature.CP_ASYNC))
+
+
+def _tiling(problem: ConvProblem, target: Target, config: SimtConfig) -> mainloop.Tiling:
+    traits, accumulator_bytes = mainloop.traits_of(problem), problem.input.dtype.compute_type.size_bytes
     held = config.thread_m * config.thread_n + 2 * (config.thread_m + config.thread_n)
     return mainloop.Tiling(
         config.tile_m,
@@ -49,6 +56,8 @@ def _tiling(problem: ConvProblem, config: SimtConfig) -> mainloop.Tiling:
         b_bytes=config.tile_n * config.tile_k * accumulator_bytes + 128,
         chunk=_CHUNK,
         atom_registers=held * accumulator_bytes // 4,
+        a=_load(problem, target, traits.a),
+        b=_load(problem, target, traits.b),
     )
 
 
@@ -74,10 +83,10 @@ class Simt(ConvFamily[ConvProblem, SimtConfig]):
             return "thread_m and thread_n must be multiples of 4 that divide tile_m and tile_n"
         if (threads_n := config.tile_n // config.thread_n) > 8 and threads_n % 8:
             return "tile_n / thread_n must be at most 8, or a multiple of 8"
-        return mainloop.why_config_unsupported(problem, target, _tiling(problem, config))
+        return mainloop.why_config_unsupported(problem, target, _tiling(problem, target, config))
 
     def estimate(self, problem: ConvProblem, target: Target, config: SimtConfig) -> float:
-        tiling = _tiling(problem, config)
+        tiling = _tiling(problem, target, config)
         rate = target.rates.macs_in(problem.accumulator_type)
         read_bytes = (config.thread_m + config.thread_n) * problem.input.dtype.compute_type.size_bytes
         reads = tiling.threads // 32 * config.tile_k * read_bytes / 16
@@ -86,5 +95,5 @@ class Simt(ConvFamily[ConvProblem, SimtConfig]):
 
     def build(self, problem: ConvProblem, target: Target, config: SimtConfig) -> Program:
         constants = {"THREAD_M": config.thread_m, "THREAD_N": config.thread_n, "SKEW_BYTES": _skew_bytes(config)}
-        tiling = _tiling(problem, config)
+        tiling = _tiling(problem, target, config)
         return mainloop.build(problem, target, tiling, family=self.name, config=config._asdict(), constants=constants)
