@@ -114,6 +114,31 @@ def test_mn_major_operands_come_in_vectors(place, name):
         run.check(**options)
 
 
+HALF_PLANES = replace(PLANES, dtype="float16")
+# A case, and the pixels that its result can take in one store.
+PLANAR_RESULTS = {
+    "float16": (HALF_PLANES, 8),
+    "half vectors": (replace(HALF_PLANES, x=(3, 40, 14, 14)), 4),
+    "pairs under a 3x3 filter": (replace(HALF_PLANES, x=(3, 16, 9, 8), w=(20, 3, 3), groups=2), 2),
+    "float16 accumulators": (replace(HALF_PLANES, precision="half"), 8),
+    "tf32": (replace(PLANES, precision="tf32"), 4),
+    "int8": (replace(PLANES, dtype="int8", bias=False, epilogue="none"), 4),
+}
+
+
+@on([EMULATORS[1], GPUS[1]])
+@pytest.mark.parametrize("name", PLANAR_RESULTS)
+@pytest.mark.in_turns
+def test_mma_stores_planes_in_vectors(place, name):
+    """A lane holds two, four, six or eight rows, which bounds the matrix that the lanes transpose."""
+    case, vector = PLANAR_RESULTS[name]
+    run = Run(case, place)
+    for tile_m, warp_m in ((32, 16), (64, 32), (96, 48), (128, 64)):
+        options = {"family": "mma", "config": {"tile_m": tile_m, "warp_m": warp_m, "split_k": 1}}
+        assert f"Y_PIXEL_VECTOR = {vector}" in run.explain(**options).launches[-1].source
+        run.check(**options)
+
+
 @on([EMULATORS[-1], GPUS[-1]])
 def test_winograd_keeps_infinities_and_large_values(place):
     """Its transforms would give NaN for the first, and overflow on the second."""

@@ -15,3 +15,21 @@ template <class T>
 DEVICE T shuffle_xor(T value, u32 distance) {
   return shuffle(value, threadIdx.x % 32 ^ distance);
 }
+
+// Transposes a square matrix of which each of COUNT lanes holds a row. The lanes are SPACING apart, and `at(i)` is a
+// reference to element i of this lane's row. Each round exchanges the off-diagonal blocks of one size.
+template <int COUNT, int SPACING, class At>
+DEVICE void transpose_across_lanes(At at) {
+#pragma unroll
+  for (int size = 1; size < COUNT; size *= 2) {
+    const bool is_lower = threadIdx.x & size * SPACING;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (i & size) continue;
+      const auto left = at(i), right = at(i + size);
+      const auto received = shuffle_xor(is_lower ? left : right, size * SPACING);
+      at(i) = is_lower ? received : left;
+      at(i + size) = is_lower ? right : received;
+    }
+  }
+}

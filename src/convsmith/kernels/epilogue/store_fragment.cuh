@@ -29,34 +29,38 @@ DEVICE void store_fragment(const typename Config::Params& params, const Fragment
                            const Channels (&runs)[Fragment::RUNS], PixelOf pixel_of) {
   using Out = Output<Config, Epilogue, Fragment::RUN>;
   constexpr int WIDTH = math::gcd(Fragment::ADJACENT, Config::Y_PIXEL_VECTOR);
-  constexpr int BATCH = math::max(Fragment::BATCH, WIDTH);
-  static_assert(Fragment::ROWS % BATCH == 0 && BATCH % WIDTH == 0, "a batch must hold whole vectors and divide ROWS");
+  // If one vector spans more rows than a batch may, then a batch takes fewer runs, to need no more registers.
+  constexpr int ROWS = math::max(Fragment::BATCH, WIDTH);
+  constexpr int RUNS = math::gcd(Fragment::RUNS, ceil_div(Fragment::RUNS * Fragment::BATCH, ROWS));
+  constexpr int BATCHES_ACROSS = Fragment::RUNS / RUNS;
+  static_assert(Fragment::ROWS % ROWS == 0 && ROWS % WIDTH == 0, "a batch must hold whole vectors and divide the rows");
 #pragma unroll
-  for (int batch = 0; batch < Fragment::ROWS; batch += BATCH) {
-    typename Out::Value values[BATCH / WIDTH][Fragment::RUNS][WIDTH][Fragment::RUN];
+  for (int batch = 0; batch < Fragment::ROWS / ROWS * BATCHES_ACROSS; ++batch) {
+    const int top = batch / BATCHES_ACROSS * ROWS, left = batch % BATCHES_ACROSS * RUNS;
+    typename Out::Value values[ROWS / WIDTH][RUNS][WIDTH][Fragment::RUN];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
+    for (int i = 0; i < ROWS; ++i) {
 #pragma unroll
-      for (int j = 0; j < Fragment::RUNS; ++j) {
+      for (int j = 0; j < RUNS; ++j) {
         typename Config::Accumulator acc[Fragment::RUN];
-        fragment.read(batch + i, j, acc);
-        Out::apply(params, pixel_of(batch + i).clamped, runs[j], acc, values[i / WIDTH][j][i % WIDTH]);
+        fragment.read(top + i, left + j, acc);
+        Out::apply(params, pixel_of(top + i).clamped, runs[left + j], acc, values[i / WIDTH][j][i % WIDTH]);
       }
     }
 #pragma unroll
-    for (int i = 0; i < BATCH; i += WIDTH) {
-      const PredicatedPixel<Config> first = pixel_of(batch + i);
+    for (int i = 0; i < ROWS; i += WIDTH) {
+      const PredicatedPixel<Config> first = pixel_of(top + i);
       if (!first.valid) continue;
       const auto offset = first.pixel.offset_in(params.y);
 #pragma unroll
-      for (int j = 0; j < Fragment::RUNS; ++j) {
-        if (WIDTH > 1 && (!RAGGED || pixel_of(batch + i + WIDTH - 1).valid)) {
-          Out::store_transposed(params, offset, runs[j], values[i / WIDTH][j]);
+      for (int j = 0; j < RUNS; ++j) {
+        if (WIDTH > 1 && (!RAGGED || pixel_of(top + i + WIDTH - 1).valid)) {
+          Out::store_transposed(params, offset, runs[left + j], values[i / WIDTH][j]);
         } else {
 #pragma unroll
           for (int k = 0; k < math::max(WIDTH - 1, 1); ++k) {
-            if (k == 0 || pixel_of(batch + i + k).valid) {
-              Out::store(params, offset + k, runs[j], values[i / WIDTH][j][k]);
+            if (k == 0 || pixel_of(top + i + k).valid) {
+              Out::store(params, offset + k, runs[left + j], values[i / WIDTH][j][k]);
             }
           }
         }

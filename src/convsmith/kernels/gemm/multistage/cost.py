@@ -87,10 +87,7 @@ def estimate(
         )
         return costs.launch_us + soft_max(costs.total_sharpness, compute_us, memory_us) + reduction_us
     result = problem.output.flattened()
-    if (
-        splits == 1
-        and max(result.vector_width(1, problem.k), pixel_vector(result) if result.dtype.size_bytes > 2 else 0) < 4
-    ):
+    if splits == 1 and max(result.vector_width(1, problem.k), pixel_vector(result)) < 4:
         scattered_us = (
             penalties.clocks_per_lone_element * result.size / (target.sm_count * target.rates.clock_ghz * 1e3)
         )

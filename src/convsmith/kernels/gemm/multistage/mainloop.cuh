@@ -17,6 +17,7 @@
 //     static constexpr int K_BLOCKS;        in a k-tile
 //     void load(int k_block, const char* tile_a, const char* tile_b);
 //     void mma(int k_block);
+//     void make_rows_adjacent();            after the last mma; from then on, the rows are as `row` says
 //     int row(int i) const, column(int run) const;     within the block's tile
 #include "epilogue/store_fragment.cuh"
 #include "gemm/multistage/tile_loader.cuh"
@@ -151,5 +152,6 @@ DEVICE void multistage_gemm(const typename Config::Params& params) {
   typename Out::Channels runs[Atom::RUNS];
 #pragma unroll
   for (int j = 0; j < Atom::RUNS; ++j) runs[j] = Out::channels(params, tile.group, tile.first_n + atom.column(j));
+  atom.make_rows_adjacent();
   store_fragment<Config, Epilogue>(params, atom, runs, [&](int row) { return tile.pixel(atom.row(row)); });
 }

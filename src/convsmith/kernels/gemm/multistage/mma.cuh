@@ -1,11 +1,13 @@
 // The mma family: the multistage GEMM on tensor cores, through ldmatrix and mma.sync.
 //
 // Filters are permuted on their way into shared memory, so that each thread's accumulators are runs of adjacent
-// channels, which it stores as vectors. wgrad's operands are MN-major, as is a planar input, so their tiles are
-// transposed in shared memory; for 16-bit types, ldmatrix.trans transposes them back.
+// channels, which it stores as vectors. For a planar result, the lanes exchange accumulators until each has runs of
+// adjacent pixels. wgrad's operands are MN-major, as is a planar input, so their tiles are transposed in shared memory;
+// for 16-bit types, ldmatrix.trans transposes them back.
 //
 // Config:
 //   WARP_M, WARP_N: the part of the block's tile that one warp computes.
+#include "core/shuffle.cuh"
 #include "core/warp_mma.cuh"
 #include "gemm/multistage/mainloop.cuh"
 
@@ -64,7 +66,8 @@ struct MmaAtom {
   using LayoutA = SwizzledLayout<Config, Config::TILE_M, Config::A_TRANSPOSED>;
   using LayoutB = SwizzledLayout<Config, Config::TILE_N, Config::B_TRANSPOSED, RUN>;
   static constexpr int K_BLOCKS = Config::TILE_K / (2 * LayoutA::CHUNK), ROWS = Config::WARP_M / 8;
-  static constexpr int ADJACENT = 1, BATCH = 2;
+  // Four pixels from each of eight lanes fill a sector in any type. More would only cost another round of shuffles.
+  static constexpr int ADJACENT = math::gcd(math::gcd(Config::Y_PIXEL_VECTOR, ROWS), 4), BATCH = 2;
   static constexpr int MMAS_M = Config::WARP_M / 16, MMAS_N = Config::WARP_N / 8;
   static constexpr u32 WARPS_N = Config::TILE_N / Config::WARP_N;
 
@@ -96,7 +99,23 @@ struct MmaAtom {
     }
   }
 
-  DEVICE int row(int i) const { return first_row + 8 * i + lane / 4; }
+  // mma.sync gives a lane every eighth row. Stored like that, a planar result would get only parts of sectors.
+  DEVICE void make_rows_adjacent() {
+    constexpr int WORDS = WarpMma<Config>::HALF ? 1 : 2;  // in each of a lane's two rows
+#pragma unroll
+    for (int top = 0; top < ROWS; top += ADJACENT) {
+#pragma unroll
+      for (int j = 0; j < MMAS_N * WORDS; ++j) {
+        transpose_across_lanes<ADJACENT, 4>(
+            [&](int i) -> auto& { return acc[(top + i) / 2][j / WORDS].acc[i % 2 * WORDS + j % WORDS]; });
+      }
+    }
+  }
+
+  DEVICE int row(int i) const {
+    const int across = i % ADJACENT, down = lane / 4 % ADJACENT;  // these two have changed places
+    return first_row + 8 * (i - across + down) + lane / 4 - down + across;
+  }
   DEVICE int column(int run) const { return first_column + (4 * run + lane % 4) * RUN; }
   DEVICE void read(int i, int run, typename Config::Accumulator (&values)[RUN]) const {
 #pragma unroll

@@ -85,6 +85,7 @@ struct FmaAtom {
     }
   }
 
+  DEVICE void make_rows_adjacent() {}
   DEVICE int row(int i) const { return first_row + i / 4 * (THREADS_M * 4) + i % 4; }
   DEVICE int column(int run) const { return first_column + run * (THREADS_N * RUN); }
   DEVICE void read(int i, int run, Accumulator (&values)[RUN]) const {
