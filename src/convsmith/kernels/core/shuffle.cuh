@@ -22,14 +22,14 @@ template <int COUNT, int SPACING, class At>
 DEVICE void transpose_across_lanes(At at) {
 #pragma unroll
   for (int size = 1; size < COUNT; size *= 2) {
-    const bool is_lower = threadIdx.x & size * SPACING;
+    const bool in_bottom_half = threadIdx.x & size * SPACING;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       if (i & size) continue;
       const auto left = at(i), right = at(i + size);
-      const auto received = shuffle_xor(is_lower ? left : right, size * SPACING);
-      at(i) = is_lower ? received : left;
-      at(i + size) = is_lower ? right : received;
+      const auto received = shuffle_xor(in_bottom_half ? left : right, size * SPACING);
+      at(i) = in_bottom_half ? received : left;
+      at(i + size) = in_bottom_half ? right : received;
     }
   }
 }

@@ -99,7 +99,8 @@ struct MmaAtom {
     }
   }
 
-  // mma.sync gives a lane every eighth row. Stored like that, a planar result would get only parts of sectors.
+  // mma.sync gives a lane every eighth row, so each store to a planar result would fill only part of a 32-byte sector.
+  // This transposes the accumulators across lanes, which gives each lane ADJACENT consecutive rows.
   DEVICE void make_rows_adjacent() {
     constexpr int WORDS = WarpMma<Config>::HALF ? 1 : 2;  // in each of a lane's two rows
 #pragma unroll
@@ -112,8 +113,9 @@ struct MmaAtom {
     }
   }
 
+  // The transpose swaps an accumulator's index in its vector with the lane's index among the lanes that exchanged it.
   DEVICE int row(int i) const {
-    const int across = i % ADJACENT, down = lane / 4 % ADJACENT;  // these two have changed places
+    const int across = i % ADJACENT, down = lane / 4 % ADJACENT;
     return first_row + 8 * (i - across + down) + lane / 4 - down + across;
   }
   DEVICE int column(int run) const { return first_column + (4 * run + lane % 4) * RUN; }
